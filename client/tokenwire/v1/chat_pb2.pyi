@@ -77,17 +77,17 @@ class ChatRequest(_message.Message):
     def __init__(
         self,
         *,
-        model: _builtins.str = ...,
+        model: _builtins.str | None = ...,
         messages: _abc.Iterable[_conversation_pb2.Message] | None = ...,
         tools: _abc.Iterable[_conversation_pb2.Tool] | None = ...,
         template_options: _conversation_pb2.TemplateOptions | None = ...,
         sampling: _generation_pb2.SamplingParams | None = ...,
-        return_token_ids: _builtins.bool = ...,
+        return_token_ids: _builtins.bool | None = ...,
         tool_choice: Global___ToolChoice | None = ...,
         parallel_tool_calls: _builtins.bool | None = ...,
         output_format: _generation_pb2.OutputFormat | None = ...,
-        priority: _builtins.int = ...,
-        cache_salt: _builtins.str = ...,
+        priority: _builtins.int | None = ...,
+        cache_salt: _builtins.str | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_parallel_tool_calls", b"_parallel_tool_calls", "output_format", b"output_format", "parallel_tool_calls", b"parallel_tool_calls", "sampling", b"sampling", "template_options", b"template_options", "tool_choice", b"tool_choice"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
@@ -141,8 +141,8 @@ class ToolChoice(_message.Message):
     def __init__(
         self,
         *,
-        mode: Global___ToolChoice.Mode.ValueType = ...,
-        name: _builtins.str = ...,
+        mode: Global___ToolChoice.Mode.ValueType | None = ...,
+        name: _builtins.str | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "mode", b"mode", "name", b"name"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
@@ -189,8 +189,8 @@ class ChatResponse(_message.Message):
     def __init__(
         self,
         *,
-        id: _builtins.str = ...,
-        model: _builtins.str = ...,
+        id: _builtins.str | None = ...,
+        model: _builtins.str | None = ...,
         choices: _abc.Iterable[Global___ChatChoice] | None = ...,
         usage: _generation_pb2.Usage | None = ...,
         prompt_token_ids: _abc.Iterable[_builtins.int] | None = ...,
@@ -235,11 +235,11 @@ class ChatChoice(_message.Message):
     def __init__(
         self,
         *,
-        index: _builtins.int = ...,
+        index: _builtins.int | None = ...,
         message: _conversation_pb2.Message | None = ...,
-        finish_reason: _generation_pb2.FinishReason.ValueType = ...,
-        stop_string: _builtins.str = ...,
-        stop_token_id: _builtins.int = ...,
+        finish_reason: _generation_pb2.FinishReason.ValueType | None = ...,
+        stop_string: _builtins.str | None = ...,
+        stop_token_id: _builtins.int | None = ...,
         logprobs: _abc.Iterable[_generation_pb2.TokenLogprob] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["message", b"message", "stop_reason", b"stop_reason", "stop_string", b"stop_string", "stop_token_id", b"stop_token_id"]  # noqa: Y015
@@ -315,18 +315,18 @@ class ChatChunk(_message.Message):
     def __init__(
         self,
         *,
-        index: _builtins.int = ...,
-        text: _builtins.str = ...,
-        reasoning: _builtins.str = ...,
+        index: _builtins.int | None = ...,
+        text: _builtins.str | None = ...,
+        reasoning: _builtins.str | None = ...,
         tool_calls: _abc.Iterable[Global___ToolCallDelta] | None = ...,
         token_ids: _abc.Iterable[_builtins.int] | None = ...,
         logprobs: _abc.Iterable[_generation_pb2.TokenLogprob] | None = ...,
-        finish_reason: _generation_pb2.FinishReason.ValueType = ...,
-        stop_string: _builtins.str = ...,
-        stop_token_id: _builtins.int = ...,
+        finish_reason: _generation_pb2.FinishReason.ValueType | None = ...,
+        stop_string: _builtins.str | None = ...,
+        stop_token_id: _builtins.int | None = ...,
         usage: _generation_pb2.Usage | None = ...,
-        id: _builtins.str = ...,
-        model: _builtins.str = ...,
+        id: _builtins.str | None = ...,
+        model: _builtins.str | None = ...,
         prompt_token_ids: _abc.Iterable[_builtins.int] | None = ...,
         token_reuse: _conversation_pb2.TokenReuse | None = ...,
     ) -> None: ...
@@ -361,10 +361,10 @@ class ToolCallDelta(_message.Message):
     def __init__(
         self,
         *,
-        index: _builtins.int = ...,
-        id: _builtins.str = ...,
-        name: _builtins.str = ...,
-        arguments: _builtins.str = ...,
+        index: _builtins.int | None = ...,
+        id: _builtins.str | None = ...,
+        name: _builtins.str | None = ...,
+        arguments: _builtins.str | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...

@@ -75,17 +75,17 @@ class CompletionRequest(_message.Message):
     def __init__(
         self,
         *,
-        model: _builtins.str = ...,
+        model: _builtins.str | None = ...,
         prompts: _abc.Iterable[Global___Prompt] | None = ...,
         sampling: _generation_pb2.SamplingParams | None = ...,
-        return_token_ids: _builtins.bool = ...,
+        return_token_ids: _builtins.bool | None = ...,
         add_special_tokens: _builtins.bool | None = ...,
         parse_special_tokens: _builtins.bool | None = ...,
-        echo: _builtins.bool = ...,
+        echo: _builtins.bool | None = ...,
         prompt_logprobs: _builtins.int | None = ...,
         output_format: _generation_pb2.OutputFormat | None = ...,
-        priority: _builtins.int = ...,
-        cache_salt: _builtins.str = ...,
+        priority: _builtins.int | None = ...,
+        cache_salt: _builtins.str | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "_parse_special_tokens", b"_parse_special_tokens", "_prompt_logprobs", b"_prompt_logprobs", "add_special_tokens", b"add_special_tokens", "output_format", b"output_format", "parse_special_tokens", b"parse_special_tokens", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
@@ -163,8 +163,8 @@ class CompletionResponse(_message.Message):
     def __init__(
         self,
         *,
-        id: _builtins.str = ...,
-        model: _builtins.str = ...,
+        id: _builtins.str | None = ...,
+        model: _builtins.str | None = ...,
         choices: _abc.Iterable[Global___CompletionChoice] | None = ...,
         usage: _generation_pb2.Usage | None = ...,
     ) -> None: ...
@@ -220,13 +220,13 @@ class CompletionChoice(_message.Message):
     def __init__(
         self,
         *,
-        index: _builtins.int = ...,
-        text: _builtins.str = ...,
+        index: _builtins.int | None = ...,
+        text: _builtins.str | None = ...,
         token_ids: _abc.Iterable[_builtins.int] | None = ...,
         logprobs: _abc.Iterable[_generation_pb2.TokenLogprob] | None = ...,
-        finish_reason: _generation_pb2.FinishReason.ValueType = ...,
-        stop_string: _builtins.str = ...,
-        stop_token_id: _builtins.int = ...,
+        finish_reason: _generation_pb2.FinishReason.ValueType | None = ...,
+        stop_string: _builtins.str | None = ...,
+        stop_token_id: _builtins.int | None = ...,
         prompt_token_ids: _abc.Iterable[_builtins.int] | None = ...,
         prompt_logprobs: _abc.Iterable[_generation_pb2.TokenLogprob] | None = ...,
     ) -> None: ...
@@ -295,18 +295,18 @@ class CompletionChunk(_message.Message):
     def __init__(
         self,
         *,
-        index: _builtins.int = ...,
-        text: _builtins.str = ...,
+        index: _builtins.int | None = ...,
+        text: _builtins.str | None = ...,
         token_ids: _abc.Iterable[_builtins.int] | None = ...,
         logprobs: _abc.Iterable[_generation_pb2.TokenLogprob] | None = ...,
-        finish_reason: _generation_pb2.FinishReason.ValueType = ...,
-        stop_string: _builtins.str = ...,
-        stop_token_id: _builtins.int = ...,
+        finish_reason: _generation_pb2.FinishReason.ValueType | None = ...,
+        stop_string: _builtins.str | None = ...,
+        stop_token_id: _builtins.int | None = ...,
         prompt_token_ids: _abc.Iterable[_builtins.int] | None = ...,
         prompt_logprobs: _abc.Iterable[_generation_pb2.TokenLogprob] | None = ...,
         usage: _generation_pb2.Usage | None = ...,
-        id: _builtins.str = ...,
-        model: _builtins.str = ...,
+        id: _builtins.str | None = ...,
+        model: _builtins.str | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["stop_reason", b"stop_reason", "stop_string", b"stop_string", "stop_token_id", b"stop_token_id", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...

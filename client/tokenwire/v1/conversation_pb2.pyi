@@ -62,7 +62,7 @@ class Message(_message.Message):
     def __init__(
         self,
         *,
-        role: _builtins.str = ...,
+        role: _builtins.str | None = ...,
         content: _builtins.str | None = ...,
         parts: _abc.Iterable[Global___ContentPart] | None = ...,
         name: _builtins.str | None = ...,
@@ -106,7 +106,7 @@ class ContentPart(_message.Message):
     def __init__(
         self,
         *,
-        text: _builtins.str = ...,
+        text: _builtins.str | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "text", b"text"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
@@ -139,9 +139,9 @@ class Tool(_message.Message):
     def __init__(
         self,
         *,
-        name: _builtins.str = ...,
+        name: _builtins.str | None = ...,
         description: _builtins.str | None = ...,
-        parameters: _builtins.str = ...,
+        parameters: _builtins.str | None = ...,
         strict: _builtins.bool | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_description", b"_description", "_strict", b"_strict", "description", b"description", "strict", b"strict"]  # noqa: Y015
@@ -177,9 +177,9 @@ class ToolCall(_message.Message):
     def __init__(
         self,
         *,
-        id: _builtins.str = ...,
-        name: _builtins.str = ...,
-        arguments: _builtins.str = ...,
+        id: _builtins.str | None = ...,
+        name: _builtins.str | None = ...,
+        arguments: _builtins.str | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
@@ -215,8 +215,8 @@ class TemplateOptions(_message.Message):
         self,
         *,
         add_generation_prompt: _builtins.bool | None = ...,
-        continue_final_message: _builtins.bool = ...,
-        kwargs: _builtins.str = ...,
+        continue_final_message: _builtins.bool | None = ...,
+        kwargs: _builtins.str | None = ...,
         reasoning_effort: _builtins.str | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_add_generation_prompt", b"_add_generation_prompt", "_reasoning_effort", b"_reasoning_effort", "add_generation_prompt", b"add_generation_prompt", "reasoning_effort", b"reasoning_effort"]  # noqa: Y015

@@ -66,8 +66,8 @@ class SamplingParams(_message.Message):
         def __init__(
             self,
             *,
-            key: _builtins.int = ...,
-            value: _builtins.float = ...,
+            key: _builtins.int | None = ...,
+            value: _builtins.float | None = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
@@ -160,8 +160,8 @@ class SamplingParams(_message.Message):
         min_tokens: _builtins.int | None = ...,
         stop: _abc.Iterable[_builtins.str] | None = ...,
         stop_token_ids: _abc.Iterable[_builtins.int] | None = ...,
-        include_stop_str_in_output: _builtins.bool = ...,
-        ignore_eos: _builtins.bool = ...,
+        include_stop_str_in_output: _builtins.bool | None = ...,
+        ignore_eos: _builtins.bool | None = ...,
         skip_special_tokens: _builtins.bool | None = ...,
         n: _builtins.int | None = ...,
         logprobs: _builtins.int | None = ...,
@@ -252,11 +252,11 @@ class OutputFormat(_message.Message):
     def __init__(
         self,
         *,
-        json_object: _builtins.bool = ...,
-        json_schema: _builtins.str = ...,
-        regex: _builtins.str = ...,
+        json_object: _builtins.bool | None = ...,
+        json_schema: _builtins.str | None = ...,
+        regex: _builtins.str | None = ...,
         choice: Global___TextChoice | None = ...,
-        grammar: _builtins.str = ...,
+        grammar: _builtins.str | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["choice", b"choice", "grammar", b"grammar", "json_object", b"json_object", "json_schema", b"json_schema", "kind", b"kind", "regex", b"regex"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
@@ -316,11 +316,11 @@ class Usage(_message.Message):
     def __init__(
         self,
         *,
-        prompt_tokens: _builtins.int = ...,
-        completion_tokens: _builtins.int = ...,
-        total_tokens: _builtins.int = ...,
-        cached_tokens: _builtins.int = ...,
-        reasoning_tokens: _builtins.int = ...,
+        prompt_tokens: _builtins.int | None = ...,
+        completion_tokens: _builtins.int | None = ...,
+        total_tokens: _builtins.int | None = ...,
+        cached_tokens: _builtins.int | None = ...,
+        reasoning_tokens: _builtins.int | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
@@ -358,9 +358,9 @@ class TokenLogprob(_message.Message):
     def __init__(
         self,
         *,
-        token_id: _builtins.int = ...,
-        piece: _builtins.bytes = ...,
-        text: _builtins.str = ...,
+        token_id: _builtins.int | None = ...,
+        piece: _builtins.bytes | None = ...,
+        text: _builtins.str | None = ...,
         logprob: _builtins.float | None = ...,
         top: _abc.Iterable[Global___TokenLogprob] | None = ...,
     ) -> None: ...

@@ -31,7 +31,7 @@ class GetModelRequest(_message.Message):
     def __init__(
         self,
         *,
-        model: _builtins.str = ...,
+        model: _builtins.str | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
@@ -96,18 +96,18 @@ class Model(_message.Message):
     def __init__(
         self,
         *,
-        name: _builtins.str = ...,
-        engine: _builtins.str = ...,
+        name: _builtins.str | None = ...,
+        engine: _builtins.str | None = ...,
         context_length: _builtins.int | None = ...,
-        checkpoint_format: _builtins.str = ...,
-        checkpoint_format_reason: _builtins.str = ...,
+        checkpoint_format: _builtins.str | None = ...,
+        checkpoint_format_reason: _builtins.str | None = ...,
         tokenizer: Global___TokenizerInfo | None = ...,
         eos_token_ids: _abc.Iterable[_builtins.int] | None = ...,
         default_sampling: _generation_pb2.SamplingParams | None = ...,
         limits: Global___Limits | None = ...,
         capabilities: _abc.Iterable[Global___Capability] | None = ...,
-        tool_call_parser: _builtins.str = ...,
-        reasoning_parser: _builtins.str = ...,
+        tool_call_parser: _builtins.str | None = ...,
+        reasoning_parser: _builtins.str | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_context_length", b"_context_length", "context_length", b"context_length", "default_sampling", b"default_sampling", "limits", b"limits", "tokenizer", b"tokenizer"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
@@ -136,8 +136,8 @@ class TokenizerInfo(_message.Message):
         def __init__(
             self,
             *,
-            key: _builtins.str = ...,
-            value: _builtins.int = ...,
+            key: _builtins.str | None = ...,
+            value: _builtins.int | None = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
@@ -171,10 +171,10 @@ class TokenizerInfo(_message.Message):
     def __init__(
         self,
         *,
-        backend: _builtins.str = ...,
-        backend_reason: _builtins.str = ...,
-        fingerprint: _builtins.str = ...,
-        vocab_size: _builtins.int = ...,
+        backend: _builtins.str | None = ...,
+        backend_reason: _builtins.str | None = ...,
+        fingerprint: _builtins.str | None = ...,
+        vocab_size: _builtins.int | None = ...,
         bos_token_id: _builtins.int | None = ...,
         eos_token_id: _builtins.int | None = ...,
         special_tokens: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
@@ -236,17 +236,17 @@ class Limits(_message.Message):
     def __init__(
         self,
         *,
-        max_request_bytes: _builtins.int = ...,
-        max_messages: _builtins.int = ...,
-        max_tools: _builtins.int = ...,
-        max_batch_size: _builtins.int = ...,
-        max_choices: _builtins.int = ...,
-        max_stop_strings: _builtins.int = ...,
-        max_stop_string_length: _builtins.int = ...,
-        max_stop_token_ids: _builtins.int = ...,
-        max_token_rules: _builtins.int = ...,
-        max_logprobs: _builtins.int = ...,
-        max_json_depth: _builtins.int = ...,
+        max_request_bytes: _builtins.int | None = ...,
+        max_messages: _builtins.int | None = ...,
+        max_tools: _builtins.int | None = ...,
+        max_batch_size: _builtins.int | None = ...,
+        max_choices: _builtins.int | None = ...,
+        max_stop_strings: _builtins.int | None = ...,
+        max_stop_string_length: _builtins.int | None = ...,
+        max_stop_token_ids: _builtins.int | None = ...,
+        max_token_rules: _builtins.int | None = ...,
+        max_logprobs: _builtins.int | None = ...,
+        max_json_depth: _builtins.int | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
@@ -276,9 +276,9 @@ class Capability(_message.Message):
     def __init__(
         self,
         *,
-        name: _builtins.str = ...,
-        supported: _builtins.bool = ...,
-        reason: _builtins.str = ...,
+        name: _builtins.str | None = ...,
+        supported: _builtins.bool | None = ...,
+        reason: _builtins.str | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...

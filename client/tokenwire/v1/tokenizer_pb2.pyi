@@ -61,15 +61,15 @@ class TokenizeRequest(_message.Message):
     def __init__(
         self,
         *,
-        model: _builtins.str = ...,
+        model: _builtins.str | None = ...,
         texts: _abc.Iterable[_builtins.str] | None = ...,
         add_special_tokens: _builtins.bool | None = ...,
         parse_special_tokens: _builtins.bool | None = ...,
         max_tokens: _builtins.int | None = ...,
-        count_only: _builtins.bool = ...,
-        return_pieces: _builtins.bool = ...,
-        return_spellings: _builtins.bool = ...,
-        return_offsets: _builtins.bool = ...,
+        count_only: _builtins.bool | None = ...,
+        return_pieces: _builtins.bool | None = ...,
+        return_spellings: _builtins.bool | None = ...,
+        return_offsets: _builtins.bool | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "_max_tokens", b"_max_tokens", "_parse_special_tokens", b"_parse_special_tokens", "add_special_tokens", b"add_special_tokens", "max_tokens", b"max_tokens", "parse_special_tokens", b"parse_special_tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
@@ -157,7 +157,7 @@ class Tokenization(_message.Message):
         self,
         *,
         token_ids: _abc.Iterable[_builtins.int] | None = ...,
-        count: _builtins.int = ...,
+        count: _builtins.int | None = ...,
         pieces: _abc.Iterable[_builtins.bytes] | None = ...,
         spellings: _abc.Iterable[_builtins.str] | None = ...,
         start_offsets: _abc.Iterable[_builtins.int] | None = ...,
@@ -210,13 +210,13 @@ class TokenizeChatRequest(_message.Message):
     def __init__(
         self,
         *,
-        model: _builtins.str = ...,
+        model: _builtins.str | None = ...,
         messages: _abc.Iterable[_conversation_pb2.Message] | None = ...,
         tools: _abc.Iterable[_conversation_pb2.Tool] | None = ...,
         template_options: _conversation_pb2.TemplateOptions | None = ...,
-        count_only: _builtins.bool = ...,
-        return_pieces: _builtins.bool = ...,
-        return_spellings: _builtins.bool = ...,
+        count_only: _builtins.bool | None = ...,
+        return_pieces: _builtins.bool | None = ...,
+        return_spellings: _builtins.bool | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["template_options", b"template_options"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
@@ -276,7 +276,7 @@ class DetokenizeRequest(_message.Message):
     def __init__(
         self,
         *,
-        model: _builtins.str = ...,
+        model: _builtins.str | None = ...,
         sequences: _abc.Iterable[Global___TokenSequence] | None = ...,
         skip_special_tokens: _builtins.bool | None = ...,
     ) -> None: ...
@@ -371,7 +371,7 @@ class DetokenizeStreamRequest(_message.Message):
     def __init__(
         self,
         *,
-        model: _builtins.str = ...,
+        model: _builtins.str | None = ...,
         token_ids: _abc.Iterable[_builtins.int] | None = ...,
         context_token_ids: _abc.Iterable[_builtins.int] | None = ...,
         skip_special_tokens: _builtins.bool | None = ...,
@@ -398,7 +398,7 @@ class DetokenizeStreamResponse(_message.Message):
     def __init__(
         self,
         *,
-        text: _builtins.str = ...,
+        text: _builtins.str | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...

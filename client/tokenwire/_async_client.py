@@ -1,0 +1,110 @@
+"""The asyncio client."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Self, Unpack, overload
+
+import grpc.aio
+
+from tokenwire import _calls as calls
+from tokenwire import options as o
+from tokenwire._calls import Call, Prompts, Result
+from tokenwire._connection import Connection
+from tokenwire._replies import ChatReply, CompletionReply, ParsedReply
+from tokenwire._streams import AsyncStream
+from tokenwire.v1.chat_pb2 import ChatChunk
+from tokenwire.v1.completion_pb2 import CompletionChunk
+from tokenwire.v1.model_pb2 import Model
+from tokenwire.v1.tokenizer_pb2 import Tokenization
+
+
+class AsyncClient(Connection[grpc.aio.Channel]):
+    """`Client` for asyncio. Make it inside the event loop that uses it."""
+
+    _grpc = grpc.aio
+
+    async def chat(self, messages: o.Messages, **options: Unpack[o.ChatOptions]) -> ChatReply:
+        """Returns the assistant's next turn."""
+        return await self._unary(calls.chat(messages, options))
+
+    def chat_stream(
+        self, messages: o.Messages, **options: Unpack[o.ChatOptions]
+    ) -> AsyncStream[ChatChunk, ChatReply]:
+        """Streams the assistant's next turn."""
+        return self._stream(calls.chat_stream(messages, options))
+
+    @overload
+    async def parse(
+        self, messages: o.Messages, schema: type[Result], **options: Unpack[o.ChatOptions]
+    ) -> ParsedReply[Result]: ...
+    @overload
+    async def parse(
+        self, messages: o.Messages, schema: Mapping[str, Any], **options: Unpack[o.ChatOptions]
+    ) -> ParsedReply[Any]: ...
+    async def parse(
+        self, messages: o.Messages, schema: Any, **options: Unpack[o.ChatOptions]
+    ) -> ParsedReply[Any]:
+        """Forces the answer to fit a pydantic model or a JSON schema, and reads it."""
+        return await self._unary(calls.parse(messages, schema, options))
+
+    async def complete(
+        self, prompt: Prompts, **options: Unpack[o.CompletionOptions]
+    ) -> CompletionReply:
+        """Continues a text or a list of ids, or a batch of either."""
+        return await self._unary(calls.complete(prompt, options))
+
+    def complete_stream(
+        self, prompt: Prompts, **options: Unpack[o.CompletionOptions]
+    ) -> AsyncStream[CompletionChunk, CompletionReply]:
+        """Streams the continuation of a text or a list of ids, or of a batch of either."""
+        return self._stream(calls.complete_stream(prompt, options))
+
+    async def tokenize(self, text: str, **options: Unpack[o.TokenizeOptions]) -> Tokenization:
+        """Returns a text's tokens."""
+        return await self._unary(calls.tokenize(text, options))
+
+    async def tokenize_batch(
+        self, texts: Sequence[str], **options: Unpack[o.TokenizeOptions]
+    ) -> list[Tokenization]:
+        """Returns the tokens of several texts, in one call."""
+        return await self._unary(calls.tokenize_batch(texts, options))
+
+    async def tokenize_chat(
+        self, messages: o.Messages, **options: Unpack[o.TokenizeChatOptions]
+    ) -> Tokenization:
+        """Returns exactly the prompt that `chat` would use."""
+        return await self._unary(calls.tokenize_chat(messages, options))
+
+    async def count(self, text: str, **options: Unpack[o.EncodeOptions]) -> int:
+        """Returns how many tokens a text takes."""
+        return await self._unary(calls.count(text, options))
+
+    async def truncate(self, text: str, max_tokens: int, **options: Unpack[o.EncodeOptions]) -> str:
+        """Returns as much of a text's start as fits in `max_tokens`."""
+        return await self._unary(calls.truncate(text, max_tokens, options))
+
+    async def detokenize(
+        self, token_ids: Sequence[int], **options: Unpack[o.DetokenizeOptions]
+    ) -> str:
+        """Returns the text that the ids spell."""
+        return await self._unary(calls.detokenize(token_ids, options))
+
+    async def get_model(self, **options: Unpack[o.CallOptions]) -> Model:
+        """Describes the served model."""
+        return await self._unary(calls.get_model(options))
+
+    async def close(self) -> None:
+        """Closes the connection and cancels any open calls."""
+        await self.channel.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def _unary(self, call: Call[Result]) -> Result:
+        with self._typed_errors():
+            return call.read(await self._start(call))
+
+    def _stream(self, call: Call[Result]) -> AsyncStream[Any, Result]:
+        return AsyncStream(self._start(call), call.read, self._typed_errors)

@@ -1,0 +1,132 @@
+"""Each client method as a request and the reading of its response, with no I/O."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from tokenwire import _requests, options
+from tokenwire._fields import Fields, as_list, as_string, as_token_ids
+from tokenwire._fold import fold_chat, fold_completion
+from tokenwire._replies import ChatReply, CompletionReply, ParsedReply
+from tokenwire.errors import InvalidRequestError, ParseError
+from tokenwire.v1.chat_pb2 import ChatResponse
+from tokenwire.v1.model_pb2 import GetModelRequest, Model
+from tokenwire.v1.tokenizer_pb2 import DetokenizeRequest, Tokenization, TokenSequence
+
+Result = TypeVar("Result")
+Options = Mapping[str, Any]
+Prompts = str | Sequence[int] | Sequence[str] | Sequence[Sequence[int]]
+
+
+@dataclass(frozen=True)
+class Call(Generic[Result]):
+    service: str
+    method: str
+    request: Any
+    options: Options
+    read: Callable[[Any], Result]
+    """Gets the response, or the list of a stream's chunks."""
+
+
+def _fields(given: Options, allowed: Any, **positional: Any) -> Fields:
+    if unknown := given.keys() - allowed.__optional_keys__:
+        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+    return Fields({**given, **positional})
+
+
+def chat(messages: options.Messages, given: Options) -> Call[ChatReply]:
+    request = _requests.chat_request(_fields(given, options.ChatOptions, messages=messages))
+    return Call("chat", "Chat", request, given, ChatReply)
+
+
+def chat_stream(messages: options.Messages, given: Options) -> Call[ChatReply]:
+    request = chat(messages, given).request
+    return Call("chat", "ChatStream", request, given, lambda chunks: ChatReply(fold_chat(chunks)))
+
+
+def parse(messages: options.Messages, schema: Any, given: Options) -> Call[ParsedReply[Any]]:
+    if given.get("response_format") or given.get("structured_outputs"):
+        raise InvalidRequestError(
+            "cannot be given to parse(), which sets it", field="response_format"
+        )
+    if isinstance(schema, Mapping):
+        load = json.loads
+    else:
+        schema, load = schema.model_json_schema(), schema.model_validate_json
+
+    def read(response: ChatResponse) -> ParsedReply[Any]:
+        reply = ChatReply(response)
+        if reply.finish_reason == "length":
+            raise ParseError(f"the reply was cut off after {reply.usage.completion_tokens} tokens")
+        try:
+            return ParsedReply(response, load(reply.text))
+        except ValueError as error:
+            raise ParseError(f"the reply does not fit the schema: {error}") from error
+
+    request = chat(messages, {**given, "structured_outputs": {"json": schema}}).request
+    return Call("chat", "Chat", request, given, read)
+
+
+def complete(prompt: Prompts, given: Options) -> Call[CompletionReply]:
+    request = _requests.completion_request(_fields(given, options.CompletionOptions, prompt=prompt))
+    return Call("completion", "Complete", request, given, CompletionReply)
+
+
+def complete_stream(prompt: Prompts, given: Options) -> Call[CompletionReply]:
+    def read(chunks: Any) -> CompletionReply:
+        return CompletionReply(fold_completion(chunks))
+
+    return Call("completion", "CompleteStream", complete(prompt, given).request, given, read)
+
+
+def _tokenize(
+    texts: Sequence[str], body: Fields, read: Callable[[Sequence[Tokenization]], Result]
+) -> Call[Result]:
+    checked = [as_string(text, f"texts[{i}]") for i, text in enumerate(as_list(texts, "texts"))]
+    request = _requests.tokenize_request(body, checked)
+    return Call("tokenizer", "Tokenize", request, body.data, lambda reply: read(reply.results))
+
+
+def tokenize(text: str, given: Options) -> Call[Tokenization]:
+    return _tokenize([text], _fields(given, options.TokenizeOptions), lambda results: results[0])
+
+
+def tokenize_batch(texts: Sequence[str], given: Options) -> Call[list[Tokenization]]:
+    return _tokenize(texts, _fields(given, options.TokenizeOptions), list)
+
+
+def count(text: str, given: Options) -> Call[int]:
+    body = _fields(given, options.EncodeOptions, count_only=True)
+    return _tokenize([text], body, lambda results: results[0].count)
+
+
+def truncate(text: str, max_tokens: int, given: Options) -> Call[str]:
+    def read(results: Sequence[Tokenization]) -> str:
+        return results[0].truncated_text if results[0].HasField("truncated_text") else text
+
+    body = _fields(given, options.EncodeOptions, count_only=True, max_tokens=max_tokens)
+    return _tokenize([text], body, read)
+
+
+def tokenize_chat(messages: options.Messages, given: Options) -> Call[Tokenization]:
+    body = _fields(given, options.TokenizeChatOptions, messages=messages)
+    request = _requests.tokenize_chat_request(body)
+    return Call("tokenizer", "TokenizeChat", request, given, lambda reply: reply.result)
+
+
+def detokenize(token_ids: Sequence[int], given: Options) -> Call[str]:
+    body = _fields(given, options.DetokenizeOptions)
+    sequence = TokenSequence(
+        token_ids=as_token_ids(token_ids, "token_ids"),
+        context_token_ids=body.token_ids("context_token_ids"),
+    )
+    request = DetokenizeRequest(
+        sequences=[sequence], skip_special_tokens=body.boolean("skip_special_tokens")
+    )
+    return Call("tokenizer", "Detokenize", request, given, lambda reply: reply.texts[0])
+
+
+def get_model(given: Options) -> Call[Model]:
+    _fields(given, options.CallOptions)
+    return Call("model", "GetModel", GetModelRequest(), given, lambda model: model)

@@ -1,0 +1,106 @@
+"""The blocking client."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Self, Unpack, overload
+
+import grpc
+
+from tokenwire import _calls as calls
+from tokenwire import options as o
+from tokenwire._calls import Call, Prompts, Result
+from tokenwire._connection import Connection
+from tokenwire._replies import ChatReply, CompletionReply, ParsedReply
+from tokenwire._streams import Stream
+from tokenwire.v1.chat_pb2 import ChatChunk
+from tokenwire.v1.completion_pb2 import CompletionChunk
+from tokenwire.v1.model_pb2 import Model
+from tokenwire.v1.tokenizer_pb2 import Tokenization
+
+
+class Client(Connection[grpc.Channel]):
+    """Calls a Tokenwire server. One client may be shared by many threads."""
+
+    _grpc = grpc
+
+    def chat(self, messages: o.Messages, **options: Unpack[o.ChatOptions]) -> ChatReply:
+        """Returns the assistant's next turn."""
+        return self._unary(calls.chat(messages, options))
+
+    def chat_stream(
+        self, messages: o.Messages, **options: Unpack[o.ChatOptions]
+    ) -> Stream[ChatChunk, ChatReply]:
+        """Streams the assistant's next turn."""
+        return self._stream(calls.chat_stream(messages, options))
+
+    @overload
+    def parse(
+        self, messages: o.Messages, schema: type[Result], **options: Unpack[o.ChatOptions]
+    ) -> ParsedReply[Result]: ...
+    @overload
+    def parse(
+        self, messages: o.Messages, schema: Mapping[str, Any], **options: Unpack[o.ChatOptions]
+    ) -> ParsedReply[Any]: ...
+    def parse(
+        self, messages: o.Messages, schema: Any, **options: Unpack[o.ChatOptions]
+    ) -> ParsedReply[Any]:
+        """Forces the answer to fit a pydantic model or a JSON schema, and reads it."""
+        return self._unary(calls.parse(messages, schema, options))
+
+    def complete(self, prompt: Prompts, **options: Unpack[o.CompletionOptions]) -> CompletionReply:
+        """Continues a text or a list of ids, or a batch of either."""
+        return self._unary(calls.complete(prompt, options))
+
+    def complete_stream(
+        self, prompt: Prompts, **options: Unpack[o.CompletionOptions]
+    ) -> Stream[CompletionChunk, CompletionReply]:
+        """Streams the continuation of a text or a list of ids, or of a batch of either."""
+        return self._stream(calls.complete_stream(prompt, options))
+
+    def tokenize(self, text: str, **options: Unpack[o.TokenizeOptions]) -> Tokenization:
+        """Returns a text's tokens."""
+        return self._unary(calls.tokenize(text, options))
+
+    def tokenize_batch(
+        self, texts: Sequence[str], **options: Unpack[o.TokenizeOptions]
+    ) -> list[Tokenization]:
+        """Returns the tokens of several texts, in one call."""
+        return self._unary(calls.tokenize_batch(texts, options))
+
+    def tokenize_chat(
+        self, messages: o.Messages, **options: Unpack[o.TokenizeChatOptions]
+    ) -> Tokenization:
+        """Returns exactly the prompt that `chat` would use."""
+        return self._unary(calls.tokenize_chat(messages, options))
+
+    def count(self, text: str, **options: Unpack[o.EncodeOptions]) -> int:
+        """Returns how many tokens a text takes."""
+        return self._unary(calls.count(text, options))
+
+    def truncate(self, text: str, max_tokens: int, **options: Unpack[o.EncodeOptions]) -> str:
+        """Returns as much of a text's start as fits in `max_tokens`."""
+        return self._unary(calls.truncate(text, max_tokens, options))
+
+    def detokenize(self, token_ids: Sequence[int], **options: Unpack[o.DetokenizeOptions]) -> str:
+        """Returns the text that the ids spell."""
+        return self._unary(calls.detokenize(token_ids, options))
+
+    def get_model(self, **options: Unpack[o.CallOptions]) -> Model:
+        """Describes the served model."""
+        return self._unary(calls.get_model(options))
+
+    def close(self) -> None:
+        """Closes the connection and cancels any open calls."""
+        self.channel.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _unary(self, call: Call[Result]) -> Result:
+        with self._typed_errors():
+            return call.read(self._start(call))
+
+    def _stream(self, call: Call[Result]) -> Stream[Any, Result]:
+        return Stream(self._start(call), call.read, self._typed_errors)

@@ -1,0 +1,88 @@
+"""Whole replies, with shortcuts to their first choice."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Generic, Literal, TypeVar
+
+from tokenwire.v1 import generation_pb2
+from tokenwire.v1.chat_pb2 import ChatResponse
+from tokenwire.v1.completion_pb2 import CompletionResponse
+from tokenwire.v1.conversation_pb2 import Message, ToolCall
+
+_Response = TypeVar("_Response", ChatResponse, CompletionResponse)
+_Parsed = TypeVar("_Parsed")
+
+FinishName = Literal["stop", "length", "tool_calls"]
+FINISH_NAMES: dict[int, FinishName] = {
+    generation_pb2.FINISH_REASON_STOP: "stop",
+    generation_pb2.FINISH_REASON_LENGTH: "length",
+    generation_pb2.FINISH_REASON_TOOL_CALLS: "tool_calls",
+}
+
+
+@dataclass(frozen=True)
+class _Reply(Generic[_Response]):
+    response: _Response
+    """The proto message, with every choice and field."""
+
+    @property
+    def finish_reason(self) -> FinishName:
+        return FINISH_NAMES[self.response.choices[0].finish_reason]
+
+    @property
+    def logprobs(self) -> Sequence[generation_pb2.TokenLogprob]:
+        return self.response.choices[0].logprobs
+
+    @property
+    def usage(self) -> generation_pb2.Usage:
+        return self.response.usage
+
+
+class ChatReply(_Reply[ChatResponse]):
+    """The assistant's turn. Append it to the conversation as it is."""
+
+    @property
+    def message(self) -> Message:
+        return self.response.choices[0].message
+
+    @property
+    def text(self) -> str:
+        return self.message.content
+
+    @property
+    def reasoning(self) -> str:
+        return self.message.reasoning
+
+    @property
+    def tool_calls(self) -> Sequence[ToolCall]:
+        return self.message.tool_calls
+
+    @property
+    def token_ids(self) -> list[int]:
+        """The sampled ids. Empty unless the call set `return_token_ids`."""
+        return list(self.message.token_ids)
+
+    @property
+    def prompt_token_ids(self) -> list[int]:
+        """The exact prompt. Empty unless the call set `return_token_ids`."""
+        return list(self.response.prompt_token_ids)
+
+
+@dataclass(frozen=True)
+class ParsedReply(ChatReply, Generic[_Parsed]):
+    """A reply whose text was read as JSON."""
+
+    parsed: _Parsed
+
+
+class CompletionReply(_Reply[CompletionResponse]):
+    """The continuation of a prompt."""
+
+    @property
+    def text(self) -> str:
+        return self.response.choices[0].text
+
+    @property
+    def token_ids(self) -> list[int]:
+        """The sampled ids. Empty unless the call set `return_token_ids`."""
+        return list(self.response.choices[0].token_ids)

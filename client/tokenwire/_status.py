@@ -1,0 +1,70 @@
+"""Errors to gRPC statuses and back."""
+
+from typing import Any
+
+import grpc
+from google.rpc import error_details_pb2 as details
+from google.rpc import status_pb2
+
+from tokenwire import errors
+
+DETAILS_KEY = "grpc-status-details-bin"
+_DOMAIN = "tokenwire"
+
+# Where classes share a code, the first stands for a status that carries no details.
+_CODES: dict[type[errors.TokenwireError], grpc.StatusCode] = {
+    errors.InvalidRequestError: grpc.StatusCode.INVALID_ARGUMENT,
+    errors.ContextLengthError: grpc.StatusCode.INVALID_ARGUMENT,
+    errors.UnsupportedError: grpc.StatusCode.INVALID_ARGUMENT,
+    errors.TooLargeError: grpc.StatusCode.INVALID_ARGUMENT,
+    errors.ModelNotFoundError: grpc.StatusCode.NOT_FOUND,
+    errors.AuthenticationError: grpc.StatusCode.UNAUTHENTICATED,
+    errors.OverloadedError: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    errors.UnavailableError: grpc.StatusCode.UNAVAILABLE,
+    errors.DeadlineExceededError: grpc.StatusCode.DEADLINE_EXCEEDED,
+    errors.InternalError: grpc.StatusCode.INTERNAL,
+}
+_BY_REASON = {kind.reason: kind for kind in _CODES}
+_BY_CODE = {code: kind for kind, code in reversed(_CODES.items())}
+
+
+def code_of(error: errors.TokenwireError) -> grpc.StatusCode:
+    return _CODES.get(type(error), grpc.StatusCode.UNKNOWN)
+
+
+def to_status(error: errors.TokenwireError) -> status_pb2.Status:
+    status = status_pb2.Status(code=code_of(error).value[0], message=str(error))
+    numbers = {name: str(value) for name, value in error.numbers.items()}
+    status.details.add().Pack(
+        details.ErrorInfo(reason=error.reason, domain=_DOMAIN, metadata=numbers)
+    )
+    if error.field:
+        violation = details.BadRequest.FieldViolation(field=error.field, description=error.problem)
+        status.details.add().Pack(details.BadRequest(field_violations=[violation]))
+    if error.retry_after is not None:
+        retry = details.RetryInfo()
+        retry.retry_delay.FromMilliseconds(round(error.retry_after * 1000))
+        status.details.add().Pack(retry)
+    return status
+
+
+def from_rpc_error(failure: grpc.RpcError) -> errors.TokenwireError:
+    info, request, retry = details.ErrorInfo(), details.BadRequest(), details.RetryInfo()
+    trailers: Any = failure.trailing_metadata()
+    for key, value in trailers or ():
+        if key == DETAILS_KEY:
+            for packed in status_pb2.Status.FromString(value).details:
+                any(packed.Unpack(detail) for detail in (info, request, retry))
+    problem = failure.details() or failure.code().name
+    if info.domain != _DOMAIN:  # gRPC itself, or a proxy, ended the call.
+        if failure.code() is grpc.StatusCode.RESOURCE_EXHAUSTED and "larger than max" in problem:
+            return errors.TooLargeError(problem)
+        return _BY_CODE.get(failure.code(), errors.TokenwireError)(problem)
+    kind = _BY_REASON.get(info.reason) or _BY_CODE.get(failure.code(), errors.TokenwireError)
+    violation = request.field_violations[0] if request.field_violations else None
+    return kind(
+        violation.description if violation else problem,
+        field=violation.field if violation else "",
+        numbers={name: int(value) for name, value in info.metadata.items()},
+        retry_after=retry.retry_delay.ToMilliseconds() / 1000 if retry.ListFields() else None,
+    )

@@ -1,0 +1,88 @@
+"""Streams of chunks that cancel their call when left, and fold into a reply."""
+
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import AbstractContextManager
+from typing import Any, Generic, Self, TypeVar
+
+Chunk = TypeVar("Chunk")
+Reply = TypeVar("Reply")
+
+
+class _BaseStream(Generic[Chunk, Reply]):
+    def __init__(
+        self,
+        rpc: Any,
+        fold: Callable[[list[Chunk]], Reply],
+        typed_errors: Callable[[], AbstractContextManager[None]],
+    ) -> None:
+        self._rpc = rpc
+        self._fold = fold
+        self._typed_errors = typed_errors
+        self._chunks: list[Chunk] = []
+        self._complete = False
+        self._closed = False
+
+    def close(self) -> None:
+        """Cancels the call if it is still running, which stops the generation."""
+        self._closed = True
+        self._rpc.cancel()
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise RuntimeError("the stream has been read, or was left before its end")
+
+
+class Stream(_BaseStream[Chunk, Reply]):
+    """Iterate once for the chunks. Leaving the loop or the `with` block cancels the call."""
+
+    def __iter__(self) -> Iterator[Chunk]:
+        self._check_open()
+        try:
+            with self._typed_errors():
+                for chunk in self._rpc:
+                    self._chunks.append(chunk)
+                    yield chunk
+            self._complete = True
+        finally:
+            self.close()
+
+    def reply(self) -> Reply:
+        """Returns the whole reply, first waiting for any chunks that are still to come."""
+        if not self._complete:
+            for _ in self:
+                pass
+        return self._fold(self._chunks)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class AsyncStream(_BaseStream[Chunk, Reply]):
+    """Iterate once for the chunks. Leaving the loop or the `with` block cancels the call."""
+
+    async def __aiter__(self) -> AsyncIterator[Chunk]:
+        self._check_open()
+        try:
+            with self._typed_errors():
+                async for chunk in self._rpc:
+                    self._chunks.append(chunk)
+                    yield chunk
+            self._complete = True
+        finally:
+            self.close()
+
+    async def reply(self) -> Reply:
+        """Returns the whole reply, first waiting for any chunks that are still to come."""
+        if not self._complete:
+            async for _ in self:
+                pass
+        return self._fold(self._chunks)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self.close()

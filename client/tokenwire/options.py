@@ -1,0 +1,101 @@
+"""The keyword arguments of the clients' methods, named as in the OpenAI and vLLM APIs.
+
+One that is left out, or None, takes the server's default. The protos describe each in full.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, TypedDict
+
+from tokenwire._replies import ChatReply
+from tokenwire.v1.conversation_pb2 import Message, Tool
+
+__all__ = [
+    "CallOptions",
+    "ChatOptions",
+    "CompletionOptions",
+    "DetokenizeOptions",
+    "EncodeOptions",
+    "Messages",
+    "TokenizeChatOptions",
+    "TokenizeOptions",
+]
+
+Messages = Sequence[Mapping[str, Any] | Message | ChatReply]
+
+
+class CallOptions(TypedDict, total=False):
+    timeout: float | None
+    """Seconds for the whole call, in place of the client's."""
+    metadata: Mapping[str, str] | None
+    """gRPC metadata to send as well as the client's."""
+
+
+class _Conversation(CallOptions, total=False):
+    tools: Sequence[Mapping[str, Any] | Tool] | None
+    add_generation_prompt: bool | None
+    continue_final_message: bool | None
+    chat_template_kwargs: Mapping[str, Any] | None
+    reasoning_effort: str | None
+
+
+class _Generation(CallOptions, total=False):
+    temperature: float | None
+    top_p: float | None
+    top_k: int | None
+    min_p: float | None
+    seed: int | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    repetition_penalty: float | None
+    logit_bias: Mapping[int, float] | None
+    max_tokens: int | None
+    min_tokens: int | None
+    stop: str | Sequence[str] | None
+    stop_token_ids: Sequence[int] | None
+    include_stop_str_in_output: bool | None
+    ignore_eos: bool | None
+    skip_special_tokens: bool | None
+    n: int | None
+    allowed_token_ids: Sequence[int] | None
+    response_format: Mapping[str, Any] | None
+    structured_outputs: Mapping[str, Any] | None
+    return_token_ids: bool | None
+    priority: int | None
+    cache_salt: str | None
+
+
+class _TokenDetails(TypedDict, total=False):
+    return_pieces: bool | None
+    return_spellings: bool | None
+
+
+class EncodeOptions(CallOptions, total=False):
+    add_special_tokens: bool | None
+    parse_special_tokens: bool | None
+
+
+class ChatOptions(_Conversation, _Generation, total=False):
+    tool_choice: Literal["auto", "none", "required"] | Mapping[str, Any] | None
+    parallel_tool_calls: bool | None
+    logprobs: bool | None
+    top_logprobs: int | None
+
+
+class CompletionOptions(_Generation, EncodeOptions, total=False):
+    echo: bool | None
+    logprobs: int | None
+    prompt_logprobs: int | None
+
+
+class TokenizeOptions(EncodeOptions, _TokenDetails, total=False):
+    max_tokens: int | None
+    return_offsets: bool | None
+
+
+class TokenizeChatOptions(_Conversation, _TokenDetails, total=False):
+    pass
+
+
+class DetokenizeOptions(CallOptions, total=False):
+    skip_special_tokens: bool | None
+    context_token_ids: Sequence[int] | None
