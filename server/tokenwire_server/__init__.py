@@ -1,0 +1,1 @@
+"""The Tokenwire server. It is private and may change in any release, except for `plugin`."""

@@ -109,7 +109,7 @@ class SamplingParams(_message.Message):
     frequency_penalty: _builtins.float
     """Subtracted from a token's logit for each time it was generated: -2 to 2. Default: 0."""
     repetition_penalty: _builtins.float
-    """Above 1, discourages tokens of the prompt and the output; must be above 0. Default: 1."""
+    """Above 1, discourages tokens of the prompt and the output: 0.01 to 100. Default: 1."""
     max_tokens: _builtins.int
     """The most tokens to generate for each choice. The prompt and this must fit the context.
     Default: all the room that the prompt leaves.

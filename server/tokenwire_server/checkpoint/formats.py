@@ -1,0 +1,89 @@
+"""Decides, from file names alone, which format a model is read in and which files that takes."""
+
+import re
+from collections.abc import Collection
+from enum import StrEnum
+
+_MISTRAL_TOKENIZER = re.compile(r"[^/]*tekken[^/]*\.json|[^/]*\.model\.v\d+(m\d+)?")
+_MISTRAL_WEIGHTS = re.compile(r"consolidated[^/]*\.safetensors(\.index\.json)?")
+_SMALL_FILE = re.compile(
+    r"[^/]*\.(json|jinja|txt|model|tiktoken|py)|additional_chat_templates/[^/]*\.jinja"
+)
+
+
+class Format(StrEnum):
+    HUGGINGFACE = "huggingface"
+    MISTRAL = "mistral"
+
+    @property
+    def other(self) -> "Format":
+        return Format.HUGGINGFACE if self is Format.MISTRAL else Format.MISTRAL
+
+    @property
+    def config_file(self) -> str:
+        return "params.json" if self is Format.MISTRAL else "config.json"
+
+    @property
+    def weights_file(self) -> str:
+        return "consolidated.safetensors" if self is Format.MISTRAL else "model.safetensors"
+
+
+def mistral_tokenizer_file(files: Collection[str]) -> str | None:
+    """tekken.json if there is one, else the SentencePiece model of the highest version."""
+
+    def rank(name: str) -> tuple[bool, bool, list[int]]:
+        numbers = [int(number) for number in re.findall(r"\d+", name.rpartition(".model")[2])]
+        return name == "tekken.json", name.endswith(".json"), numbers
+
+    return max(filter(_MISTRAL_TOKENIZER.fullmatch, files), key=rank, default=None)
+
+
+def weight_files(files: Collection[str], format: Format) -> list[str]:
+    """The weights at the top of the folder, and their index."""
+    if format is Format.MISTRAL:
+        return sorted(filter(_MISTRAL_WEIGHTS.fullmatch, files))
+    for pattern in (
+        r"(?!consolidated)[^/]*\.safetensors(\.index\.json)?",
+        r"pytorch_model[^/]*\.bin(\.index\.json)?",
+    ):
+        if found := sorted(name for name in files if re.fullmatch(pattern, name)):
+            return found
+    return []
+
+
+def small_files(files: Collection[str]) -> set[str]:
+    """Every config, tokenizer and template file, of either format."""
+    return {
+        name
+        for name in files
+        if (_SMALL_FILE.fullmatch(name) or _MISTRAL_TOKENIZER.fullmatch(name))
+        and not name.endswith(".index.json")
+    }
+
+
+def small_files_of(files: Collection[str], format: Format) -> set[str]:
+    tokenizer = mistral_tokenizer_file(files)
+    if format is Format.MISTRAL:
+        own = {"params.json", tokenizer or "tokenizer.model"}
+        return (own | {"generation_config.json"} if "config.json" in files else own) & set(files)
+    unused = {"params.json", tokenizer if "tokenizer.json" in files else None}
+    return {name for name in small_files(files) if name not in unused}
+
+
+def decide(files: Collection[str]) -> tuple[Format, str]:
+    """Returns the format and the reason. Whether weights will be loaded plays no part."""
+    weights, tokenizer = weight_files(files, Format.MISTRAL), mistral_tokenizer_file(files)
+    if "config.json" not in files:
+        if "params.json" in files:
+            return Format.MISTRAL, "params.json is there and config.json is not"
+        if weights or (tokenizer and "tokenizer.json" not in files):
+            return Format.MISTRAL, f"{tokenizer or weights[0]} is there and config.json is not"
+        return Format.HUGGINGFACE, "no Mistral-format files are there"
+    if "params.json" not in files:
+        return Format.HUGGINGFACE, "config.json is there and params.json is not"
+    if weights and tokenizer:
+        return Format.MISTRAL, "both formats are there, and Mistral's own is complete"
+    if not weight_files(files, Format.HUGGINGFACE) and (weights or tokenizer):
+        return Format.MISTRAL, "both configs are there, but no Hugging Face weights"
+    lacking = "tekken.json" if weights else "consolidated.safetensors"
+    return Format.HUGGINGFACE, f"params.json is there too, but {lacking} is not"

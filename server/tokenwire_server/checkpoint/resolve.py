@@ -1,0 +1,171 @@
+"""From a model's name to a checked local folder and the facts in its config."""
+
+import json
+import logging
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NoReturn
+
+from tokenwire_server.checkpoint import files, formats
+from tokenwire_server.checkpoint.formats import Format
+from tokenwire_server.checkpoint.sources import Source, open_source
+from tokenwire_server.startup import StartupError
+
+log = logging.getLogger(__name__)
+
+_CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
+_MISTRAL_SHAPE_KEYS = ("dim", "n_layers", "n_heads", "vocab_size")
+_MISTRAL_CONTEXT_GUESS = 128_000  # The same as vLLM's.
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    """Holds the chosen format alone, as plain UTF-8, so that no library can read it otherwise."""
+    original: Path
+    """The folder as the operator knows it, with the files of every format."""
+    format: Format
+    reason: str
+    config: Mapping[str, Any]
+    generation_config: Mapping[str, Any]
+    weights: Sequence[Path] = ()
+
+    @property
+    def vocab_size(self) -> int | None:
+        return self.setting("vocab_size")
+
+    @property
+    def context_length(self) -> int | None:
+        return min(filter(None, map(self.setting, _CONTEXT_KEYS)), default=None)
+
+    @property
+    def eos_token_ids(self) -> frozenset[int]:
+        ids: list[object] = []
+        for config in (self.config, self.config.get("text_config") or {}, self.generation_config):
+            value = config.get("eos_token_id")
+            ids += value if isinstance(value, list) else [value]
+        return frozenset(value for value in ids if isinstance(value, int) and value >= 0)
+
+    def setting(self, key: str) -> int | None:
+        """An integer of the language model's config."""
+        value = (self.config.get("text_config") or {}).get(key, self.config.get(key))
+        if isinstance(value, float) and value.is_integer():
+            return int(value)
+        return value if isinstance(value, int) else None
+
+
+def resolve(
+    model: str,
+    *,
+    revision: str | None = None,
+    format: Format | None = None,
+    weights: bool = True,
+    all_tokenizers: bool = False,
+) -> Checkpoint:
+    """Downloads only the chosen format's files.
+
+    Args:
+        format: Overrides the decision.
+        weights: Whether an engine will load the model.
+        all_tokenizers: Also get the other format's small files, for a backend chosen by hand.
+    """
+    source = open_source(model, revision)
+    format, reason = (
+        (format, "--checkpoint-format says so") if format else formats.decide(source.files)
+    )
+    log.info("Reading %s in the %s format: %s", model, format, reason)
+    if weights:
+        _require_model_files(source, format)
+    own = formats.small_files_of(source.files, format)
+    small = formats.small_files(source.files) if all_tokenizers else own
+    folder = source.fetch(small)
+
+    def read(name: str) -> dict[str, Any]:
+        return files.read_json(folder / name) if name in own else {}
+
+    config, generation_config = read(format.config_file), read("generation_config.json")
+    _check_numbers(config, folder / format.config_file)
+    rewritten = {
+        name: files.read_text(folder / name)
+        for name in own
+        if re.fullmatch(r"[^/]*\.(json|jinja)", name) and not files.is_plain_utf8(folder / name)
+    }
+    if format is Format.MISTRAL and "params.json" in own:
+        stated, config = config, _complete_params(config, folder / "params.json", weights)
+        if config != stated:
+            rewritten["params.json"] = json.dumps(config)
+    shards = _fetch_weights(source, format) if weights else []
+    foreign = formats.small_files(source.files) - own
+    foreign.update(formats.weight_files(source.files, format.other))
+    hidden = {name for name in foreign if (folder / name).exists()}
+    view = files.view_of(folder, hidden, rewritten) if hidden or rewritten else folder
+    return Checkpoint(view, folder, format, reason, config, generation_config, shards)
+
+
+def resolve_tokenizer(name: str) -> Path:
+    """The file, folder or hub repository that --tokenizer names."""
+    if (path := Path(name).expanduser()).is_file():
+        return path.absolute()
+    source = open_source(name, None)
+    return source.fetch(formats.small_files(source.files))
+
+
+def _require_model_files(source: Source, format: Format) -> None:
+    def refuse(name: str) -> NoReturn:
+        other = format.other
+        if other.config_file in source.files and formats.weight_files(source.files, other):
+            advice = f"Its other format is complete: use --checkpoint-format {other}."
+        else:
+            advice = "Add the file, or serve only the tokenizer with --engine none."
+        raise StartupError(f"{source.describe_missing(name)}. {advice}")
+
+    if format.config_file not in source.files:
+        refuse(format.config_file)
+    if not formats.weight_files(source.files, format):
+        refuse(format.weights_file)
+
+
+def _fetch_weights(source: Source, format: Format) -> list[Path]:
+    names = formats.weight_files(source.files, format)
+    indexes = [name for name in names if name.endswith(".index.json")]
+    shards = set(names) - set(indexes)
+    if indexes:
+        index = files.read_json(source.fetch(indexes) / indexes[0])
+        shards = set((index.get("weight_map") or {}).values()) or shards
+    elif numbered := re.fullmatch(r"(.*-)(\d+)(-of-(\d+)\.\w+)", names[0]):
+        stem, number, suffix, count = numbered.groups()
+        shards |= {f"{stem}{i:0{len(number)}}{suffix}" for i in range(1, int(count) + 1)}
+    if missing := sorted(shards - source.files) or ([] if shards else [format.weights_file]):
+        raise StartupError(f"{source.describe_missing(missing[0])}. Download it again.")
+    folder = source.fetch(shards)
+    paths = [folder / name for name in sorted(shards)]
+    for path in paths:
+        if path.suffix == ".safetensors":
+            files.check_safetensors(path)
+    return paths
+
+
+def _check_numbers(config: Mapping[str, Any], path: Path) -> None:
+    for key in (*_MISTRAL_SHAPE_KEYS, *_CONTEXT_KEYS):
+        if isinstance(value := config.get(key), str):
+            raise StartupError(f"{path}: {key} must be a number, not the text {value!r}.")
+
+
+def _complete_params(params: Mapping[str, Any], path: Path, weights: bool) -> dict[str, Any]:
+    """Fills in the keys that vLLM would otherwise guess at or look for in config.json."""
+    if weights and (missing := [key for key in _MISTRAL_SHAPE_KEYS if not params.get(key)]):
+        raise StartupError(f"{path} lacks {', '.join(missing)}. Download it again.")
+    params = dict(params)
+    if weights and not params.get("head_dim"):
+        params["head_dim"] = params["dim"] // params["n_heads"]
+    if not params.get("max_position_embeddings"):
+        if not params.get("max_seq_len"):
+            log.warning(
+                "%s states no context length; assuming %d. Set --max-model-len if it is lower.",
+                path,
+                _MISTRAL_CONTEXT_GUESS,
+            )
+        params["max_position_embeddings"] = params.get("max_seq_len") or _MISTRAL_CONTEXT_GUESS
+    return params

@@ -1,0 +1,108 @@
+"""Where a model's files come from: a folder, or a repository on the Hugging Face hub."""
+
+import logging
+import re
+from collections.abc import Collection
+from contextlib import suppress
+from pathlib import Path
+
+from tokenwire_server.startup import StartupError, one_line
+
+log = logging.getLogger(__name__)
+
+_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+
+
+class Folder:
+    """`files` are paths relative to the folder, one level of subfolders included."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path.absolute()
+        entries = [*path.glob("*"), *path.glob("[!.]*/*")]
+        self.files = frozenset(e.relative_to(path).as_posix() for e in entries if e.is_file())
+
+    def fetch(self, names: Collection[str]) -> Path:
+        return self._path
+
+    def describe_missing(self, name: str) -> str:
+        path = self._path / name
+        if path.is_dir():
+            return f"{path} is a folder, not a file"
+        if path.is_symlink():
+            return f"{path} is a broken link"
+        return f"{self._path} has no {name}"
+
+
+class Repository:
+    def __init__(self, name: str, commit: str | None, files: Collection[str]) -> None:
+        self._name = name
+        self._commit = commit
+        self.files = frozenset(files)
+
+    def fetch(self, names: Collection[str]) -> Path:
+        """Downloads the files that the cache lacks, showing progress, and returns their folder."""
+        from huggingface_hub import hf_hub_download, snapshot_download, try_to_load_from_cache
+
+        if not names:
+            raise StartupError(f"{self._name} has no model or tokenizer files.")
+        try:
+            if not all(try_to_load_from_cache(self._name, n, revision=self._commit) for n in names):
+                log.info("Downloading %d files of %s", len(names), self._name)
+                snapshot_download(self._name, revision=self._commit, allow_patterns=list(names))
+            first = min(names)
+            path = Path(hf_hub_download(self._name, first, revision=self._commit))
+        except Exception as error:
+            raise StartupError(f"Cannot download {self._name}: {one_line(error)}") from None
+        return path.parents[first.count("/")]
+
+    def describe_missing(self, name: str) -> str:
+        return f"{self._name} has no {name}"
+
+
+Source = Folder | Repository
+
+
+def open_source(name: str, revision: str | None) -> Source:
+    path = Path(name).expanduser()
+    if path.is_dir():
+        if revision:
+            raise StartupError(f"--revision is for hub models, and {name} is a folder.")
+        return Folder(path)
+    if path.exists():
+        raise StartupError(f"{name} is a file. Give its folder: '{path.parent}'.")
+    if not _HUB_NAME.fullmatch(name):
+        raise StartupError(f"There is no folder {name}.")
+    return _open_repository(name, revision)
+
+
+def _open_repository(name: str, revision: str | None) -> Source:
+    from huggingface_hub import HfApi, constants
+    from huggingface_hub.errors import HfHubHTTPError, RevisionNotFoundError
+
+    cache = Path(constants.HF_HUB_CACHE) / f"models--{name.replace('/', '--')}"
+    reference = cache / "refs" / (revision or "main")
+    try:
+        info = HfApi().model_info(name, revision=revision, timeout=10)
+    except RevisionNotFoundError:
+        raise StartupError(f"{name} has no revision {revision!r}. Check --revision.") from None
+    except Exception as error:
+        status = error.response.status_code if isinstance(error, HfHubHTTPError) else None
+        commit = reference.read_text().strip() if reference.is_file() else revision
+        if commit and (snapshot := cache / "snapshots" / commit).is_dir():
+            log.warning("The hub did not answer for %s; using the files in its cache", name)
+            return Folder(snapshot)
+        if status in (401, 403, 404):
+            raise StartupError(
+                f"{name} is neither a folder nor a model that the Hugging Face hub will serve "
+                f"(HTTP {status}). Check the name; a private or gated model needs HF_TOKEN."
+            ) from None
+        raise StartupError(
+            f"{name} is not a folder, and the Hugging Face hub did not answer: {one_line(error)}"
+        ) from None
+    # Downloading by commit keeps all files of one version, but leaves the cache without the
+    # reference that a later start needs if the hub is out of reach.
+    if info.sha and info.sha != revision:
+        with suppress(OSError):
+            reference.parent.mkdir(parents=True, exist_ok=True)
+            reference.write_text(info.sha)
+    return Repository(name, info.sha, [sibling.rfilename for sibling in info.siblings or ()])
