@@ -1,0 +1,32 @@
+"""Finds the spellings of tokens in text."""
+
+import re
+from collections.abc import Iterable, Mapping
+from itertools import groupby
+from os.path import commonprefix
+
+
+def longest_match_pattern(words: Iterable[str]) -> re.Pattern[str]:
+    """Matches the longest word at a position, at a cost that does not grow with their number."""
+    ordered = sorted(set(words) - {""})
+    return re.compile(f"({_trie(ordered)})" if ordered else "((?!))")
+
+
+def _trie(words: list[str]) -> str:
+    shared = commonprefix(words)  # noqa: RUF071 (these are not paths)
+    rests = [word[len(shared) :] for word in words if word != shared]
+    if not rests:
+        return re.escape(shared)
+    branches = "|".join(_trie(list(group)) for _, group in groupby(rests, key=lambda rest: rest[0]))
+    return f"{re.escape(shared)}(?:{branches}){'?' if len(rests) < len(words) else ''}"
+
+
+class Spellings:
+    def __init__(self, ids: Mapping[str, int]) -> None:
+        self.ids = ids
+        self.pattern = longest_match_pattern(ids)
+
+    def split(self, text: str) -> list[str | int]:
+        """The tokens that the text spells, and the texts between them."""
+        parts = self.pattern.split(text)
+        return [self.ids[part] if index % 2 else part for index, part in enumerate(parts) if part]
