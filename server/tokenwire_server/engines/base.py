@@ -1,0 +1,78 @@
+"""The contract of an engine."""
+
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+
+@dataclass(slots=True, kw_only=True)
+class Job:
+    """One sequence to generate. The service has checked every value; the meanings are vLLM's."""
+
+    prompt_ids: list[int]
+    max_tokens: int
+    min_tokens: int = 0
+    stop_ids: frozenset[int] = frozenset()
+    """Every id that ends the sequence. An engine adds none of its own."""
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    seed: int | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    allowed_ids: Sequence[int] = ()
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    grammar: str | None = None
+    """In llguidance's Lark dialect."""
+    priority: int = 0
+    cache_salt: str = ""
+
+
+class Score(NamedTuple):
+    """The log probabilities at one position, before any sampling option."""
+
+    token_id: int
+    logprob: float
+    top: Sequence[tuple[int, float]]
+
+
+@dataclass(slots=True)
+class Step:
+    """The tokens generated since the last step: several, if the reader fell behind."""
+
+    token_ids: Sequence[int]
+    scores: Sequence[Score] = ()
+    prompt_scores: Sequence[Score] = ()
+    """In the first step, for every prompt token but the first."""
+    cached_tokens: int = 0
+
+
+class Engine(Protocol):
+    name: str
+    context_length: int
+    vocab_size: int
+    max_logprobs: int
+    heartbeat: int
+    """Rises with any progress that yields no step, such as reading a long prompt."""
+    unsupported: dict[str, str]
+    """Why it lacks "priority" or "structured_output", for each that it lacks."""
+
+    def generate(self, job: Job) -> AsyncGenerator[Step, None]:
+        """Yields up to and including a stop id, or `max_tokens` ids. Closing it aborts the job.
+
+        Raises InternalError if this job failed, and UnavailableError if the engine did.
+        """
+
+    @property
+    def active_jobs(self) -> int:
+        """How many jobs the engine itself still holds, waiting or running."""
+
+    @property
+    def is_dead(self) -> bool: ...
+
+    def close(self) -> None:
+        """Stops the engine and any processes of its own."""

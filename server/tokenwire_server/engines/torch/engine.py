@@ -1,0 +1,197 @@
+"""One thread that prefills each new job alone and then decodes all jobs together."""
+
+import asyncio
+import logging
+import threading
+from collections.abc import AsyncGenerator, Iterable
+from contextlib import suppress
+from typing import Any
+
+import torch
+from llguidance import LLMatcher
+
+from tokenwire.errors import InternalError, TokenwireError, UnavailableError
+from tokenwire_server.engines.base import Job, Score, Step
+from tokenwire_server.engines.torch.batch import Batch
+from tokenwire_server.engines.torch.sampling import Sampler, score
+from tokenwire_server.tokenizers.base import Tokenizer
+from tokenwire_server.tokenizers.guidance import guidance_tokenizer
+
+log = logging.getLogger(__name__)
+
+_MAX_RUNNING = 32
+_PREFILL_CHUNK = 256  # Bounds the memory of a long prompt, and the wait for its cancellation.
+
+
+class _Sequence:
+    """A job, as shared by the event loop and the engine's thread."""
+
+    sampler: Sampler
+    last_id: int
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self.done = False
+        self.outbox: asyncio.Queue[Step | TokenwireError | None] = asyncio.Queue()
+        self._loop = asyncio.get_running_loop()
+
+    def send(self, item: Step | TokenwireError | None) -> None:
+        """Anything but a step ends the sequence."""
+        if not isinstance(item, Step):
+            self.done = True
+        with suppress(RuntimeError):  # The loop has closed, so nobody is reading.
+            self._loop.call_soon_threadsafe(self.outbox.put_nowait, item)
+
+
+class TorchEngine:
+    name = "torch"
+    max_logprobs = 20
+    heartbeat = 0
+
+    def __init__(
+        self, model: Any, tokenizer: Tokenizer, eos_ids: frozenset[int], context_length: int
+    ) -> None:
+        self.context_length = context_length
+        self.vocab_size: int = model.config.get_text_config().vocab_size
+        self.unsupported: dict[str, str] = {}
+        self._model = model
+        self._tokenizer = tokenizer
+        self._eos_ids = eos_ids
+        self._changed = threading.Condition()
+        self._waiting: list[_Sequence] = []
+        self._batches: list[Batch[_Sequence]] = []
+        self._closing = False
+        self._thread = threading.Thread(target=self._run, name="torch-engine", daemon=True)
+        self._thread.start()
+
+    @property
+    def active_jobs(self) -> int:
+        return len(self._waiting) + self._running
+
+    @property
+    def is_dead(self) -> bool:
+        return not self._thread.is_alive()
+
+    @property
+    def _running(self) -> int:
+        return sum(len(batch.rows) for batch in self._batches)
+
+    async def generate(self, job: Job) -> AsyncGenerator[Step, None]:
+        sequence = _Sequence(job)
+        with self._changed:
+            if self._closing:
+                raise UnavailableError("the engine has stopped")
+            self._waiting.append(sequence)
+            self._changed.notify()
+        try:
+            while item := await sequence.outbox.get():
+                if isinstance(item, TokenwireError):
+                    raise item
+                yield item
+        finally:
+            sequence.done = True
+
+    def close(self) -> None:
+        with self._changed:
+            self._closing = True
+            self._changed.notify()
+        self._thread.join(timeout=10)
+
+    def _run(self) -> None:
+        try:
+            with torch.inference_mode():
+                while not self._closing:
+                    self._iterate()
+        finally:
+            with self._changed:
+                self._closing = True
+            for sequence in [*self._waiting, *(row for b in self._batches for row in b.rows)]:
+                sequence.send(UnavailableError("the engine has stopped"))
+
+    def _iterate(self) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: self._waiting or self._batches or self._closing)
+            self._waiting = [sequence for sequence in self._waiting if not sequence.done]
+            newcomer = min(self._waiting, key=lambda s: s.job.priority, default=None)
+        # One newcomer at a time, so that running streams keep moving while a burst is let in.
+        if newcomer and self._running < _MAX_RUNNING:
+            try:
+                self._prefill(newcomer)
+            except Exception as error:
+                _fail([newcomer], error)
+            with self._changed:
+                self._waiting.remove(newcomer)
+        for batch in self._batches:
+            batch.keep([index for index, row in enumerate(batch.rows) if not row.done])
+            if batch.rows:
+                self._decode(batch)
+        self._batches = [batch for batch in self._batches if batch.rows]
+
+    def _prefill(self, sequence: _Sequence) -> None:
+        job = sequence.job
+        grammar = None
+        if job.grammar:
+            vocabulary = guidance_tokenizer(self._tokenizer, self.vocab_size, self._eos_ids)
+            grammar = LLMatcher(vocabulary, job.grammar, log_level=0)
+        sequence.sampler = Sampler(job, self._eos_ids, grammar)
+        cache, prompt_scores = None, []
+        for start in range(0, len(job.prompt_ids), _PREFILL_CHUNK):
+            if sequence.done or self._closing:
+                return
+            chunk = job.prompt_ids[start : start + _PREFILL_CHUNK]
+            output = self._model(
+                input_ids=torch.tensor([chunk], device=self._model.device),
+                past_key_values=cache,
+                use_cache=True,
+                logits_to_keep=1 if job.prompt_logprobs is None else 0,
+            )
+            cache = output.past_key_values
+            self.heartbeat += 1
+            if job.prompt_logprobs is not None:
+                following = job.prompt_ids[start + 1 : start + 1 + len(chunk)]
+                for logits, token_id in zip(output.logits[0], following, strict=False):
+                    prompt_scores.append(score(logits, token_id, job.prompt_logprobs))
+        _advance(sequence, output.logits[0, -1].float().cpu(), prompt_scores)
+        if not sequence.done:
+            batch = Batch(sequence, cache, len(job.prompt_ids))
+            if self._batches and batch.can_merge:
+                self._merge(batch)
+            else:
+                self._batches.append(batch)
+
+    def _merge(self, batch: Batch[_Sequence]) -> None:
+        try:
+            self._batches[0].merge(batch)
+        except Exception as error:  # Out of memory, with the shared cache half rebuilt.
+            _fail(self._batches.pop().rows + batch.rows, error)
+
+    def _decode(self, batch: Batch[_Sequence]) -> None:
+        try:
+            all_logits = batch.decode(self._model, [row.last_id for row in batch.rows])
+        except Exception as error:
+            _fail(batch.rows, error)
+            return
+        for sequence, logits in zip(batch.rows, all_logits, strict=True):
+            try:
+                _advance(sequence, logits)
+            except Exception as error:
+                _fail([sequence], error)
+
+
+def _advance(
+    sequence: _Sequence, logits: torch.Tensor, prompt_scores: Iterable[Score] = ()
+) -> None:
+    job = sequence.job
+    token_id = sequence.last_id = sequence.sampler.sample(logits)
+    scores = [] if job.logprobs is None else [score(logits, token_id, job.logprobs)]
+    sequence.send(Step([token_id], scores, list(prompt_scores)))
+    if token_id in job.stop_ids or sequence.sampler.generated == job.max_tokens:
+        sequence.send(None)
+
+
+def _fail(sequences: Iterable[_Sequence], error: Exception) -> None:
+    if not isinstance(error, TokenwireError):
+        log.error("The torch engine failed on a request", exc_info=error)
+        error = InternalError("the engine failed on this request")
+    for sequence in sequences:
+        sequence.send(error)

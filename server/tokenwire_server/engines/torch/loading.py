@@ -1,0 +1,114 @@
+"""Loads a checkpoint of either format as a transformers model."""
+
+import logging
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import transformers
+from safetensors.torch import load_file
+
+from tokenwire_server.checkpoint import Checkpoint, Format
+from tokenwire_server.startup import StartupError, one_line
+
+log = logging.getLogger(__name__)
+
+_DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
+_ONLY_VLLM = (
+    *("moe", "vision_encoder", "multimodal", "quantization", "quantization_config"),
+    *("qk_nope_head_dim", "yarn", "llama_4_scaling"),
+)
+_MISTRAL_NAMES = {
+    "tok_embeddings": "model.embed_tokens",
+    "norm": "model.norm",
+    "output": "lm_head",
+    "attention_norm": "input_layernorm",
+    "ffn_norm": "post_attention_layernorm",
+    "attention.wq": "self_attn.q_proj",
+    "attention.wk": "self_attn.k_proj",
+    "attention.wv": "self_attn.v_proj",
+    "attention.wo": "self_attn.o_proj",
+    "feed_forward.w1": "mlp.gate_proj",
+    "feed_forward.w2": "mlp.down_proj",
+    "feed_forward.w3": "mlp.up_proj",
+}
+
+
+def load_model(checkpoint: Checkpoint, dtype: str) -> Any:
+    device = "cuda" if torch.cuda.is_available() else "mps" if torch.mps.is_available() else "cpu"
+    # Most CPUs only emulate half precision, several times slower.
+    precision = _DTYPES.get(dtype, torch.float32 if device == "cpu" else "auto")
+    transformers.utils.logging.disable_progress_bar()
+    options: dict[str, Any] = {"dtype": precision, "output_loading_info": True}
+    try:
+        if checkpoint.format is Format.MISTRAL:
+            config = _mistral_config(checkpoint.config)
+            weights = _mistral_weights(checkpoint, config.head_dim)
+            loaded: Any = transformers.MistralForCausalLM.from_pretrained(
+                None, config=config, state_dict=weights, **options
+            )
+        else:
+            loaded = transformers.AutoModelForCausalLM.from_pretrained(
+                checkpoint.folder, trust_remote_code=False, **options
+            )
+    except StartupError:
+        raise
+    except Exception as error:
+        raise StartupError(
+            f"The torch engine cannot load {checkpoint.original}: {one_line(error)} "
+            "Try --engine vllm, or serve only the tokenizer with --engine none."
+        ) from None
+    model, report = loaded
+    if missing := sorted(report["missing_keys"]):
+        raise StartupError(f"The weights in {checkpoint.original} lack {missing[0]}.")
+    log.info("The torch engine runs on %s in %s", device, model.dtype)
+    return model.to(device).eval()
+
+
+def _mistral_config(params: Mapping[str, Any]) -> Any:
+    beyond = [key for key in _ONLY_VLLM if params.get(key)]
+    if isinstance(params.get("sliding_window"), list):
+        beyond.append("a sliding_window for each layer")
+    if beyond:
+        raise StartupError(
+            f"params.json has {beyond[0]}, and the torch engine loads only plain dense "
+            "Mistral-format models. Use --engine vllm."
+        )
+    return transformers.MistralConfig.from_dict(
+        {
+            "vocab_size": params["vocab_size"],
+            "hidden_size": params["dim"],
+            "intermediate_size": params["hidden_dim"],
+            "num_hidden_layers": params["n_layers"],
+            "num_attention_heads": params["n_heads"],
+            "num_key_value_heads": params.get("n_kv_heads") or params["n_heads"],
+            "head_dim": params["head_dim"],
+            "rms_norm_eps": params["norm_eps"],
+            "rope_parameters": {
+                "rope_type": "default",
+                "rope_theta": params.get("rope_theta") or 1e4,
+            },
+            "max_position_embeddings": params["max_position_embeddings"],
+            "sliding_window": params.get("sliding_window"),
+            "tie_word_embeddings": bool(params.get("tied_embeddings")),
+        }
+    )
+
+
+def _mistral_weights(checkpoint: Checkpoint, head_dim: int) -> dict[str, torch.Tensor]:
+    weights = {}
+    for path in checkpoint.weights:
+        for name, tensor in load_file(path).items():
+            found = re.fullmatch(r"(layers\.\d+\.)?(.+)\.weight", name)
+            if not found or found[2] not in _MISTRAL_NAMES:
+                raise StartupError(
+                    f"{path.name} has {name}, which the torch engine cannot use. Use --engine vllm."
+                )
+            if found[2] in ("attention.wq", "attention.wk"):
+                # Mistral interleaves each head's rotary pairs; transformers keeps two halves.
+                pairs = tensor.unflatten(0, (-1, head_dim // 2, 2))
+                tensor = pairs.transpose(1, 2).flatten(0, 2)
+            layer = f"model.{found[1]}" if found[1] else ""
+            weights[f"{layer}{_MISTRAL_NAMES[found[2]]}.weight"] = tensor
+    return weights
