@@ -1,0 +1,1 @@
+"""A conversation to the ids of its prompt, through Jinja, mistral-common or vLLM."""

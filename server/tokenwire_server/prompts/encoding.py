@@ -1,0 +1,85 @@
+"""Encodes a rendered prompt whose true control tokens are known."""
+
+import logging
+from array import array
+from collections.abc import Collection, Sequence
+
+from tokenwire.errors import InvalidRequestError
+from tokenwire_server.prompts.cache import IdCache
+from tokenwire_server.tokenizers.base import Tokenizer
+from tokenwire_server.tokenizers.spellings import Spellings
+
+log = logging.getLogger(__name__)
+
+_PROBE_TEXTS = ("word", " two words ", "\n", "\n\nline 12\n", "  ", "é.")
+
+
+class PromptEncoder:
+    """Takes `parts`: texts at even positions, and control tokens at odd ones."""
+
+    def __init__(
+        self, tokenizer: Tokenizer, controls: Spellings, literals: Collection[str], cache_bytes: int
+    ) -> None:
+        self._tokenizer = tokenizer
+        self._controls = controls
+        self._barred = frozenset(controls.ids.values())
+        self._counted = self._barred - {tokenizer.unknown_token_id}
+        self.cache: IdCache | None = None
+        if cache_bytes:
+            used = {marker for text in literals for marker in controls.pattern.findall(text)}
+            if self._splitting_is_exact(sorted(used)[:32] or sorted(controls.ids)[:4]):
+                self.cache = IdCache(cache_bytes)
+            else:
+                log.info("The prompt cache is off: this tokenizer's ids depend on distant text")
+
+    def encode(self, parts: list[str], salt: str) -> list[int]:
+        if self.cache and (ids := self._encode_in_pieces(parts, salt, self.cache)) is not None:
+            return ids
+        return self._encode_whole(parts)
+
+    def _encode_whole(self, parts: Sequence[str]) -> list[int]:
+        if not any(map(self._controls.pattern.search, parts[::2])):
+            ids = self._tokenizer.encode("".join(parts), add_special=False, parse_special=True)
+            # A normalizer can still make a marker out of text, such as ＜/s＞ in full width.
+            if sum(map(self._counted.__contains__, ids)) <= len(parts) // 2:
+                return ids
+        segments = (self._controls.ids[p] if i % 2 else p for i, p in enumerate(parts) if p)
+        return self._tokenizer.encode_segments(segments, self._barred)
+
+    def _encode_in_pieces(self, parts: list[str], salt: str, cache: IdCache) -> list[int] | None:
+        """Encodes each text between its two neighbours, which may strip or add a space."""
+        markers = ["", *parts[1::2], ""]
+        ids = array("i")
+        for index, text in enumerate(parts[::2]):
+            before, after = markers[index], markers[index + 1]
+            if text:
+                key = (salt, before, text, after)
+                if (known := cache.get(key)) is None:
+                    if (fresh := self._encode_between(before, text, after)) is None:
+                        return None
+                    known = cache.put(key, fresh)
+                ids += known
+            if after:
+                ids.append(self._controls.ids[after])
+        return ids.tolist()
+
+    def _encode_between(self, before: str, text: str, after: str) -> list[int] | None:
+        ids = self._encode_whole(
+            [*(["", before] if before else []), text, *([after, ""] if after else [])]
+        )
+        for marker, end in ((before, 0), (after, -1)):
+            if marker and (not ids or ids.pop(end) != self._controls.ids[marker]):
+                return None
+        return ids
+
+    def _splitting_is_exact(self, markers: list[str]) -> bool:
+        for first in _PROBE_TEXTS:
+            parts = [first]
+            for marker in markers:
+                parts += [part for text in ("", *_PROBE_TEXTS) for part in (marker, text)]
+            try:
+                if self._encode_in_pieces(parts, "", IdCache(0)) != self._encode_whole(parts):
+                    return False
+            except InvalidRequestError:
+                return False
+        return True

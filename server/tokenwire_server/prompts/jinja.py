@@ -1,0 +1,161 @@
+"""Renders conversations with a Jinja chat template."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from tokenwire.errors import InvalidRequestError, UnsupportedError
+from tokenwire_server.prompts.base import PROBE_CALL, PROBE_TOOL, Conversation, Turn, openai_message
+from tokenwire_server.prompts.encoding import PromptEncoder
+from tokenwire_server.prompts.markers import MarkerGuard, control_tokens
+from tokenwire_server.prompts.template import GLOBAL_NAMES, Template
+from tokenwire_server.startup import StartupError
+from tokenwire_server.tokenizers.base import Tokenizer
+
+RESERVED_VARIABLES = GLOBAL_NAMES | {
+    *("messages", "conversation", "tools", "chat_template", "tokenize"),
+    *("add_generation_prompt", "continue_final_message"),
+}
+_OPEN_END = "TOKENWIREOPENEND "  # The space shows whether the template trims the content.
+_PROBE_TEXTS = ["probe-one", "probe-two"]
+
+
+class ChatTemplate:
+    """A template, with the shapes of input that it was found to take."""
+
+    def __init__(self, source: str, named_tokens: Mapping[str, str], max_length: int) -> None:
+        self.template = Template(source, max_length)
+        self._named_tokens = named_tokens
+        self._knows_developer = "developer" in self.template.literals
+        self._takes_parts: set[str] = set()
+        self._needs_parts: set[str] = set()
+        self._parsed_arguments = True
+        self._probe_content("user")
+        called = Conversation([Turn("user", "Hi"), Turn("assistant", "", calls=[PROBE_CALL])])
+        if not self._try(replace(called, tools=[PROBE_TOOL])):
+            self._parsed_arguments = False
+            self._parsed_arguments = not self._try(replace(called, tools=[PROBE_TOOL]))
+        for role in ("system", "developer", "assistant", "tool"):
+            self._probe_content(role)
+        self.shows_tools = PROBE_TOOL.name in self._try(
+            Conversation(called.turns[:1], [PROBE_TOOL])
+        )
+
+    def render(self, conversation: Conversation) -> str:
+        turns = conversation.turns
+        if conversation.continue_final:
+            *parts, last = turns[-1].parts
+            content = [*parts, last + _OPEN_END] if parts else last + _OPEN_END
+            turns = [*turns[:-1], replace(turns[-1], content=content)]
+        text = self.template.render(
+            {
+                "documents": None,
+                **conversation.template_variables(),
+                **self._named_tokens,
+                "messages": [self._message(turn) for turn in turns],
+                "tools": [tool.as_openai_tool() for tool in conversation.tools] or None,
+                "add_generation_prompt": conversation.add_generation_prompt,
+            }
+        )
+        return _cut_at_open_end(text) if conversation.continue_final else text
+
+    def _message(self, turn: Turn) -> dict[str, Any]:
+        as_parts = self._needs_parts if isinstance(turn.content, str) else self._takes_parts
+        message = openai_message(
+            turn, parts=turn.role in as_parts, parsed_arguments=self._parsed_arguments
+        )
+        if turn.role == "developer" and not self._knows_developer:
+            message["role"] = "system"
+        return message
+
+    def _probe_content(self, role: str) -> None:
+        def render(content: str | list[str]) -> str:
+            turn, user = Turn(role, content), Turn("user", "Hi")
+            if role == "tool":
+                call = Turn("assistant", "", calls=[PROBE_CALL])
+                turns = [user, call, replace(turn, call_id=PROBE_CALL.id)]
+            else:
+                turns = {"user": [turn], "assistant": [user, turn, user]}.get(role, [turn, user])
+            return self._try(Conversation(turns))
+
+        self._takes_parts.add(role)
+        text = render(_PROBE_TEXTS)
+        # A template that does not know parts prints the list itself, with quotes.
+        if not all(
+            part in text and f"{part}'" not in text and f'{part}"' not in text
+            for part in _PROBE_TEXTS
+        ):
+            self._takes_parts.remove(role)
+        elif _PROBE_TEXTS[0] not in render(_PROBE_TEXTS[0]):
+            self._needs_parts.add(role)
+
+    def _try(self, conversation: Conversation) -> str:
+        try:
+            return self.render(conversation)
+        except InvalidRequestError:
+            return ""
+
+
+def _cut_at_open_end(text: str) -> str:
+    before, found, after = text.rpartition(_OPEN_END.strip())
+    if not found:
+        raise InvalidRequestError(
+            "the chat template does not show the last message",
+            field="template_options.continue_final_message",
+        )
+    return before if after.startswith(" ") else before.rstrip()
+
+
+class JinjaRenderer:
+    def __init__(
+        self,
+        sources: Mapping[str, str],
+        tokenizer: Tokenizer,
+        named_tokens: Mapping[str, str],
+        *,
+        protect_markers: bool,
+        max_length: int,
+        cache_bytes: int,
+    ) -> None:
+        """`sources` has the template "default", and maybe "tool_use" for requests with tools."""
+        if "default" not in sources:
+            raise StartupError(
+                f"None of the model's chat templates ({', '.join(sources)}) is named default. "
+                "Give one with --chat-template."
+            )
+        self.source = sources["default"]
+        self._plain = self._with_tools = ChatTemplate(self.source, named_tokens, max_length)
+        if "tool_use" in sources:
+            self._with_tools = ChatTemplate(sources["tool_use"], named_tokens, max_length)
+        self._reserved = RESERVED_VARIABLES | named_tokens.keys()
+        self.unsupported: dict[str, str] = {}
+        if not self._with_tools.shows_tools:
+            self.unsupported["tools"] = "the model's chat template does not show tools"
+        literals = self._plain.template.literals | self._with_tools.template.literals
+        controls = control_tokens(tokenizer, literals)
+        self._controls = controls.pattern
+        self._encoder = PromptEncoder(tokenizer, controls, literals, cache_bytes)
+        self.cache = self._encoder.cache
+        self._guard = MarkerGuard(tokenizer, controls, literals) if protect_markers else None
+        if not protect_markers:
+            self.unsupported["marker_protection"] = "the server runs with --no-marker-protection"
+
+    def render(self, conversation: Conversation) -> list[int]:
+        chosen = self._with_tools if conversation.tools else self._plain
+        check_variables(conversation, self._reserved)
+        reads_effort = chosen.template.variables & {"reasoning_effort", "enable_thinking"}
+        if conversation.reasoning_effort not in (None, "none") and not reads_effort:
+            raise UnsupportedError(
+                "the model's chat template has no such setting",
+                field="template_options.reasoning_effort",
+            )
+        if self._guard:
+            parts = self._guard.split(conversation, chosen.render)
+        else:
+            parts = self._controls.split(chosen.render(conversation))
+        return self._encoder.encode(parts, conversation.cache_salt)
+
+
+def check_variables(conversation: Conversation, reserved: frozenset[str]) -> None:
+    for name in sorted(reserved & conversation.variables.keys()):
+        raise InvalidRequestError(f"may not set {name!r}", field="template_options.kwargs")

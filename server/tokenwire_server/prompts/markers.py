@@ -1,0 +1,158 @@
+"""Tells the control tokens that a template wrote from those that a caller's text spells.
+
+A rendered prompt is one string, so the guard renders a second time, with the brackets in every
+caller's string swapped for stand-in characters. A marker that is still there is the template's
+own. That holds however the template joins, trims or edits the strings, which a search for whole
+markers beforehand would miss.
+"""
+
+import json
+import re
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import replace
+from typing import Any
+
+from tokenwire.errors import InvalidRequestError
+from tokenwire_server.prompts.base import Call, Conversation, Function, Turn
+from tokenwire_server.tokenizers.base import Tokenizer
+from tokenwire_server.tokenizers.spellings import Spellings, longest_match_pattern
+
+# Rare ideographs: printable and caseless, so that repr, lower and trim leave them alone.
+_STAND_INS = range(0x20000, 0x2A6D7)
+_TAG = re.compile(r"</?\w+>|\[/?\w+\]")
+
+
+def control_tokens(tokenizer: Tokenizer, literals: Collection[str]) -> Spellings:
+    """The special tokens, and the other added tokens that the template uses, such as <think>."""
+    text = "\0".join(literals)
+    used = {
+        spelling: token_id
+        for spelling, token_id in tokenizer.added_tokens.items()
+        if spelling in text and spelling.strip() and not spelling.strip().isalnum()
+    }
+    return Spellings({**used, **tokenizer.special_tokens})
+
+
+class MarkerGuard:
+    def __init__(
+        self, tokenizer: Tokenizer, controls: Spellings, literals: Collection[str]
+    ) -> None:
+        self.controls = controls.pattern
+        # Tags that the template may look for, and that are part of no control token, stay visible.
+        spelled = "\0".join(controls.ids)
+        tags = {tag for text in literals for tag in _TAG.findall(text) if tag not in spelled}
+        self.visible = longest_match_pattern(tags)
+        # Templates read markers such as </think> in assistant and system text.
+        not_special = controls.ids.keys() - tokenizer.special_tokens.keys()
+        self.visible_if_trusted = longest_match_pattern(tags | not_special)
+        starts = {marker[:end] for marker in controls.ids for end in range(1, len(marker))}
+        longest = max(map(len, starts), default=0)
+        self.builds_markers = any(
+            text[-length:] in starts for text in literals for length in range(1, longest + 1)
+        )
+
+    def split(self, conversation: Conversation, render: Callable[[Conversation], str]) -> list[str]:
+        """Returns the prompt with texts at even positions and true control tokens at odd ones."""
+        text = render(conversation)
+        parts = self.controls.split(text)
+        mask = _Mask(self, text, set(parts[1::2]))
+        masked = mask.conversation(conversation)
+        if not mask.stand_ins:
+            return parts
+        shadow = self.controls.split(render(masked))
+        if shadow[1::2] == parts[1::2] and not mask.hid_a_marker:
+            return parts
+        shadow[::2] = map(mask.restore, shadow[::2])
+        return shadow
+
+
+class _Mask:
+    def __init__(self, guard: MarkerGuard, prompt: str, markers: set[str]) -> None:
+        self._guard = guard
+        self._brackets = {marker[0] for marker in markers}
+        # A template that writes '<' + key + '>' also lets a caller supply a marker's middle or end.
+        self._completable = "\0".join(markers) if guard.builds_markers else ""
+        self._brackets |= {marker[-1] for marker in markers if guard.builds_markers}
+        self._unused = _unused_characters(prompt)
+        self.stand_ins: dict[str, str] = {}
+        self.hid_a_marker = False
+
+    def conversation(self, conversation: Conversation) -> Conversation:
+        tools = [
+            Function(
+                self._data(t.name), self._data(t.description), self._data(t.parameters), t.strict
+            )
+            for t in conversation.tools
+        ]
+        return replace(
+            conversation,
+            turns=[self._turn(turn) for turn in conversation.turns],
+            tools=tools,
+            # An option such as "high" may rightly pick a control token, so it stays whole.
+            variables={k: self._data(v, whole=True) for k, v in conversation.variables.items()},
+        )
+
+    def restore(self, text: str) -> str:
+        for character, stand_in in self.stand_ins.items():
+            text = text.replace(stand_in, character)
+            text = text.replace(json.dumps(stand_in)[1:-1], json.dumps(character)[1:-1])
+        return text
+
+    def _turn(self, turn: Turn) -> Turn:
+        trusted = turn.role not in ("user", "tool")
+        calls = [
+            Call(*(self._data(v) for v in (c.id, c.name, c.arguments, c.arguments_text)))
+            for c in turn.calls
+        ]
+        return Turn(
+            turn.role,
+            self._data(turn.content, trusted),
+            turn.name and self._data(turn.name),
+            calls,
+            turn.call_id and self._data(turn.call_id),
+            turn.reasoning and self._data(turn.reasoning, trusted),
+        )
+
+    def _data(self, value: Any, trusted: bool = False, whole: bool = False) -> Any:
+        if isinstance(value, str):
+            return self._text(value, trusted, whole)
+        if isinstance(value, list):
+            return [self._data(item, trusted, whole) for item in value]
+        if isinstance(value, dict):
+            return {
+                self._data(k, trusted, whole): self._data(v, trusted, whole)
+                for k, v in value.items()
+            }
+        return value
+
+    def _text(self, text: str, trusted: bool, whole: bool) -> str:
+        if any(bracket in text for bracket in self._brackets):
+            visible = self._guard.visible_if_trusted if trusted else self._guard.visible
+            parts = visible.split(text)
+            parts[::2] = map(self._hide_brackets, parts[::2])
+            return "".join(parts)
+        if self._completable and not whole and (core := text.strip()) and core in self._completable:
+            return text.replace(core[0], self._stand_in(core[0]), 1)
+        return text
+
+    def _hide_brackets(self, text: str) -> str:
+        self.hid_a_marker = self.hid_a_marker or bool(self._guard.controls.search(text))
+        for bracket in self._brackets:
+            if bracket in text:
+                text = text.replace(bracket, self._stand_in(bracket))
+        return text
+
+    def _stand_in(self, character: str) -> str:
+        if character not in self.stand_ins:
+            self.stand_ins[character] = next(self._unused)
+        return self.stand_ins[character]
+
+
+def _unused_characters(text: str) -> Iterator[str]:
+    present: Collection[str] = text
+    for character in map(chr, _STAND_INS):
+        if character not in present:
+            yield character
+        elif present is text:
+            present = set(text)
+    raise InvalidRequestError("uses every character of CJK Extension B", field="messages")

@@ -1,0 +1,124 @@
+"""Keeps the ids that a model sampled for earlier turns, in place of a new encoding of their text.
+
+One text has many tokenizations, and a model does not always sample the encoder's. Ids are compared
+by their spelling, in which a control token differs from the text that looks like it.
+"""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from itertools import accumulate
+
+from tokenwire.errors import InvalidRequestError
+from tokenwire_server.prompts.base import Conversation, Renderer
+from tokenwire_server.tokenizers.base import Tokenizer
+
+_CONTROL = b"\xff"  # Never part of UTF-8 text.
+_LANDMARK = b"TOKENWIRETURN"
+
+
+@dataclass(slots=True)
+class Prompt:
+    ids: list[int]
+    kept: list[int] = field(default_factory=list)
+    """The positions of the turns whose own ids stand in the prompt."""
+    reencoded: list[int] = field(default_factory=list)
+
+
+def build_prompt(conversation: Conversation, renderer: Renderer, tokenizer: Tokenizer) -> Prompt:
+    ids = renderer.render(conversation)
+    if not any(turn.token_ids for turn in conversation.turns):
+        return Prompt(ids)
+    return _Splicer(tokenizer, ids).splice(conversation, renderer)
+
+
+class _Splicer:
+    def __init__(self, tokenizer: Tokenizer, ids: list[int]) -> None:
+        self._tokenizer = tokenizer
+        self._controls = tokenizer.special_ids | set(tokenizer.added_tokens.values())
+        self._ids = ids
+        pieces = self._pieces(ids)
+        self._spelled = b"".join(pieces)
+        self._starts = [0, *accumulate(map(len, pieces))]
+
+    def splice(self, conversation: Conversation, renderer: Renderer) -> Prompt:
+        prompt = Prompt([])
+        position = 0
+        windows = self._windows(conversation, renderer)
+        for index, turn in enumerate(conversation.turns):
+            if not turn.token_ids:
+                continue
+            spelled = self._spell(turn.token_ids)
+            low, high = windows[index]
+            start = self._spelled.find(spelled, max(low, position), high + len(spelled))
+            # The ids must hold all of the message, or text was added to it since.
+            plain = b"".join(self._tokenizer.pieces[token_id] for token_id in turn.token_ids)
+            whole = all(
+                text.strip().encode() in plain for text in (*turn.parts, turn.reasoning or "")
+            )
+            # Byte tokens could otherwise imitate the way that control tokens are spelled here.
+            whole = whole and _CONTROL not in plain
+            before = self._slice(position, start) if whole and spelled and start >= 0 else None
+            end = start + len(spelled)
+            if (
+                before is None
+                or self._slice(end, self._starts[bisect_left(self._starts, end)]) is None
+            ):
+                prompt.reencoded.append(index)
+                continue
+            prompt.ids += before
+            prompt.ids += turn.token_ids
+            prompt.kept.append(index)
+            position = end
+        prompt.ids += self._slice(position, len(self._spelled)) or []
+        return prompt
+
+    def _windows(self, conversation: Conversation, renderer: Renderer) -> list[tuple[int, int]]:
+        """For each turn, the offsets between which it can start.
+
+        A second rendering puts a landmark in each user and tool message. Counting the control
+        tokens before it finds the message in the real prompt, whatever the landmark disturbed.
+        """
+        turns = [
+            replace(turn, content=f"{''.join(turn.parts)}{_LANDMARK.decode()}{index}X")
+            if turn.role in ("user", "tool")
+            else turn
+            for index, turn in enumerate(conversation.turns)
+        ]
+        try:
+            marked = self._spell(renderer.render(replace(conversation, turns=turns)))
+        except InvalidRequestError:
+            return [(1, 0)] * len(turns)
+        controls = [s for s, i in zip(self._starts, self._ids, strict=False) if i in self._controls]
+        controls.append(len(self._spelled))
+        ends: dict[int, int] = {}  # Where each landmarked message's text ends.
+        count = 0
+        for section in marked.split(_LANDMARK):
+            if (number := section[:8].partition(b"X")[0]).isdigit():
+                ends[int(number)] = controls[min(count, len(controls) - 1)]
+            count += section.count(_CONTROL) // 2
+        lows = accumulate((ends.get(index, 0) for index in range(len(turns))), max)
+        highs = accumulate(
+            (ends.get(i, len(self._spelled)) for i in reversed(range(len(turns)))), min
+        )
+        return list(zip(lows, reversed(list(highs)), strict=True))
+
+    def _slice(self, start: int, end: int) -> list[int] | None:
+        """The prompt's ids between two offsets. A token that either one cuts is encoded anew."""
+        first, last = bisect_left(self._starts, start), bisect_right(self._starts, end) - 1
+        if first > last:
+            return self._encode(self._spelled[start:end])
+        head = self._encode(self._spelled[start : self._starts[first]])
+        tail = self._encode(self._spelled[self._starts[last] : end])
+        return None if head is None or tail is None else head + self._ids[first:last] + tail
+
+    def _encode(self, fragment: bytes) -> list[int] | None:
+        ids = self._tokenizer.encode_text(fragment.decode(errors="ignore")) if fragment else []
+        return next((own for own in (ids, ids[1:]) if self._spell(own) == fragment), None)
+
+    def _spell(self, ids: Sequence[int]) -> bytes:
+        return b"".join(self._pieces(ids))
+
+    def _pieces(self, ids: Sequence[int]) -> list[bytes]:
+        pieces, controls = self._tokenizer.pieces, self._controls
+        return [b"%b%d%b" % (_CONTROL, i, _CONTROL) if i in controls else pieces[i] for i in ids]

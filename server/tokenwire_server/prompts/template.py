@@ -1,0 +1,103 @@
+"""A chat template in a sandbox that renders as transformers does."""
+
+import json
+from collections.abc import Mapping
+from datetime import datetime
+from typing import Any, ClassVar, NoReturn
+
+import jinja2
+from jinja2 import meta, nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from tokenwire.errors import InvalidRequestError, TooLargeError
+from tokenwire_server.startup import StartupError
+
+_DICT_ATTRIBUTES = frozenset(dir(dict))
+
+
+class _GenerationBlock(Extension):
+    """`{% generation %}` marks text for training. It renders its body, in a scope of its own."""
+
+    tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        return nodes.Scope(body, lineno=line)
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        # Nearly every look-up is `message.role`, which the sandbox finds only after an exception.
+        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        return super().getattr(obj, attribute)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _tojson(
+    value: Any,
+    ensure_ascii: bool = False,
+    indent: int | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )
+
+
+_SANDBOX = _Sandbox(
+    trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationBlock, loopcontrols]
+)
+_SANDBOX.filters["tojson"] = _tojson
+_SANDBOX.globals["raise_exception"] = _raise_exception
+_SANDBOX.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+GLOBAL_NAMES = frozenset(_SANDBOX.globals)
+
+
+class Template:
+    """
+    Attributes:
+        literals: Every piece of text that the template itself can write or look for.
+        variables: The names that it reads from outside.
+    """
+
+    def __init__(self, source: str, max_length: int) -> None:
+        try:
+            tree = _SANDBOX.parse(source)
+            self._compiled = _SANDBOX.from_string(source)
+        except jinja2.TemplateSyntaxError as error:
+            raise StartupError(
+                f"The chat template has an error on line {error.lineno}: {error.message} "
+                "Give another with --chat-template, or use --endpoint-types completions."
+            ) from None
+        self.literals = frozenset(
+            [node.data for node in tree.find_all(nodes.TemplateData)]
+            + [node.value for node in tree.find_all(nodes.Const) if isinstance(node.value, str)]
+        )
+        self.variables = frozenset(meta.find_undeclared_variables(tree))
+        self._max_length = max_length
+
+    def render(self, variables: Mapping[str, Any]) -> str:
+        pieces, length = [], 0
+        try:
+            for piece in self._compiled.generate(variables):
+                pieces.append(piece)
+                if (length := length + len(piece)) > self._max_length:
+                    break
+        except Exception as error:  # A template may fail in any way on input it did not foresee.
+            problem = f"the chat template rejects this conversation: {error}"
+            raise InvalidRequestError(problem, field="messages") from None
+        if length > self._max_length:
+            raise TooLargeError(
+                f"the rendered prompt is over the limit of {self._max_length} characters",
+                field="messages",
+                numbers={"limit": self._max_length},
+            )
+        return "".join(pieces)
