@@ -1,0 +1,114 @@
+"""Follows one generated sequence, and decides where and why it ends."""
+
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from tokenwire.errors import InternalError
+from tokenwire_server.engines.base import Job, Step
+from tokenwire_server.output.reasoning import Phase, ReasoningStage, ThinkingBlock
+from tokenwire_server.output.reply import Delta, Finish, Reply
+from tokenwire_server.output.stages import Stage
+from tokenwire_server.output.stops import StopMatcher
+from tokenwire_server.output.tools.base import ToolFormat
+from tokenwire_server.prompts.base import Function
+from tokenwire_server.tokenizers.base import Tokenizer
+
+
+@dataclass(slots=True, kw_only=True)
+class Reading:
+    """How a request's output is to be read."""
+
+    skip_special: bool = True
+    continues_text: bool = False
+    """The output goes on from the prompt's text, so a leading space is real."""
+    discard_output: bool = False
+    """Only the prompt's scores are wanted, though an engine must generate one token."""
+    stops: Sequence[str] = ()
+    own_stop_ids: Collection[int] = ()
+    include_stop: bool = False
+    thinking: ThinkingBlock | None = None
+    phase: Phase = Phase.ANSWERING
+    tool_format: ToolFormat | None = None
+    tools: Sequence[Function] = ()
+    several_calls: bool = True
+    named_call: bool = False
+
+
+class Choice:
+    def __init__(self, index: int, job: Job, reading: Reading, tokenizer: Tokenizer) -> None:
+        self.index = index
+        self.job = job
+        self.generated = 0
+        self.reasoning_tokens = 0
+        self.cached_tokens = 0
+        self.unknown_tokens = 0
+        self._reading = reading
+        self._vocab_size = tokenizer.vocab_size
+        self._decode = tokenizer.decoder(
+            skip_special=reading.skip_special,
+            context=job.prompt_ids if reading.continues_text else (),
+        ).push
+        tools = reading.tool_format
+        self._reply = reply = Reply(
+            StopMatcher(reading.stops, reading.include_stop) if reading.stops else None,
+            tools.new_call_id if tools else None,
+            reading.several_calls,
+        )
+        self._first: Stage = tools.parser(reply, reading.tools) if tools else reply
+        self._thinker: ReasoningStage | None = None
+        if reading.thinking:
+            self._thinker = reading.thinking.parser(
+                reply, self._first, reading.phase, job.prompt_ids
+            )
+            self._first = self._thinker
+
+    def feed(self, step: Step) -> Delta:
+        """Ids that follow a stop in the same step are left out of everything, usage included."""
+        before = self.generated
+        finish: Finish | None = None
+        stop: str | int | None = None
+        if not before:
+            self.cached_tokens = step.cached_tokens
+        if self._reading.discard_output:
+            finish = Finish.LENGTH
+        else:
+            for token_id in step.token_ids:
+                if finish := self._take(token_id):
+                    stop = token_id if token_id in self._reading.own_stop_ids else None
+                    break
+        if finish:
+            self._first.finish()
+            if self._reply.stopped_by is not None:
+                finish, stop = Finish.STOP, self._reply.stopped_by
+            if finish is Finish.STOP and self._reply.call_count and not self._reading.named_call:
+                finish = Finish.TOOL_CALLS
+        count = self.generated - before
+        delta = self._reply.take(self.index, step.token_ids[:count])
+        delta.finish, delta.stop = finish, stop
+        if step.scores or step.prompt_scores:
+            delta.scores, delta.prompt_scores = step.scores[:count], step.prompt_scores
+            _check_scores(delta)
+        return delta
+
+    def _take(self, token_id: int) -> Finish | None:
+        job, thinker = self.job, self._thinker
+        self.generated += 1
+        self._reply.may_stop = self.generated > job.min_tokens
+        if token_id >= self._vocab_size:
+            self.unknown_tokens += 1
+        is_stop = token_id in job.stop_ids
+        if not is_stop or (self._reading.include_stop and token_id in self._reading.own_stop_ids):
+            was_thinking = thinker and thinker.thinking
+            self._first.feed(self._decode(token_id), token_id)
+            if thinker and (was_thinking or thinker.thinking):
+                self.reasoning_tokens = self.generated
+        if is_stop or self._reply.stopped_by is not None:
+            return Finish.STOP
+        return Finish.LENGTH if self.generated == job.max_tokens else None
+
+
+def _check_scores(delta: Delta) -> None:
+    for score in (*delta.scores, *delta.prompt_scores):
+        if math.isnan(score.logprob) or any(math.isnan(value) for _, value in score.top):
+            raise InternalError("the engine gave a log probability that is not a number")

@@ -1,0 +1,1 @@
+"""Tool calls: one file for each way that model families write them."""

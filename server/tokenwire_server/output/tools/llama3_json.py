@@ -1,0 +1,24 @@
+"""Llama 3: the whole reply is `{"name": ..., "parameters": ...}`, maybe after `<|python_tag|>`."""
+
+from collections.abc import Sequence
+
+from tokenwire_server.output.grammar import Grammar
+from tokenwire_server.output.stages import Sink, Stage
+from tokenwire_server.output.tools.base import ToolFormat
+from tokenwire_server.output.tools.json_calls import BareJsonParser, call_object
+from tokenwire_server.prompts.base import Function
+
+
+class Llama3JsonFormat(ToolFormat):
+    spellings = ("<|python_tag|>",)
+
+    def parser(self, sink: Sink, tools: Sequence[Function]) -> Stage:
+        return BareJsonParser(self, sink, tools)
+
+    def calls(self, grammar: Grammar, tools: Sequence[Function], several: bool) -> str:
+        # Always one: Llama's template refuses a history with two calls in a turn.
+        return f"{grammar.marker(self.spellings[0])}? {call_object(grammar, tools, 'parameters')}"
+
+    def calls_or_text(self, grammar: Grammar, tools: Sequence[Function], several: bool) -> str:
+        text = grammar.regex(r"\s*([^\s{\[<](?s:.)*)?")
+        return grammar.one_of([text, self.calls(grammar, tools, several)])
