@@ -1,0 +1,117 @@
+"""Who is calling, and the record of one call: its metrics, its span and its log line."""
+
+import asyncio
+import hashlib
+import hmac
+import logging
+import re
+import secrets
+import time
+from collections.abc import Collection
+from types import TracebackType
+from typing import Any
+
+from tokenwire._status import code_of
+from tokenwire.errors import AuthenticationError, InternalError, InvalidRequestError, TokenwireError
+from tokenwire_server.telemetry.metrics import Metrics
+from tokenwire_server.telemetry.tracing import Tracer
+
+log = logging.getLogger(__name__)
+
+_SAFE_LABEL = re.compile(r"[\w.:/=+-]{1,128}", re.ASCII)
+
+
+class Caller:
+    """What a transport knows about a call, from its headers or metadata."""
+
+    __slots__ = ("authorization", "request_id", "traceparent")
+
+    def __init__(
+        self,
+        authorization: str | None = None,
+        request_id: str | None = None,
+        traceparent: str | None = None,
+    ) -> None:
+        self.authorization = authorization
+        # The id goes into logs and headers, so one that could forge a line there is replaced.
+        is_safe = request_id and _SAFE_LABEL.fullmatch(request_id)
+        self.request_id = request_id if request_id and is_safe else secrets.token_hex(8)
+        self.traceparent = traceparent
+
+
+class Keys:
+    def __init__(self, keys: Collection[str]) -> None:
+        self._digests = [hashlib.sha256(key.encode()).digest() for key in keys]
+
+    def check(self, caller: Caller) -> None:
+        if not self._digests:
+            return
+        scheme, _, key = (caller.authorization or "").partition(" ")
+        if scheme.lower() != "bearer":
+            raise AuthenticationError("this server needs an API key: `authorization: Bearer KEY`")
+        # Comparing digests, and all of them, takes the same time whatever the key.
+        digest = hashlib.sha256(key.strip().encode(errors="replace")).digest()
+        if not sum(hmac.compare_digest(digest, known) for known in self._digests):
+            raise AuthenticationError("the API key is wrong")
+
+
+class OpenCall:
+    """Leaving it records the outcome, and hides the details of an unexpected error."""
+
+    def __init__(
+        self,
+        method: str,
+        caller: Caller,
+        registry: set["OpenCall"],
+        metrics: Metrics,
+        tracer: Tracer | None,
+    ) -> None:
+        self.started = time.monotonic()
+        self.fields: dict[str, Any] = {"method": method, "request_id": caller.request_id}
+        self.waiting: asyncio.Task[Any] | None = None
+        """The call's task, while it waits for the engine."""
+        self.failure: TokenwireError | None = None
+        self._registry = registry
+        self._metrics = metrics
+        self._span = tracer.start(f"tokenwire.v1/{method}", caller.traceparent) if tracer else None
+
+    def interrupt(self, failure: TokenwireError) -> None:
+        """Makes a generating call fail, now or as soon as its reader takes the last chunk."""
+        if self.failure is None:
+            self.failure = failure
+            if self.waiting:
+                self.waiting.cancel()
+
+    def __enter__(self) -> "OpenCall":
+        self._registry.add(self)
+        return self
+
+    def __exit__(
+        self, kind: object, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self._registry.discard(self)
+        unexpected = isinstance(error, Exception) and not isinstance(error, TokenwireError)
+        if unexpected:
+            log.error("Unexpected failure", exc_info=error, extra={"fields": self.fields})
+            error = InternalError(
+                f"internal error; see request {self.fields['request_id']} in the log"
+            )
+        self._record(error)
+        if unexpected and error:
+            raise error from None
+
+    def _record(self, error: BaseException | None) -> None:
+        seconds, fields = time.monotonic() - self.started, self.fields
+        if isinstance(error, TokenwireError):
+            fields |= {"status": code_of(error).name, "reason": error.reason}
+        else:
+            fields["status"] = "CANCELLED" if error else "OK"
+        self._metrics.calls.labels(fields["method"], fields["status"]).inc()
+        self._metrics.duration.labels(fields["method"]).observe(seconds)
+        if self._span:
+            failed = isinstance(error, TokenwireError) and not isinstance(
+                error, InvalidRequestError
+            )
+            self._span.end({f"tokenwire.{key}": value for key, value in fields.items()}, failed)
+        fields["ms"] = round(seconds * 1000, 1)
+        log.info("call", extra={"fields": fields})

@@ -1,0 +1,152 @@
+"""Checks a request's messages and tools, and renders them. Chat and TokenizeChat both do."""
+
+import logging
+
+from tokenwire.errors import InvalidRequestError, UnsupportedError
+from tokenwire.v1.chat_pb2 import ChatRequest
+from tokenwire.v1.conversation_pb2 import Message, TokenReuse, Tool, ToolCall
+from tokenwire.v1.tokenizer_pb2 import TokenizeChatRequest
+from tokenwire_server.prompts.base import Call, Conversation, Function, Turn
+from tokenwire_server.prompts.reuse import Prompt, build_prompt
+from tokenwire_server.service import limits
+from tokenwire_server.service.limits import LIMITS
+from tokenwire_server.service.model import ServedModel
+
+log = logging.getLogger(__name__)
+
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+_ONLY_FOR = {
+    "tool_calls": "assistant",
+    "reasoning": "assistant",
+    "token_ids": "assistant",
+    "tool_call_id": "tool",
+}
+
+
+def read_conversation(
+    model: ServedModel, request: ChatRequest | TokenizeChatRequest, cache_salt: str = ""
+) -> Conversation:
+    limits.check_count(request.messages, "messages", LIMITS.max_messages, required=True)
+    limits.check_count(request.tools, "tools", LIMITS.max_tools)
+    if request.tools:
+        model.require("tools", "tools")
+    options = request.template_options
+    conversation = Conversation(
+        [_turn(model, message, index) for index, message in enumerate(request.messages)],
+        [_function(tool, f"tools[{index}]") for index, tool in enumerate(request.tools)],
+        add_generation_prompt=not options.continue_final_message,
+        continue_final=options.continue_final_message,
+        cache_salt=cache_salt,
+    )
+    names: set[str] = set()
+    for index, tool in enumerate(conversation.tools):
+        if tool.name in names:
+            raise InvalidRequestError(
+                "repeats an earlier tool's name", field=f"tools[{index}].name"
+            )
+        names.add(tool.name)
+    if options.HasField("add_generation_prompt"):
+        conversation.add_generation_prompt = options.add_generation_prompt
+    if conversation.continue_final:
+        _check_continuation(conversation)
+    if options.kwargs:
+        conversation.variables = limits.load_json_object(options.kwargs, "template_options.kwargs")
+    if options.HasField("reasoning_effort"):
+        _check_one_of(options.reasoning_effort, _EFFORTS, "template_options.reasoning_effort")
+        conversation.reasoning_effort = options.reasoning_effort
+    return conversation
+
+
+def render(model: ServedModel, conversation: Conversation) -> tuple[list[int], TokenReuse | None]:
+    assert model.renderer
+    try:
+        prompt: Prompt = build_prompt(conversation, model.renderer, model.tokenizer)
+    except InvalidRequestError as error:
+        error.field = error.field or "messages"
+        raise
+    if not prompt.kept and not prompt.reencoded:
+        return prompt.ids, None
+    return prompt.ids, TokenReuse(kept=prompt.kept, reencoded=prompt.reencoded)
+
+
+def _turn(model: ServedModel, message: Message, index: int) -> Turn:
+    given = message.ListFields()
+    if len(given) == 2 and message.role in _ROLES[:4] and given[1][0].name == "content":
+        return Turn(message.role, given[1][1])
+    path = f"messages[{index}]"
+    _check_one_of(message.role, _ROLES, f"{path}.role")
+    for field, value in given:
+        if value and (role := _ONLY_FOR.get(field.name, message.role)) != message.role:
+            raise InvalidRequestError(f"is only for {role} messages", field=f"{path}.{field.name}")
+    if message.role == "tool" and not message.HasField("tool_call_id"):
+        raise InvalidRequestError("is required in a tool message", field=f"{path}.tool_call_id")
+    limits.check_ids(message.token_ids, f"{path}.token_ids", _vocab_size(model))
+    limits.check_count(message.tool_calls, f"{path}.tool_calls", LIMITS.max_tools)
+    return Turn(
+        message.role,
+        _content(message, path),
+        name=message.name or None,
+        calls=[_call(call, f"{path}.tool_calls[{i}]") for i, call in enumerate(message.tool_calls)],
+        call_id=message.tool_call_id if message.role == "tool" else None,
+        reasoning=message.reasoning or None,
+        token_ids=list(message.token_ids),
+    )
+
+
+def _vocab_size(model: ServedModel) -> int:
+    return model.engine.vocab_size if model.engine else model.tokenizer.vocab_size
+
+
+def _content(message: Message, path: str) -> str | list[str]:
+    if not message.parts:
+        if not message.HasField("content") and message.role != "assistant":
+            raise InvalidRequestError("is required", field=f"{path}.content")
+        return message.content
+    if message.content:
+        raise InvalidRequestError("cannot be set together with content", field=f"{path}.parts")
+    limits.check_count(message.parts, f"{path}.parts", LIMITS.max_messages)
+    for index, part in enumerate(message.parts):
+        if part.WhichOneof("kind") != "text":
+            raise UnsupportedError("only text parts are supported", field=f"{path}.parts[{index}]")
+    return [part.text for part in message.parts]
+
+
+def _call(call: ToolCall, path: str) -> Call:
+    if not call.name:
+        raise InvalidRequestError("is required", field=f"{path}.name")
+    try:
+        arguments = limits.load_json(call.arguments, f"{path}.arguments")
+    except limits.MalformedJsonError:
+        arguments = None
+    if isinstance(arguments, dict):
+        return Call(call.id, call.name, arguments, call.arguments)
+    # The model wrote this call. Refusing it would block every later turn of the conversation.
+    log.warning("%s.arguments is not a JSON object, and is rendered as {}", path)
+    return Call(call.id, call.name, {}, "{}")
+
+
+def _function(tool: Tool, path: str) -> Function:
+    if not tool.name:
+        raise InvalidRequestError("is required", field=f"{path}.name")
+    return Function(
+        tool.name,
+        tool.description if tool.HasField("description") else None,
+        limits.load_json_object(tool.parameters, f"{path}.parameters") if tool.parameters else None,
+        tool.strict if tool.HasField("strict") else None,
+    )
+
+
+def _check_continuation(conversation: Conversation) -> None:
+    field = "template_options.continue_final_message"
+    if conversation.add_generation_prompt:
+        raise InvalidRequestError("cannot be true together with add_generation_prompt", field=field)
+    if (last := conversation.turns[-1]).role != "assistant" or last.calls:
+        problem = "needs the last message to be an assistant's, without tool calls"
+        raise InvalidRequestError(problem, field=field)
+
+
+def _check_one_of(value: str, allowed: tuple[str, ...], field: str) -> None:
+    if value not in allowed:
+        problem = f"must be one of {', '.join(allowed)}, not {value[:40]!r}"
+        raise InvalidRequestError(problem, field=field)

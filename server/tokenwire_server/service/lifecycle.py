@@ -1,0 +1,93 @@
+"""Whether the server is ready, and the calls that are open."""
+
+import asyncio
+import logging
+import time
+from contextlib import aclosing, suppress
+from enum import Enum
+
+from tokenwire.errors import TokenwireError, UnavailableError
+from tokenwire_server.engines.base import Engine, Job
+from tokenwire_server.service.calls import OpenCall
+
+log = logging.getLogger(__name__)
+
+# A long prompt looks like a stall for a while, so giving up takes much longer than turning unready.
+_STALLS_UNTIL_DEAD = 10
+
+
+class State(Enum):
+    LOADING = "the model is still loading"
+    READY = "ready"
+    STALLED = "the engine is not making progress"
+    LEAVING = "the server is about to shut down"
+    DRAINING = "the server is shutting down"
+    DEAD = "the engine has failed"
+
+
+class Lifecycle:
+    def __init__(self) -> None:
+        self.state = State.LOADING
+        self.calls: set[OpenCall] = set()
+        self.steps = 0
+        """Counts what the engine has delivered."""
+        self._changed = asyncio.Event()
+
+    def enter(self, state: State) -> None:
+        self.state = state
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+    async def change_from(self, state: State) -> None:
+        while self.state is state:
+            await self._changed.wait()
+
+    async def drain(self, delay: float, grace: float) -> None:
+        """Turns unready, takes calls for `delay` more seconds, and gives the open ones `grace`."""
+        if self.state is State.READY and delay:
+            self.enter(State.LEAVING)
+            await asyncio.sleep(delay)
+        self.enter(State.DRAINING)
+        await self._until_idle(grace)
+        await self.fail_calls()
+
+    async def fail_calls(self) -> None:
+        for call in list(self.calls):
+            call.interrupt(UnavailableError(self.state.value))
+        await self._until_idle(1)
+
+    async def watch(self, engine: Engine, stall_timeout: float) -> None:
+        """Returns once the engine is dead, or stalled for good."""
+        steps, since = self.steps, time.monotonic()
+        probe: asyncio.Task[None] | None = None
+        try:
+            while not engine.is_dead:
+                await asyncio.sleep(min(0.25, stall_timeout / 4))
+                now = time.monotonic()
+                pending = self.state is State.STALLED or any(call.waiting for call in self.calls)
+                if (self.steps + engine.heartbeat) != steps or not pending:
+                    steps, since = self.steps + engine.heartbeat, now
+                    if self.state is State.STALLED:
+                        log.info("The engine is making progress again")
+                        self.enter(State.READY)
+                elif now - since > stall_timeout * _STALLS_UNTIL_DEAD:
+                    break
+                elif now - since > stall_timeout and self.state is State.READY:
+                    log.warning("The engine has made no progress for %.0f s", now - since)
+                    self.enter(State.STALLED)
+                    # An unready server gets no calls, so it needs one of its own to see a recovery.
+                    probe = asyncio.create_task(self._probe(engine))
+        finally:
+            if probe:
+                probe.cancel()
+
+    async def _probe(self, engine: Engine) -> None:
+        with suppress(TokenwireError):
+            async with aclosing(engine.generate(Job(prompt_ids=[0], max_tokens=1))) as steps:
+                async for _ in steps:
+                    self.steps += 1
+
+    async def _until_idle(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while self.calls and time.monotonic() < deadline:  # noqa: ASYNC110
+            await asyncio.sleep(0.02)

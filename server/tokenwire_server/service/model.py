@@ -1,0 +1,92 @@
+"""Everything that was loaded for the served model, and its description."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from tokenwire.errors import UnsupportedError
+from tokenwire.v1.generation_pb2 import SamplingParams
+from tokenwire.v1.model_pb2 import Capability, Limits, Model, TokenizerInfo
+from tokenwire_server.engines.base import Engine
+from tokenwire_server.output.reasoning import ThinkingBlock
+from tokenwire_server.output.tools.base import ToolFormat
+from tokenwire_server.prompts.base import Renderer
+from tokenwire_server.service.limits import LIMITS
+from tokenwire_server.tokenizers.base import Tokenizer
+
+_CAPABILITIES = (
+    *("chat", "completions", "tokenize_chat", "tools", "auto_tool_choice", "structured_output"),
+    *("priority", "offsets", "marker_protection"),
+)
+
+
+@dataclass(kw_only=True)
+class ServedModel:
+    facts: Model
+    """The name, formats and reasons, as start-up decided them."""
+    tokenizer: Tokenizer
+    renderer: Renderer | None
+    engine: Engine | None
+    eos_ids: frozenset[int]
+    defaults: SamplingParams
+    tool_format: ToolFormat | None = None
+    thinking: ThinkingBlock | None = None
+    clamp_max_tokens: bool = False
+    disabled: Mapping[str, str] = field(default_factory=dict)
+    """Capabilities that start-up found missing or was told to turn off, and why."""
+
+    @cached_property
+    def unsupported(self) -> dict[str, str]:
+        lacks = dict(self.disabled)
+        if self.engine:
+            lacks |= self.engine.unsupported
+            if not self.eos_ids:
+                lacks["structured_output"] = "the model has no end-of-sequence token"
+        else:
+            why = "the server runs with --engine none"
+            lacks |= dict.fromkeys(("chat", "completions", "structured_output", "priority"), why)
+        if self.renderer:
+            lacks |= self.renderer.unsupported
+        else:
+            why = "the model has no chat template; the operator can give one with --chat-template"
+            lacks = dict.fromkeys(("chat", "tokenize_chat", "tools"), why) | lacks
+        if "tools" in lacks:
+            lacks["auto_tool_choice"] = lacks["tools"]
+        elif not self.tool_format:
+            lacks["auto_tool_choice"] = (
+                "no parser reads this model's tool calls; the operator can name one with "
+                "--tool-call-parser, and required or named calls work without"
+            )
+        if not self.tokenizer.supports_offsets:
+            lacks["offsets"] = f"the {self.facts.tokenizer.backend} backend has no offsets"
+        return lacks
+
+    def require(self, capability: str, field: str = "") -> None:
+        if why := self.unsupported.get(capability):
+            raise UnsupportedError(f"{capability} is not supported: {why}", field=field)
+
+    @cached_property
+    def description(self) -> Model:
+        tokenizer = self.tokenizer
+        model = Model(
+            engine=self.engine.name if self.engine else "none",
+            tokenizer=TokenizerInfo(
+                fingerprint=tokenizer.fingerprint,
+                vocab_size=tokenizer.vocab_size,
+                bos_token_id=tokenizer.bos_token_id,
+                eos_token_id=tokenizer.eos_token_id,
+                special_tokens=tokenizer.special_tokens,
+            ),
+            eos_token_ids=sorted(self.eos_ids),
+            default_sampling=self.defaults,
+            limits=LIMITS,
+            capabilities=[
+                Capability(name=name, supported=not why, reason=why)
+                for name, why in ((name, self.unsupported.get(name)) for name in _CAPABILITIES)
+            ],
+        )
+        model.MergeFrom(self.facts)
+        if self.engine:
+            model.context_length = self.engine.context_length
+            model.limits.MergeFrom(Limits(max_logprobs=self.engine.max_logprobs))
+        return model

@@ -1,0 +1,201 @@
+"""A request, checked and rendered: the choices to generate, and how to word their deltas."""
+
+import secrets
+from collections.abc import Sequence
+from typing import Any, Generic, TypeVar
+
+from tokenwire.errors import InvalidRequestError
+from tokenwire.v1 import generation_pb2
+from tokenwire.v1.chat_pb2 import ChatChunk, ChatRequest
+from tokenwire.v1.completion_pb2 import CompletionChunk, CompletionRequest, Prompt
+from tokenwire.v1.generation_pb2 import TokenLogprob, Usage
+from tokenwire_server.engines.base import Score
+from tokenwire_server.output.choice import Choice
+from tokenwire_server.output.reply import Delta, Finish
+from tokenwire_server.service import constraints
+from tokenwire_server.service.conversation import read_conversation, render
+from tokenwire_server.service.limits import LIMITS, check_count, check_ids, check_range
+from tokenwire_server.service.model import ServedModel
+from tokenwire_server.service.sampling import Sampling
+from tokenwire_server.service.tokenizing import Switches, blamed_on
+from tokenwire_server.tokenizers.decoding import decode
+
+Chunk = TypeVar("Chunk", ChatChunk, CompletionChunk)
+
+_FINISH_REASONS = {
+    Finish.STOP: generation_pb2.FINISH_REASON_STOP,
+    Finish.LENGTH: generation_pb2.FINISH_REASON_LENGTH,
+    Finish.TOOL_CALLS: generation_pb2.FINISH_REASON_TOOL_CALLS,
+}
+
+
+class Plan(Generic[Chunk]):
+    """Construction does only cheap checks. `prepare` does the rest, and may run in a thread."""
+
+    size: int
+    """How many choices there will be."""
+    needs_grammar: bool
+
+    def __init__(self, model: ServedModel, sampling: Sampling, return_token_ids: bool) -> None:
+        self.model = model
+        self.choices: list[Choice] = []
+        self._sampling = sampling
+        self._return_token_ids = return_token_ids
+
+    def prepare(self) -> None:
+        raise NotImplementedError
+
+    def chunk(self, delta: Delta) -> Chunk | None:
+        """None if the delta has nothing for the caller."""
+        raise NotImplementedError
+
+    def usage(self) -> Usage:
+        firsts = self.choices[:: self._sampling.params.n]
+        prompt = sum(len(choice.job.prompt_ids) for choice in firsts)
+        completion = sum(choice.generated for choice in self.choices)
+        return Usage(
+            prompt_tokens=prompt,
+            completion_tokens=completion,
+            total_tokens=prompt + completion,
+            cached_tokens=sum(choice.cached_tokens for choice in firsts),
+            reasoning_tokens=sum(choice.reasoning_tokens for choice in self.choices),
+        )
+
+    def _add_details(self, chunk: Chunk, delta: Delta) -> None:
+        if self._return_token_ids:
+            chunk.token_ids.extend(delta.token_ids)
+        if delta.scores:
+            chunk.logprobs.extend(map(self._scored, delta.scores))
+        if delta.finish:
+            chunk.finish_reason = _FINISH_REASONS[delta.finish]
+            if isinstance(delta.stop, str):
+                chunk.stop_string = delta.stop
+            elif delta.stop is not None:
+                chunk.stop_token_id = delta.stop
+
+    def _scored(self, score: Score) -> TokenLogprob:
+        top = [self._token(token_id, logprob=logprob) for token_id, logprob in score.top]
+        return self._token(score.token_id, logprob=score.logprob, top=top)
+
+    def _token(self, token_id: int, **more: Any) -> TokenLogprob:
+        piece = self.model.tokenizer.pieces[token_id]
+        return TokenLogprob(
+            token_id=token_id, piece=piece, text=piece.decode(errors="replace"), **more
+        )
+
+
+class ChatPlan(Plan[ChatChunk]):
+    def __init__(self, model: ServedModel, request: ChatRequest) -> None:
+        model.require("chat")
+        super().__init__(model, Sampling(model, request), request.return_token_ids)
+        self._request = request
+        self._opening: ChatChunk | None = None
+        self.size = self._sampling.params.n
+        self.needs_grammar = bool(request.tools) or constraints.has_format(request.output_format)
+
+    def prepare(self) -> None:
+        model, request = self.model, self._request
+        conversation = read_conversation(model, request, request.cache_salt)
+        prompt_ids, reuse = render(model, conversation)
+        reading = self._sampling.reading()
+        continued = "".join(conversation.turns[-1].parts) if conversation.continue_final else None
+        reading.continues_text = bool(continued)
+        if model.thinking:
+            reading.thinking = model.thinking
+            reading.phase = model.thinking.phase_after(prompt_ids, continued)
+        grammar = constraints.chat_grammar(model, request, conversation.tools, reading)
+        jobs = self._sampling.jobs(prompt_ids, "messages", grammar)
+        self.choices = [
+            Choice(index, job, reading, model.tokenizer) for index, job in enumerate(jobs)
+        ]
+        self._opening = ChatChunk(
+            id=f"chatcmpl-{secrets.token_hex(12)}",
+            model=model.facts.name,
+            prompt_token_ids=prompt_ids if request.return_token_ids else None,
+            token_reuse=reuse,
+        )
+
+    def chunk(self, delta: Delta) -> ChatChunk | None:
+        chunk = ChatChunk(index=delta.index, text=delta.text)
+        if delta.reasoning:
+            chunk.reasoning = delta.reasoning
+        for call in delta.calls:
+            chunk.tool_calls.add(
+                index=call.index, id=call.id, name=call.name, arguments=call.arguments
+            )
+        if self._return_token_ids or delta.scores or delta.finish:
+            self._add_details(chunk, delta)
+        elif not (delta.text or delta.reasoning or delta.calls):
+            return None
+        if self._opening is not None:
+            chunk.MergeFrom(self._opening)
+            self._opening = None
+        return chunk
+
+
+class CompletionPlan(Plan[CompletionChunk]):
+    def __init__(self, model: ServedModel, request: CompletionRequest) -> None:
+        model.require("completions")
+        assert model.engine
+        may_only_score = request.echo or request.HasField("prompt_logprobs")
+        super().__init__(model, Sampling(model, request, may_only_score), request.return_token_ids)
+        self._request = request
+        self._vocab_size = model.engine.vocab_size
+        self._echoes: dict[int, str] = {}  # For each choice that has sent nothing yet.
+        self._id = f"cmpl-{secrets.token_hex(12)}"
+        check_count(
+            request.prompts, "prompts", LIMITS.max_choices // self._sampling.params.n, required=True
+        )
+        check_range(request.prompt_logprobs, "prompt_logprobs", 0, model.engine.max_logprobs)
+        self.size = len(request.prompts) * self._sampling.params.n
+        self.needs_grammar = constraints.has_format(request.output_format)
+
+    def prepare(self) -> None:
+        request, tokenizer = self._request, self.model.tokenizer
+        grammar = constraints.completion_grammar(self.model, request.output_format)
+        reading = self._sampling.reading()
+        reading.continues_text = True
+        top = request.prompt_logprobs if request.HasField("prompt_logprobs") else None
+        for position, prompt in enumerate(request.prompts):
+            field = f"prompts[{position}]"
+            ids = self._prompt_ids(prompt, field)
+            jobs = self._sampling.jobs(ids, field, grammar, top)
+            echo = prompt.text if request.echo else ""
+            if request.echo and prompt.token_ids:
+                echo = decode(tokenizer.decoder(skip_special=reading.skip_special), ids)
+            for job in jobs:
+                self._echoes[len(self.choices)] = echo
+                self.choices.append(Choice(len(self.choices), job, reading, tokenizer))
+
+    def chunk(self, delta: Delta) -> CompletionChunk | None:
+        chunk = CompletionChunk(index=delta.index, text=delta.text)
+        is_first = delta.index in self._echoes
+        if is_first:
+            self._open(chunk, delta.prompt_scores)
+        if self._return_token_ids or delta.scores or delta.finish:
+            self._add_details(chunk, delta)
+        elif not (delta.text or is_first):
+            return None
+        return chunk
+
+    def _open(self, chunk: CompletionChunk, prompt_scores: Sequence[Score]) -> None:
+        if len(self._echoes) == self.size:
+            chunk.id, chunk.model = self._id, self.model.facts.name
+        chunk.text = self._echoes.pop(chunk.index) + chunk.text
+        job = self.choices[chunk.index].job
+        if self._return_token_ids:
+            chunk.prompt_token_ids.extend(job.prompt_ids)
+        if job.prompt_logprobs is not None:
+            chunk.prompt_logprobs.append(self._token(job.prompt_ids[0]))
+            chunk.prompt_logprobs.extend(map(self._scored, prompt_scores))
+
+    def _prompt_ids(self, prompt: Prompt, field: str) -> list[int]:
+        if not prompt.token_ids:
+            with blamed_on(f"{field}.text"):
+                switches = Switches.of(self._request, self.model.tokenizer)
+                return self.model.tokenizer.encode(prompt.text, **switches._asdict())
+        if prompt.text:
+            raise InvalidRequestError("must have text or token_ids, not both", field=field)
+        ids = list(prompt.token_ids)
+        check_ids(ids, f"{field}.token_ids", self._vocab_size)
+        return ids

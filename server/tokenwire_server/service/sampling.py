@@ -1,0 +1,213 @@
+"""Checks sampling options, fills in the defaults, and turns them into jobs."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from tokenwire._fields import Fields
+from tokenwire._requests import sampling_params
+from tokenwire.errors import ContextLengthError, InvalidRequestError
+from tokenwire.v1.chat_pb2 import ChatRequest
+from tokenwire.v1.completion_pb2 import CompletionRequest
+from tokenwire.v1.generation_pb2 import SamplingParams
+from tokenwire_server.engines.base import Job
+from tokenwire_server.output.choice import Reading
+from tokenwire_server.service.limits import LIMITS, check_count, check_ids, check_range
+from tokenwire_server.service.model import ServedModel
+
+_INT32_MAX = (1 << 31) - 1
+_RANGES: dict[str, tuple[float, float]] = {
+    "temperature": (0, 2),
+    "top_p": (0, 1),
+    "top_k": (-1, _INT32_MAX),
+    "min_p": (0, 1),
+    "presence_penalty": (-2, 2),
+    "frequency_penalty": (-2, 2),
+    "repetition_penalty": (0.01, 100),
+    "max_tokens": (0, _INT32_MAX),
+    "min_tokens": (0, _INT32_MAX),
+    "n": (1, LIMITS.max_choices),
+}
+_FALLBACK = SamplingParams(
+    temperature=1,
+    top_p=1,
+    top_k=0,
+    min_p=0,
+    presence_penalty=0,
+    frequency_penalty=0,
+    repetition_penalty=1,
+    skip_special_tokens=True,
+    n=1,
+)
+DEFAULTABLE = {field.name for field, _ in _FALLBACK.ListFields()} - {"n"} | {"max_tokens"}
+_FROM_MODEL = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+
+
+def model_defaults(generation_config: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings of generation_config.json that vLLM applies, under our names."""
+    own = {name: generation_config.get(name) for name in _FROM_MODEL}
+    return own | {"max_tokens": generation_config.get("max_new_tokens")}
+
+
+def default_sampling(values: Mapping[str, Any]) -> SamplingParams:
+    defaults = SamplingParams()
+    defaults.CopyFrom(_FALLBACK)
+    defaults.MergeFrom(sampling_params(Fields(values)))
+    _check_values(defaults, may_only_score=False)
+    return defaults
+
+
+def _check_values(params: SamplingParams, may_only_score: bool) -> None:
+    for field, value in params.ListFields():
+        if limits := _RANGES.get(field.name):
+            check_range(value, f"sampling.{field.name}", *limits)
+    if params.HasField("top_p") and not params.top_p:
+        raise InvalidRequestError("must be above 0", field="sampling.top_p")
+    if params.HasField("max_tokens") and not params.max_tokens and not may_only_score:
+        raise InvalidRequestError("must be at least 1, not 0", field="sampling.max_tokens")
+
+
+class Sampling:
+    """One request's checked options."""
+
+    def __init__(
+        self,
+        model: ServedModel,
+        request: ChatRequest | CompletionRequest,
+        may_only_score: bool = False,
+    ) -> None:
+        assert model.engine
+        self._model, self._engine, self._request = model, model.engine, request
+        _check_values(request.sampling, may_only_score)
+        self.params = SamplingParams()
+        self.params.CopyFrom(model.defaults)
+        self.params.MergeFrom(request.sampling)
+        self._check_stops()
+        self._check_tokens()
+        self._check_scheduling()
+
+    def reading(self) -> Reading:
+        params = self.params
+        return Reading(
+            skip_special=params.skip_special_tokens,
+            discard_output=params.HasField("max_tokens") and not params.max_tokens,
+            stops=list(params.stop),
+            own_stop_ids=frozenset(params.stop_token_ids),
+            include_stop=params.include_stop_str_in_output,
+        )
+
+    def jobs(
+        self,
+        prompt_ids: list[int],
+        field: str,
+        grammar: str | None,
+        prompt_logprobs: int | None = None,
+    ) -> list[Job]:
+        """One job for each choice. `field` is where the prompt came from."""
+        params = self.params
+        job = Job(
+            prompt_ids=prompt_ids,
+            max_tokens=self._max_tokens(len(prompt_ids), field),
+            min_tokens=params.min_tokens,
+            stop_ids=self._stop_ids,
+            temperature=params.temperature,
+            top_p=params.top_p,
+            top_k=params.top_k if 0 < params.top_k < self._engine.vocab_size else 0,
+            min_p=params.min_p,
+            seed=params.seed if params.HasField("seed") and params.seed != -1 else None,
+            presence_penalty=params.presence_penalty,
+            frequency_penalty=params.frequency_penalty,
+            repetition_penalty=params.repetition_penalty,
+            logit_bias=dict(params.logit_bias),
+            allowed_ids=list(params.allowed_token_ids),
+            logprobs=params.logprobs if params.HasField("logprobs") else None,
+            prompt_logprobs=prompt_logprobs,
+            grammar=grammar,
+            priority=self._request.priority,
+            cache_salt=self._request.cache_salt,
+        )
+        if grammar:
+            self._check_grammar_can_end()
+        return [job, *(replace(job, seed=_nth_seed(job.seed, n)) for n in range(1, params.n))]
+
+    @property
+    def _stop_ids(self) -> frozenset[int]:
+        own = frozenset(self.params.stop_token_ids)
+        return own if self.params.ignore_eos else own | self._model.eos_ids
+
+    def _max_tokens(self, prompt: int, field: str) -> int:
+        params, context = self.params, self._engine.context_length
+        numbers = {"prompt_tokens": prompt, "context_length": context}
+        if not prompt:
+            raise InvalidRequestError("gives a prompt with no tokens", field=field)
+        if prompt >= context:
+            raise ContextLengthError(
+                f"the prompt has {prompt} tokens, which leaves no room for output in the model's "
+                f"maximum context length of {context} tokens",
+                field=field,
+                numbers=numbers,
+            )
+        limit = room = context - prompt
+        if params.HasField("max_tokens"):
+            limit = min(max(params.max_tokens, 1), room)
+        asked = self._request.sampling.max_tokens
+        if asked > room and not self._model.clamp_max_tokens:
+            raise ContextLengthError(
+                f"{asked} tokens after a prompt of {prompt} exceed the model's maximum context "
+                f"length of {context} tokens; at most {room} fit",
+                field="sampling.max_tokens",
+                numbers=numbers | {"max_tokens": asked},
+            )
+        check_range(params.min_tokens, "sampling.min_tokens", 0, limit)
+        return limit
+
+    def _check_stops(self) -> None:
+        check_count(self.params.stop, "sampling.stop", LIMITS.max_stop_strings)
+        for index, stop in enumerate(self.params.stop):
+            if not 0 < len(stop) <= LIMITS.max_stop_string_length:
+                raise InvalidRequestError(
+                    f"must have 1 to {LIMITS.max_stop_string_length} characters, not {len(stop)}",
+                    field=f"sampling.stop[{index}]",
+                    numbers={"value": len(stop), "limit": LIMITS.max_stop_string_length},
+                )
+
+    def _check_tokens(self) -> None:
+        params = self.params
+        for name, limit in (
+            ("stop_token_ids", LIMITS.max_stop_token_ids),
+            ("allowed_token_ids", LIMITS.max_token_rules),
+            ("logit_bias", LIMITS.max_token_rules),
+        ):
+            if ids := getattr(params, name):
+                field = f"sampling.{name}"
+                check_count(ids, field, limit)
+                check_ids(ids, field, self._engine.vocab_size, indexed=name != "logit_bias")
+        for token_id, bias in params.logit_bias.items():
+            check_range(bias, f"sampling.logit_bias[{token_id}]", -100, 100)
+        check_range(params.logprobs, "sampling.logprobs", 0, self._engine.max_logprobs)
+        allowed = set(params.allowed_token_ids)
+        if params.min_tokens and allowed and allowed <= self._stop_ids | self._model.eos_ids:
+            problem = "has only ids that end the sequence, which min_tokens forbids"
+            raise InvalidRequestError(problem, field="sampling.allowed_token_ids")
+
+    def _check_scheduling(self) -> None:
+        if self._request.priority:
+            self._model.require("priority", "priority")
+        salt = self._request.cache_salt
+        if len(salt) > 128 or any(character in salt for character in "@/\\\0"):
+            problem = "must have at most 128 characters, and no @, slash, backslash or NUL"
+            raise InvalidRequestError(problem, field="cache_salt")
+
+    def _check_grammar_can_end(self) -> None:
+        for name in ("ignore_eos", "min_tokens", "allowed_token_ids"):
+            if getattr(self.params, name):
+                problem = "cannot be used with a forced output format or tool call"
+                raise InvalidRequestError(problem, field=f"sampling.{name}")
+
+
+def _nth_seed(seed: int | None, n: int) -> int | None:
+    """Wraps around as an int64 does, and steps over -1, which vLLM reads as no seed."""
+    if seed is None:
+        return None
+    wrapped = (seed + n + (1 << 63)) % (1 << 64) - (1 << 63)
+    return 1 << 62 if wrapped == -1 else wrapped

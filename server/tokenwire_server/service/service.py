@@ -1,0 +1,166 @@
+"""The RPCs, with proto messages in and out. Every method takes the same path through `_open`."""
+
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Collection
+from contextlib import aclosing
+from functools import partial
+from typing import Any, TypeVar
+
+from tokenwire._fold import fold_chat, fold_completion
+from tokenwire.errors import ModelNotFoundError, UnavailableError
+from tokenwire.v1 import tokenizer_pb2 as pb
+from tokenwire.v1.chat_pb2 import ChatChunk, ChatRequest, ChatResponse
+from tokenwire.v1.completion_pb2 import CompletionChunk, CompletionRequest, CompletionResponse
+from tokenwire.v1.model_pb2 import GetModelRequest, Model
+from tokenwire_server.service import tokenizing
+from tokenwire_server.service.calls import Caller, Keys, OpenCall
+from tokenwire_server.service.generation import Generator
+from tokenwire_server.service.lifecycle import Lifecycle, State
+from tokenwire_server.service.model import ServedModel
+from tokenwire_server.service.plans import ChatPlan, Chunk, CompletionPlan, Plan
+from tokenwire_server.service.workers import Workers
+from tokenwire_server.telemetry.metrics import Metrics
+from tokenwire_server.telemetry.tracing import Tracer
+
+_Response = TypeVar("_Response")
+_TAKING_CALLS = (State.READY, State.LEAVING, State.STALLED)
+
+
+class Service:
+    def __init__(
+        self,
+        *,
+        api_keys: Collection[str] = (),
+        max_sequences: int = 1024,
+        tracer: Tracer | None = None,
+    ) -> None:
+        self.lifecycle = Lifecycle()
+        self.metrics = Metrics()
+        self.model: ServedModel | None = None
+        self._keys = Keys(api_keys)
+        self._tracer = tracer
+        self._workers = Workers()
+        self._generator = Generator(max_sequences, self.lifecycle, self.metrics)
+        self.metrics.gauge("active_calls", "Open calls.", lambda: len(self.lifecycle.calls))
+        self.metrics.gauge("ready", "1 while ready.", lambda: self.lifecycle.state is State.READY)
+
+    def serve(self, model: ServedModel) -> None:
+        self.model = model
+        if engine := model.engine:
+            self.metrics.gauge("engine_jobs", "Jobs inside the engine.", lambda: engine.active_jobs)
+        if cache := model.renderer and model.renderer.cache:
+            self.metrics.watch_prompt_cache(lambda: (cache.hits, cache.misses))
+        self.lifecycle.enter(State.READY)
+
+    def close(self) -> None:
+        self._workers.close()
+        if self.model and self.model.engine:
+            self.model.engine.close()
+
+    def authorize(self, caller: Caller) -> None:
+        """For routes and RPCs that are not the service's own."""
+        self._keys.check(caller)
+
+    async def authorize_metrics(self, caller: Caller) -> None:
+        self._keys.check(caller)
+
+    async def health(self) -> tuple[bool, bool]:
+        """Whether the server is live, and whether it is ready."""
+        return self.lifecycle.state is not State.DEAD, self.lifecycle.state is State.READY
+
+    async def get_model(self, request: GetModelRequest, caller: Caller) -> Model:
+        return await self._unary("GetModel", request, caller, lambda model, _: model.description)
+
+    async def tokenize(self, request: pb.TokenizeRequest, caller: Caller) -> pb.TokenizeResponse:
+        return await self._unary("Tokenize", request, caller, tokenizing.tokenize)
+
+    async def tokenize_chat(
+        self, request: pb.TokenizeChatRequest, caller: Caller
+    ) -> pb.TokenizeChatResponse:
+        return await self._unary("TokenizeChat", request, caller, tokenizing.tokenize_chat)
+
+    async def detokenize(
+        self, request: pb.DetokenizeRequest, caller: Caller
+    ) -> pb.DetokenizeResponse:
+        return await self._unary("Detokenize", request, caller, tokenizing.detokenize)
+
+    async def detokenize_stream(
+        self, requests: AsyncIterable[pb.DetokenizeStreamRequest], caller: Caller
+    ) -> AsyncGenerator[pb.DetokenizeStreamResponse, None]:
+        with self._open("DetokenizeStream", caller):
+            model = self._admit(caller)
+            stream = tokenizing.TextStream(model.tokenizer)
+            async for request in requests:
+                _check_name(model, request.model)
+                skip = (
+                    request.skip_special_tokens if request.HasField("skip_special_tokens") else None
+                )
+                text = await self._workers.run(
+                    request.ByteSize(), partial(stream.feed, request, skip)
+                )
+                yield pb.DetokenizeStreamResponse(text=text)
+            if rest := stream.flush():
+                yield pb.DetokenizeStreamResponse(text=rest)
+
+    async def chat(self, request: ChatRequest, caller: Caller) -> ChatResponse:
+        return fold_chat(
+            [chunk async for chunk in self._generate("Chat", ChatPlan, request, caller)]
+        )
+
+    def chat_stream(self, request: ChatRequest, caller: Caller) -> AsyncGenerator[ChatChunk, None]:
+        return self._generate("ChatStream", ChatPlan, request, caller)
+
+    async def complete(self, request: CompletionRequest, caller: Caller) -> CompletionResponse:
+        chunks = self._generate("Complete", CompletionPlan, request, caller)
+        return fold_completion([chunk async for chunk in chunks])
+
+    def complete_stream(
+        self, request: CompletionRequest, caller: Caller
+    ) -> AsyncGenerator[CompletionChunk, None]:
+        return self._generate("CompleteStream", CompletionPlan, request, caller)
+
+    def _open(self, method: str, caller: Caller) -> OpenCall:
+        return OpenCall(method, caller, self.lifecycle.calls, self.metrics, self._tracer)
+
+    def _admit(self, caller: Caller, name: str = "") -> ServedModel:
+        self._keys.check(caller)
+        if self.model is None or self.lifecycle.state not in _TAKING_CALLS:
+            raise UnavailableError(self.lifecycle.state.value)
+        _check_name(self.model, name)
+        return self.model
+
+    async def _unary(
+        self,
+        method: str,
+        request: Any,
+        caller: Caller,
+        work: Callable[[ServedModel, Any], _Response],
+    ) -> _Response:
+        with self._open(method, caller):
+            model = self._admit(caller, request.model)
+            return await self._workers.run(request.ByteSize(), partial(work, model, request))
+
+    async def _generate(
+        self,
+        method: str,
+        kind: Callable[[ServedModel, Any], Plan[Chunk]],
+        request: ChatRequest | CompletionRequest,
+        caller: Caller,
+    ) -> AsyncGenerator[Chunk, None]:
+        with self._open(method, caller) as call:
+            plan = kind(self._admit(caller, request.model), request)
+            if self.lifecycle.state is State.STALLED:
+                raise UnavailableError(State.STALLED.value)
+            self._generator.admit(plan.size)
+            try:
+                await self._workers.run(request.ByteSize(), plan.prepare, plan.needs_grammar)
+                async with aclosing(self._generator.stream(plan, call)) as chunks:
+                    async for chunk in chunks:
+                        yield chunk
+            finally:
+                self._generator.release(plan.size)
+
+
+def _check_name(model: ServedModel, name: str) -> None:
+    if name and name != model.facts.name:
+        problem = f"{name[:100]!r} is not served here; this server has {model.facts.name!r}"
+        raise ModelNotFoundError(problem, field="model")
