@@ -1,0 +1,40 @@
+"""`tokenwire gateway`: the REST gateway as a process of its own."""
+
+import asyncio
+
+import uvloop
+
+from tokenwire import AsyncClient
+from tokenwire_server.cli import network
+from tokenwire_server.cli.settings import GatewaySettings
+from tokenwire_server.gateway import Gateway, RemoteBackend
+from tokenwire_server.telemetry.logs import configure_logs
+from tokenwire_server.telemetry.metrics import HttpMetrics
+from tokenwire_server.telemetry.tracing import Tracer
+
+
+def gateway(settings: GatewaySettings) -> None:
+    configure_logs(settings.log_level, settings.log_format == "json")
+    uvloop.run(_serve(settings))
+
+
+async def _serve(settings: GatewaySettings) -> None:
+    scheme = "https" if network.server_credentials(settings) else "http"
+    credentials = network.channel_credentials(settings)
+    signals = network.stop_requested()
+    listener = network.listen(settings.host, settings.http_port, "--http-port")
+    tracer = Tracer(settings.otlp_endpoint) if settings.otlp_endpoint else None
+    async with AsyncClient(settings.target, credentials=credentials) as client:
+        backend = RemoteBackend(client)
+        app = Gateway(backend, HttpMetrics(), tracer)
+        address = network.address_of(listener)
+        async with network.serving_http(app, listener, settings, settings.drain_grace):
+            print(
+                f"Tokenwire's gateway to {settings.target}\n  REST  {scheme}://{address}/v1",
+                flush=True,
+            )
+            await signals.get()
+            backend.leaving = True
+            await asyncio.sleep(settings.drain_delay)
+    if tracer:
+        tracer.close()

@@ -1,0 +1,139 @@
+"""`tokenwire serve`: listen, load, serve until told to stop, then drain."""
+
+import asyncio
+import gc
+import logging
+import multiprocessing
+import os
+import sys
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+
+import uvloop
+
+from tokenwire_server.checkpoint.files import remove_views
+from tokenwire_server.cli import checks, network
+from tokenwire_server.cli.loading import load_model
+from tokenwire_server.cli.settings import ServeSettings
+from tokenwire_server.gateway import Gateway
+from tokenwire_server.rpc import make_server
+from tokenwire_server.service import ServedModel, Service, State
+from tokenwire_server.startup import StartupError
+from tokenwire_server.telemetry.logs import configure_logs
+from tokenwire_server.telemetry.tracing import Tracer
+
+log = logging.getLogger(__name__)
+
+
+def serve(settings: ServeSettings, engine_flags: list[str]) -> None:
+    configure_logs(settings.log_level, settings.log_format == "json")
+    checks.check_options(settings, engine_flags)
+    uvloop.run(_serve(settings, lambda: load_model(settings, engine_flags)))
+
+
+async def _serve(settings: ServeSettings, load: Callable[[], ServedModel]) -> None:
+    keys, credentials = checks.api_keys(settings), network.server_credentials(settings)
+    signals = network.stop_requested()
+    http_listener = network.listen(settings.host, settings.http_port, "--http-port")
+    # gRPC cannot adopt a socket, and its own report of a taken port is many unclear lines.
+    with network.listen(settings.host, settings.grpc_port, "--grpc-port") as trial:
+        grpc_address = network.address_of(trial)
+    if network.is_exposed(http_listener) and not keys and not settings.tls_client_ca:
+        log.warning("Anyone who can reach %s can use this server. Set --api-key.", settings.host)
+    tracer = Tracer(settings.otlp_endpoint) if settings.otlp_endpoint else None
+    service = Service(api_keys=keys, max_sequences=settings.max_sequences, tracer=tracer)
+    rpc = make_server(service, settings.max_connection_age)
+    if credentials:
+        rpc.add_secure_port(grpc_address, credentials)
+    else:
+        rpc.add_insecure_port(grpc_address)
+    await rpc.start()
+    http_address = network.address_of(http_listener)
+    try:
+        gateway = Gateway(service, service.metrics, tracer)
+        async with network.serving_http(gateway, http_listener, settings, grace=1):
+            loading = _in_background(load)
+            if await network.first_of(loading, signals.get()) == 1:
+                _abandon_loading()
+            service.serve(loading.result())
+            _tune_garbage_collection()
+            print(
+                _banner(
+                    loading.result(), grpc_address, http_address, bool(credentials), bool(keys)
+                ),
+                flush=True,
+            )
+            await _run(service, settings, signals)
+    finally:
+        await rpc.stop(grace=0.5)
+        service.close()
+        if tracer:
+            tracer.close()
+
+
+async def _run(service: Service, settings: ServeSettings, signals: asyncio.Queue[int]) -> None:
+    lifecycle, engine = service.lifecycle, service.model and service.model.engine
+    failure = lifecycle.watch(engine, settings.stall_timeout) if engine else asyncio.Event().wait()
+    if await network.first_of(signals.get(), failure) == 1:
+        lifecycle.enter(State.DEAD)
+        await lifecycle.fail_calls()
+        raise StartupError(
+            "The engine has died or stopped making progress; the log above may say why."
+        )
+    log.info("Draining %d open calls. A second signal stops them at once.", len(lifecycle.calls))
+    if await network.first_of(
+        lifecycle.drain(settings.drain_delay, settings.drain_grace), signals.get()
+    ):
+        await lifecycle.drain(0, 0)
+
+
+def _in_background(load: Callable[[], ServedModel]) -> asyncio.Future[ServedModel]:
+    """Loads on a thread that cannot hold up an exit, while health checks are answered."""
+    result: Future[ServedModel] = Future()
+    result.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            result.set_result(load())
+        except SystemExit as exit:
+            result.set_exception(StartupError(f"Loading ended with exit status {exit.code}."))
+        except Exception as error:
+            result.set_exception(error)
+
+    threading.Thread(target=run, name="load", daemon=True).start()
+    return asyncio.wrap_future(result)
+
+
+def _abandon_loading() -> None:
+    """A download or a load cannot be interrupted, and an orderly exit would wait for it."""
+    for child in multiprocessing.active_children():
+        child.terminate()
+        child.join(5)
+        child.kill()
+    remove_views()
+    sys.stderr.flush()
+    os._exit(0)
+
+
+def _tune_garbage_collection() -> None:
+    """What is loaded stays for good, and a stream's objects die by reference counting."""
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 20)
+
+
+def _banner(model: ServedModel, grpc_address: str, http_address: str, tls: bool, key: bool) -> str:
+    if "chat" not in model.unsupported:
+        data = '{"messages":[{"role":"user","content":"Hi"}],"sampling":{"max_tokens":32}}'
+        method = "ChatService/Chat"
+    else:
+        text = "1 2 3" if model.facts.tokenizer.backend == "null" else "Hello, world!"
+        data, method = f'{{"texts":["{text}"]}}', "TokenizerService/Tokenize"
+    flags = "-plaintext " * (not tls) + '-H "authorization: Bearer $TOKENWIRE_API_KEY" ' * key
+    target = grpc_address.replace("0.0.0.0:", "localhost:").replace("[::]:", "localhost:")
+    return (
+        f"\nTokenwire is serving {model.facts.name} (engine: {model.description.engine})\n"
+        f"  gRPC  {grpc_address}\n"
+        f"  REST  http{'s' * tls}://{http_address}/v1\n"
+        f"Try it:\n  grpcurl {flags}-d '{data}' {target} tokenwire.v1.{method}\n"
+    )

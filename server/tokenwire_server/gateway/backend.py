@@ -1,0 +1,118 @@
+"""What the gateway calls: the service in the same process, or a server over the Python client."""
+
+from collections.abc import AsyncGenerator
+from typing import Any, Protocol
+
+import grpc
+from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
+from grpc_health.v1.health_pb2_grpc import HealthStub
+
+from tokenwire import AsyncClient
+from tokenwire._status import from_rpc_error
+from tokenwire.errors import TokenwireError, UnavailableError
+from tokenwire.v1 import tokenizer_pb2 as pb
+from tokenwire.v1.chat_pb2 import ChatChunk, ChatRequest, ChatResponse
+from tokenwire.v1.completion_pb2 import CompletionChunk, CompletionRequest, CompletionResponse
+from tokenwire.v1.model_pb2 import GetModelRequest, Model
+from tokenwire_server.service import Caller
+
+
+class Backend(Protocol):
+    def authorize(self, caller: Caller) -> None:
+        """Refuses a wrong key before its body is read, if the keys are known here."""
+
+    async def authorize_metrics(self, caller: Caller) -> None: ...
+    async def health(self) -> tuple[bool, bool]: ...
+    async def get_model(self, request: GetModelRequest, caller: Caller) -> Model: ...
+    async def tokenize(
+        self, request: pb.TokenizeRequest, caller: Caller
+    ) -> pb.TokenizeResponse: ...
+    async def tokenize_chat(
+        self, request: pb.TokenizeChatRequest, caller: Caller
+    ) -> pb.TokenizeChatResponse: ...
+    async def detokenize(
+        self, request: pb.DetokenizeRequest, caller: Caller
+    ) -> pb.DetokenizeResponse: ...
+    async def chat(self, request: ChatRequest, caller: Caller) -> ChatResponse: ...
+    def chat_stream(
+        self, request: ChatRequest, caller: Caller
+    ) -> AsyncGenerator[ChatChunk, None]: ...
+    async def complete(self, request: CompletionRequest, caller: Caller) -> CompletionResponse: ...
+    def complete_stream(
+        self, request: CompletionRequest, caller: Caller
+    ) -> AsyncGenerator[CompletionChunk, None]: ...
+
+
+class RemoteBackend:
+    """Forwards the caller's own key, so the gateway holds no secret and grants nothing."""
+
+    def __init__(self, client: AsyncClient) -> None:
+        stubs = client.stubs
+        self._health: Any = HealthStub(client.channel)
+        self.leaving = False
+        self.get_model = _unary(stubs.model.GetModel)
+        self.tokenize = _unary(stubs.tokenizer.Tokenize)
+        self.tokenize_chat = _unary(stubs.tokenizer.TokenizeChat)
+        self.detokenize = _unary(stubs.tokenizer.Detokenize)
+        self.chat = _unary(stubs.chat.Chat)
+        self.chat_stream = _streaming(stubs.chat.ChatStream)
+        self.complete = _unary(stubs.completion.Complete)
+        self.complete_stream = _streaming(stubs.completion.CompleteStream)
+
+    def authorize(self, caller: Caller) -> None:
+        """Only the server knows the keys. It checks each call that is forwarded."""
+
+    async def authorize_metrics(self, caller: Caller) -> None:
+        await self.get_model(GetModelRequest(), caller)
+
+    async def health(self) -> tuple[bool, bool]:
+        try:
+            response = await self._health.Check(HealthCheckRequest(), timeout=2)
+        except grpc.RpcError:
+            return True, False
+        return True, response.status == HealthCheckResponse.SERVING and not self.leaving
+
+
+def _metadata(caller: Caller) -> list[tuple[str, str]]:
+    values = {
+        "authorization": caller.authorization,
+        "x-request-id": caller.request_id,
+        "traceparent": caller.traceparent,
+    }
+    # gRPC takes only printable ASCII, and nothing else could be a valid value anyway.
+    return [
+        (key, text)
+        for key, text in values.items()
+        if text and text.isascii() and text.isprintable()
+    ]
+
+
+def _translate(failure: grpc.RpcError) -> TokenwireError:
+    error = from_rpc_error(failure)
+    if failure.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
+        return UnavailableError("the model server is unavailable")  # gRPC's text has its address.
+    return error
+
+
+def _unary(method: Any) -> Any:
+    async def call(request: Any, caller: Caller) -> Any:
+        try:
+            return await method(request, metadata=_metadata(caller))
+        except grpc.RpcError as failure:
+            raise _translate(failure) from None
+
+    return call
+
+
+def _streaming(method: Any) -> Any:
+    async def call(request: Any, caller: Caller) -> AsyncGenerator[Any, None]:
+        rpc = method(request, metadata=_metadata(caller))
+        try:
+            async for chunk in rpc:
+                yield chunk
+        except grpc.RpcError as failure:
+            raise _translate(failure) from None
+        finally:
+            rpc.cancel()
+
+    return call

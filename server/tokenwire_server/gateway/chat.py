@@ -1,0 +1,121 @@
+"""Chat replies in OpenAI's shapes."""
+
+import time
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+
+import msgspec
+
+from tokenwire.v1.chat_pb2 import ChatChoice, ChatChunk, ChatResponse, ToolCallDelta
+from tokenwire.v1.generation_pb2 import TokenLogprob
+from tokenwire_server.gateway import shapes
+from tokenwire_server.gateway.shapes import Json, event
+
+
+def reply(response: ChatResponse) -> Json:
+    return {
+        **_envelope(response, "chat.completion"),
+        "choices": [_choice(choice) for choice in response.choices],
+        "usage": shapes.usage(response.usage),
+        **_prompt(response),
+    }
+
+
+async def events(
+    chunks: AsyncGenerator[ChatChunk, None], include_usage: bool
+) -> AsyncGenerator[bytes, None]:
+    envelope: Json = {}
+    heads: dict[int, bytes] = {}  # For each open choice, its events' bytes up to the text.
+    async with aclosing(chunks):
+        async for chunk in chunks:
+            head = heads.get(index := chunk.index)
+            # Nearly every chunk is text and nothing else.
+            if head and (text := chunk.text) and len(chunk.ListFields()) == 1 + (index > 0):
+                yield b'%b%b},"finish_reason":null}]}\n\n' % (head, msgspec.json.encode(text))
+                continue
+            data = b""
+            if not head:
+                envelope = envelope or _envelope(chunk, "chat.completion.chunk")
+                heads[index] = (
+                    event(envelope)[:-3] + b',"choices":[{"index":%d,"delta":{"content":' % index
+                )
+                opening = {
+                    "index": index,
+                    "delta": {"role": "assistant", "content": ""},
+                    "finish_reason": None,
+                }
+                data = event({**envelope, "choices": [opening], **_prompt(chunk)})
+            data += event({**envelope, "choices": [_delta(chunk)]})
+            if include_usage and chunk.HasField("usage"):
+                data += event({**envelope, "choices": [], "usage": shapes.usage(chunk.usage)})
+            yield data
+
+
+def _envelope(first: ChatResponse | ChatChunk, kind: str) -> Json:
+    return {"id": first.id, "object": kind, "created": int(time.time()), "model": first.model}
+
+
+def _prompt(first: ChatResponse | ChatChunk) -> Json:
+    data: Json = (
+        {"prompt_token_ids": list(first.prompt_token_ids)} if first.prompt_token_ids else {}
+    )
+    if first.HasField("token_reuse"):
+        reuse = first.token_reuse
+        data["token_reuse"] = {"kept": list(reuse.kept), "reencoded": list(reuse.reencoded)}
+    return data
+
+
+def _choice(choice: ChatChoice) -> Json:
+    own = choice.message
+    ids = {"token_ids": list(own.token_ids)} if own.token_ids else {}
+    message = {
+        "role": own.role,
+        "content": own.content if own.HasField("content") else None,
+        **_reasoning(own.reasoning),
+        **ids,
+    }
+    if own.tool_calls:
+        message["tool_calls"] = [
+            {"id": c.id, "type": "function", "function": {"name": c.name, "arguments": c.arguments}}
+            for c in own.tool_calls
+        ]
+    logprobs = _logprobs(choice.logprobs)
+    return {
+        "index": choice.index,
+        "message": message,
+        "logprobs": logprobs,
+        **shapes.ending(choice),
+        **ids,
+    }
+
+
+def _delta(chunk: ChatChunk) -> Json:
+    delta = _reasoning(chunk.reasoning)
+    if chunk.text:
+        delta["content"] = chunk.text
+    if chunk.tool_calls:
+        delta["tool_calls"] = [_call_delta(call) for call in chunk.tool_calls]
+    choice = {"index": chunk.index, "delta": delta, "logprobs": _logprobs(chunk.logprobs)}
+    if chunk.token_ids:
+        choice["token_ids"] = list(chunk.token_ids)
+    return choice | shapes.ending(chunk)
+
+
+def _call_delta(call: ToolCallDelta) -> Json:
+    if not call.name:
+        return {"index": call.index, "function": {"arguments": call.arguments}}
+    function = {"name": call.name, "arguments": call.arguments}
+    return {"index": call.index, "id": call.id, "type": "function", "function": function}
+
+
+def _reasoning(text: str) -> Json:
+    """Clients are split between the two names."""
+    return {"reasoning": text, "reasoning_content": text} if text else {}
+
+
+def _logprobs(tokens: Sequence[TokenLogprob]) -> Json | None:
+    def entry(token: TokenLogprob) -> Json:
+        return {"token": token.text, "logprob": shapes.logprob(token), "bytes": list(token.piece)}
+
+    content = [entry(token) | {"top_logprobs": list(map(entry, token.top))} for token in tokens]
+    return {"content": content} if content else None

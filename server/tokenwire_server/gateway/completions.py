@@ -1,0 +1,98 @@
+"""Completion replies in OpenAI's shapes."""
+
+import time
+from collections import Counter
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+
+from tokenwire.v1.completion_pb2 import (
+    CompletionChoice,
+    CompletionChunk,
+    CompletionRequest,
+    CompletionResponse,
+)
+from tokenwire.v1.generation_pb2 import TokenLogprob
+from tokenwire_server.gateway import shapes
+from tokenwire_server.gateway.shapes import Json, event
+
+
+class CompletionWriter:
+    def __init__(self, request: CompletionRequest, lists_prompt_logprobs: bool) -> None:
+        """With `echo`, a prompt's scores go in `logprobs`. vLLM's own field lists them apart."""
+        self._logprobs = request.sampling.HasField("logprobs")
+        self._echo = request.echo
+        self._lists_prompt_logprobs = lists_prompt_logprobs
+        self._offsets: Counter[int] = Counter()
+
+    def reply(self, response: CompletionResponse) -> Json:
+        choices = [self._choice(choice) for choice in response.choices]
+        return {**_envelope(response), "choices": choices, "usage": shapes.usage(response.usage)}
+
+    async def events(
+        self, chunks: AsyncGenerator[CompletionChunk, None], include_usage: bool
+    ) -> AsyncGenerator[bytes, None]:
+        envelope: Json = {}
+        async with aclosing(chunks):
+            async for chunk in chunks:
+                envelope = envelope or _envelope(chunk)
+                data = event({**envelope, "choices": [self._choice(chunk)]})
+                if include_usage and chunk.HasField("usage"):
+                    data += event({**envelope, "choices": [], "usage": shapes.usage(chunk.usage)})
+                yield data
+
+    def _choice(self, own: CompletionChoice | CompletionChunk) -> Json:
+        choice = {"index": own.index, "text": own.text, "logprobs": None, **shapes.ending(own)}
+        if self._logprobs:
+            tokens = [*(own.prompt_logprobs if self._echo else ()), *own.logprobs]
+            choice["logprobs"] = self._columns(own.index, tokens)
+        if self._lists_prompt_logprobs and own.prompt_logprobs:
+            choice["prompt_logprobs"] = [_by_id(token) for token in own.prompt_logprobs]
+        for key in ("token_ids", "prompt_token_ids"):
+            if ids := getattr(own, key):
+                choice[key] = list(ids)
+        return choice
+
+    def _columns(self, index: int, tokens: list[TokenLogprob]) -> Json:
+        offsets = []
+        for token in tokens:
+            offsets.append(self._offsets[index])
+            # A character belongs to the token that has its first byte.
+            self._offsets[index] += sum(byte & 0xC0 != 0x80 for byte in token.piece)
+        return {
+            "tokens": [token.text for token in tokens],
+            "token_logprobs": [shapes.logprob(token) for token in tokens],
+            "top_logprobs": [_by_text(token) for token in tokens],
+            "text_offset": offsets,
+        }
+
+
+def _envelope(first: CompletionResponse | CompletionChunk) -> Json:
+    return {
+        "id": first.id,
+        "object": "text_completion",
+        "created": int(time.time()),
+        "model": first.model,
+    }
+
+
+def _by_text(token: TokenLogprob) -> Json | None:
+    if not token.HasField("logprob"):
+        return None
+    entries: Json = {}
+    for other in (*token.top, token):
+        entries.setdefault(other.text, shapes.logprob(other))
+    return entries
+
+
+def _by_id(token: TokenLogprob) -> Json | None:
+    if not token.HasField("logprob"):
+        return None
+    ranked = [(token, None), *((other, rank) for rank, other in enumerate(token.top, 1))]
+    return {
+        str(other.token_id): {
+            "logprob": shapes.logprob(other),
+            "rank": rank,
+            "decoded_token": other.text,
+        }
+        for other, rank in ranked
+    }

@@ -1,0 +1,137 @@
+"""One HTTP request and its response, on bare ASGI."""
+
+import asyncio
+import codecs
+import json
+from collections.abc import AsyncGenerator, Awaitable
+from contextlib import aclosing
+
+import msgspec
+from starlette.types import Receive, Scope, Send
+
+from tokenwire._fields import HALF_A_CHARACTER, Fields
+from tokenwire.errors import InvalidRequestError, TooLargeError
+from tokenwire_server.service import Caller
+from tokenwire_server.service.limits import LIMITS
+
+Headers = list[tuple[bytes, bytes]]
+_JSON = b"application/json"
+
+
+class Exchange:
+    def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._receive = receive
+        self._send = send
+        self._headers: dict[bytes, bytes] = dict(scope["headers"])
+        self.caller = Caller(
+            *map(self._header, (b"authorization", b"x-request-id", b"traceparent"))
+        )
+        self.path: str = scope["path"]
+        self.status = 0
+        """0 until the response has begun."""
+        self.body = Fields({})
+        self.size = 0
+
+    async def read_body(self) -> None:
+        declared = int(self._header(b"content-length") or 0)
+        parts, more = [], True
+        while more:
+            if (size := max(declared, self.size)) > LIMITS.max_request_bytes:
+                raise TooLargeError(
+                    f"the body has {size} bytes or more; the limit is {LIMITS.max_request_bytes}",
+                    numbers={"limit": LIMITS.max_request_bytes},
+                )
+            message = await self._receive()
+            if message["type"] == "http.disconnect":
+                raise ConnectionAbortedError
+            parts.append(message["body"])
+            self.size += len(parts[-1])
+            more = message.get("more_body", False) or self.size > LIMITS.max_request_bytes
+        self.body = _parse(b"".join(parts))
+
+    async def until_disconnect(self, work: Awaitable[None]) -> None:
+        """Cancels the work if the client goes away, and then raises ConnectionAbortedError."""
+        task = asyncio.current_task()
+        assert task
+
+        async def watch() -> None:
+            while (await self._receive())["type"] != "http.disconnect":
+                pass
+            task.cancel()
+
+        watcher = asyncio.create_task(watch())
+        try:
+            await work
+        except asyncio.CancelledError:
+            if watcher.done() and not task.uncancel():
+                raise ConnectionAbortedError from None
+            raise
+        finally:
+            watcher.cancel()
+
+    async def respond(
+        self, status: int, body: bytes, content_type: bytes = _JSON, headers: Headers | None = None
+    ) -> None:
+        await self._begin(
+            status, content_type, [(b"content-length", b"%d" % len(body)), *(headers or ())]
+        )
+        await self.end(body)
+
+    async def respond_json(self, data: object, status: int = 200) -> None:
+        await self.respond(status, msgspec.json.encode(data))
+
+    async def stream(self, events: AsyncGenerator[bytes, None]) -> None:
+        """The headers wait for the first event, so that a refusal is still an HTTP error."""
+        async with aclosing(events):
+            async for data in events:
+                if not self.status:
+                    uncached = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
+                    await self._begin(200, b"text/event-stream; charset=utf-8", uncached)
+                await self._send({"type": "http.response.body", "body": data, "more_body": True})
+        await self.end(b"data: [DONE]\n\n")
+
+    async def end(self, body: bytes) -> None:
+        await self._send({"type": "http.response.body", "body": body})
+
+    async def _begin(self, status: int, content_type: bytes, more: Headers) -> None:
+        self.status = status
+        headers = [
+            (b"content-type", content_type),
+            (b"x-request-id", self.caller.request_id.encode()),
+        ]
+        await self._send(
+            {"type": "http.response.start", "status": status, "headers": headers + more}
+        )
+
+    def _header(self, name: bytes) -> str | None:
+        value = self._headers.get(name)
+        return None if value is None else value.decode("latin-1")
+
+
+def _parse(data: bytes) -> Fields:
+    try:
+        if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # As PowerShell saves it.
+            data = data.decode("utf-16").encode()
+        value = msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8))
+    except RecursionError:
+        problem = f"the body is nested more than {LIMITS.max_json_depth} levels deep"
+        raise InvalidRequestError(problem) from None
+    except UnicodeDecodeError:
+        raise InvalidRequestError("the body is not UTF-8") from None
+    except (msgspec.DecodeError, ValueError) as error:
+        if _has_lone_surrogate(data):
+            raise InvalidRequestError(f"the body {HALF_A_CHARACTER}") from None
+        raise InvalidRequestError(f"the body is not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise InvalidRequestError("the body must be a JSON object")
+    return Fields(value)
+
+
+def _has_lone_surrogate(data: bytes) -> bool:
+    try:
+        json.dumps(json.loads(data), ensure_ascii=False).encode()
+    except UnicodeEncodeError:
+        return True
+    except (ValueError, RecursionError):
+        pass
+    return False

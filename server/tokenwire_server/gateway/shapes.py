@@ -1,0 +1,38 @@
+"""The parts that OpenAI's chat and completion replies share."""
+
+from typing import Any
+
+import msgspec
+
+from tokenwire._replies import FINISH_NAMES
+from tokenwire.v1.generation_pb2 import TokenLogprob, Usage
+
+Json = dict[str, Any]
+LOGPROB_FLOOR = -9999.0  # JSON has no infinity. OpenAI and vLLM use this value too.
+
+
+def event(data: Json) -> bytes:
+    return b"data: %b\n\n" % msgspec.json.encode(data)
+
+
+def logprob(token: TokenLogprob) -> float | None:
+    return max(token.logprob, LOGPROB_FLOOR) if token.HasField("logprob") else None
+
+
+def ending(choice: Any) -> Json:
+    """Takes a choice or a chunk of either kind."""
+    stop = choice.WhichOneof("stop_reason")
+    return {
+        "finish_reason": FINISH_NAMES.get(choice.finish_reason),
+        "stop_reason": getattr(choice, stop) if stop else None,
+    }
+
+
+def usage(counts: Usage) -> Json:
+    return {
+        "prompt_tokens": counts.prompt_tokens,
+        "completion_tokens": counts.completion_tokens,
+        "total_tokens": counts.total_tokens,
+        "prompt_tokens_details": {"cached_tokens": counts.cached_tokens},
+        "completion_tokens_details": {"reasoning_tokens": counts.reasoning_tokens},
+    }
