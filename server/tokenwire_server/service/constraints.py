@@ -155,5 +155,7 @@ def _compile(text: str, vocabulary: Any) -> str:
 
     problem = LLMatcher.validate_grammar(text, vocabulary)
     # The rest of llguidance's message quotes our wrapping of the grammar, not the caller's text.
-    lines = [line.strip() for line in problem.splitlines() if " | " not in line and line.strip()]
+    lines = [
+        line.strip() for line in problem.splitlines() if " | " not in line and line.strip(" ^")
+    ]
     return " ".join(lines).split("): ", 1)[-1]

@@ -22,6 +22,7 @@ from tokenwire_server.telemetry.metrics import Metrics
 from tokenwire_server.telemetry.tracing import Tracer
 
 _Response = TypeVar("_Response")
+# A stall may be no more than a kernel being compiled, so calls that still arrive are queued.
 _TAKING_CALLS = (State.READY, State.LEAVING, State.STALLED)
 
 
@@ -148,8 +149,6 @@ class Service:
     ) -> AsyncGenerator[Chunk, None]:
         with self._open(method, caller) as call:
             plan = kind(self._admit(caller, request.model), request)
-            if self.lifecycle.state is State.STALLED:
-                raise UnavailableError(State.STALLED.value)
             self._generator.admit(plan.size)
             try:
                 await self._workers.run(request.ByteSize(), plan.prepare, plan.needs_grammar)

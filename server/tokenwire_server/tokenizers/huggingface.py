@@ -4,7 +4,6 @@ import json
 import re
 import secrets
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -16,6 +15,7 @@ from tokenwire_server.startup import StartupError, one_line
 from tokenwire_server.tokenizers.base import Span, Tokenizer, TokenizerSource, fingerprint_of
 from tokenwire_server.tokenizers.config import named_tokens, read_tokenizer_config
 from tokenwire_server.tokenizers.decoding import Decoder, decode
+from tokenwire_server.tokenizers.fast import FastEncoder
 
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized")
 _BYTE_TOKEN = re.compile(r"<0x([89A-F][0-9A-F])>")
@@ -55,6 +55,9 @@ class HuggingFaceTokenizer(Tokenizer):
             _decoder_types(core.decoder and json.loads(core.decoder.__getstate__()))
         )
         self._variants: dict[frozenset[int], _Unmarked] = {}
+        definition = core.to_str()
+        self.fingerprint = fingerprint_of(definition)
+        self.fast_encoder = FastEncoder.matching(core, definition)
 
     @classmethod
     def load(cls, source: TokenizerSource) -> Self:
@@ -73,16 +76,13 @@ class HuggingFaceTokenizer(Tokenizer):
         _add_declared_tokens(core, config, path.parent)
         return cls(core, config)
 
-    @cached_property
-    def fingerprint(self) -> str:  # type: ignore[override]
-        return fingerprint_of(self._core.to_str())
-
     def encode_text(self, text: str) -> list[int]:
         return self.encode(text, add_special=False, parse_special=False)
 
     def encode(self, text: str, *, add_special: bool, parse_special: bool) -> list[int]:
         if parse_special:
-            return _encode(self._core, text, add_special).ids  # type: ignore[no-any-return]
+            ids = self.fast_encoder.encode(text, add_special) if self.fast_encoder else None
+            return _encode(self._core, text, add_special).ids if ids is None else ids
         return self._unmarked(self.special_ids).encode(text, add_special)[0]
 
     def spans(self, text: str, *, add_special: bool, parse_special: bool) -> list[Span]:

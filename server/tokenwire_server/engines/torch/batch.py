@@ -5,8 +5,11 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch.nn.functional import pad
 from transformers.cache_utils import DynamicLayer
+from transformers.modeling_outputs import CausalLMOutputWithPast
 
 Row = TypeVar("Row")
+# transformers renamed the argument and the output field within version 5.
+CACHE = "cache" if "cache" in CausalLMOutputWithPast.__dataclass_fields__ else "past_key_values"
 
 
 class Batch(Generic[Row]):
@@ -54,8 +57,8 @@ class Batch(Generic[Row]):
             input_ids=torch.tensor(token_ids, device=model.device)[:, None],
             attention_mask=(torch.arange(width + 1, device=model.device) >= width - lengths).long(),
             position_ids=lengths,
-            past_key_values=self._cache,
             use_cache=True,
+            **{CACHE: self._cache},
         )
         self._lengths = [length + 1 for length in self._lengths]
         logits: torch.Tensor = output.logits[:, -1].float().cpu()

@@ -12,7 +12,7 @@ from llguidance import LLMatcher
 
 from tokenwire.errors import InternalError, TokenwireError, UnavailableError
 from tokenwire_server.engines.base import Job, Score, Step
-from tokenwire_server.engines.torch.batch import Batch
+from tokenwire_server.engines.torch.batch import CACHE, Batch
 from tokenwire_server.engines.torch.sampling import Sampler, score
 from tokenwire_server.tokenizers.base import Tokenizer
 from tokenwire_server.tokenizers.guidance import guidance_tokenizer
@@ -141,11 +141,11 @@ class TorchEngine:
             chunk = job.prompt_ids[start : start + _PREFILL_CHUNK]
             output = self._model(
                 input_ids=torch.tensor([chunk], device=self._model.device),
-                past_key_values=cache,
                 use_cache=True,
                 logits_to_keep=1 if job.prompt_logprobs is None else 0,
+                **{CACHE: cache},
             )
-            cache = output.past_key_values
+            cache = output[CACHE]
             self.heartbeat += 1
             if job.prompt_logprobs is not None:
                 following = job.prompt_ids[start + 1 : start + 1 + len(chunk)]

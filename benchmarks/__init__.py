@@ -1,0 +1,1 @@
+"""Measurements beside peers in the same run. See docs/performance.md."""

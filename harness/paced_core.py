@@ -1,0 +1,140 @@
+"""A stand-in for vLLM's engine-core process that replays tokens at a GPU's pace.
+
+It lets front ends be run and measured on equal work with no GPU and no weights, and is never a
+way to serve. Every step gives each running request one token, until its max_tokens.
+"""
+
+import argparse
+import itertools
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+from tokenizers import Tokenizer
+
+REPLY = (
+    "A lighthouse keeper checks the lamp at dusk, notes the wind (14 knots, north-west) and "
+    'writes:\n```python\nlog.append({"visibility": 3.5, "café": True})\n```\n'
+    "Then the fog rolls in 🌫 again. "
+)
+_ADD, _ABORT, _UTILITY = b"\x00", b"\x01", b"\x03"
+_FINISHED_BY_LENGTH = 1
+_UTILITY_ANSWERS = {
+    "get_supported_tasks": ["generate"],
+    "is_sleeping": False,
+    "is_inference_ready": True,
+    "check_health_generate": "ok",
+    "reset_prefix_cache": True,
+}
+_READY = {
+    "max_model_len": 8192, "num_gpu_blocks": 1_000_000, "block_size": 16,
+    "dp_stats_address": None, "dtype": "bfloat16", "vllm_version": "0", "world_size": 1,
+    "data_parallel_size": 1, "tensor_parallel_size": 1, "pipeline_parallel_size": 1,
+    "decode_context_parallel_size": 1, "data_parallel_rank": 0, "max_num_seqs": 4096,
+    "max_num_batched_tokens": 65536, "instance_id": "paced", "supports_lora": False, "max_loras": 0,
+}  # fmt: skip
+_pack, _unpack = msgspec.msgpack.encode, msgspec.msgpack.decode
+
+
+def front_end_flags(port: int) -> list[str]:
+    """The vLLM flags that make a front end wait for a core in another process."""
+    return [
+        *("--data-parallel-size", "1", "--data-parallel-size-local", "0"),
+        *("--data-parallel-address", "127.0.0.1", "--data-parallel-rpc-port", str(port)),
+    ]
+
+
+@dataclass
+class _Request:
+    tokens_left: int
+    source: Iterator[int]
+    unreported_prompt_length: int
+
+
+class Core:
+    def __init__(self, port: int, tokens: list[int]) -> None:
+        import zmq
+
+        context = zmq.Context()
+
+        def connect(kind: int, address: str) -> Any:
+            socket = context.socket(kind)
+            socket.set_hwm(0)
+            if kind == zmq.DEALER:
+                socket.identity = b"\x00\x00"
+            socket.connect(address)
+            return socket
+
+        self._handshake = connect(zmq.DEALER, f"tcp://127.0.0.1:{port}")
+        self._handshake.send(_pack({"status": "HELLO", "local": False, "headless": True}))
+        addresses = _unpack(self._handshake.recv())["addresses"]
+        self._inbox = connect(zmq.DEALER, addresses["inputs"][0])
+        self._outbox = connect(zmq.PUSH, addresses["outputs"][0])
+        self._inbox.send(_pack(_READY))
+        self._handshake.send(_pack({"status": "READY", "local": False, "headless": True}))
+        self._tokens = tokens
+        self._running: dict[str, _Request] = {}
+
+    def run(self, step_seconds: float) -> None:
+        due = 0.0
+        while True:
+            wait_ms = max(0.0, due - time.monotonic()) * 1000 if self._running else None
+            while self._inbox.poll(wait_ms):
+                self._receive()
+                wait_ms = 0
+            if self._running and time.monotonic() >= due:
+                due = time.monotonic() + step_seconds
+                self._step()
+
+    def _receive(self) -> None:
+        kind, payload, *_ = self._inbox.recv_multipart()
+        message = _unpack(payload)
+        if kind == _ADD:
+            prompt = message[1]  # A list of ids, or (dtype, shape, data) in newer releases.
+            length = prompt[1][0] if isinstance(prompt[0], str) else len(prompt)
+            limit = message[3].get("max_tokens", 16)
+            self._running[message[0]] = _Request(limit, itertools.cycle(self._tokens), length)
+        elif kind == _ABORT:
+            for request_id in message:
+                if self._running.pop(request_id, None):
+                    print("aborted", request_id, flush=True)
+        elif kind == _UTILITY:
+            self._send(utility=[message[1], None, [None, _UTILITY_ANSWERS.get(message[2])]])
+
+    def _step(self) -> None:
+        outputs, finished = [], []
+        for request_id, request in self._running.items():
+            request.tokens_left -= 1
+            output: list[Any] = [request_id, [next(request.source)], None, None, None, None]
+            if not request.tokens_left:
+                output[5] = _FINISHED_BY_LENGTH
+                finished.append(request_id)
+            if length := request.unreported_prompt_length:
+                output += [None] * 5 + [
+                    {"num_prompt_tokens": length, "num_computed_tokens": length}
+                ]
+                request.unreported_prompt_length = 0
+            outputs.append(output)
+        for request_id in finished:
+            del self._running[request_id]
+        self._send(outputs, finished=finished or None)
+
+    def _send(self, outputs: Any = (), utility: Any = None, finished: Any = None) -> None:
+        self._outbox.send(_pack([0, outputs, None, time.monotonic(), utility, finished]))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("tokenizer_json")
+    parser.add_argument("--port", type=int, required=True)
+    parser.add_argument("--step-ms", type=float, default=20.0)
+    args = parser.parse_args()
+    Core(args.port, Tokenizer.from_file(args.tokenizer_json).encode(REPLY).ids).run(
+        args.step_ms / 1000
+    )
+
+
+if __name__ == "__main__":
+    main()
