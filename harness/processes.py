@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Self, TypeVar
@@ -134,10 +134,13 @@ class Tokenwire(Process, Endpoint):
     """A `tokenwire` command that has printed its addresses."""
 
     def __init__(
-        self, *arguments: object, env: Mapping[str, str] | None = None, bin: Path = BIN
+        self,
+        *arguments: object,
+        env: Mapping[str, str] | None = None,
+        program: Sequence[object] = (BIN / "tokenwire",),
     ) -> None:
         ports = {"TOKENWIRE_GRPC_PORT": "0", "TOKENWIRE_HTTP_PORT": "0"}
-        super().__init__(bin / "tokenwire", *arguments, env={**ports, **(env or {})})
+        super().__init__(*program, *arguments, env={**ports, **(env or {})})
         found = self.wait_until(
             lambda: re.search(r"(?:gRPC  (\S+)\n)?  REST  (\S+)/v1", self.output), "start-up"
         )
@@ -152,3 +155,12 @@ def running_paced_core(step_ms: float = 20) -> Iterator[tuple[Process, list[str]
     command = (sys.executable, paced_core.__file__, tokenizer, "--port", port, "--step-ms", step_ms)
     with Process(*command) as core:
         yield core, paced_core.front_end_flags(port)
+
+
+@contextmanager
+def on_paced_core(*options: object, step_ms: float = 20) -> Iterator[tuple[Tokenwire, Process]]:
+    """Yields a server with the real vLLM adapter, and the core behind it."""
+    with running_paced_core(step_ms) as (core, flags):
+        command = ("serve", SMOLLM2, "--engine", "vllm", *options, "--", *flags)
+        with Tokenwire(*command, env=VLLM_WITHOUT_GPU) as server:
+            yield server, core

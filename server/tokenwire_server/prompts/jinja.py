@@ -60,34 +60,31 @@ class ChatTemplate:
         return _cut_at_open_end(text) if conversation.continue_final else text
 
     def _message(self, turn: Turn) -> dict[str, Any]:
-        as_parts = self._needs_parts if isinstance(turn.content, str) else self._takes_parts
-        message = openai_message(
-            turn, parts=turn.role in as_parts, parsed_arguments=self._parsed_arguments
-        )
+        as_parts = isinstance(turn.content, list) and turn.role in self._takes_parts
+        message = openai_message(turn, parts=as_parts, parsed_arguments=self._parsed_arguments)
+        if not as_parts and turn.role in self._needs_parts:
+            message["content"] = [{"type": "text", "text": message["content"]}]
         if turn.role == "developer" and not self._knows_developer:
             message["role"] = "system"
         return message
 
     def _probe_content(self, role: str) -> None:
-        def render(content: str | list[str]) -> str:
+        def shows(content: str | list[str]) -> bool:
             turn, user = Turn(role, content), Turn("user", "Hi")
             if role == "tool":
                 call = Turn("assistant", "", calls=[PROBE_CALL])
                 turns = [user, call, replace(turn, call_id=PROBE_CALL.id)]
             else:
                 turns = {"user": [turn], "assistant": [user, turn, user]}.get(role, [turn, user])
-            return self._try(Conversation(turns))
+            text = self._try(Conversation(turns))
+            # A template that does not know parts prints the list itself, with quotes.
+            return all(p in text and f"{p}'" not in text and f'{p}"' not in text for p in turn.parts)
 
         self._takes_parts.add(role)
-        text = render(_PROBE_TEXTS)
-        # A template that does not know parts prints the list itself, with quotes.
-        if not all(
-            part in text and f"{part}'" not in text and f'{part}"' not in text
-            for part in _PROBE_TEXTS
-        ):
-            self._takes_parts.remove(role)
-        elif _PROBE_TEXTS[0] not in render(_PROBE_TEXTS[0]):
+        if not shows(_PROBE_TEXTS[0]) and shows(_PROBE_TEXTS[:1]):
             self._needs_parts.add(role)
+        if not shows(_PROBE_TEXTS):
+            self._takes_parts.remove(role)
 
     def _try(self, conversation: Conversation) -> str:
         try:

@@ -91,15 +91,17 @@ class _Splicer:
             return [(1, 0)] * len(turns)
         controls = [s for s, i in zip(self._starts, self._ids, strict=False) if i in self._controls]
         controls.append(len(self._spelled))
-        ends: dict[int, int] = {}  # Where each landmarked message's text ends.
+        starts: dict[int, int] = {}  # The control tokens around each landmarked message's text.
+        ends: dict[int, int] = {}
         count = 0
         for section in marked.split(_LANDMARK):
             if (number := section[:8].partition(b"X")[0]).isdigit():
-                ends[int(number)] = controls[min(count, len(controls) - 1)]
+                after = min(count, len(controls) - 1)
+                starts[int(number)], ends[int(number)] = controls[max(after - 1, 0)], controls[after]
             count += section.count(_CONTROL) // 2
         lows = accumulate((ends.get(index, 0) for index in range(len(turns))), max)
         highs = accumulate(
-            (ends.get(i, len(self._spelled)) for i in reversed(range(len(turns)))), min
+            (starts.get(i, len(self._spelled)) for i in reversed(range(len(turns)))), min
         )
         return list(zip(lows, reversed(list(highs)), strict=True))
 

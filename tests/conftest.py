@@ -1,0 +1,41 @@
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support import files
+from tests.support.server import Server, load
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=60,
+    suppress_health_check=[HealthCheck.too_slow, HealthCheck.function_scoped_fixture],
+)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--engine", default="torch", help="The engine for tests/engines.")
+
+
+@pytest.fixture
+def start():
+    """Starts servers around the scripted engine. The default model has Qwen3's template."""
+    servers = []
+
+    def start(path=None, *, context_length=8192, api_keys=(), max_sequences=1024, **settings):
+        model = load(path or files.qwen_folder(), **settings)
+        servers.append(
+            Server(model, context_length, api_keys=api_keys, max_sequences=max_sequences)
+        )
+        return servers[-1]
+
+    yield start
+    for server in servers:
+        server.close()
+
+
+@pytest.fixture
+def server(start):
+    return start()

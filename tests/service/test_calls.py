@@ -1,0 +1,143 @@
+"""How calls end: by the caller's leaving, by overload, or by the engine's failing."""
+
+import json
+import socket
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from urllib.parse import urlsplit
+
+import pytest
+
+from harness.processes import wait_for
+from tests.support.scripted import HANG
+from tests.support.server import CHAT, HI, events
+from tokenwire import (
+    Client,
+    DeadlineExceededError,
+    InternalError,
+    OverloadedError,
+    UnavailableError,
+)
+from tokenwire.v1.chat_pb2 import ChatRequest
+
+
+def assert_idle(server):
+    def load():
+        names = ("active_calls", "sequences", "queued_sequences", "engine_jobs")
+        return [server.metric(f"tokenwire_{name}") for name in names]
+
+    wait_for(lambda: load() == [0, 0, 0, 0], "the server to be idle", seconds=5)
+
+
+@contextmanager
+def raw_post(server, **fields):
+    body, address = json.dumps({"messages": HI, **fields}).encode(), urlsplit(server.url)
+    with socket.create_connection((address.hostname, address.port)) as connection:
+        head = f"POST {CHAT} HTTP/1.1\r\nhost: x\r\ncontent-length: {len(body)}\r\n\r\n"
+        connection.sendall(head.encode() + body)
+        yield connection
+
+
+@pytest.mark.parametrize("n", [1, 3])
+@pytest.mark.parametrize("script", [[HANG], [[5], HANG]], ids=["queued", "generating"])
+@pytest.mark.parametrize("way", ["unary", "stream", "deadline", "rest unary", "rest stream"])
+def test_every_way_of_leaving_frees_the_engine(server, way, script, n):
+    server.engine.script = script
+    if way == "deadline":
+        with pytest.raises(DeadlineExceededError):
+            server.client.chat(HI, n=n, timeout=0.3)
+    elif way.startswith("rest"):
+        with raw_post(server, n=n, stream=way == "rest stream"):
+            server.wait_until_busy(n)
+    else:
+        chat, request = server.client.stubs.chat, ChatRequest(messages=HI, sampling={"n": n})
+        rpc = chat.Chat.future(request) if way == "unary" else chat.ChatStream(request)
+        server.wait_until_busy(n)
+        rpc.cancel()
+    assert_idle(server)
+    assert server.metric("tokenwire_calls_total", status="CANCELLED") == 1
+
+
+def test_a_reused_request_id_is_only_a_label(server):
+    options = {"metadata": {"x-request-id": "retry-me"}, "max_tokens": 60}
+    first, second = (server.client.chat_stream(HI, **options) for _ in range(2))
+    server.wait_until_busy(2)
+    first.close()
+    assert second.reply().usage.completion_tokens == 60
+
+
+@pytest.mark.parametrize(
+    ("ending", "error"),
+    [([UnavailableError("aborted")], UnavailableError), ([], InternalError), ([KeyError("/srv/x")], InternalError)],
+)
+def test_a_broken_stream_never_looks_finished(server, ending, error):
+    server.engine.script = [[70], [71], [72], *ending]
+    chunks = []
+    with Client(server.target, max_retries=4) as client, pytest.raises(error) as caught:
+        chunks.extend(client.chat_stream(HI))
+    assert [chunk.finish_reason for chunk in chunks] == [0, 0, 0]
+    assert len(server.engine.jobs) == 1
+    assert "/srv" not in str(caught.value)
+    *deltas, last = events(server.post(stream=True))
+    assert last["error"]["type"] == "server_error"
+    assert not any(delta["choices"][0]["finish_reason"] for delta in deltas)
+    assert server.post().status_code in (500, 503)
+    assert_idle(server)
+
+
+def test_a_full_server_refuses_at_once_and_still_tokenizes(start):
+    server = start(max_sequences=2)
+    server.engine.script = [HANG]
+    with server.client.chat_stream(HI, n=2):
+        server.wait_until_busy(2)
+        with pytest.raises(OverloadedError) as caught:
+            server.client.chat(HI)
+        response = server.post()
+        assert caught.value.retry_after == 1
+        assert (response.status_code, response.headers["retry-after"]) == (429, "1")
+        assert server.metric("tokenwire_queued_sequences") == 2
+        assert (server.client.count("the"), server.status()) == (1, 200)
+    assert_idle(server)
+
+
+@pytest.mark.parametrize("transport", ["grpc", "rest"])
+def test_a_client_that_stops_reading_holds_a_bounded_backlog(start, transport):
+    server, steps = start(context_length=10**7), 4000
+    server.engine.script = [[5] * 50] * steps  # About 100 MB, with these logprobs.
+    options = {"logprobs": True, "top_logprobs": 20}
+
+    def has_stopped():
+        before = server.engine.steps_taken
+        time.sleep(0.3)
+        return 0 < before == server.engine.steps_taken
+
+    with (
+        raw_post(server, stream=True, **options)
+        if transport == "rest"
+        else server.client.chat_stream(HI, **options)
+    ):
+        wait_for(has_stopped, "the server to stop writing")
+        assert server.engine.steps_taken < steps / 4
+    assert_idle(server)
+
+
+def test_a_huge_text_holds_up_neither_health_nor_other_calls(server, monkeypatch):
+    encode, entered, release = server.tokenizer.encode, threading.Event(), threading.Event()
+
+    def held(text, **switches):
+        if len(text) > 1_000_000:
+            entered.set()
+            assert release.wait(30)
+        return encode(text, **switches)
+
+    monkeypatch.setattr(server.tokenizer, "encode", held)
+    with ThreadPoolExecutor(3) as pool:
+        counts = [pool.submit(server.client.count, " the" * 750_000) for _ in range(3)]
+        assert entered.wait(30)
+        assert server.status() == 200
+        assert server.client.count(" the" * 5000, timeout=10) == 5000
+        assert server.client.chat(HI, max_tokens=3, timeout=10).usage.completion_tokens == 3
+        release.set()
+        assert [count.result() for count in counts] == [750_000] * 3

@@ -1,0 +1,186 @@
+"""Real tokenizer files and chat templates, and model folders made from them."""
+
+import json
+import re
+import shutil
+import tempfile
+from functools import cache
+from importlib.metadata import distribution
+from pathlib import Path
+
+import numpy as np
+import tokenizers
+from huggingface_hub import snapshot_download
+
+GPT2, T5 = "openai-community/gpt2", "google-t5/t5-small"
+BERT, XLMR = "google-bert/bert-base-uncased", "FacebookAI/xlm-roberta-base"
+MISTRAL_DATA = Path(distribution("mistral-common").locate_file("mistral_common/data"))
+TEKKEN = MISTRAL_DATA / "tekken_240718.json"
+MISTRAL_V3 = MISTRAL_DATA / "mistral_instruct_tokenizer_240323.model.v3"
+MISTRAL_V7 = MISTRAL_DATA / "mistral_instruct_tokenizer_241114.model.v7"
+DATA = Path(__file__).parent.parent / "data"
+SMALL_VOCABULARY = 4000
+
+_SCRATCH = tempfile.TemporaryDirectory(prefix="tokenwire-tests-")
+_TEKKEN_SPECIAL_TOKENS = [
+    *("<unk>", "<s>", "</s>", "[INST]", "[/INST]", "[AVAILABLE_TOOLS]", "[/AVAILABLE_TOOLS]"),
+    *("[TOOL_RESULTS]", "[/TOOL_RESULTS]", "[TOOL_CALLS]", "[IMG]", "<pad>", "[IMG_BREAK]"),
+    *("[IMG_END]", "[PREFIX]", "[MIDDLE]", "[SUFFIX]", "[SYSTEM_PROMPT]", "[/SYSTEM_PROMPT]"),
+    "[TOOL_CONTENT]",
+]
+# Tags in which templates of real models write control tokens.
+_MARKER = re.compile(
+    r"<[|｜][^<>\s'\"]+?[|｜]?>|<[a-z_]+\|>|</?(?:s|bos|eos|sop)>|<(?:start|end)_of_\w+>"
+    r"|<\|[a-z_]+>|<\|\"\|>|\[gMASK\]|\[/?INST\]"
+)
+_PLAIN_MARKERS = [
+    f"<{slash}{name}>"
+    for name in ("think", "tool_call", "tool_response", "arg_key", "arg_value")
+    for slash in ("", "/")
+]
+
+
+def new_folder(files=None):
+    """A folder that lasts as long as the test run. Values are text, JSON data or files to copy."""
+    folder = Path(tempfile.mkdtemp(dir=_SCRATCH.name))
+    for name, content in (files or {}).items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        if isinstance(content, Path):
+            shutil.copyfile(content, folder / name)
+        elif isinstance(content, bytes):
+            (folder / name).write_bytes(content)
+        else:
+            (folder / name).write_text(content if isinstance(content, str) else json.dumps(content))
+    return folder
+
+
+@cache
+def hub_files(name):
+    patterns = ["config.json", "generation_config.json", "token*.json", "special*.json", "*.model"]
+    return Path(snapshot_download(name, allow_patterns=patterns))
+
+
+@cache
+def trl_templates():
+    paths = [file for file in distribution("trl").files if file.suffix == ".jinja"]
+    return {path.stem: path.read_text() for path in sorted(paths)}
+
+
+@cache
+def _small_gpt2():
+    definition = json.loads((hub_files(GPT2) / "tokenizer.json").read_text())
+    model = definition["model"]
+    model["vocab"] = {token: i for token, i in model["vocab"].items() if i < SMALL_VOCABULARY}
+    model["merges"] = model["merges"][: SMALL_VOCABULARY - 256]
+    return json.dumps({**definition, "added_tokens": []})
+
+
+def small_tokenizer(special=(), added=()):
+    """GPT-2's commonest tokens, which load in milliseconds, and the given markers."""
+    tokenizer = tokenizers.Tokenizer.from_str(_small_gpt2())
+    tokenizer.add_special_tokens(list(special))
+    tokenizer.add_tokens([tokenizers.AddedToken(text, normalized=False) for text in added])
+    return tokenizer
+
+
+@cache
+def folder_for_template(template, eos="<|im_end|>", plain_markers=True):
+    """A model folder without weights, in whose vocabulary the template's markers are tokens."""
+    special = dict.fromkeys(["<bos>", eos, *_MARKER.findall(template)])
+    added = [text for text in _PLAIN_MARKERS if plain_markers and text in template]
+    return new_folder(
+        {
+            "tokenizer.json": small_tokenizer(special, added).to_str(),
+            "tokenizer_config.json": {"bos_token": "<bos>", "eos_token": eos},
+            "chat_template.jinja": template,
+        }
+    )
+
+
+def qwen_folder():
+    return folder_for_template(trl_templates()["qwen3"])
+
+
+@cache
+def shipped_tekken():
+    return json.loads(TEKKEN.read_text())
+
+
+@cache
+def tekken_file(version):
+    """A small tekken.json of any version. mistral-common ships none after version 3."""
+    special = _TEKKEN_SPECIAL_TOKENS + ["[ARGS]", "[CALL_ID]"] * (version >= 11)
+    special += ["[THINK]", "[/THINK]"] * (version >= 13)
+    special += ["[MODEL_SETTINGS]", "[/MODEL_SETTINGS]"] * (version >= 15)
+    config = {
+        "version": f"v{version}",
+        "pattern": shipped_tekken()["config"]["pattern"],
+        "num_vocab_tokens": SMALL_VOCABULARY,
+        "default_vocab_size": SMALL_VOCABULARY + 100,
+        "default_num_special_tokens": 100,
+    }
+    content = {
+        "config": config,
+        "vocab": shipped_tekken()["vocab"][:SMALL_VOCABULARY],
+        "special_tokens": [
+            {"rank": rank, "token_str": text, "is_control": True}
+            for rank, text in enumerate(special)
+        ],
+    }
+    if version >= 15:
+        effort = {"type": "enum", "values": ["none", "high"], "accepts_none": True, "default": "none"}
+        content["model_settings_builder"] = {"reasoning_effort": effort}
+    return new_folder({"tekken.json": content}) / "tekken.json"
+
+
+def mistral_file(version):
+    if version > 7:
+        return tekken_file(version)
+    return next(MISTRAL_DATA.glob(f"*.model.v{version}"))
+
+
+@cache
+def tiny_mistral():
+    """A Mistral-format checkpoint with seeded random weights and the real tekken tokenizer.
+
+    Its answers are nonsense, but they change if a tensor's name or rotary layout is mishandled.
+    tiny-mistral.jsonl was recorded on these very numbers, so keep the order of the draws.
+    """
+    from safetensors.numpy import save_file
+
+    dim, hidden, heads, kv_heads, head_dim, layers, vocabulary = 128, 256, 4, 2, 32, 2, 131072
+    draw = np.random.RandomState(7).standard_normal
+
+    def matrix(rows, columns, gain=1.0):
+        return (draw((rows, columns)) * gain / columns**0.5).astype(np.float32)
+
+    def norm():
+        return (1 + 0.1 * draw(dim)).astype(np.float32)
+
+    weights = {
+        "tok_embeddings": matrix(vocabulary, dim, 8),
+        "output": matrix(vocabulary, dim, 4),
+        "norm": norm(),
+    }
+    for layer in range(layers):
+        block = {
+            "attention_norm": norm(),
+            "attention.wq": matrix(heads * head_dim, dim, 1.5),
+            "attention.wk": matrix(kv_heads * head_dim, dim, 1.5),
+            "attention.wv": matrix(kv_heads * head_dim, dim),
+            "attention.wo": matrix(dim, heads * head_dim),
+            "ffn_norm": norm(),
+            "feed_forward.w1": matrix(hidden, dim),
+            "feed_forward.w2": matrix(dim, hidden),
+            "feed_forward.w3": matrix(hidden, dim),
+        }
+        weights |= {f"layers.{layer}.{name}": tensor for name, tensor in block.items()}
+    params = {
+        "dim": dim, "hidden_dim": hidden, "n_heads": heads, "n_kv_heads": kv_heads,
+        "head_dim": head_dim, "n_layers": layers, "vocab_size": vocabulary, "norm_eps": 1e-5,
+        "rope_theta": 1e6, "max_position_embeddings": 2048,
+    }  # fmt: skip
+    folder = new_folder({"params.json": params, "tekken.json": TEKKEN})
+    named = {f"{name}.weight": tensor for name, tensor in weights.items()}
+    save_file(named, folder / "consolidated.safetensors")
+    return folder

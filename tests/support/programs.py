@@ -1,0 +1,26 @@
+"""Programs that are not Python packages. A missing one fails the test."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+
+from harness.processes import ROOT
+
+
+def find(name):
+    path = os.pathsep.join([str(ROOT / ".tools/bin"), os.environ["PATH"], "/usr/sbin"])
+    found = shutil.which(name, path=path)
+    assert found, f"{name} is not installed; see docs/contributing.md"
+    return found
+
+
+def grpcurl_text(*arguments):
+    done = subprocess.run([find("grpcurl"), *arguments], capture_output=True, text=True, timeout=300)
+    return done.stdout + done.stderr
+
+
+def grpcurl(target, method, data):
+    text = grpcurl_text("-plaintext", "-d", data, target, method)
+    return [json.loads(part) for part in re.split(r"(?m)(?<=^})\n(?={)", text)]

@@ -1,0 +1,83 @@
+"""Replies as a model family's own template writes them, and their reading without a server."""
+
+import json
+from dataclasses import replace
+
+from tests.support.scripted import ScriptedEngine
+
+from tests.support import files
+from tests.support.examples import NOTE, PAY, PING, assistant, call, user
+from tests.support.prompts import prompt_ids, spelled
+from tests.support.server import load
+from tokenwire import _calls
+from tokenwire._fold import fold_chat
+from tokenwire_server.engines.base import Step
+from tokenwire_server.service.plans import ChatPlan
+
+TOOLS = [PAY, NOTE, PING]
+
+
+def template(name, **options):
+    return lambda: files.folder_for_template(files.trl_templates()[name], **options)
+
+
+# For each family: its files, the parser that must be chosen, and whether a turn has several calls.
+FAMILIES = {
+    "qwen2.5": (template("qwen2_5"), "hermes", True),
+    "qwen3": (template("qwen3"), "hermes", True),
+    "qwen3-markers-as-text": (template("qwen3", plain_markers=False), "hermes", True),
+    "qwen3-coder": (template("qwen3_coder"), "qwen3_xml", True),
+    "qwen3.5": (template("qwen3_5_think"), "qwen3_xml", True),
+    "llama3.1": (template("llama3_1", eos="<|eot_id|>"), "llama3_json", False),
+    "mistral-tekken-v3": (lambda: files.TEKKEN, "mistral", True),
+    **{
+        f"mistral-v{version}": (lambda version=version: files.mistral_file(version), "mistral", True)
+        for version in (2, 3, 7, 11, 13, 15)
+    },
+}
+
+
+def model_of(family):
+    model = load(FAMILIES[family][0]())
+    return replace(model, engine=ScriptedEngine(model.tokenizer, context_length=10**7))
+
+
+def written(model, text="", calls=(), reasoning=None):
+    """The ids that follow the prompt when the template writes this assistant turn, to its EOS."""
+    made = [call(name, arguments, f"call0000{n}") for n, (name, arguments) in enumerate(calls)]
+    turn = assistant(text, *made, reasoning=reasoning)
+    prompt = prompt_ids(model, [user("Hi")], tools=TOOLS)
+    whole = prompt_ids(model, [user("Hi"), turn], tools=TOOLS, add_generation_prompt=False)
+    ids = whole[len(prompt) :]
+    if whole[: len(prompt)] != prompt:  # The turn's first token has merged with the prompt's last.
+        rest = spelled(model, whole).removeprefix(spelled(model, prompt))
+        ids = model.tokenizer.encode(rest, add_special=False, parse_special=True)
+    return ids[: ids.index(model.tokenizer.eos_token_id) + 1]
+
+
+def plan_for(model, **options):
+    plan = ChatPlan(model, _calls.chat([user("Hi")], {"tools": TOOLS, **options}).request)
+    plan.prepare()
+    return plan
+
+
+def read(model, steps, **options):
+    """The choice that these engine steps make, as a unary call would return it."""
+    plan, chunks = plan_for(model, max_tokens=sum(map(len, steps)), **options), []
+    for ids in steps:
+        delta = plan.choices[0].feed(Step(ids))
+        if (chunk := plan.chunk(delta)) is not None:
+            chunks.append(chunk)
+        if delta.finish:
+            break
+    return fold_chat(chunks).choices[0]
+
+
+def gist(choice):
+    message = choice.message
+    calls = [(own.name, own.arguments) for own in message.tool_calls]
+    return message.reasoning, message.content, calls, choice.finish_reason
+
+
+def parsed_calls(choice):
+    return [(own.name, json.loads(own.arguments)) for own in choice.message.tool_calls]

@@ -1,0 +1,70 @@
+"""An engine that emits what a test tells it to, for outputs that a small model cannot produce.
+
+`python -m tests.support.scripted serve ...` is the real command with this engine in it.
+"""
+
+import asyncio
+import os
+from dataclasses import replace
+from unittest.mock import patch
+
+from tokenwire_server.cli import loading, main
+from tokenwire_server.engines.base import Score, Step
+
+HANG = object()
+
+
+class ScriptedEngine:
+    name = "scripted"
+    max_logprobs = 20
+    heartbeat = 0
+
+    def __init__(self, tokenizer, context_length=8192):
+        self.context_length = context_length
+        self.vocab_size = tokenizer.vocab_size + 24  # Models pad their vocabularies.
+        self.unsupported = {}
+        self.active_jobs = 0
+        self.is_dead = False
+        self.jobs = []
+        self.steps_taken = 0
+        self.pace = 0.005
+        self.script = None
+        """Lists of ids, Steps, errors to raise or HANG. None: one word, over and over."""
+        self._word = tokenizer.encode_text(" 1")[-1]
+
+    async def generate(self, job):
+        self.jobs = [*self.jobs[-99:], job]
+        self.active_jobs += 1
+        try:
+            for item in [[self._word]] * job.max_tokens if self.script is None else self.script:
+                await asyncio.sleep(self.pace if self.script is None else 0)
+                self.steps_taken += 1
+                if item is HANG:
+                    await asyncio.Event().wait()
+                if isinstance(item, Exception):
+                    raise item
+                yield item if isinstance(item, Step) else _step(item, job)
+        finally:
+            self.active_jobs -= 1
+
+    def close(self):
+        pass
+
+
+def _step(ids, job):
+    if job.logprobs is None:
+        return Step(ids)
+    tops = ([(i + n, -0.5 - n) for n in range(job.logprobs)] for i in ids)
+    return Step(ids, [Score(i, -0.5, top) for i, top in zip(ids, tops, strict=True)])
+
+
+def _load_with_scripted_engine(settings, flags, load=loading.load_model):
+    model = load(replace(settings, engine="none"), flags)
+    engine = ScriptedEngine(model.tokenizer)
+    engine.pace = float(os.environ.get("SCRIPTED_PACE", engine.pace))
+    return replace(model, engine=engine)
+
+
+if __name__ == "__main__":
+    with patch.object(loading, "load_model", _load_with_scripted_engine):
+        main()

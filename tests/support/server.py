@@ -1,0 +1,109 @@
+"""The real service on real sockets, in this process, around the scripted engine."""
+
+import asyncio
+import json
+import threading
+from contextlib import AsyncExitStack
+from dataclasses import replace
+from functools import cache, cached_property
+
+import httpx
+import uvloop
+
+from harness.processes import Endpoint, wait_for
+from tests.support.scripted import ScriptedEngine
+from tokenwire import Client
+from tokenwire_server.cli import network
+from tokenwire_server.cli.loading import load_model
+from tokenwire_server.cli.settings import ListenSettings, ServeSettings
+from tokenwire_server.gateway import Gateway
+from tokenwire_server.rpc import make_server
+from tokenwire_server.service import Service
+
+HI = [{"role": "user", "content": "Hi"}]
+CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+
+
+@cache
+def _loop():
+    loop = uvloop.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    return loop
+
+
+def run(coroutine):
+    """grpc.aio wants one event loop in a process, so async clients share the servers'."""
+    return asyncio.run_coroutine_threadsafe(coroutine, _loop()).result()
+
+
+@cache
+def load(path, **settings):
+    """What `tokenwire serve --engine none` loads from a folder or a tokenizer file."""
+    if path.is_file():
+        settings = {"tokenizer": str(path), **settings}
+    folder = str(path.parent if path.is_file() else path)
+    return load_model(
+        ServeSettings(model=folder, engine="none", served_model_name="test", **settings), []
+    )
+
+
+class Server(Endpoint):
+    def __init__(self, model, context_length=8192, **service_options):
+        self.tokenizer = model.tokenizer
+        self.engine = ScriptedEngine(model.tokenizer, context_length)
+        self.model = replace(model, engine=self.engine)
+        self._stack = AsyncExitStack()
+        run(self._start(service_options))
+        self.client = Client(self.target, max_retries=0, timeout=60)
+        self._stack.callback(self.client.close)
+
+    async def _start(self, options):
+        self.service = service = Service(**options)
+        service.serve(self.model)
+        self._stack.callback(service.close)
+        rpc = make_server(service)
+        self.target = f"127.0.0.1:{rpc.add_insecure_port('127.0.0.1:0')}"
+        await rpc.start()
+        self._stack.push_async_callback(rpc.stop, 0)
+        listener = network.listen("127.0.0.1", 0, "--http-port")
+        self.url = f"http://{network.address_of(listener)}"
+        app = Gateway(service, service.metrics)
+        await self._stack.enter_async_context(
+            network.serving_http(app, listener, ListenSettings(), grace=0.1)
+        )
+
+    def close(self):
+        asyncio.run_coroutine_threadsafe(self._stack.aclose(), _loop())
+
+    @cached_property
+    def http(self):
+        return self._stack.enter_context(httpx.Client(base_url=self.url, timeout=60, verify=False))
+
+    def post(self, path=CHAT, **fields):
+        body = {"messages": HI, **fields} if path == CHAT else fields
+        return self.http.post(path, content=json.dumps(body))
+
+    def ids(self, text):
+        return self.tokenizer.encode(text, add_special=False, parse_special=True)
+
+    def say(self, text, end=True):
+        """Scripts a reply, one token to a step, and returns its ids."""
+        ids = (self.ids(text) if isinstance(text, str) else text) + [self.eos] * end
+        self.engine.script = [[token_id] for token_id in ids]
+        return ids
+
+    @property
+    def eos(self):
+        return self.tokenizer.eos_token_id
+
+    def wait_until_busy(self, jobs=1):
+        wait_for(lambda: self.engine.active_jobs == jobs, "the engine to have the job")
+
+
+def events(response):
+    """The data of each server-sent event: JSON, or the text [DONE]."""
+    assert response.headers["content-type"].startswith("text/event-stream"), response.text
+    *blocks, rest = response.text.split("\n\n")
+    assert rest == ""
+    data = [block.removeprefix("data: ") for block in blocks]
+    return [text if text == "[DONE]" else json.loads(text, parse_constant=int) for text in data]
