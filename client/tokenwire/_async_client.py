@@ -1,5 +1,6 @@
 """The asyncio client."""
 
+import asyncio
 from collections.abc import Mapping, Sequence
 from typing import Any, Self, Unpack, overload
 
@@ -103,8 +104,12 @@ class AsyncClient(Connection[grpc.aio.Channel]):
         await self.close()
 
     async def _unary(self, call: Call[Result]) -> Result:
-        with self._typed_errors():
-            return call.read(await self._start(call))
+        attempts = self._attempts(call)
+        while True:
+            try:
+                return call.read(await attempts.send())
+            except grpc.RpcError as failure:
+                await asyncio.sleep(attempts.pause_after(failure))
 
     def _stream(self, call: Call[Result]) -> AsyncStream[Any, Result]:
-        return AsyncStream(self._start(call), call.read, self._typed_errors)
+        return AsyncStream(self._attempts(call), call.read)

@@ -1,5 +1,6 @@
 """The blocking client."""
 
+import time
 from collections.abc import Mapping, Sequence
 from typing import Any, Self, Unpack, overload
 
@@ -99,8 +100,12 @@ class Client(Connection[grpc.Channel]):
         self.close()
 
     def _unary(self, call: Call[Result]) -> Result:
-        with self._typed_errors():
-            return call.read(self._start(call))
+        attempts = self._attempts(call)
+        while True:
+            try:
+                return call.read(attempts.send())
+            except grpc.RpcError as failure:
+                time.sleep(attempts.pause_after(failure))
 
     def _stream(self, call: Call[Result]) -> Stream[Any, Result]:
-        return Stream(self._start(call), call.read, self._typed_errors)
+        return Stream(self._attempts(call), call.read)

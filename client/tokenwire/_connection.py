@@ -1,16 +1,15 @@
 """What the sync and async clients share: channel settings, stubs and starting a call."""
 
 import json
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 import grpc
 import grpc.aio
 
+from tokenwire._attempts import Attempts
 from tokenwire._calls import Call
-from tokenwire._status import from_rpc_error
-from tokenwire.errors import UnavailableError
 from tokenwire.v1 import chat_pb2_grpc, completion_pb2_grpc, model_pb2_grpc, tokenizer_pb2_grpc
 
 MAX_REQUEST_BYTES = 32 << 20
@@ -20,31 +19,19 @@ MAX_RESPONSE_BYTES = 1 << 30
 _Channel = TypeVar("_Channel", grpc.Channel, grpc.aio.Channel)
 
 
-def _channel_options(max_retries: int) -> list[tuple[str, Any]]:
-    config: dict[str, Any] = {
-        "loadBalancingConfig": [{"round_robin": {}}],
-        "healthCheckConfig": {"serviceName": ""},
-    }
-    if max_retries:
-        # gRPC retries a call only until the server has sent its first output.
-        policy = {
-            "maxAttempts": max_retries + 1,
-            "initialBackoff": "0.25s",
-            "maxBackoff": "5s",
-            "backoffMultiplier": 2,
-            "retryableStatusCodes": ["UNAVAILABLE", "RESOURCE_EXHAUSTED"],
-        }
-        config["methodConfig"] = [{"name": [{}], "retryPolicy": policy}]
-    return [
-        ("grpc.service_config", json.dumps(config)),
-        ("grpc.per_rpc_retry_buffer_size", MAX_REQUEST_BYTES),
-        ("grpc.max_send_message_length", MAX_REQUEST_BYTES),
-        ("grpc.max_receive_message_length", MAX_RESPONSE_BYTES),
-        ("grpc.keepalive_time_ms", 30_000),
-        ("grpc.keepalive_timeout_ms", 20_000),
-        ("grpc.http2.max_pings_without_data", 0),
-        ("grpc.max_reconnect_backoff_ms", 5_000),
-    ]
+_BALANCING = {
+    "loadBalancingConfig": [{"round_robin": {}}],
+    "healthCheckConfig": {"serviceName": ""},
+}
+_OPTIONS = {
+    "grpc.service_config": json.dumps(_BALANCING),
+    "grpc.max_send_message_length": MAX_REQUEST_BYTES,
+    "grpc.max_receive_message_length": MAX_RESPONSE_BYTES,
+    "grpc.keepalive_time_ms": 30_000,
+    "grpc.keepalive_timeout_ms": 20_000,
+    "grpc.http2.max_pings_without_data": 0,
+    "grpc.max_reconnect_backoff_ms": 5_000,
+}
 
 
 class Stubs:
@@ -81,12 +68,13 @@ class Connection(Generic[_Channel]):
             credentials: For TLS, as from `grpc.ssl_channel_credentials`. Default: plain text.
             metadata: More gRPC metadata to send with every call.
             timeout: Seconds that a call may take, a whole stream included. None: no limit.
-            max_retries: How often, from 0 to 4, to try again when a server is unavailable or
-                overloaded. A call is never repeated once it has given output.
+            max_retries: How often to try again when a server is unavailable or overloaded.
+                A call is never repeated once it has given output.
         """
-        if not 0 <= max_retries <= 4:
-            raise ValueError(f"max_retries must be from 0 to 4, not {max_retries}")
-        options = _channel_options(max_retries)
+        if max_retries < 0:
+            raise ValueError(f"max_retries must be 0 or more, not {max_retries}")
+        # Even gRPC's silent retries can hang a blocking stream; see _attempts.py.
+        options = [*_OPTIONS.items(), ("grpc.enable_retries", int(self._grpc is grpc.aio))]
         self.channel: _Channel = (
             self._grpc.secure_channel(target, credentials, options)
             if credentials
@@ -98,24 +86,17 @@ class Connection(Generic[_Channel]):
         self._target = target
         self._model = model
         self._timeout = timeout
+        self._max_retries = max_retries
 
-    def _start(self, call: Call[Any]) -> Any:
+    def _attempts(self, call: Call[Any]) -> Attempts:
         call.request.model = self._model
-        return getattr(getattr(self.stubs, call.service), call.method)(
+        send = partial(
+            getattr(getattr(self.stubs, call.service), call.method),
             call.request,
-            timeout=self._timeout if (own := call.options.get("timeout")) is None else own,
             metadata=self.metadata + _pairs(call.options.get("metadata") or {}),
         )
-
-    @contextmanager
-    def _typed_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except grpc.RpcError as failure:
-            error = from_rpc_error(failure)
-            if isinstance(error, UnavailableError):
-                error = UnavailableError(f"{self._target} is unavailable: {error}")
-            raise error from None
+        timeout = self._timeout if (own := call.options.get("timeout")) is None else own
+        return Attempts(send, self._target, timeout, self._max_retries)
 
 
 def _pairs(metadata: Mapping[str, str]) -> tuple[tuple[str, str], ...]:

@@ -1,23 +1,23 @@
 """Streams of chunks that cancel their call when left, and fold into a reply."""
 
+import asyncio
+import time
 from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import AbstractContextManager
-from typing import Any, Generic, Self, TypeVar
+from typing import Generic, Self, TypeVar
+
+import grpc
+
+from tokenwire._attempts import Attempts
 
 Chunk = TypeVar("Chunk")
 Reply = TypeVar("Reply")
 
 
 class _BaseStream(Generic[Chunk, Reply]):
-    def __init__(
-        self,
-        rpc: Any,
-        fold: Callable[[list[Chunk]], Reply],
-        typed_errors: Callable[[], AbstractContextManager[None]],
-    ) -> None:
-        self._rpc = rpc
+    def __init__(self, attempts: Attempts, fold: Callable[[list[Chunk]], Reply]) -> None:
+        self._attempts = attempts
+        self._rpc = attempts.send()
         self._fold = fold
-        self._typed_errors = typed_errors
         self._chunks: list[Chunk] = []
         self._complete = False
         self._closed = False
@@ -38,11 +38,16 @@ class Stream(_BaseStream[Chunk, Reply]):
     def __iter__(self) -> Iterator[Chunk]:
         self._check_open()
         try:
-            with self._typed_errors():
-                for chunk in self._rpc:
-                    self._chunks.append(chunk)
-                    yield chunk
-            self._complete = True
+            while not self._complete:
+                try:
+                    for chunk in self._rpc:
+                        self._chunks.append(chunk)
+                        yield chunk
+                    self._complete = True
+                except grpc.RpcError as failure:
+                    time.sleep(self._attempts.pause_after(failure, bool(self._chunks)))
+                    self._check_open()
+                    self._rpc = self._attempts.send()
         finally:
             self.close()
 
@@ -66,11 +71,16 @@ class AsyncStream(_BaseStream[Chunk, Reply]):
     async def __aiter__(self) -> AsyncIterator[Chunk]:
         self._check_open()
         try:
-            with self._typed_errors():
-                async for chunk in self._rpc:
-                    self._chunks.append(chunk)
-                    yield chunk
-            self._complete = True
+            while not self._complete:
+                try:
+                    async for chunk in self._rpc:
+                        self._chunks.append(chunk)
+                        yield chunk
+                    self._complete = True
+                except grpc.RpcError as failure:
+                    await asyncio.sleep(self._attempts.pause_after(failure, bool(self._chunks)))
+                    self._check_open()
+                    self._rpc = self._attempts.send()
         finally:
             self.close()
 

@@ -80,7 +80,9 @@ def test_shards_are_found_by_their_index_or_their_names():
     content = without(native(), "consolidated.safetensors") | shards
     index = {"consolidated.safetensors.index.json": {"weight_map": dict(enumerate(shards))}}
     for extra in ({}, index):
-        assert [path.name for path in resolve(str(new_folder(content | extra))).weights] == [*shards]
+        assert [path.name for path in resolve(str(new_folder(content | extra))).weights] == [
+            *shards
+        ]
         with pytest.raises(StartupError, match="has no consolidated-00002-of-00002.safetensors"):
             resolve(str(new_folder(without(content, max(shards)) | extra)))
 

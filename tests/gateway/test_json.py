@@ -19,10 +19,14 @@ SAME = {
     "utf-16": TEXT.encode("utf-16"),
     "crlf": TEXT.replace("\n", "\r\n"),
     "chunked": [bytes([byte]) for byte in TEXT.encode()],
-    "nulls": json.dumps(PLAIN | dict.fromkeys([*_NULLABLE.split(), "tool_choice", "response_format"])),
+    "nulls": json.dumps(
+        PLAIN | dict.fromkeys([*_NULLABLE.split(), "tool_choice", "response_format"])
+    ),
     "sdk dump": json.dumps(PLAIN | {"messages": [MESSAGES[0], MESSAGES[1] | _DUMPED, MESSAGES[2]]}),
     "whole float": json.dumps(PLAIN | {"max_tokens": 1.0}),
-    "unknown and neutral fields": json.dumps(PLAIN | {"store": True, "best_of": 1, "functions": []}),
+    "unknown and neutral fields": json.dumps(
+        PLAIN | {"store": True, "best_of": 1, "functions": []}
+    ),
 }
 WRONG = {
     "not valid JSON": TEXT[:-9],
@@ -79,7 +83,12 @@ def test_reasoning_is_read_and_written_under_both_names(server):
     assert prompt(reasoning="hm") == prompt(reasoning_content="hm") != prompt()
     server.say("<think>hm</think>7")
     message = server.post().json()["choices"][0]["message"]
-    assert message == {"role": "assistant", "content": "7", "reasoning": "hm", "reasoning_content": "hm"}
+    assert message == {
+        "role": "assistant",
+        "content": "7",
+        "reasoning": "hm",
+        "reasoning_content": "hm",
+    }
 
 
 def test_an_unknown_route_or_method_says_what_there_is(server):
@@ -96,7 +105,9 @@ def test_a_request_id_comes_back_unless_it_could_forge_a_log_line(server, sent, 
 
 def mutate(value, data):
     if isinstance(value, dict | list) and value and data.draw(st.integers(0, 4)):
-        key = data.draw(st.sampled_from(list(value) if isinstance(value, dict) else range(len(value))))
+        key = data.draw(
+            st.sampled_from(list(value) if isinstance(value, dict) else range(len(value)))
+        )
         changed = value.copy()
         changed[key] = mutate(value[key], data)
         return changed
@@ -107,8 +118,12 @@ def mutate(value, data):
 @given(st.sampled_from([CHAT, CHAT, COMPLETIONS, "/tokenize", "/detokenize"]), st.data())
 def test_no_json_causes_a_server_error(server, path, data):
     server.engine.script = [[70], [server.eos]]
-    body = {key: value for key, value in EVERYTHING.items() if (path, key) != ("/tokenize", "prompt")}
-    for key in data.draw(st.lists(st.sampled_from([*body, *["messages", "tools"] * 5]), min_size=1, max_size=2)):
+    body = {
+        key: value for key, value in EVERYTHING.items() if (path, key) != ("/tokenize", "prompt")
+    }
+    for key in data.draw(
+        st.lists(st.sampled_from([*body, *["messages", "tools"] * 5]), min_size=1, max_size=2)
+    ):
         body[key] = mutate(body[key], data)
     response = server.http.post(path, content=json.dumps(body))
     assert response.status_code in (200, 400, 404), response.text

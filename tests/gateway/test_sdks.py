@@ -58,7 +58,10 @@ def test_the_stream_helper_reads_parallel_calls_and_its_message_goes_back(server
     assert [own.function.arguments for own in calls] == ["{}", '{"s":"}] it\'s \\"é\\""}']
     server.say("Done")
     history = [*HI, choice.message.model_dump(), *(result("ok", own.id) for own in calls)]
-    assert sdk.chat.completions.create(model="test", messages=history).choices[0].message.content == "Done"
+    assert (
+        sdk.chat.completions.create(model="test", messages=history).choices[0].message.content
+        == "Done"
+    )
 
 
 def test_the_parse_helper(server, sdk):
@@ -74,12 +77,17 @@ def test_models_and_errors(sdk):
         sdk.models.retrieve("org/other")
     with pytest.raises(openai.BadRequestError) as caught:
         sdk.chat.completions.create(model="test", messages=HI, max_completion_tokens=10**6)
-    assert (caught.value.param, caught.value.code) == ("max_completion_tokens", "context_length_exceeded")
+    assert (caught.value.param, caught.value.code) == (
+        "max_completion_tokens",
+        "context_length_exceeded",
+    )
 
 
 def test_langchain_calls_tools_and_reads_structured_output(server):
     llm = ChatOpenAI(base_url=f"{server.url}/v1", api_key="unused", model="test")
-    server.say(f"<tool_call>\n{json.dumps({'name': 'City', 'arguments': {'name': 'Lyon'}})}\n</tool_call>")
+    server.say(
+        f"<tool_call>\n{json.dumps({'name': 'City', 'arguments': {'name': 'Lyon'}})}\n</tool_call>"
+    )
     (made,) = llm.bind_tools([City]).invoke("Hi").tool_calls
     assert (made["name"], made["args"]) == ("City", {"name": "Lyon"})
     assert llm.with_structured_output(City, method="function_calling").invoke("Hi").name == "Lyon"

@@ -65,11 +65,16 @@ def test_a_stop_string_is_found_across_chunks_and_never_leaks(server, chunks, te
     assert server.client.chat(HI, stop="@@END", include_stop_str_in_output=True).text == text + stop
 
 
-@given(st.lists(st.text("ab", max_size=3)), st.lists(st.text("ab", min_size=1, max_size=4), min_size=1))
+@given(
+    st.lists(st.text("ab", max_size=3)), st.lists(st.text("ab", min_size=1, max_size=4), min_size=1)
+)
 def test_stops_agree_with_a_search_of_the_whole_text(chunks, stops):
     whole, matcher = "".join(chunks), StopMatcher(stops, include=False)
     found = [(whole.find(stop) + len(stop), whole.find(stop)) for stop in stops if stop in whole]
-    assert "".join(map(matcher.feed, chunks)) + matcher.flush() == whole[: min(found)[1] if found else None]
+    assert (
+        "".join(map(matcher.feed, chunks)) + matcher.flush()
+        == whole[: min(found)[1] if found else None]
+    )
 
 
 def test_a_stop_string_aborts_the_job_and_later_ids_of_its_step_are_not_counted(server):
@@ -82,7 +87,10 @@ def test_a_stop_string_aborts_the_job_and_later_ids_of_its_step_are_not_counted(
 @pytest.mark.parametrize("eos", [4001, 7, 9])
 def test_every_eos_id_ends_a_reply_unless_ignored(start, eos):
     content = {path.name: path for path in files.qwen_folder().iterdir()}
-    content |= {"config.json": {"eos_token_id": 7}, "generation_config.json": {"eos_token_id": [7, 9]}}
+    content |= {
+        "config.json": {"eos_token_id": 7},
+        "generation_config.json": {"eos_token_id": [7, 9]},
+    }
     server = start(files.new_folder(content))
     ids = server.say([*server.ids("a"), eos, *server.ids("b")], end=False)
     reply = server.client.chat(HI, return_token_ids=True)

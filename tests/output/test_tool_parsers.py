@@ -15,7 +15,7 @@ from tokenwire.v1.generation_pb2 import FINISH_REASON_STOP as STOP
 from tokenwire.v1.generation_pb2 import FINISH_REASON_TOOL_CALLS as TOOL_CALLS
 from tokenwire_server.tokenizers.guidance import guidance_tokenizer
 
-AWKWARD = "}] it's \"é\" \\ 🦩"
+AWKWARD = '}] it\'s "é" \\ 🦩'
 CALLS = [("note", {"s": AWKWARD}), ("ping", {}), ("pay", {"zone": "12", "amount": 5})]
 NAMED = {"type": "function", "function": {"name": "note"}}
 _SYNTAX = [
@@ -84,7 +84,9 @@ def test_reasoning_text_and_calls_come_apart_at_every_split(family):
 def test_any_output_reads_the_same_under_any_chunking(family, model, data):
     pieces = data.draw(st.lists(st.sampled_from(_SYNTAX), max_size=25))
     ids = written(model, calls=allowed(family, CALLS))
-    noise = [i for p in pieces for i in model.tokenizer.encode(p, add_special=False, parse_special=True)]
+    noise = [
+        i for p in pieces for i in model.tokenizer.encode(p, add_special=False, parse_special=True)
+    ]
     cut = data.draw(st.integers(0, len(ids) - 1))
     ids = ids[:cut] + noise + ids[data.draw(st.integers(cut, len(ids) - 1)) :]
     cuts = sorted({0, len(ids), *data.draw(st.lists(st.integers(0, len(ids))))})
@@ -159,7 +161,11 @@ def test_work_is_linear_in_the_output(family):
         def count(frame, event, _):
             nonlocal total
             if "/output/" in frame.f_code.co_filename:
-                own = vars(frame.f_locals["self"]) if hasattr(frame.f_locals.get("self"), "__dict__") else {}
+                own = (
+                    vars(frame.f_locals["self"])
+                    if hasattr(frame.f_locals.get("self"), "__dict__")
+                    else {}
+                )
                 held = [*frame.f_locals.values(), *own.values()]
                 total += 1 + sum(len(value) for value in held if isinstance(value, str))
 

@@ -52,7 +52,10 @@ def test_only_the_template_adds_a_bos(opening, count):
         {"tokenizer_config.json": {"chat_template": "A"}},
         {"tokenizer_config.json": {"chat_template": [{"name": "default", "template": "A"}]}},
         {"tokenizer_config.json": {"chat_template": {"default": "A", "rag": "B"}}},
-        {"tokenizer_config.json": {"chat_template": None}, "chat_template.json": {"chat_template": "A"}},
+        {
+            "tokenizer_config.json": {"chat_template": None},
+            "chat_template.json": {"chat_template": "A"},
+        },
     ],
 )
 def test_a_template_is_found_wherever_it_is_stored(stored):
@@ -87,7 +90,9 @@ def test_a_template_cannot_reach_python():
 def test_a_template_cannot_write_without_end():
     endless = "{% if many %}{% for _ in range(99999) %}{{ 'x' * 99999 }}{% endfor %}{% endif %}"
     with pytest.raises(TooLargeError, match="rendered prompt"):
-        prompt_ids(load(folder_for_template(endless)), [user("Hi")], chat_template_kwargs={"many": 1})
+        prompt_ids(
+            load(folder_for_template(endless)), [user("Hi")], chat_template_kwargs={"many": 1}
+        )
 
 
 @pytest.mark.parametrize("key", ["chat_template", "messages", "eos_token", "raise_exception"])

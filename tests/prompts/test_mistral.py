@@ -76,7 +76,9 @@ def test_foreign_call_ids_map_stably_and_never_collide():
     called = re.findall(r"\[CALL_ID\]([a-zA-Z0-9]{9})\[ARGS\]", text)
     assert len(set(called)) == 3
     assert re.findall(r"\[TOOL_RESULTS\](\w+)", text) == called
-    assert spelled(model, prompt_ids(model, [*history, assistant("Done"), user("Hi")])).startswith(text)
+    assert spelled(model, prompt_ids(model, [*history, assistant("Done"), user("Hi")])).startswith(
+        text
+    )
 
 
 @pytest.mark.parametrize("version", VERSIONS[1:])

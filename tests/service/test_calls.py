@@ -70,7 +70,11 @@ def test_a_reused_request_id_is_only_a_label(server):
 
 @pytest.mark.parametrize(
     ("ending", "error"),
-    [([UnavailableError("aborted")], UnavailableError), ([], InternalError), ([KeyError("/srv/x")], InternalError)],
+    [
+        ([UnavailableError("aborted")], UnavailableError),
+        ([], InternalError),
+        ([KeyError("/srv/x")], InternalError),
+    ],
 )
 def test_a_broken_stream_never_looks_finished(server, ending, error):
     server.engine.script = [[70], [71], [72], *ending]

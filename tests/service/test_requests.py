@@ -47,7 +47,13 @@ def test_unset_takes_the_operators_default_then_the_models_and_zero_is_a_value(s
     folder = with_generation_config(temperature=0.35, top_k=7, max_new_tokens=2)
     server = start(folder, default_sampling='{"top_k": 3}')
     job = job_for(server)
-    assert (job.temperature, job.top_k, job.top_p, job.seed, job.max_tokens) == (0.35, 3, 1, None, 2)
+    assert (job.temperature, job.top_k, job.top_p, job.seed, job.max_tokens) == (
+        0.35,
+        3,
+        1,
+        None,
+        2,
+    )
     job = job_for(server, temperature=0, top_k=0, seed=0)
     assert (job.temperature, job.top_k, job.seed) == (0, 0, 0)
 

@@ -24,7 +24,9 @@ def test_adding_and_reading_special_tokens_are_separate_switches(start):
 
 def test_raw_text_is_read_for_markers_on_a_huggingface_backend_unless_told_not_to(server):
     assert server.client.tokenize("<|im_end|>").token_ids == [server.eos]
-    assert server.eos not in server.client.tokenize("<|im_end|>", parse_special_tokens=False).token_ids
+    assert (
+        server.eos not in server.client.tokenize("<|im_end|>", parse_special_tokens=False).token_ids
+    )
 
 
 def test_detokenize_keeps_special_tokens_unless_told_to_skip_them(start):

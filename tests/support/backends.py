@@ -75,7 +75,9 @@ def _ranks():
     from tiktoken_ext.openai_public import r50k_pat_str
 
     path, ranks = gpt2_rank_file()
-    reference = tiktoken.Encoding("", pat_str=r50k_pat_str, mergeable_ranks=ranks, special_tokens={})
+    reference = tiktoken.Encoding(
+        "", pat_str=r50k_pat_str, mergeable_ranks=ranks, special_tokens={}
+    )
     options = {"pattern": "gpt2", "special_tokens": '["<|endoftext|>"]'}
     return Backend(
         load_tokenizer("tiktoken", TokenizerSource(path, options)),

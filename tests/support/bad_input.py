@@ -7,7 +7,9 @@ NO_SUCH_ID = 9_999_999
 
 
 def _schema(schema):
-    return {"response_format": {"type": "json_schema", "json_schema": {"name": "s", "schema": schema}}}
+    return {
+        "response_format": {"type": "json_schema", "json_schema": {"name": "s", "schema": schema}}
+    }
 
 
 def _nested(depth):
@@ -47,14 +49,30 @@ _CHATS = {
         "template_options.continue_final_message",
         "continue_final_message",
     ),
-    "many logprobs": ({"logprobs": True, "top_logprobs": 100_000}, "sampling.logprobs", "top_logprobs"),
+    "many logprobs": (
+        {"logprobs": True, "top_logprobs": 100_000},
+        "sampling.logprobs",
+        "top_logprobs",
+    ),
     "huge seed": ({"seed": 2**70}, "seed"),
     "wordy max_tokens": ({"max_tokens": "one"}, "max_tokens"),
     "slash in salt": ({"cache_salt": "a/b"}, "cache_salt"),
-    "bad schema type": (_schema({"type": "strnig"}), "output_format.json_schema", "response_format"),
-    "dangling ref": (_schema({"$ref": "#/$defs/x"}), "output_format.json_schema", "response_format"),
+    "bad schema type": (
+        _schema({"type": "strnig"}),
+        "output_format.json_schema",
+        "response_format",
+    ),
+    "dangling ref": (
+        _schema({"$ref": "#/$defs/x"}),
+        "output_format.json_schema",
+        "response_format",
+    ),
     **{
-        f"bad {kind}": ({"structured_outputs": {kind: text}}, f"output_format.{kind}", "structured_outputs")
+        f"bad {kind}": (
+            {"structured_outputs": {kind: text}},
+            f"output_format.{kind}",
+            "structured_outputs",
+        )
         for kind, text in (("regex", "(a"), ("grammar", "start: missing"), ("choice", []))
     },
     **{

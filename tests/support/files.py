@@ -128,7 +128,12 @@ def tekken_file(version):
         ],
     }
     if version >= 15:
-        effort = {"type": "enum", "values": ["none", "high"], "accepts_none": True, "default": "none"}
+        effort = {
+            "type": "enum",
+            "values": ["none", "high"],
+            "accepts_none": True,
+            "default": "none",
+        }
         content["model_settings_builder"] = {"reasoning_effort": effort}
     return new_folder({"tekken.json": content}) / "tekken.json"
 

@@ -17,7 +17,9 @@ def find(name):
 
 
 def grpcurl_text(*arguments):
-    done = subprocess.run([find("grpcurl"), *arguments], capture_output=True, text=True, timeout=300)
+    done = subprocess.run(
+        [find("grpcurl"), *arguments], capture_output=True, text=True, timeout=300
+    )
     return done.stdout + done.stderr
 
 

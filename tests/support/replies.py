@@ -2,12 +2,12 @@
 
 import json
 from dataclasses import replace
-
-from tests.support.scripted import ScriptedEngine
+from itertools import takewhile
 
 from tests.support import files
 from tests.support.examples import NOTE, PAY, PING, assistant, call, user
 from tests.support.prompts import prompt_ids, spelled
+from tests.support.scripted import ScriptedEngine
 from tests.support.server import load
 from tokenwire import _calls
 from tokenwire._fold import fold_chat
@@ -31,7 +31,11 @@ FAMILIES = {
     "llama3.1": (template("llama3_1", eos="<|eot_id|>"), "llama3_json", False),
     "mistral-tekken-v3": (lambda: files.TEKKEN, "mistral", True),
     **{
-        f"mistral-v{version}": (lambda version=version: files.mistral_file(version), "mistral", True)
+        f"mistral-v{version}": (
+            lambda version=version: files.mistral_file(version),
+            "mistral",
+            True,
+        )
         for version in (2, 3, 7, 11, 13, 15)
     },
 }
@@ -52,7 +56,8 @@ def written(model, text="", calls=(), reasoning=None):
     if whole[: len(prompt)] != prompt:  # The turn's first token has merged with the prompt's last.
         rest = spelled(model, whole).removeprefix(spelled(model, prompt))
         ids = model.tokenizer.encode(rest, add_special=False, parse_special=True)
-    return ids[: ids.index(model.tokenizer.eos_token_id) + 1]
+    eos = model.tokenizer.eos_token_id  # Some templates leave it for the next turn to write.
+    return [*takewhile(eos.__ne__, ids), eos]
 
 
 def plan_for(model, **options):

@@ -1,0 +1,50 @@
+"""When a failed call is tried again.
+
+gRPC's own retry policy is not used. With it, a blocking stream whose last try finds no healthy
+server never ends, not even at its deadline (seen in grpcio 1.86).
+"""
+
+import random
+import time
+from collections.abc import Callable
+from typing import Any
+
+import grpc
+
+from tokenwire._status import from_rpc_error
+from tokenwire.errors import OverloadedError, UnavailableError
+
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 5.0
+
+
+class Attempts:
+    """The tries of one call, which share its timeout."""
+
+    def __init__(
+        self, send: Callable[..., Any], target: str, timeout: float | None, max_retries: int
+    ) -> None:
+        self._send = send
+        self._target = target
+        self._deadline = None if timeout is None else time.monotonic() + timeout
+        self._max_retries = max_retries
+        self._retries = 0
+
+    def send(self) -> Any:
+        return self._send(timeout=self._time_left())
+
+    def pause_after(self, failure: grpc.RpcError, gave_output: bool = False) -> float:
+        """Returns the seconds until the next try, or raises the typed error if there is none."""
+        error = from_rpc_error(failure)
+        backoff = min(_FIRST_PAUSE * 2**self._retries, _LONGEST_PAUSE)
+        pause = (error.retry_after or backoff) * random.uniform(1, 1.3)
+        left = self._time_left()
+        may_retry = self._retries < self._max_retries and (left is None or pause < left)
+        if may_retry and not gave_output and isinstance(error, UnavailableError | OverloadedError):
+            self._retries += 1
+            return pause
+        if isinstance(error, UnavailableError):
+            error = UnavailableError(f"{self._target} is unavailable: {error}")
+        raise error from None
+
+    def _time_left(self) -> float | None:
+        return None if self._deadline is None else max(self._deadline - time.monotonic(), 0)
