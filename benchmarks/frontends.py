@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -24,7 +25,7 @@ from benchmarks import texts
 from benchmarks.clients import Client, GrpcClient, Messages, RestClient, Result, run_all
 from harness import processes
 from harness.paced_core import REPLY
-from harness.processes import BIN, SMOLLM2, VLLM_WITHOUT_GPU, Endpoint, Process, Tokenwire
+from harness.processes import BIN, SMOLLM2, VLLM_WITHOUT_GPU, Endpoint, Process
 
 Figures = dict[str, float]
 _numbers = itertools.count(1)
@@ -51,19 +52,12 @@ LOADS = {
 @contextmanager
 def front_end(name: str) -> Iterator[tuple[Process, dict[str, Callable[[], Client]]]]:
     """Yields the process, and a client maker for each of its transports."""
+    if name == "tokenwire":
+        with processes.on_paced_core() as (ours, _):
+            rest, grpc = partial(RestClient, ours.url, SMOLLM2), partial(GrpcClient, ours.target)
+            yield ours, {"tokenwire REST": rest, "tokenwire gRPC": grpc}
+        return
     with processes.running_paced_core() as (_, flags):
-        if name == "tokenwire":
-            with Tokenwire(
-                "serve", SMOLLM2, "--engine", "vllm", "--", *flags, env=VLLM_WITHOUT_GPU
-            ) as ours:
-                yield (
-                    ours,
-                    {
-                        "tokenwire REST": lambda: RestClient(ours.url, SMOLLM2),
-                        "tokenwire gRPC": lambda: GrpcClient(ours.target),
-                    },
-                )
-            return
         spec = find_spec("vllm")
         assert spec and spec.origin, "this environment has no vLLM"
         program = BIN / "vllm" if name == "vllm" else Path(spec.origin).with_name("vllm-rs")

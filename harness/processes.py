@@ -89,6 +89,11 @@ class Process:
     def memory_mb(self) -> float:
         return sum(process.memory_info().rss for process in self.tree()) / 1e6
 
+    def peak_memory_mb(self) -> float:
+        """Of the main process alone, and on Linux alone."""
+        status = Path(f"/proc/{self.popen.pid}/status").read_text()
+        return int(status.partition("VmHWM:")[2].split()[0]) * 1024 / 1e6
+
     def stop(self) -> None:
         tree = self.tree()
         self.popen.terminate()

@@ -29,10 +29,11 @@ BORROWED = "vllm:"
 def detect_tool_format(renderer: Renderer, tokenizer: Tokenizer) -> str:
     """The first format whose parser reads back a call that the model's own template wrote."""
     question = Turn("user", "Hi")
-    answered = [question, Turn("assistant", "", calls=[PROBE_CALL])]
+    result = Turn("tool", "Done", call_id=PROBE_CALL.id)  # Some renderers refuse to end on a call.
+    answered = [question, Turn("assistant", "", calls=[PROBE_CALL]), result]
     try:
         prompt = renderer.render(Conversation([question], [PROBE_TOOL]))
-        whole = renderer.render(Conversation(answered, [PROBE_TOOL], add_generation_prompt=False))
+        whole = renderer.render(Conversation(answered, [PROBE_TOOL]))
     except InvalidRequestError:
         return "none"
     shared = sum(takewhile(bool, map(int.__eq__, prompt, whole)))

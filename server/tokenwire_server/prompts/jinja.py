@@ -78,7 +78,9 @@ class ChatTemplate:
                 turns = {"user": [turn], "assistant": [user, turn, user]}.get(role, [turn, user])
             text = self._try(Conversation(turns))
             # A template that does not know parts prints the list itself, with quotes.
-            return all(p in text and f"{p}'" not in text and f'{p}"' not in text for p in turn.parts)
+            return all(
+                p in text and f"{p}'" not in text and f'{p}"' not in text for p in turn.parts
+            )
 
         self._takes_parts.add(role)
         if not shows(_PROBE_TEXTS[0]) and shows(_PROBE_TEXTS[:1]):

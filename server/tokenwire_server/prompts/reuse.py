@@ -97,7 +97,10 @@ class _Splicer:
         for section in marked.split(_LANDMARK):
             if (number := section[:8].partition(b"X")[0]).isdigit():
                 after = min(count, len(controls) - 1)
-                starts[int(number)], ends[int(number)] = controls[max(after - 1, 0)], controls[after]
+                starts[int(number)], ends[int(number)] = (
+                    controls[max(after - 1, 0)],
+                    controls[after],
+                )
             count += section.count(_CONTROL) // 2
         lows = accumulate((ends.get(index, 0) for index in range(len(turns))), max)
         highs = accumulate(

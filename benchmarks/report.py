@@ -1,0 +1,79 @@
+"""Prints the tables of docs/performance.md from build/frontends.json, and draws its chart."""
+
+import json
+import statistics
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+REST, GRPC, PYTHON, RUST = SERVERS = ("tokenwire REST", "tokenwire gRPC", "vllm", "vllm-rs")
+_COLOURS = ("#1f6fb5", "#6fb1e5", "#8a8a8a", "#c4c4c4")
+# For each load: the figure that matters, its scale, and its unit.
+_HEADLINES = {
+    "stream64": ("cpu_us_per_token", 1, "CPU µs per token"),
+    "stream512": ("tokens_per_s", 1, "tokens/s"),
+    "short": ("cpu_us_per_token", 1000, "CPU ms per request"),
+    "agent": ("cpu_us_per_token", 1000, "CPU ms per request"),
+    "unseen": ("cpu_us_per_token", 1000, "CPU ms per request"),
+}
+Runs = dict[str, dict[str, list[dict[str, float]]]]
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 20 else f"{value:.2f}" if value < 10 else f"{value:.1f}"
+
+
+def _row(*cells: str) -> None:
+    print(f"| {' | '.join(cells)} |")
+
+
+def _heading(*cells: str) -> None:
+    print()
+    _row(*cells)
+    print("|" + "---|" * len(cells))
+
+
+def _headline(runs: Runs, load: str, server: str) -> list[float]:
+    key, scale, _ = _HEADLINES[load]
+    return [run[key] / scale for run in runs[load][server]]
+
+
+def print_tables(runs: Runs) -> None:
+    _heading("Load", *SERVERS, "To `vllm` (REST, gRPC)", "To `vllm-rs`")
+    for load, (_, _, unit) in _HEADLINES.items():
+        values = {server: _headline(runs, load, server) for server in SERVERS}
+        middle = {server: statistics.median(own) for server, own in values.items()}
+        cells = [
+            f"{_number(middle[server])} ({_number(min(own))}-{_number(max(own))})"
+            for server, own in values.items()
+        ]
+        for peer in (PYTHON, RUST):
+            cells.append(", ".join(f"{middle[ours] / middle[peer]:.2f}×" for ours in (REST, GRPC)))
+        _row(f"{load}, {unit}", *cells)
+    _heading("Load", "Server", "First token, ms (p50, p99)", "Between messages, ms", "Memory, MB")
+    for load in ("stream64", "stream512"):
+        for server in SERVERS:
+            own = runs[load][server]
+            middles = {key: _number(statistics.median(run[key] for run in own)) for key in own[0]}
+            pairs = [f"{middles[f'{n}_p50_ms']}, {middles[f'{n}_p99_ms']}" for n in ("first_token", "gap")]
+            _row(load, server, *pairs, middles["memory_mb"])
+
+
+def draw_chart(runs: Runs, path: Path) -> None:
+    figure = Figure(figsize=(11, 2.3), layout="constrained")
+    for axes, load in zip(figure.subplots(1, len(_HEADLINES), sharey=True), _HEADLINES, strict=True):
+        values = [statistics.median(_headline(runs, load, server)) for server in SERVERS]
+        bars = axes.barh(SERVERS, values, color=_COLOURS)
+        axes.bar_label(bars, list(map(_number, values)), padding=2, fontsize=9)
+        better = "more" if load == "stream512" else "less"
+        axes.set_title(f"{load}\n{_HEADLINES[load][2]}, {better} is better", fontsize=8.5)
+        axes.set(xlim=(0, max(values) * 1.4), ylim=(3.6, -0.6), xticks=[])
+        axes.spines[["top", "right", "bottom"]].set_visible(False)
+    figure.savefig(path, dpi=130)
+
+
+if __name__ == "__main__":
+    results: Runs = json.loads(Path("build/frontends.json").read_text())
+    print_tables(results)
+    draw_chart(results, Path("build/performance.png"))
+    print("\nThe chart is build/performance.png.")

@@ -1,0 +1,82 @@
+"""The vLLM adapter on the official wheel's real AsyncLLM, with the paced core behind it."""
+
+import signal
+from itertools import cycle, islice
+
+import httpx
+import pytest
+
+from harness.paced_core import REPLY
+from harness.processes import on_paced_core, wait_for
+from tests.support.server import CHAT, HI, events
+from tokenwire import Client, UnavailableError, UnsupportedError
+
+
+@pytest.fixture(scope="module")
+def processes():
+    with on_paced_core("--stall-timeout", 1, step_ms=2) as pair:
+        yield pair
+
+
+@pytest.fixture
+def llm(processes):
+    with Client(processes[0].target, max_retries=0) as client:
+        yield client
+
+
+def test_both_transports_stream_the_cores_tokens(processes, llm):
+    ids = list(llm.tokenize(REPLY).token_ids)
+    reply = llm.chat_stream(HI, max_tokens=len(ids), n=2, return_token_ids=True).reply()
+    assert [choice.message.content for choice in reply.response.choices] == [REPLY] * 2
+    assert reply.token_ids == ids
+    body = {"messages": HI, "max_tokens": len(ids), "stream": True}
+    *chunks, _ = events(httpx.post(processes[0].url + CHAT, json=body))
+    assert "".join(chunk["choices"][0]["delta"].get("content", "") for chunk in chunks) == REPLY
+    assert processes[0].metric("vllm:generation_tokens_total") == 3 * len(ids)
+
+
+def test_many_streams_at_once_lose_and_reorder_nothing(llm):
+    expected = list(islice(cycle(llm.tokenize(REPLY).token_ids), 300))
+    streams = [llm.chat_stream(HI, max_tokens=300, return_token_ids=True) for _ in range(200)]
+    assert [stream.reply().token_ids for stream in streams] == [expected] * 200
+
+
+def test_vllm_accepts_every_option(llm):
+    options = {"seed": -5, "top_k": 3, "min_p": 0.1, "logit_bias": {5: 1}, "stop_token_ids": [9]}
+    options |= {"presence_penalty": 1, "repetition_penalty": 2, "cache_salt": "a", "max_tokens": 2}
+    assert llm.chat(HI, **options, min_tokens=1, allowed_token_ids=[5]).finish_reason == "length"
+    assert (
+        llm.chat(HI, **options, response_format={"type": "json_object"}).finish_reason == "length"
+    )
+    with pytest.raises(UnsupportedError, match="--scheduling-policy priority"):
+        llm.chat(HI, priority=1)
+
+
+@pytest.mark.parametrize("way", ["cancel", "stop string"])
+def test_the_core_is_told_to_abort(processes, llm, way):
+    server, core = processes
+    before = core.output.count("aborted")
+    if way == "cancel":
+        next(iter(llm.chat_stream(HI)))
+    else:
+        assert llm.chat(HI, stop=" lamp").text == REPLY.partition(" lamp")[0]
+    wait_for(lambda: core.output.count("aborted") == before + 1, "the abort", seconds=10)
+    assert server.metric("tokenwire_engine_jobs") == server.metric("tokenwire_active_calls") == 0
+
+
+def test_a_frozen_engine_turns_unready_recovers_and_at_last_ends_the_server(processes, llm):
+    server, core = processes
+    core.popen.send_signal(signal.SIGSTOP)
+    try:
+        with llm.chat_stream(HI):
+            wait_for(lambda: server.status() == 503, "the stall")
+        assert server.status("/health/live") == 200
+        core.popen.send_signal(signal.SIGCONT)
+        wait_for(lambda: server.status() == 200, "the recovery")
+        wait_for(lambda: server.metric("tokenwire_engine_jobs") == 0, "an idle engine")
+        core.popen.send_signal(signal.SIGSTOP)
+        with pytest.raises(UnavailableError):
+            llm.chat(HI)
+        assert server.popen.wait(60) == 1
+    finally:
+        core.popen.send_signal(signal.SIGCONT)
