@@ -83,6 +83,8 @@ def engine_arguments(values: Mapping[str, Any]) -> Any:
 def _import_vllm() -> None:
     # As a library vLLM forks, which can deadlock beside the threads of gRPC and tokenizers.
     os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
+    # With its default of 128, vLLM wakes every stream for every token even when it is behind.
+    os.environ.setdefault("VLLM_V1_OUTPUT_PROC_CHUNK_SIZE", "65536")
     import vllm
 
     if not _TESTED_RELEASES[0] <= tuple(vllm.__version_tuple__[:2]) <= _TESTED_RELEASES[1]:

@@ -83,7 +83,7 @@ def test_shards_are_found_by_their_index_or_their_names():
         assert [path.name for path in resolve(str(new_folder(content | extra))).weights] == [
             *shards
         ]
-        with pytest.raises(StartupError, match="has no consolidated-00002-of-00002.safetensors"):
+        with pytest.raises(StartupError, match=r"has no consolidated-00002-of-00002.safetensors"):
             resolve(str(new_folder(without(content, max(shards)) | extra)))
 
 
@@ -122,7 +122,7 @@ def test_a_broken_folder_stops_start_up_and_names_the_file(change, problem):
 def test_a_params_json_that_is_no_file_is_not_a_mistral_checkpoint():
     folder = new_folder(without(native(), "params.json"))
     (folder / "params.json").mkdir()
-    with pytest.raises(StartupError, match="params.json is a folder, not a file"):
+    with pytest.raises(StartupError, match=r"params.json is a folder, not a file"):
         resolve(str(folder))
 
 

@@ -44,18 +44,20 @@ WRONG = {
 EVERYTHING = {
     "model": "test", "messages": TOOL_ROUND, "prompt": [[1, 2], "a"], "tokens": [1], "tools": [PAY],
     "tool_choice": {"type": "function", "function": {"name": "pay"}}, "max_tokens": 2, "n": 2,
-    "stop": ["a"], "logit_bias": {"5": 1}, "stream": True, "stream_options": {"include_usage": True},
+    "stop": ["a"], "logit_bias": {"5": 1}, "stream": True,
+    "stream_options": {"include_usage": True},
     "response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "object"}}},
     "chat_template_kwargs": {"enable_thinking": False}, "temperature": 1, "seed": 1,
     "structured_outputs": {}, "stop_token_ids": [3], "logprobs": None, "reasoning_effort": "low",
 }  # fmt: skip
+_WORDS = ["user", "tool", "function", "text", "required", "object", "<think>", "\ud83e"]
+_KEYS = st.sampled_from(["type", "text", "role", "name", "$ref", "json", "regex", "1"])
+_SCALARS = st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5)
 json_values = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5)
-    | st.sampled_from(["user", "tool", "function", "text", "required", "object", "<think>", "\ud83e"]),
-    lambda inner: st.lists(inner, max_size=3)
-    | st.dictionaries(st.sampled_from(["type", "text", "role", "name", "$ref", "json", "regex", "1"]), inner),
+    _SCALARS | st.sampled_from(_WORDS),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(_KEYS, inner),
     max_leaves=6,
-)  # fmt: skip
+)
 
 
 @pytest.mark.parametrize("name", SAME)

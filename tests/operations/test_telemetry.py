@@ -81,6 +81,4 @@ def test_every_metric_is_in_the_manual(server):
     server.client.chat(HI, max_tokens=1)
     names = set(re.findall(r"# TYPE tokenwire_(\w+)", server.http.get("/metrics").text))
     manual = (ROOT / "docs/operations.md").read_text()
-    assert {name for name in names if not name.endswith("_created")} == set(
-        re.findall(r"\| `tokenwire_(\w+)`", manual)
-    )
+    assert names == set(re.findall(r"\| `tokenwire_(\w+)`", manual))

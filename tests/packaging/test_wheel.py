@@ -11,7 +11,8 @@ CHAT = """
 import sys, tokenwire
 assert "site-packages" in tokenwire.__file__
 with tokenwire.Client(sys.argv[1]) as llm:
-    print(llm.chat([{"role": "user", "content": "What is the capital of France?"}], temperature=0, max_tokens=20).text)
+    question = [{"role": "user", "content": "What is the capital of France?"}]
+    print(llm.chat(question, temperature=0, max_tokens=20).text)
 """
 
 
@@ -29,10 +30,16 @@ def test_the_wheel_holds_the_protos_installs_light_and_chats(tmp_path, monkeypat
     subprocess.run([bin / "pip", "install", "--quiet", wheel], check=True)
     installed = subprocess.check_output([bin / "pip", "freeze"], text=True)
     assert len(installed.splitlines()) < 8, installed
-    (line,) = subprocess.run([bin / "tokenwire"], capture_output=True, text=True).stderr.splitlines()
+    (line,) = subprocess.run(
+        [bin / "tokenwire"], capture_output=True, text=True
+    ).stderr.splitlines()
     assert "pip install '.[server]'" in line
 
-    (torch,) = [own for own in (ROOT / "requirements/dev.txt").read_text().split() if "torch==" in own]
+    (torch,) = [
+        own for own in (ROOT / "requirements/dev.txt").read_text().split() if "torch==" in own
+    ]
     subprocess.run([bin / "pip", "install", "--quiet", f"{wheel}[torch]", torch], check=True)
     with Tokenwire("serve", SMOLLM2, program=[bin / "tokenwire"]) as server:
-        assert "Paris" in subprocess.check_output([bin / "python", "-c", CHAT, server.target], text=True)
+        assert "Paris" in subprocess.check_output(
+            [bin / "python", "-c", CHAT, server.target], text=True
+        )

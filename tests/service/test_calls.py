@@ -145,3 +145,16 @@ def test_a_huge_text_holds_up_neither_health_nor_other_calls(server, monkeypatch
         assert server.client.chat(HI, max_tokens=3, timeout=10).usage.completion_tokens == 3
         release.set()
         assert [count.result() for count in counts] == [750_000] * 3
+
+
+def test_a_long_chat_leaves_the_event_loop_only_while_it_is_new(server, monkeypatch):
+    render, threads = server.model.renderer.render, []
+
+    def watched(conversation):
+        threads.append(threading.current_thread().name.startswith("tokenize"))
+        return render(conversation)
+
+    monkeypatch.setattr(server.model.renderer, "render", watched)
+    for text in (" the" * 3000, " the" * 3000, " and" * 3000):
+        server.client.chat([{"role": "user", "content": text}], max_tokens=1)
+    assert threads == [True, False, True]

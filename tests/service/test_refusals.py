@@ -41,7 +41,7 @@ def test_a_status_has_standard_details(server):
 
 
 def test_what_only_grpc_can_send_is_refused_too(server):
-    with pytest.raises(InvalidRequestError, match="sampling.temperature"):
+    with pytest.raises(InvalidRequestError, match=r"sampling.temperature"):
         server.client.chat(HI, temperature=math.nan)
     raw = server.client.channel.unary_unary("/tokenwire.v1.TokenizerService/Tokenize")
     with pytest.raises(grpc.RpcError, match="not UTF-8") as caught:

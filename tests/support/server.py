@@ -8,7 +8,6 @@ from dataclasses import replace
 from functools import cache, cached_property
 
 import httpx
-import uvloop
 
 from harness.processes import Endpoint, wait_for
 from tests.support.scripted import ScriptedEngine
@@ -18,6 +17,7 @@ from tokenwire_server.cli.loading import load_model
 from tokenwire_server.cli.settings import ListenSettings, ServeSettings
 from tokenwire_server.gateway import Gateway
 from tokenwire_server.rpc import make_server
+from tokenwire_server.rpc.loop import EventLoop
 from tokenwire_server.service import Service
 
 HI = [{"role": "user", "content": "Hi"}]
@@ -26,7 +26,7 @@ CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 
 @cache
 def _loop():
-    loop = uvloop.new_event_loop()
+    loop = EventLoop()
     threading.Thread(target=loop.run_forever, daemon=True).start()
     return loop
 

@@ -2,12 +2,11 @@
 
 import asyncio
 
-import uvloop
-
 from tokenwire import AsyncClient
 from tokenwire_server.cli import network
 from tokenwire_server.cli.settings import GatewaySettings
 from tokenwire_server.gateway import Gateway, RemoteBackend
+from tokenwire_server.rpc import loop
 from tokenwire_server.telemetry.logs import configure_logs
 from tokenwire_server.telemetry.metrics import HttpMetrics
 from tokenwire_server.telemetry.tracing import Tracer
@@ -15,7 +14,7 @@ from tokenwire_server.telemetry.tracing import Tracer
 
 def gateway(settings: GatewaySettings) -> None:
     configure_logs(settings.log_level, settings.log_format == "json")
-    uvloop.run(_serve(settings))
+    loop.run(_serve(settings))
 
 
 async def _serve(settings: GatewaySettings) -> None:

@@ -10,14 +10,12 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 
-import uvloop
-
 from tokenwire_server.checkpoint.files import remove_views
 from tokenwire_server.cli import checks, network
 from tokenwire_server.cli.loading import load_model
 from tokenwire_server.cli.settings import ServeSettings
 from tokenwire_server.gateway import Gateway
-from tokenwire_server.rpc import make_server
+from tokenwire_server.rpc import loop, make_server
 from tokenwire_server.service import ServedModel, Service, State
 from tokenwire_server.startup import StartupError
 from tokenwire_server.telemetry.logs import configure_logs
@@ -29,7 +27,7 @@ log = logging.getLogger(__name__)
 def serve(settings: ServeSettings, engine_flags: list[str]) -> None:
     configure_logs(settings.log_level, settings.log_format == "json")
     checks.check_options(settings, engine_flags)
-    uvloop.run(_serve(settings, lambda: load_model(settings, engine_flags)))
+    loop.run(_serve(settings, lambda: load_model(settings, engine_flags)))
 
 
 async def _serve(settings: ServeSettings, load: Callable[[], ServedModel]) -> None:

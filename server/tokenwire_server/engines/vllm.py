@@ -2,8 +2,7 @@
 
 import itertools
 import logging
-from collections.abc import AsyncGenerator, Mapping
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from typing import Any
 
 from vllm.exceptions import GracefulHTTPError, RetryableRequestError, VLLMClientError
@@ -11,12 +10,16 @@ from vllm.inputs import tokens_input
 from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.exceptions import EngineDeadError
+from vllm.v1.metrics.stats import RequestStateStats
 
 from tokenwire import errors
 from tokenwire_server.engines.base import Job, Score, Step
 from tokenwire_server.startup import StartupError, one_line
 
 log = logging.getLogger(__name__)
+
+# vLLM copies these into every delta, which is a twelfth of a token's cost. We never read the copy.
+RequestStateStats.__copy__ = lambda self: self
 
 
 class VllmEngine:
@@ -53,34 +56,33 @@ class VllmEngine:
         return bool(self._llm.errored)
 
     async def generate(self, job: Job) -> AsyncGenerator[Step, None]:
+        # AsyncLLM.generate is this same loop, but also aborts a job that has just finished.
+        request_id, finished = next(self._ids), False
+        wants_scores = job.logprobs is not None or job.prompt_logprobs is not None
         try:
-            outputs = self._llm.generate(
-                tokens_input(job.prompt_ids, cache_salt=job.cache_salt or None),
-                _sampling_params(job),
-                next(self._ids),
-                priority=job.priority,
+            prompt = tokens_input(job.prompt_ids, cache_salt=job.cache_salt or None)
+            mailbox = await self._llm.add_request(
+                request_id, prompt, _sampling_params(job), priority=job.priority
             )
-            async with aclosing(outputs):
-                async for output in outputs:
-                    (delta,) = output.outputs
-                    step = Step(delta.token_ids, cached_tokens=output.num_cached_tokens or 0)
-                    if job.logprobs is not None and delta.logprobs:
-                        step.scores = _scores(delta.token_ids, delta.logprobs, job.logprobs)
-                    if job.prompt_logprobs is not None and output.prompt_logprobs:
-                        positions = output.prompt_logprobs[1:]
-                        step.prompt_scores = _scores(
-                            job.prompt_ids[1:], positions, job.prompt_logprobs
-                        )
-                    if step.token_ids:
-                        yield step
-                    if delta.finish_reason == "abort":
-                        raise errors.UnavailableError("the engine aborted the request")
-                    if delta.finish_reason == "error":
-                        raise errors.InternalError("the engine failed on this request")
+            while not finished:
+                output = await mailbox.get()  # Deltas that were waiting come merged.
+                finished, delta = output.finished, output.outputs[0]
+                step = Step(delta.token_ids, (), (), output.num_cached_tokens or 0)
+                if wants_scores:
+                    _add_scores(step, job, output)
+                if step.token_ids:
+                    yield step
+            if delta.finish_reason == "abort":
+                raise errors.UnavailableError("the engine aborted the request")
+            if delta.finish_reason == "error":
+                raise errors.InternalError("the engine failed on this request")
         except errors.TokenwireError:
             raise
         except Exception as error:
             raise _translate(error) from error
+        finally:
+            if not finished and not self.is_dead:
+                await self._llm.abort(request_id)
 
     def close(self) -> None:
         self._llm.shutdown()
@@ -111,7 +113,16 @@ def _sampling_params(job: Job) -> Any:
     )
 
 
-def _scores(token_ids: list[int], positions: list[Mapping[int, Any]], count: int) -> list[Score]:
+def _add_scores(step: Step, job: Job, output: Any) -> None:
+    if job.logprobs is not None and (positions := output.outputs[0].logprobs):
+        step.scores = _scores(step.token_ids, positions, job.logprobs)
+    if job.prompt_logprobs is not None and (positions := output.prompt_logprobs):
+        step.prompt_scores = _scores(job.prompt_ids[1:], positions[1:], job.prompt_logprobs)
+
+
+def _scores(
+    token_ids: Sequence[int], positions: list[Mapping[int, Any]], count: int
+) -> list[Score]:
     """vLLM gives the top `count` tokens at each position, and the actual one if it is not there."""
     scores = []
     for token_id, entries in zip(token_ids, positions, strict=True):

@@ -69,7 +69,7 @@ class Gateway:
             )
             await send_error(exchange, InternalError("internal error"))
         finally:
-            self._metrics.http_requests.labels(route, exchange.status).inc()
+            self._metrics.http_requests[route, exchange.status] += 1
             if span:
                 span.end({"http.response.status_code": exchange.status}, exchange.status >= 500)
 
@@ -95,7 +95,7 @@ class Gateway:
         request = await _read(exchange, requests.chat)
         if stream.on:
             chunks = self._backend.chat_stream(request, exchange.caller)
-            await exchange.stream(chat.events(chunks, stream.include_usage))
+            await exchange.stream(chat.events(request, chunks, stream.include_usage))
         else:
             await _answer(exchange, chat.reply, await self._backend.chat(request, exchange.caller))
 

@@ -6,7 +6,7 @@ from contextlib import aclosing
 
 import msgspec
 
-from tokenwire.v1.chat_pb2 import ChatChoice, ChatChunk, ChatResponse, ToolCallDelta
+from tokenwire.v1.chat_pb2 import ChatChoice, ChatChunk, ChatRequest, ChatResponse, ToolCallDelta
 from tokenwire.v1.generation_pb2 import TokenLogprob
 from tokenwire_server.gateway import shapes
 from tokenwire_server.gateway.shapes import Json, event
@@ -22,16 +22,18 @@ def reply(response: ChatResponse) -> Json:
 
 
 async def events(
-    chunks: AsyncGenerator[ChatChunk, None], include_usage: bool
+    request: ChatRequest, chunks: AsyncGenerator[ChatChunk, None], include_usage: bool
 ) -> AsyncGenerator[bytes, None]:
+    is_plain = not (request.return_token_ids or request.sampling.HasField("logprobs"))
+    may_call = bool(request.tools)
     envelope: Json = {}
     heads: dict[int, bytes] = {}  # For each open choice, its events' bytes up to the text.
     async with aclosing(chunks):
         async for chunk in chunks:
             head = heads.get(index := chunk.index)
-            # Nearly every chunk is text and nothing else.
-            if head and (text := chunk.text) and len(chunk.ListFields()) == 1 + (index > 0):
-                yield b'%b%b},"finish_reason":null}]}\n\n' % (head, msgspec.json.encode(text))
+            has_more = chunk.finish_reason or chunk.reasoning or (may_call and chunk.tool_calls)
+            if head and is_plain and not has_more:  # Nearly every chunk is text and nothing else.
+                yield b'%b%b},"finish_reason":null}]}\n\n' % (head, msgspec.json.encode(chunk.text))
                 continue
             data = b""
             if not head:

@@ -32,7 +32,7 @@ class MistralRenderer:
         self._version = tokenizer.version
         self._thinks = self._version >= 13 and "[THINK]" in tokenizer.special_tokens
         cache = IdCache(cache_bytes)
-        self.cache: IdCache | None = cache
+        self.cache = cache if cache_bytes else None
         self._encoder = _with_cache(tokenizer, cache)
         self.unsupported: dict[str, str] = {}
         if self._version < 2:

@@ -9,12 +9,14 @@ import jinja2
 from jinja2 import meta, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
+from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from tokenwire.errors import InvalidRequestError, TooLargeError
 from tokenwire_server.startup import StartupError
 
 _DICT_ATTRIBUTES = frozenset(dir(dict))
+_LOOP_ATTRIBUTES = frozenset({"first", "last", "index", "index0", "length"})
 
 
 class _GenerationBlock(Extension):
@@ -30,9 +32,11 @@ class _GenerationBlock(Extension):
 
 class _Sandbox(ImmutableSandboxedEnvironment):
     def getattr(self, obj: Any, attribute: str) -> Any:
-        # Nearly every look-up is `message.role`, which the sandbox finds only after an exception.
+        # Nearly every look-up is like `message.role` or `loop.first`: safe, and slow to prove so.
         if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        if type(obj) is LoopContext and attribute in _LOOP_ATTRIBUTES:
+            return getattr(obj, attribute)
         return super().getattr(obj, attribute)
 
 

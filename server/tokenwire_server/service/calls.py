@@ -106,8 +106,8 @@ class OpenCall:
             fields |= {"status": code_of(error).name, "reason": error.reason}
         else:
             fields["status"] = "CANCELLED" if error else "OK"
-        self._metrics.calls.labels(fields["method"], fields["status"]).inc()
-        self._metrics.duration.labels(fields["method"]).observe(seconds)
+        self._metrics.calls[fields["method"], fields["status"]] += 1
+        self._metrics.duration[fields["method"]].observe(seconds)
         if self._span:
             failed = isinstance(error, TokenwireError) and not isinstance(
                 error, InvalidRequestError

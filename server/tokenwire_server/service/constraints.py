@@ -23,6 +23,12 @@ def has_format(shape: OutputFormat) -> bool:
     return kind is not None and (kind != "json_object" or shape.json_object)
 
 
+def needs_grammar(request: ChatRequest) -> bool:
+    choice = request.tool_choice
+    is_forced = choice.HasField("name") or choice.mode == ToolChoice.MODE_REQUIRED
+    return is_forced or has_format(request.output_format) or any(t.strict for t in request.tools)
+
+
 def completion_grammar(model: ServedModel, shape: OutputFormat) -> str | None:
     if not has_format(shape):
         return None

@@ -13,6 +13,7 @@ from tokenwire_server.service.calls import OpenCall
 from tokenwire_server.service.lifecycle import Lifecycle
 from tokenwire_server.service.limits import check_range
 from tokenwire_server.service.plans import Chunk, Plan
+from tokenwire_server.service.turns import Turns
 from tokenwire_server.telemetry.metrics import Metrics
 
 
@@ -23,6 +24,7 @@ class Generator:
         self._metrics = metrics
         self._admitted = 0
         self._started = 0
+        self._turns = Turns()
         metrics.gauge("sequences", "Choices that are queued or generating.", lambda: self._admitted)
         metrics.gauge(
             "queued_sequences",
@@ -62,7 +64,7 @@ class Generator:
                     yield chunk
                     if call.failure and unfinished:
                         raise call.failure
-                    task = call.waiting = asyncio.current_task()
+                    call.waiting = task
         except asyncio.CancelledError:
             if call.failure and task and not task.uncancel():
                 raise call.failure from None
@@ -87,6 +89,8 @@ class Generator:
                         self._started += 1
                         self._metrics.first_token.observe(now - call.started)
                     last = now
+                    if turn := self._turns.take(now):
+                        await turn
                     delta = choice.feed(step)
                     if delta.finish:
                         break
@@ -99,11 +103,11 @@ class Generator:
             self._started -= bool(last)
 
     def _count(self, plan: Plan[Chunk], call: OpenCall) -> None:
-        usage, metrics = plan.usage(), self._metrics
-        metrics.prompt_tokens.inc(usage.prompt_tokens)
-        metrics.cached_tokens.inc(usage.cached_tokens)
-        metrics.completion_tokens.inc(usage.completion_tokens)
-        metrics.unknown_tokens.inc(sum(choice.unknown_tokens for choice in plan.choices))
+        usage, tokens = plan.usage(), self._metrics.tokens
+        tokens["prompt"] += usage.prompt_tokens
+        tokens["cached"] += usage.cached_tokens
+        tokens["completion"] += usage.completion_tokens
+        tokens["unknown"] += sum(choice.unknown_tokens for choice in plan.choices)
         call.fields["prompt_tokens"] = usage.prompt_tokens
         call.fields["completion_tokens"] = usage.completion_tokens
 

@@ -91,7 +91,7 @@ class ChatPlan(Plan[ChatChunk]):
         self._request = request
         self._opening: ChatChunk | None = None
         self.size = self._sampling.params.n
-        self.needs_grammar = bool(request.tools) or constraints.has_format(request.output_format)
+        self.needs_grammar = constraints.needs_grammar(request)
 
     def prepare(self) -> None:
         model, request = self.model, self._request

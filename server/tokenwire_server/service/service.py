@@ -17,7 +17,7 @@ from tokenwire_server.service.generation import Generator
 from tokenwire_server.service.lifecycle import Lifecycle, State
 from tokenwire_server.service.model import ServedModel
 from tokenwire_server.service.plans import ChatPlan, Chunk, CompletionPlan, Plan
-from tokenwire_server.service.workers import Workers
+from tokenwire_server.service.workers import RecentTexts, Workers
 from tokenwire_server.telemetry.metrics import Metrics
 from tokenwire_server.telemetry.tracing import Tracer
 
@@ -40,6 +40,7 @@ class Service:
         self._keys = Keys(api_keys)
         self._tracer = tracer
         self._workers = Workers()
+        self._recent = RecentTexts()
         self._generator = Generator(max_sequences, self.lifecycle, self.metrics)
         self.metrics.gauge("active_calls", "Open calls.", lambda: len(self.lifecycle.calls))
         self.metrics.gauge("ready", "1 while ready.", lambda: self.lifecycle.state is State.READY)
@@ -49,7 +50,7 @@ class Service:
         if engine := model.engine:
             self.metrics.gauge("engine_jobs", "Jobs inside the engine.", lambda: engine.active_jobs)
         if cache := model.renderer and model.renderer.cache:
-            self.metrics.watch_prompt_cache(lambda: (cache.hits, cache.misses))
+            self.metrics.cache_lookups = lambda: {"hit": cache.hits, "miss": cache.misses}
         self.lifecycle.enter(State.READY)
 
     def close(self) -> None:
@@ -129,6 +130,11 @@ class Service:
         _check_name(self.model, name)
         return self.model
 
+    def _size_of_work(self, model: ServedModel, request: ChatRequest | CompletionRequest) -> int:
+        if isinstance(request, ChatRequest) and model.renderer and model.renderer.cache:
+            return self._recent.size_of_work(request)
+        return request.ByteSize()
+
     async def _unary(
         self,
         method: str,
@@ -151,7 +157,8 @@ class Service:
             plan = kind(self._admit(caller, request.model), request)
             self._generator.admit(plan.size)
             try:
-                await self._workers.run(request.ByteSize(), plan.prepare, plan.needs_grammar)
+                size = self._size_of_work(plan.model, request)
+                await self._workers.run(size, plan.prepare, plan.needs_grammar)
                 async with aclosing(self._generator.stream(plan, call)) as chunks:
                     async for chunk in chunks:
                         yield chunk

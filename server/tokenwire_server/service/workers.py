@@ -7,12 +7,34 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from tokenwire.errors import OverloadedError
+from tokenwire.v1.chat_pb2 import ChatRequest
 
 _Result = TypeVar("_Result")
 
 _SMALL = 4 << 10  # Below this, the hop to a thread costs about as much as the work.
+_ENCODING_TO_RENDERING = 16  # How many times more a byte costs to encode.
 _HUGE = 256 << 10
 _MAX_WAITING_BYTES = 256 << 20
+
+
+class RecentTexts:
+    """Guesses how much of a chat the prompt cache knows, without rendering it."""
+
+    def __init__(self) -> None:
+        self._hashes: set[int] = set()
+
+    def size_of_work(self, request: ChatRequest) -> int:
+        """The request's bytes. Known ones count for little, as they are only rendered."""
+        size = request.ByteSize()
+        if not _SMALL <= size < _SMALL * _ENCODING_TO_RENDERING or len(request.messages) > 200:
+            return size
+        if len(self._hashes) > 20_000:
+            self._hashes.clear()
+        salt, texts = request.cache_salt, [message.content for message in request.messages]
+        sizes = {hash((salt, text)): len(text) for text in texts}
+        known = sum(sizes[key] for key in self._hashes.intersection(sizes))
+        self._hashes.update(sizes)
+        return size - known + known // _ENCODING_TO_RENDERING
 
 
 class Workers:

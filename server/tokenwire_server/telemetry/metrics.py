@@ -1,65 +1,90 @@
-"""The Prometheus metrics. Their names and labels are public; docs/operations.md lists them."""
+"""The Prometheus metrics. Their names and labels are public; docs/operations.md lists them.
 
-from collections.abc import Callable, Iterator
+Values are plain numbers that only the event loop writes. The library's own counters take a lock
+for each update, which came to a twentieth of a token's cost.
+"""
 
-from prometheus_client import (
-    REGISTRY,
-    CollectorRegistry,
-    Counter,
-    Gauge,
-    Histogram,
-    generate_latest,
+from bisect import bisect_left
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from itertools import accumulate
+from typing import Any
+
+from prometheus_client import REGISTRY, generate_latest
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
 )
-from prometheus_client.core import CounterMetricFamily
 from prometheus_client.registry import Collector
 
 _SECONDS = (0.005, 0.01, 0.02, 0.04, 0.08, 0.16, 0.32, 0.64, 1.25, 2.5, 5, 10, 20, 40, 80, 160)
+_BOUNDS = [*(str(float(bound)) for bound in _SECONDS), "+Inf"]
 
 
-class HttpMetrics:
+class Histogram:
     def __init__(self) -> None:
-        self.registry = CollectorRegistry()
-        self.http_requests = Counter(
-            "tokenwire_http_requests", "REST requests.", ["route", "status"], registry=self.registry
-        )
+        self.counts = [0] * len(_BOUNDS)
+        self.sum = 0.0
+
+    def observe(self, seconds: float) -> None:
+        self.counts[bisect_left(_SECONDS, seconds)] += 1
+        self.sum += seconds
+
+
+class HttpMetrics(Collector):
+    def __init__(self) -> None:
+        self.http_requests: Counter[tuple[str, int]] = Counter()
 
     def exposition(self) -> bytes:
         """Ours, and those of the process and of vLLM, which use the global registry."""
-        return generate_latest(self.registry) + generate_latest(REGISTRY)
+        return generate_latest(self) + generate_latest(REGISTRY)
+
+    def collect(self) -> Iterator[Metric]:
+        yield _counter("http_requests", "REST requests.", self.http_requests, "route", "status")
 
 
 class Metrics(HttpMetrics):
     def __init__(self) -> None:
         super().__init__()
-        self.calls = Counter(
-            "tokenwire_calls", "Finished calls.", ["method", "status"], registry=self.registry
-        )
-        self.duration = self._histogram("call_duration", "The time that a call took.", "method")
-        self.first_token = self._histogram("time_to_first_token", "From a call's start.")
-        self.between_tokens = self._histogram("inter_token", "Between two tokens of a choice.")
-        tokens = Counter("tokenwire_tokens", "Tokens by kind.", ["kind"], registry=self.registry)
-        self.prompt_tokens, self.cached_tokens = tokens.labels("prompt"), tokens.labels("cached")
-        self.completion_tokens = tokens.labels("completion")
-        self.unknown_tokens = tokens.labels("unknown")
+        self.calls: Counter[tuple[str, str]] = Counter()
+        self.tokens = dict.fromkeys(("prompt", "cached", "completion", "unknown"), 0)
+        self.duration: defaultdict[str, Histogram] = defaultdict(Histogram)
+        self.first_token = Histogram()
+        self.between_tokens = Histogram()
+        self.cache_lookups: Callable[[], Mapping[str, int]] = dict
+        self._gauges: list[tuple[str, str, Callable[[], float]]] = []
 
     def gauge(self, name: str, help: str, read: Callable[[], float]) -> None:
-        Gauge(f"tokenwire_{name}", help, registry=self.registry).set_function(read)
+        self._gauges.append((name, help, read))
 
-    def watch_prompt_cache(self, hits_and_misses: Callable[[], tuple[int, int]]) -> None:
-        self.registry.register(_CacheCollector(hits_and_misses))
+    def collect(self) -> Iterator[Metric]:
+        yield from super().collect()
+        yield _counter("calls", "Finished calls.", self.calls, "method", "status")
+        yield _counter("tokens", "Tokens by kind.", self.tokens, "kind")
+        yield _counter("prompt_cache_lookups", "Texts looked up.", self.cache_lookups(), "result")
+        yield _histogram("call_duration", "The time that a call took.", self.duration, "method")
+        yield _histogram("time_to_first_token", "From a call's start.", {(): self.first_token})
+        yield _histogram("inter_token", "Between a choice's tokens.", {(): self.between_tokens})
+        for name, help, read in self._gauges:
+            yield GaugeMetricFamily(f"tokenwire_{name}", help, read())
 
-    def _histogram(self, name: str, help: str, *labels: str) -> Histogram:
-        name = f"tokenwire_{name}_seconds"
-        return Histogram(name, help, labels, buckets=_SECONDS, registry=self.registry)
+
+def _counter(name: str, help: str, values: Mapping[Any, int], *labels: str) -> Metric:
+    family = CounterMetricFamily(f"tokenwire_{name}", help, labels=labels)
+    for key, value in list(values.items()):  # A copy, as a scrape runs on another thread.
+        family.add_metric(_label_values(key), value)
+    return family
 
 
-class _CacheCollector(Collector):
-    def __init__(self, read: Callable[[], tuple[int, int]]) -> None:
-        self._read = read
+def _histogram(name: str, help: str, values: Mapping[Any, Histogram], *labels: str) -> Metric:
+    family = HistogramMetricFamily(f"tokenwire_{name}_seconds", help, labels=labels)
+    for key, own in list(values.items()):
+        buckets = list(zip(_BOUNDS, accumulate(own.counts), strict=True))
+        family.add_metric(_label_values(key), buckets, own.sum)
+    return family
 
-    def collect(self) -> Iterator[CounterMetricFamily]:
-        help = "Look-ups of a prompt's texts in the cache of token ids."
-        family = CounterMetricFamily("tokenwire_prompt_cache_lookups", help, labels=["result"])
-        for result, count in zip(("hit", "miss"), self._read(), strict=True):
-            family.add_metric([result], count)
-        yield family
+
+def _label_values(key: str | tuple[object, ...]) -> list[str]:
+    return [key] if isinstance(key, str) else list(map(str, key))

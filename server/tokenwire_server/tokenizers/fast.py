@@ -1,9 +1,12 @@
 """`fastokens` in place of `tokenizers`, for the files on which it gives the same ids."""
 
 import logging
+from collections.abc import Mapping
 from typing import Any
 
 import fastokens
+
+from tokenwire_server.tokenizers.spellings import Spellings
 
 log = logging.getLogger(__name__)
 
@@ -15,8 +18,12 @@ _PROBES = (
 
 
 class FastEncoder:
-    def __init__(self, definition: str) -> None:
+    def __init__(self, definition: str, added: Mapping[int, Any]) -> None:
         self._core = fastokens.Tokenizer.from_json_str(definition)
+        # Finding the added tokens ourselves saves a third of the time. It is exact unless the
+        # reference looks for them in two passes, as it does if only some are normalized.
+        in_one_pass = len({token.normalized for token in added.values()}) < 2
+        self._added = Spellings({t.content: i for i, t in added.items()}) if in_one_pass else None
 
     @classmethod
     def matching(cls, reference: Any, definition: str) -> "FastEncoder | None":
@@ -32,7 +39,7 @@ class FastEncoder:
         ):
             return None
         try:
-            encoder = cls(definition)
+            encoder = cls(definition, reference.get_added_tokens_decoder())
         except ValueError:
             return None
         markers = "".join(
@@ -49,6 +56,11 @@ class FastEncoder:
     def encode(self, text: str, add_special: bool) -> list[int] | None:
         """None where it gives up, as its regex engine does on a million spaces."""
         try:
-            return self._core.encode(text, add_special).ids
+            if add_special or not self._added:
+                return self._core.encode(text, add_special).ids  # type: ignore[no-any-return]
+            ids: list[int] = []
+            for part in self._added.split(text):
+                ids += self._core.encode_ordinary(part).ids if isinstance(part, str) else [part]
+            return ids
         except ValueError:
             return None

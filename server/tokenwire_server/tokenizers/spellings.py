@@ -9,7 +9,8 @@ from os.path import commonprefix
 def longest_match_pattern(words: Iterable[str]) -> re.Pattern[str]:
     """Matches the longest word at a position, at a cost that does not grow with their number."""
     ordered = sorted(set(words) - {""})
-    return re.compile(f"({_trie(ordered)})" if ordered else "((?!))")
+    # Anchored, a pattern that never matches is not tried at every position.
+    return re.compile(f"({_trie(ordered)})" if ordered else r"\A((?!))")
 
 
 def _trie(words: list[str]) -> str:
