@@ -46,7 +46,7 @@ class RestClient:
         options = {"stream": True, "stream_options": {"include_usage": True}, "temperature": 0}
         fields = {"model": self._model, "messages": messages, "max_tokens": max_tokens}
         body = json.dumps({**fields, **options, "ignore_eos": True}).encode()
-        head = "POST /v1/chat/completions HTTP/1.1\r\nhost: localhost\r\ncontent-type: application/json"
+        head = "POST /v1/chat/completions HTTP/1.1\r\nhost: x\r\ncontent-type: application/json"
         return f"{head}\r\ncontent-length: {len(body)}\r\n\r\n".encode() + body
 
     async def stream(self, request: bytes) -> Result:

@@ -14,10 +14,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from importlib.util import find_spec
+from importlib.metadata import distribution
 from pathlib import Path
 
-import uvloop
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
@@ -26,6 +25,7 @@ from benchmarks.clients import Client, GrpcClient, Messages, RestClient, Result,
 from harness import processes
 from harness.paced_core import REPLY
 from harness.processes import BIN, SMOLLM2, VLLM_WITHOUT_GPU, Endpoint, Process
+from tokenwire_server.rpc import loop
 
 Figures = dict[str, float]
 _numbers = itertools.count(1)
@@ -58,9 +58,8 @@ def front_end(name: str) -> Iterator[tuple[Process, dict[str, Callable[[], Clien
             yield ours, {"tokenwire REST": rest, "tokenwire gRPC": grpc}
         return
     with processes.running_paced_core() as (_, flags):
-        spec = find_spec("vllm")
-        assert spec and spec.origin, "this environment has no vLLM"
-        program = BIN / "vllm" if name == "vllm" else Path(spec.origin).with_name("vllm-rs")
+        rust = Path(str(distribution("vllm").locate_file("vllm/vllm-rs")))
+        program = BIN / "vllm" if name == "vllm" else rust
         with peer(program, *flags, env=VLLM_WITHOUT_GPU) as (process, url):
             yield process, {name: lambda: RestClient(url, SMOLLM2)}
 
@@ -111,7 +110,7 @@ async def measure(process: Process, make_client: Callable[[], Client], load: Loa
 def latencies(results: list[Result]) -> Figures:
     firsts = [result.arrivals[0] - result.started for result in results]
     gaps = [b - a for result in results for a, b in itertools.pairwise(result.arrivals)]
-    figures = {}
+    figures: Figures = {}
     for name, values in (("first_token", firsts), ("gap", gaps)):
         if values:
             percentiles = statistics.quantiles(values, n=100)
@@ -130,10 +129,11 @@ def main() -> None:
     parser.add_argument("--output", type=Path, default=Path("build/frontends.json"))
     args = parser.parse_args()
     runs: dict[str, dict[str, list[Figures]]] = {load: {} for load in args.loads}
-    for server in args.servers:
+    # Each run starts every server anew, so that a machine whose speed drifts is fair to all.
+    for _, server in itertools.product(range(args.runs), args.servers):
         with front_end(server) as (process, transports):
-            for _, load, name in itertools.product(range(args.runs), args.loads, transports):
-                figures = uvloop.run(measure(process, transports[name], LOADS[load]))
+            for load, name in itertools.product(args.loads, transports):
+                figures = loop.run(measure(process, transports[name], LOADS[load]))
                 runs[load].setdefault(name, []).append(figures)
                 print(
                     load,

@@ -55,13 +55,18 @@ def print_tables(runs: Runs) -> None:
         for server in SERVERS:
             own = runs[load][server]
             middles = {key: _number(statistics.median(run[key] for run in own)) for key in own[0]}
-            pairs = [f"{middles[f'{n}_p50_ms']}, {middles[f'{n}_p99_ms']}" for n in ("first_token", "gap")]
+            pairs = [
+                f"{middles[f'{n}_p50_ms']}, {middles[f'{n}_p99_ms']}"
+                for n in ("first_token", "gap")
+            ]
             _row(load, server, *pairs, middles["memory_mb"])
 
 
 def draw_chart(runs: Runs, path: Path) -> None:
     figure = Figure(figsize=(11, 2.3), layout="constrained")
-    for axes, load in zip(figure.subplots(1, len(_HEADLINES), sharey=True), _HEADLINES, strict=True):
+    for axes, load in zip(
+        figure.subplots(1, len(_HEADLINES), sharey=True), _HEADLINES, strict=True
+    ):
         values = [statistics.median(_headline(runs, load, server)) for server in SERVERS]
         bars = axes.barh(SERVERS, values, color=_COLOURS)
         axes.bar_label(bars, list(map(_number, values)), padding=2, fontsize=9)

@@ -70,13 +70,21 @@ def growth() -> None:
                 "messages": [{"role": "user", "content": f"{seed}<|im_end|>" * 5000 * scale}]
             },
         ),
-        "50,000 ids": ("/detokenize", lambda scale, seed: {"tokens": [900 + seed] * 50_000 * scale}),
+        "50,000 ids": (
+            "/detokenize",
+            lambda scale, seed: {"tokens": [900 + seed] * 50_000 * scale},
+        ),
     }
     for name, (path, body) in bodies.items():
-        with Tokenwire("serve", SMOLLM2, "--engine", "none") as server, httpx.Client(timeout=60) as http:
+        with (
+            Tokenwire("serve", SMOLLM2, "--engine", "none") as server,
+            httpx.Client(timeout=60) as http,
+        ):
             idle, figures = server.peak_memory_mb(), []
             for scale in (1, 10):
-                sends = [partial(http.post, server.url + path, json=body(scale, n)) for n in range(3)]
+                sends = [
+                    partial(http.post, server.url + path, json=body(scale, n)) for n in range(3)
+                ]
                 runs = [_timed(send) for send in sends]
                 for _, response in runs:
                     response.raise_for_status()
