@@ -54,6 +54,10 @@ def parse(messages: options.Messages, schema: Any, given: Options) -> Call[Parse
         load = json.loads
     else:
         schema, load = schema.model_json_schema(), schema.model_validate_json
+        # pydantic would drop other fields, but a model that may write them can go on for ever.
+        for part in (schema, *schema.get("$defs", {}).values()):
+            if "properties" in part:
+                part.setdefault("additionalProperties", False)
 
     def read(response: ChatResponse) -> ParsedReply[Any]:
         reply = ChatReply(response)
