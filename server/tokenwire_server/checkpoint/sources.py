@@ -3,7 +3,9 @@
 import logging
 import re
 from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from tokenwire_server.startup import StartupError, one_line
@@ -41,19 +43,18 @@ class Repository:
 
     def fetch(self, names: Collection[str]) -> Path:
         """Downloads the files that the cache lacks, showing progress, and returns their folder."""
-        from huggingface_hub import hf_hub_download, snapshot_download, try_to_load_from_cache
+        from huggingface_hub import hf_hub_download
 
         if not names:
             raise StartupError(f"{self._name} has no model or tokenizer files.")
+        ordered = sorted(names)
         try:
-            if not all(try_to_load_from_cache(self._name, n, revision=self._commit) for n in names):
-                log.info("Downloading %d files of %s", len(names), self._name)
-                snapshot_download(self._name, revision=self._commit, allow_patterns=list(names))
-            first = min(names)
-            path = Path(hf_hub_download(self._name, first, revision=self._commit))
+            with ThreadPoolExecutor(4) as pool:
+                download = partial(hf_hub_download, self._name, revision=self._commit)
+                paths = list(pool.map(download, ordered))
         except Exception as error:
             raise StartupError(f"Cannot download {self._name}: {one_line(error)}") from None
-        return path.parents[first.count("/")]
+        return Path(str(paths[0])).parents[ordered[0].count("/")]
 
     def describe_missing(self, name: str) -> str:
         return f"{self._name} has no {name}"
