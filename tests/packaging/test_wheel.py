@@ -38,7 +38,9 @@ def test_the_wheel_holds_the_protos_installs_light_and_chats(tmp_path, monkeypat
     (torch,) = [
         own for own in (ROOT / "requirements/dev.txt").read_text().split() if "torch==" in own
     ]
-    subprocess.run([bin / "pip", "install", "--quiet", f"{wheel}[torch]", torch], check=True)
+    subprocess.run(
+        [bin / "pip", "install", "-q", "--no-compile", f"{wheel}[torch]", torch], check=True
+    )
     with Tokenwire("serve", SMOLLM2, program=[bin / "tokenwire"]) as server:
         assert "Paris" in subprocess.check_output(
             [bin / "python", "-c", CHAT, server.target], text=True
