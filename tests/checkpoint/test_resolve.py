@@ -126,6 +126,18 @@ def test_a_params_json_that_is_no_file_is_not_a_mistral_checkpoint():
         resolve(str(folder))
 
 
+def test_eos_ids_written_with_a_point_count_and_as_text_are_refused():
+    def eos_ids(value):
+        content = hugging_face() | {"generation_config.json": {"eos_token_id": value}}
+        return resolve(str(new_folder(content))).eos_token_ids
+
+    assert eos_ids([7.0, 9]) == {7, 9}
+    with pytest.raises(
+        StartupError, match=r"generation_config.json: eos_token_id must be a number"
+    ):
+        eos_ids("7")
+
+
 def test_the_other_format_is_offered_when_it_is_complete():
     with pytest.raises(StartupError, match="use --checkpoint-format mistral"):
         resolve(str(new_folder(native())), format=Format.HUGGINGFACE)

@@ -42,18 +42,13 @@ class Checkpoint:
 
     @property
     def eos_token_ids(self) -> frozenset[int]:
-        ids: list[object] = []
-        for config in (self.config, self.config.get("text_config") or {}, self.generation_config):
-            value = config.get("eos_token_id")
-            ids += value if isinstance(value, list) else [value]
-        return frozenset(value for value in ids if isinstance(value, int) and value >= 0)
+        configs = (self.config, self.config.get("text_config") or {}, self.generation_config)
+        ids = (_whole_number(value) for config in configs for value in _eos_values(config))
+        return frozenset(value for value in ids if value is not None and value >= 0)
 
     def setting(self, key: str) -> int | None:
         """An integer of the language model's config."""
-        value = (self.config.get("text_config") or {}).get(key, self.config.get(key))
-        if isinstance(value, float) and value.is_integer():
-            return int(value)
-        return value if isinstance(value, int) else None
+        return _whole_number((self.config.get("text_config") or {}).get(key, self.config.get(key)))
 
 
 def resolve(
@@ -87,6 +82,7 @@ def resolve(
 
     config, generation_config = read(format.config_file), read("generation_config.json")
     _check_numbers(config, folder / format.config_file)
+    _check_numbers(generation_config, folder / "generation_config.json")
     rewritten = {
         name: files.read_text(folder / name)
         for name in own
@@ -147,9 +143,21 @@ def _fetch_weights(source: Source, format: Format) -> list[Path]:
     return paths
 
 
+def _whole_number(value: object) -> int | None:
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
+    return value if isinstance(value, int) else None
+
+
+def _eos_values(config: Mapping[str, Any]) -> list[Any]:
+    value = config.get("eos_token_id")
+    return value if isinstance(value, list) else [value]
+
+
 def _check_numbers(config: Mapping[str, Any], path: Path) -> None:
-    for key in (*_MISTRAL_SHAPE_KEYS, *_CONTEXT_KEYS):
-        if isinstance(value := config.get(key), str):
+    values = [(key, config.get(key)) for key in (*_MISTRAL_SHAPE_KEYS, *_CONTEXT_KEYS)]
+    for key, value in values + [("eos_token_id", value) for value in _eos_values(config)]:
+        if isinstance(value, str):
             raise StartupError(f"{path}: {key} must be a number, not the text {value!r}.")
 
 
