@@ -6,7 +6,7 @@ from unittest.mock import patch
 
 from tests.support.server import HI, run
 from tokenwire_server.rpc import loop
-from tokenwire_server.service.turns import Turns
+from tokenwire_server.service.time_slices import TimeSlices
 
 
 def test_grpcs_wake_ups_are_drained(server):
@@ -17,10 +17,10 @@ def test_grpcs_wake_ups_are_drained(server):
 
 
 def test_streams_wait_their_turn_only_once_a_pass_has_grown_long():
-    turns, now, order = Turns(), time.monotonic(), []
+    slices, now, order = TimeSlices(), time.monotonic(), []
 
     async def stream(number):
-        if turn := turns.take(now + number):
+        if turn := slices.take(now + number):
             await turn
         order.append(number)
 
@@ -32,7 +32,7 @@ def test_streams_wait_their_turn_only_once_a_pass_has_grown_long():
     async def main():
         await asyncio.gather(*map(stream, range(20)), other_work())
         await asyncio.sleep(0)
-        return turns.take(now + 100)
+        return slices.take(now + 100)
 
     assert run(main()) is None
     assert order.index("other") < 10

@@ -13,7 +13,7 @@ from tokenwire_server.service.calls import OpenCall
 from tokenwire_server.service.lifecycle import Lifecycle
 from tokenwire_server.service.limits import check_range
 from tokenwire_server.service.plans import Chunk, Plan
-from tokenwire_server.service.turns import Turns
+from tokenwire_server.service.time_slices import TimeSlices
 from tokenwire_server.telemetry.metrics import Metrics
 
 
@@ -24,7 +24,7 @@ class Generator:
         self._metrics = metrics
         self._admitted = 0
         self._started = 0
-        self._turns = Turns()
+        self._slices = TimeSlices()
         metrics.gauge("sequences", "Choices that are queued or generating.", lambda: self._admitted)
         metrics.gauge(
             "queued_sequences",
@@ -89,7 +89,7 @@ class Generator:
                         self._started += 1
                         self._metrics.first_token.observe(now - call.started)
                     last = now
-                    if turn := self._turns.take(now):
+                    if turn := self._slices.take(now):
                         await turn
                     delta = choice.feed(step)
                     if delta.finish:

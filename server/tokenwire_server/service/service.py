@@ -89,7 +89,7 @@ class Service:
         self, requests: AsyncIterable[pb.DetokenizeStreamRequest], caller: Caller
     ) -> AsyncGenerator[pb.DetokenizeStreamResponse, None]:
         with self._open("DetokenizeStream", caller):
-            model = self._admit(caller)
+            model = self._model_for(caller)
             stream = tokenizing.TextStream(model.tokenizer)
             async for request in requests:
                 _check_name(model, request.model)
@@ -123,7 +123,7 @@ class Service:
     def _open(self, method: str, caller: Caller) -> OpenCall:
         return OpenCall(method, caller, self.lifecycle.calls, self.metrics, self._tracer)
 
-    def _admit(self, caller: Caller, name: str = "") -> ServedModel:
+    def _model_for(self, caller: Caller, name: str = "") -> ServedModel:
         self._keys.check(caller)
         if self.model is None or self.lifecycle.state not in _TAKING_CALLS:
             raise UnavailableError(self.lifecycle.state.value)
@@ -143,7 +143,7 @@ class Service:
         work: Callable[[ServedModel, Any], _Response],
     ) -> _Response:
         with self._open(method, caller):
-            model = self._admit(caller, request.model)
+            model = self._model_for(caller, request.model)
             return await self._workers.run(request.ByteSize(), partial(work, model, request))
 
     async def _generate(
@@ -154,7 +154,7 @@ class Service:
         caller: Caller,
     ) -> AsyncGenerator[Chunk, None]:
         with self._open(method, caller) as call:
-            plan = kind(self._admit(caller, request.model), request)
+            plan = kind(self._model_for(caller, request.model), request)
             self._generator.admit(plan.size)
             try:
                 size = self._size_of_work(plan.model, request)

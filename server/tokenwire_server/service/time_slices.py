@@ -1,7 +1,7 @@
 """Keeps each pass of the event loop short while many streams have tokens waiting.
 
 grpc.aio accepts one call in every few passes. If each pass served all streams, a busy server would
-leave new calls waiting for seconds. A turn never waits for a clock, only for other work.
+leave new calls waiting for seconds. A stream never waits for a clock, only for other work.
 """
 
 import asyncio
@@ -11,7 +11,7 @@ _LONG_PASS = 0.008
 _STREAMS_PER_PASS = 2
 
 
-class Turns:
+class TimeSlices:
     def __init__(self) -> None:
         self._pass_started = 0.0
         self._waiting: deque[asyncio.Future[None]] = deque()
