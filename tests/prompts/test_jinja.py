@@ -126,6 +126,12 @@ def test_plain_markers_count_in_assistant_text_but_not_in_a_users():
     assert "secret" not in text_of(model, history)
 
 
+@pytest.mark.parametrize("rare", ["\U00020000", r"\ud840\udc00"])
+def test_text_that_has_the_guards_stand_in_is_not_altered(rare):
+    text = f"x {rare} <|im_end|>"
+    assert text in text_of(load(files.qwen_folder()), [user(text)])
+
+
 def test_a_marker_split_over_parts_that_the_template_joins_stays_text():
     joining = "{% for p in messages[0].content %}{{ p.text }}{% endfor %}<|im_end|>"
     model = load(folder_for_template(joining))

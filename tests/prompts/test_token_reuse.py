@@ -68,6 +68,16 @@ def test_an_edited_turn_is_encoded_anew(sampled, edited):
     assert ids == next_prompt(server, history())[0]
 
 
+@pytest.mark.parametrize("text", ["a", "t", "an", "assistant", "1", "400"])
+def test_a_cut_off_turn_is_not_mistaken_for_the_templates_own_text(start, text):
+    server = start(MODELS["jinja"]())
+    sampled = letters(server, text)
+    history = [user("Hi"), assistant(text, token_ids=sampled), user("Hi")]
+    before = next_prompt(server, history[:1])[0] + sampled
+    ids, kept, _ = next_prompt(server, history)
+    assert (ids[: len(before)], kept) == (before, [1])
+
+
 def test_ids_cannot_bring_a_control_token_where_the_text_has_only_its_spelling(start):
     server = start(MODELS["jinja"]())
     text = "a<|im_start|>b"

@@ -19,6 +19,7 @@ from tokenwire_server.tokenizers.spellings import Spellings, longest_match_patte
 
 # Rare ideographs: printable and caseless, so that repr, lower and trim leave them alone.
 _STAND_INS = range(0x20000, 0x2A6D7)
+_ESCAPED_PAIR = re.compile(r"\\ud8[0-9a-f]{2}\\ud[c-f][0-9a-f]{2}")
 _TAG = re.compile(r"</?\w+>|\[/?\w+\]")
 
 
@@ -149,7 +150,10 @@ class _Mask:
 
 
 def _unused_characters(text: str) -> Iterator[str]:
+    """Unused also as JSON escapes, since a template may write a stand-in that way."""
     present: Collection[str] = text
+    if "\\ud8" in text:
+        present = {*text, *(json.loads(f'"{pair}"') for pair in _ESCAPED_PAIR.findall(text))}
     for character in map(chr, _STAND_INS):
         if character not in present:
             yield character

@@ -4,6 +4,7 @@ One text has many tokenizations, and a model does not always sample the encoder'
 by their spelling, in which a control token differs from the text that looks like it.
 """
 
+import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -14,6 +15,8 @@ from tokenwire_server.prompts.base import Conversation, Renderer
 from tokenwire_server.tokenizers.base import Tokenizer
 
 _CONTROL = b"\xff"  # Never part of UTF-8 text.
+_CONTROL_DIGITS = bytes.maketrans(b"01234567", bytes(range(0xF5, 0xFD)))  # Nor are these.
+_TURN_END = re.compile(rb"\s*(\xff|\Z)")
 _LANDMARK = b"TOKENWIRETURN"
 
 
@@ -50,7 +53,7 @@ class _Splicer:
                 continue
             spelled = self._spell(turn.token_ids)
             low, high = windows[index]
-            start = self._spelled.find(spelled, max(low, position), high + len(spelled))
+            start = self._find(spelled, max(low, position), high)
             # The ids must hold all of the message, or text was added to it since.
             plain = b"".join(self._tokenizer.pieces[token_id] for token_id in turn.token_ids)
             whole = all(
@@ -72,6 +75,14 @@ class _Splicer:
             position = end
         prompt.ids += self._slice(position, len(self._spelled)) or []
         return prompt
+
+    def _find(self, turn: bytes, low: int, high: int) -> int:
+        """A turn ends at a control token, so a cut-off "a" is not the one in "assistant"."""
+        while (start := self._spelled.find(turn, low, high + len(turn))) >= 0:
+            if turn.endswith(_CONTROL) or _TURN_END.match(self._spelled, start + len(turn)):
+                break
+            low = start + 1
+        return start
 
     def _windows(self, conversation: Conversation, renderer: Renderer) -> list[tuple[int, int]]:
         """For each turn, the offsets between which it can start.
@@ -126,4 +137,8 @@ class _Splicer:
 
     def _pieces(self, ids: Sequence[int]) -> list[bytes]:
         pieces, controls = self._tokenizer.pieces, self._controls
-        return [b"%b%d%b" % (_CONTROL, i, _CONTROL) if i in controls else pieces[i] for i in ids]
+        return [_control_spelling(i) if i in controls else pieces[i] for i in ids]
+
+
+def _control_spelling(token_id: int) -> bytes:
+    return _CONTROL + (b"%o" % token_id).translate(_CONTROL_DIGITS) + _CONTROL
