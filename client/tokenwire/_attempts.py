@@ -35,7 +35,7 @@ class Attempts:
     def pause_after(self, failure: grpc.RpcError, gave_output: bool = False) -> float:
         """Returns the seconds until the next try, or raises the typed error if there is none."""
         error = from_rpc_error(failure)
-        backoff = min(_FIRST_PAUSE * 2**self._retries, _LONGEST_PAUSE)
+        backoff = min(_FIRST_PAUSE * 2 ** min(self._retries, 8), _LONGEST_PAUSE)
         pause = (error.retry_after or backoff) * random.uniform(1, 1.3)
         left = self._time_left()
         may_retry = self._retries < self._max_retries and (left is None or pause < left)

@@ -11,6 +11,7 @@ from tokenwire._attempts import Attempts
 
 Chunk = TypeVar("Chunk")
 Reply = TypeVar("Reply")
+_NOT_READABLE = "the stream has been read, or was left before its end"
 
 
 class _BaseStream(Generic[Chunk, Reply]):
@@ -20,6 +21,7 @@ class _BaseStream(Generic[Chunk, Reply]):
         self._fold = fold
         self._chunks: list[Chunk] = []
         self._complete = False
+        self._begun = False
         self._closed = False
 
     def close(self) -> None:
@@ -27,27 +29,39 @@ class _BaseStream(Generic[Chunk, Reply]):
         self._closed = True
         self._rpc.cancel()
 
-    def _check_open(self) -> None:
-        if self._closed:
-            raise RuntimeError("the stream has been read, or was left before its end")
+    def _begin_reading(self) -> None:
+        if self._begun or self._closed:
+            raise RuntimeError(_NOT_READABLE)
+        self._begun = True
+
+    def _pause_after(self, failure: grpc.RpcError) -> float:
+        return 0 if self._closed else self._attempts.pause_after(failure, bool(self._chunks))
+
+    def _send_again(self) -> None:
+        if not self._closed:
+            self._rpc = self._attempts.send()
+
+    def _folded(self) -> Reply:
+        if not self._complete:
+            raise RuntimeError(_NOT_READABLE)
+        return self._fold(self._chunks)
 
 
 class Stream(_BaseStream[Chunk, Reply]):
     """Iterate once for the chunks. Leaving the loop or the `with` block cancels the call."""
 
     def __iter__(self) -> Iterator[Chunk]:
-        self._check_open()
+        self._begin_reading()
         try:
-            while not self._complete:
+            while not (self._complete or self._closed):
                 try:
                     for chunk in self._rpc:
                         self._chunks.append(chunk)
                         yield chunk
                     self._complete = True
                 except grpc.RpcError as failure:
-                    time.sleep(self._attempts.pause_after(failure, bool(self._chunks)))
-                    self._check_open()
-                    self._rpc = self._attempts.send()
+                    time.sleep(self._pause_after(failure))
+                    self._send_again()
         finally:
             self.close()
 
@@ -56,7 +70,7 @@ class Stream(_BaseStream[Chunk, Reply]):
         if not self._complete:
             for _ in self:
                 pass
-        return self._fold(self._chunks)
+        return self._folded()
 
     def __enter__(self) -> Self:
         return self
@@ -69,18 +83,20 @@ class AsyncStream(_BaseStream[Chunk, Reply]):
     """Iterate once for the chunks. Leaving the loop or the `with` block cancels the call."""
 
     async def __aiter__(self) -> AsyncIterator[Chunk]:
-        self._check_open()
+        self._begin_reading()
         try:
-            while not self._complete:
+            while not (self._complete or self._closed):
                 try:
                     async for chunk in self._rpc:
                         self._chunks.append(chunk)
                         yield chunk
                     self._complete = True
                 except grpc.RpcError as failure:
-                    await asyncio.sleep(self._attempts.pause_after(failure, bool(self._chunks)))
-                    self._check_open()
-                    self._rpc = self._attempts.send()
+                    await asyncio.sleep(self._pause_after(failure))
+                    self._send_again()
+        except asyncio.CancelledError:  # Also how grpc.aio reports our own `close`.
+            if not self._closed or ((task := asyncio.current_task()) and task.cancelling()):
+                raise
         finally:
             self.close()
 
@@ -89,7 +105,7 @@ class AsyncStream(_BaseStream[Chunk, Reply]):
         if not self._complete:
             async for _ in self:
                 pass
-        return self._fold(self._chunks)
+        return self._folded()
 
     async def __aenter__(self) -> Self:
         return self

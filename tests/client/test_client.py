@@ -166,3 +166,23 @@ def test_breaking_out_of_a_stream_cancels_the_call(server):
     wait_for(lambda: not server.engine.active_jobs, "the abort", seconds=5)
     assert len(server.engine.jobs) == 2
     llm.close()
+
+
+def test_closing_a_stream_ends_its_loop_and_leaves_no_reply(server):
+    stream = server.client.chat_stream(HI)
+    for _ in stream:
+        stream.close()
+    with pytest.raises(RuntimeError, match="left before its end"):
+        stream.reply()
+
+    async def leave(by_closing):
+        async with AsyncClient(server.target) as llm, llm.chat_stream(HI) as stream:
+            async for _ in stream:
+                if not by_closing:
+                    break
+                stream.close()
+            await stream.reply()
+
+    for by_closing in (True, False):
+        with pytest.raises(RuntimeError, match="left before its end"):
+            run(leave(by_closing))
