@@ -119,3 +119,23 @@ def test_a_separate_gateway_is_ready_only_while_its_server_is():
                 assert server.metric("tokenwire_engine_jobs") == 1
             wait_for(lambda: server.metric("tokenwire_engine_jobs") == 0, "the abort", seconds=5)
         wait_for(lambda: gateway.status() == 503, "unreadiness")
+
+
+@pytest.mark.parametrize("signals", [1, 2])
+def test_a_separate_gateway_drains_unless_it_gets_a_second_signal(signals):
+    body = {"messages": HI, "max_tokens": 300, "stream": True}
+    with (
+        scripted_server() as server,
+        Tokenwire("gateway", "--target", server.target) as gateway,
+        ThreadPoolExecutor(1) as pool,
+    ):
+        wait_for(lambda: gateway.status() == 200, "the gateway")
+        running = pool.submit(httpx.post, gateway.url + CHAT, json=body, timeout=60)
+        wait_for(lambda: server.metric("tokenwire_engine_jobs") == 1, "the stream")
+        gateway.popen.terminate()
+        wait_for(lambda: gateway.status("/v1/models") == 503, "the drain")
+        if signals == 2:
+            gateway.popen.terminate()
+        last = events(running.result())[-1]
+        assert last == "[DONE]" if signals == 1 else last["error"]["code"] == "unavailable"
+        assert gateway.popen.wait(20) == 0

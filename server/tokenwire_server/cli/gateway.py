@@ -7,6 +7,7 @@ from tokenwire_server.cli import network
 from tokenwire_server.cli.settings import GatewaySettings
 from tokenwire_server.gateway import Gateway, RemoteBackend
 from tokenwire_server.rpc import loop
+from tokenwire_server.service.lifecycle import State, until_empty
 from tokenwire_server.telemetry.logs import configure_logs
 from tokenwire_server.telemetry.metrics import HttpMetrics
 from tokenwire_server.telemetry.tracing import Tracer
@@ -27,13 +28,19 @@ async def _serve(settings: GatewaySettings) -> None:
         backend = RemoteBackend(client)
         app = Gateway(backend, HttpMetrics(), tracer)
         address = network.address_of(listener)
-        async with network.serving_http(app, listener, settings, settings.drain_grace):
+        async with network.serving_http(app, listener, settings, grace=0.1):
             print(
                 f"Tokenwire's gateway to {settings.target}\n  REST  {scheme}://{address}/v1",
                 flush=True,
             )
             await signals.get()
-            backend.leaving = True
-            await asyncio.sleep(settings.drain_delay)
+            await network.first_of(_drain(app, backend, settings), signals.get())
     if tracer:
         tracer.close()
+
+
+async def _drain(app: Gateway, backend: RemoteBackend, settings: GatewaySettings) -> None:
+    backend.state = State.LEAVING
+    await asyncio.sleep(settings.drain_delay)
+    backend.state = State.DRAINING
+    await until_empty(app.open_exchanges, settings.drain_grace)

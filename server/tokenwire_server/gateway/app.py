@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from starlette.types import Receive, Scope, Send
 
 from tokenwire._fields import Fields
-from tokenwire.errors import InternalError, TokenwireError
+from tokenwire.errors import InternalError, TokenwireError, UnavailableError
 from tokenwire.v1.model_pb2 import GetModelRequest, Model
 from tokenwire.v1.tokenizer_pb2 import TokenizeRequest
 from tokenwire_server.gateway import chat, requests
@@ -35,6 +35,7 @@ class Gateway:
         self._backend = backend
         self._metrics = metrics
         self._tracer = tracer
+        self.open_exchanges: set[Exchange] = set()
         self._created = int(time.time())
         self._routes: dict[str, tuple[str, _Handler]] = {
             "/v1/chat/completions": ("POST", self._chat),
@@ -57,10 +58,13 @@ class Gateway:
         if self._tracer and scope["method"] == "POST":
             span = self._tracer.start(f"POST {route}", exchange.caller.traceparent)
             exchange.caller.traceparent = span.traceparent
+        self.open_exchanges.add(exchange)
         try:
             await self._dispatch(exchange, route, scope["method"])
         except ConnectionAbortedError:
             exchange.status = 499  # The custom for a client that left.
+        except asyncio.CancelledError:  # By uvicorn, once a drain's grace has run out.
+            await send_error(exchange, UnavailableError("the server is shutting down"))
         except TokenwireError as error:
             await send_error(exchange, error)
         except Exception:
@@ -69,6 +73,7 @@ class Gateway:
             )
             await send_error(exchange, InternalError("internal error"))
         finally:
+            self.open_exchanges.remove(exchange)
             self._metrics.http_requests[route, exchange.status] += 1
             if span:
                 span.end({"http.response.status_code": exchange.status}, exchange.status >= 500)

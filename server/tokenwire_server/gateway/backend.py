@@ -14,7 +14,7 @@ from tokenwire.v1 import tokenizer_pb2 as pb
 from tokenwire.v1.chat_pb2 import ChatChunk, ChatRequest, ChatResponse
 from tokenwire.v1.completion_pb2 import CompletionChunk, CompletionRequest, CompletionResponse
 from tokenwire.v1.model_pb2 import GetModelRequest, Model
-from tokenwire_server.service import Caller
+from tokenwire_server.service import Caller, State
 
 
 class Backend(Protocol):
@@ -49,7 +49,7 @@ class RemoteBackend:
     def __init__(self, client: AsyncClient) -> None:
         stubs = client.stubs
         self._health: Any = HealthStub(client.channel)
-        self.leaving = False
+        self.state = State.READY
         self.get_model = _unary(stubs.model.GetModel)
         self.tokenize = _unary(stubs.tokenizer.Tokenize)
         self.tokenize_chat = _unary(stubs.tokenizer.TokenizeChat)
@@ -61,6 +61,8 @@ class RemoteBackend:
 
     def authorize(self, caller: Caller) -> None:
         """Only the server knows the keys. It checks each call that is forwarded."""
+        if self.state is State.DRAINING:
+            raise UnavailableError(self.state.value)
 
     async def authorize_metrics(self, caller: Caller) -> None:
         await self.get_model(GetModelRequest(), caller)
@@ -70,7 +72,7 @@ class RemoteBackend:
             response = await self._health.Check(HealthCheckRequest(), timeout=2)
         except grpc.RpcError:
             return True, False
-        return True, response.status == HealthCheckResponse.SERVING and not self.leaving
+        return True, response.status == HealthCheckResponse.SERVING and self.state is State.READY
 
 
 def _metadata(caller: Caller) -> list[tuple[str, str]]:

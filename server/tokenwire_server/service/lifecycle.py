@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections.abc import Sized
 from contextlib import aclosing, suppress
 from enum import Enum
 
@@ -48,13 +49,13 @@ class Lifecycle:
             self.enter(State.LEAVING)
             await asyncio.sleep(delay)
         self.enter(State.DRAINING)
-        await self._until_idle(grace)
+        await until_empty(self.calls, grace)
         await self.fail_calls()
 
     async def fail_calls(self) -> None:
         for call in list(self.calls):
             call.interrupt(UnavailableError(self.state.value))
-        await self._until_idle(1)
+        await until_empty(self.calls, 1)
 
     async def watch(self, engine: Engine, stall_timeout: float) -> None:
         """Returns once the engine is dead, or stalled for good."""
@@ -87,7 +88,8 @@ class Lifecycle:
                 async for _ in steps:
                     self.steps += 1
 
-    async def _until_idle(self, seconds: float) -> None:
-        deadline = time.monotonic() + seconds
-        while self.calls and time.monotonic() < deadline:  # noqa: ASYNC110
-            await asyncio.sleep(0.02)
+
+async def until_empty(items: Sized, seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while len(items) and time.monotonic() < deadline:  # noqa: ASYNC110
+        await asyncio.sleep(0.02)
