@@ -93,6 +93,11 @@ def test_reasoning_is_read_and_written_under_both_names(server):
     }
 
 
+def test_tokenize_refuses_to_ignore_a_truncation(server):
+    response = server.post("/tokenize", prompt="a b c", truncate_prompt_tokens=1)
+    assert response.json()["error"]["param"] == "truncate_prompt_tokens"
+
+
 def test_an_unknown_route_or_method_says_what_there_is(server):
     assert CHAT in server.post("/v1/embeddings").json()["error"]["message"]
     response = server.http.get(CHAT)

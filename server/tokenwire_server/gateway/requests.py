@@ -19,10 +19,11 @@ _UNSUPPORTED: dict[str, Any] = {
     **dict.fromkeys(("best_of", "length_penalty"), 1),
     "modalities": ["text"],
     "include_reasoning": True,
+    "function_call": "none",
     "verbosity": "medium",
     **dict.fromkeys(
         (
-            *("audio", "functions", "function_call", "web_search_options", "suffix"),
+            *("audio", "functions", "web_search_options", "suffix"),
             *("use_beam_search", "bad_words", "truncate_prompt_tokens", "thinking_token_budget"),
             *("chat_template", "documents", "prompt_embeds", "logits_processors", "watermarking"),
             *("logprob_token_ids", "return_tokens_as_token_ids", "return_token_offsets"),
@@ -74,6 +75,7 @@ def tokenize(body: Fields) -> TokenizeRequest | TokenizeChatRequest:
         chat = _requests.tokenize_chat_request(body)
         chat.count_only, chat.return_pieces, chat.return_spellings = False, False, bool(spellings)
         return chat
+    _refuse_unsupported(body, _UNSUPPORTED)
     return TokenizeRequest(
         model=body.string("model"),
         texts=[body.string("prompt") or ""],

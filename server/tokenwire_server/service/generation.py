@@ -5,13 +5,12 @@ import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
-from tokenwire.errors import InternalError, OverloadedError
+from tokenwire.errors import InternalError, InvalidRequestError, OverloadedError
 from tokenwire_server.engines.base import Engine
 from tokenwire_server.output.choice import Choice
 from tokenwire_server.output.reply import Delta
 from tokenwire_server.service.calls import OpenCall
 from tokenwire_server.service.lifecycle import Lifecycle
-from tokenwire_server.service.limits import check_range
 from tokenwire_server.service.plans import Chunk, Plan
 from tokenwire_server.service.time_slices import TimeSlices
 from tokenwire_server.telemetry.metrics import Metrics
@@ -33,7 +32,12 @@ class Generator:
         )
 
     def admit(self, count: int) -> None:
-        check_range(count, "sampling.n", 1, self._max_sequences)
+        if count > self._max_sequences:
+            raise InvalidRequestError(
+                f"times the prompts is {count}, and the server runs {self._max_sequences} at most",
+                field="sampling.n",
+                numbers={"value": count, "limit": self._max_sequences},
+            )
         if self._admitted + count > self._max_sequences:
             raise OverloadedError(
                 f"the server is full: {self._admitted} of {self._max_sequences} sequences in use",
