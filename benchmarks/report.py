@@ -71,7 +71,7 @@ def draw_chart(runs: Runs, path: Path) -> None:
         bars = axes.barh(SERVERS, values, color=_COLOURS)
         axes.bar_label(bars, list(map(_number, values)), padding=2, fontsize=9)
         better = "more" if load == "stream512" else "less"
-        axes.set_title(f"{load}\n{_HEADLINES[load][2]}, {better} is better", fontsize=8.5)
+        axes.set_title(f"{load}\n{_HEADLINES[load][2]}\n({better} is better)", fontsize=8.5)
         axes.set(xlim=(0, max(values) * 1.4), ylim=(3.6, -0.6), xticks=[])
         axes.spines[["top", "right", "bottom"]].set_visible(False)
     figure.savefig(path, dpi=130)
