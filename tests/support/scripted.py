@@ -23,18 +23,32 @@ class ScriptedEngine:
         self.context_length = context_length
         self.vocab_size = tokenizer.vocab_size + 24  # Models pad their vocabularies.
         self.unsupported = {}
-        self.active_jobs = 0
         self.is_dead = False
         self.jobs = []
         self.steps_taken = 0
         self.pace = 0.005
         self.script = None
         """Lists of ids, Steps, errors to raise or HANG. None: one word, over and over."""
+        self.waits_for_reader = True
+        """Keeps steps from being merged, which no real engine does."""
+        self._tasks = set()
         self._word = tokenizer.encode_text(" 1")[-1]
 
-    async def generate(self, job):
+    @property
+    def active_jobs(self):
+        return len(self._tasks)
+
+    async def start(self, job, outbox):
         self.jobs = [*self.jobs[-99:], job]
-        self.active_jobs += 1
+        self._tasks.add(task := asyncio.create_task(self._play(job, outbox)))
+
+        def abort():
+            task.cancel()
+            self._tasks.discard(task)
+
+        return abort
+
+    async def _play(self, job, outbox):
         try:
             for item in [[self._word]] * job.max_tokens if self.script is None else self.script:
                 await asyncio.sleep(self.pace if self.script is None else 0)
@@ -43,9 +57,12 @@ class ScriptedEngine:
                     await asyncio.Event().wait()
                 if isinstance(item, Exception):
                     raise item
-                yield item if isinstance(item, Step) else _step(item, job)
-        finally:
-            self.active_jobs -= 1
+                outbox.put(replace(item) if isinstance(item, Step) else _step(item, job))
+                while outbox.unread and self.waits_for_reader:  # noqa: ASYNC110
+                    await asyncio.sleep(0)
+            outbox.put(None)
+        except Exception as error:
+            outbox.put(error)
 
     def close(self):
         pass

@@ -1,8 +1,9 @@
 """vLLM's AsyncLLM as an engine: ids in, ids out, and no detokenizing of its own."""
 
+import asyncio
 import itertools
 import logging
-from collections.abc import AsyncGenerator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from vllm.exceptions import GracefulHTTPError, RetryableRequestError, VLLMClientError
@@ -10,16 +11,12 @@ from vllm.inputs import tokens_input
 from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.exceptions import EngineDeadError
-from vllm.v1.metrics.stats import RequestStateStats
 
 from tokenwire import errors
-from tokenwire_server.engines.base import Job, Score, Step
+from tokenwire_server.engines.base import Abort, Job, Outbox, Score, Step
 from tokenwire_server.startup import StartupError, one_line
 
 log = logging.getLogger(__name__)
-
-# vLLM copies these into every delta, which is a twelfth of a token's cost. We never read the copy.
-RequestStateStats.__copy__ = lambda self: self
 
 
 class VllmEngine:
@@ -46,6 +43,7 @@ class VllmEngine:
             self.unsupported["structured_output"] = no_grammars_because
         # vLLM aborts every request that shares an id, so a caller's id is never used.
         self._ids = map(str, itertools.count())
+        self._aborts: set[asyncio.Task[None]] = set()
 
     @property
     def active_jobs(self) -> int:
@@ -55,37 +53,84 @@ class VllmEngine:
     def is_dead(self) -> bool:
         return bool(self._llm.errored)
 
-    async def generate(self, job: Job) -> AsyncGenerator[Step, None]:
-        # AsyncLLM.generate is this same loop, but also aborts a job that has just finished.
-        request_id, finished = next(self._ids), False
-        wants_scores = job.logprobs is not None or job.prompt_logprobs is not None
+    async def start(self, job: Job, outbox: Outbox) -> Abort:
+        request_id = next(self._ids)
+        prompt = tokens_input(job.prompt_ids, cache_salt=job.cache_salt or None)
         try:
-            prompt = tokens_input(job.prompt_ids, cache_salt=job.cache_salt or None)
-            mailbox = await self._llm.add_request(
+            collector = await self._llm.add_request(
                 request_id, prompt, _sampling_params(job), priority=job.priority
             )
-            while not finished:
-                output = await mailbox.get()  # Deltas that were waiting come merged.
-                finished, delta = output.finished, output.outputs[0]
-                step = Step(delta.token_ids, (), (), output.num_cached_tokens or 0)
-                if wants_scores:
-                    _add_scores(step, job, output)
-                if step.token_ids:
-                    yield step
-            if delta.finish_reason == "abort":
-                raise errors.UnavailableError("the engine aborted the request")
-            if delta.finish_reason == "error":
-                raise errors.InternalError("the engine failed on this request")
-        except errors.TokenwireError:
-            raise
-        except Exception as error:
-            raise _translate(error) from error
-        finally:
-            if not finished and not self.is_dead:
-                await self._llm.abort(request_id)
+        except BaseException as error:
+            self._abort(request_id)
+            raise _translate(error) if isinstance(error, Exception) else error from None
+        relay = _Relay(self._llm, collector, job, outbox)
+        return lambda: None if relay.has_ended else self._abort(request_id)
 
     def close(self) -> None:
         self._llm.shutdown()
+
+    def _abort(self, request_id: str) -> None:
+        async def abort() -> None:
+            if not self.is_dead:
+                await self._llm.abort(request_id)
+
+        self._aborts.add(task := asyncio.create_task(abort()))
+        task.add_done_callback(self._aborts.remove)
+
+
+class _Relay:
+    """Passes a request's outputs on as vLLM makes them, with no task to wake in between."""
+
+    def __init__(self, llm: Any, collector: Any, job: Job, outbox: Outbox) -> None:
+        self.has_ended = False
+        self._job = job
+        self._outbox = outbox
+        self._state = llm.output_processor.request_states.get(collector.request_id)
+        collector.put = self._put
+        if collector.output is not None:
+            self._put(collector.output)
+
+    def _put(self, output: Any) -> None:
+        """Must not raise: it runs in the one task that handles every request's outputs."""
+        try:
+            if isinstance(output, Exception):
+                raise output
+            delta = output.outputs[0]
+            if delta.token_ids:
+                self._outbox.put(_step(self._job, output))
+            if output.finished:
+                self._end(_failure(delta.finish_reason))
+            elif delta.token_ids and self._job.logprobs is None:
+                _take_shortcut(self._state, self._outbox)
+        except Exception as error:
+            self.has_ended = error is output
+            self._outbox.put(_translate(error))
+
+    def _end(self, failure: Exception | None) -> None:
+        self.has_ended, self._state = True, None
+        self._outbox.put(failure)
+
+
+def _take_shortcut(state: Any, outbox: Outbox) -> None:
+    """Between a request's first output and its last, takes the ids before vLLM wraps them.
+
+    If a release stops calling this method, its outputs simply keep coming the long way.
+    """
+
+    def make_output(
+        new_token_ids: Any, pooling_output: Any, finish_reason: Any, *rest: Any, **named: Any
+    ) -> Any:
+        if finish_reason is not None:
+            del state.make_request_output
+            return state.make_request_output(
+                new_token_ids, pooling_output, finish_reason, *rest, **named
+            )
+        if new_token_ids:
+            outbox.put(Step(new_token_ids))
+        return None
+
+    if state and state.stream_interval == 1:
+        state.make_request_output = make_output
 
 
 def _sampling_params(job: Job) -> Any:
@@ -113,11 +158,14 @@ def _sampling_params(job: Job) -> Any:
     )
 
 
-def _add_scores(step: Step, job: Job, output: Any) -> None:
-    if job.logprobs is not None and (positions := output.outputs[0].logprobs):
-        step.scores = _scores(step.token_ids, positions, job.logprobs)
+def _step(job: Job, output: Any) -> Step:
+    delta = output.outputs[0]
+    step = Step(delta.token_ids, cached_tokens=output.num_cached_tokens or 0)
+    if job.logprobs is not None and delta.logprobs:
+        step.scores = _scores(step.token_ids, delta.logprobs, job.logprobs)
     if job.prompt_logprobs is not None and (positions := output.prompt_logprobs):
         step.prompt_scores = _scores(job.prompt_ids[1:], positions[1:], job.prompt_logprobs)
+    return step
 
 
 def _scores(
@@ -130,6 +178,14 @@ def _scores(
         top = [(other, entry.logprob) for other, entry in ranked]
         scores.append(Score(token_id, entries[token_id].logprob, top))
     return scores
+
+
+def _failure(finish_reason: str) -> errors.TokenwireError | None:
+    if finish_reason == "abort":
+        return errors.UnavailableError("the engine aborted the request")
+    if finish_reason == "error":
+        return errors.InternalError("the engine failed on this request")
+    return None
 
 
 def _translate(error: Exception) -> errors.TokenwireError:

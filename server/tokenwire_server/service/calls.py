@@ -90,15 +90,19 @@ class OpenCall:
         self, kind: object, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         self._registry.discard(self)
-        unexpected = isinstance(error, Exception) and not isinstance(error, TokenwireError)
-        if unexpected:
-            log.error("Unexpected failure", exc_info=error, extra={"fields": self.fields})
-            error = InternalError(
-                f"internal error; see request {self.fields['request_id']} in the log"
-            )
-        self._record(error)
-        if unexpected and error:
-            raise error from None
+        instead = self._replacement(error) if error else None
+        self._record(instead or error)
+        if instead:
+            raise instead from None
+
+    def _replacement(self, error: BaseException) -> TokenwireError | None:
+        if isinstance(error, asyncio.CancelledError):
+            only_interrupted = self.failure and self.waiting and not self.waiting.uncancel()
+            return self.failure if only_interrupted else None
+        if isinstance(error, TokenwireError) or not isinstance(error, Exception):
+            return None
+        log.error("Unexpected failure", exc_info=error, extra={"fields": self.fields})
+        return InternalError(f"internal error; see request {self.fields['request_id']} in the log")
 
     def _record(self, error: BaseException | None) -> None:
         seconds, fields = time.monotonic() - self.started, self.fields

@@ -1,14 +1,21 @@
-"""Runs a plan's choices on the engine, as one stream of chunks."""
+"""Runs a plan's choices on the engine, as one sequence of chunks.
+
+Every token passes through `next_chunk`, and each frame between a call's task and that method's
+wait is entered twice for it. So there are no generators here, and no task for each choice.
+"""
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from collections import deque
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Generic, Self
 
-from tokenwire.errors import InternalError, InvalidRequestError, OverloadedError
-from tokenwire_server.engines.base import Engine
+from tokenwire.errors import InternalError
+from tokenwire.v1.generation_pb2 import Usage
+from tokenwire_server.engines.base import Abort, Outbox, Step
 from tokenwire_server.output.choice import Choice
-from tokenwire_server.output.reply import Delta
+from tokenwire_server.service.admission import Admission
 from tokenwire_server.service.calls import OpenCall
 from tokenwire_server.service.lifecycle import Lifecycle
 from tokenwire_server.service.plans import Chunk, Plan
@@ -16,127 +23,118 @@ from tokenwire_server.service.time_slices import TimeSlices
 from tokenwire_server.telemetry.metrics import Metrics
 
 
-class Generator:
-    def __init__(self, max_sequences: int, lifecycle: Lifecycle, metrics: Metrics) -> None:
-        self._max_sequences = max_sequences
-        self._lifecycle = lifecycle
-        self._metrics = metrics
-        self._admitted = 0
+@dataclass(frozen=True, slots=True)
+class Traffic:
+    """What all generations share."""
+
+    admission: Admission
+    slices: TimeSlices
+    lifecycle: Lifecycle
+    metrics: Metrics
+
+
+@dataclass(slots=True)
+class _Run:
+    choice: Choice
+    outbox: Outbox
+    abort: Abort
+    last_step_at: float = 0.0
+
+
+class Generation(Generic[Chunk]):
+    """Entering takes the plan's places in the queue. Leaving frees them, and aborts what runs."""
+
+    def __init__(self, plan: Plan[Chunk], call: OpenCall, traffic: Traffic) -> None:
+        self._plan: Plan[Chunk] = plan
+        self._call = call
+        self._traffic = traffic
+        self._loop = asyncio.get_running_loop()
+        self._ready: deque[int] = deque()  # The choices that have unread reports, in turn.
+        self._arrival: asyncio.Future[None] | None = None
+        self._task: asyncio.Task[Any] | None = None  # Set once the engine has been asked.
         self._started = 0
-        self._slices = TimeSlices()
-        metrics.gauge("sequences", "Choices that are queued or generating.", lambda: self._admitted)
-        metrics.gauge(
-            "queued_sequences",
-            "Choices that have no token yet.",
-            lambda: self._admitted - self._started,
-        )
+        self._usage: Usage | None = None
+        self.running: dict[int, _Run] = {}
 
-    def admit(self, count: int) -> None:
-        if count > self._max_sequences:
-            raise InvalidRequestError(
-                f"times the prompts is {count}, and the server runs {self._max_sequences} at most",
-                field="sampling.n",
-                numbers={"value": count, "limit": self._max_sequences},
-            )
-        if self._admitted + count > self._max_sequences:
-            raise OverloadedError(
-                f"the server is full: {self._admitted} of {self._max_sequences} sequences in use",
-                numbers={"limit": self._max_sequences},
-                retry_after=1,
-            )
-        self._admitted += count
+    def __enter__(self) -> Self:
+        self._traffic.admission.admit(self._plan.size)
+        return self
 
-    def release(self, count: int) -> None:
-        self._admitted -= count
+    def __exit__(self, *_: object) -> None:
+        while self.running:
+            self.running.popitem()[1].abort()
+        self._traffic.admission.release(self._plan.size)
+        self._traffic.admission.started -= self._started
+        if self._task:
+            self._count(self._usage or self._plan.usage())
 
-    async def stream(self, plan: Plan[Chunk], call: OpenCall) -> AsyncGenerator[Chunk, None]:
-        engine = plan.model.engine
+    async def start(self) -> None:
+        engine = self._plan.model.engine
         assert engine
-        runs = [self._run(engine, choice, call) for choice in plan.choices]
-        unfinished = len(runs)
-        task = call.waiting = asyncio.current_task()
-        try:
-            if call.failure:
-                raise call.failure
-            async with aclosing(runs[0] if len(runs) == 1 else _merge(runs)) as deltas:
-                async for delta in deltas:
-                    if (chunk := plan.chunk(delta)) is None:
-                        continue
-                    if delta.finish and not (unfinished := unfinished - 1):
-                        chunk.usage.CopyFrom(plan.usage())
-                    call.waiting = None
-                    yield chunk
-                    if call.failure and unfinished:
-                        raise call.failure
-                    call.waiting = task
-        except asyncio.CancelledError:
-            if call.failure and task and not task.uncancel():
-                raise call.failure from None
-            raise
-        finally:
-            call.waiting = None
-            self._count(plan, call)
+        if self._call.failure:
+            raise self._call.failure
+        self._task = self._call.waiting = asyncio.current_task()
+        for choice in self._plan.choices:
+            outbox = Outbox(partial(self._announce, choice.index))
+            self.running[choice.index] = _Run(
+                choice, outbox, await engine.start(choice.job, outbox)
+            )
 
-    async def _run(
-        self, engine: Engine, choice: Choice, call: OpenCall
-    ) -> AsyncGenerator[Delta, None]:
-        lifecycle, between_tokens = self._lifecycle, self._metrics.between_tokens
-        last = 0.0
-        try:
-            async with aclosing(engine.generate(choice.job)) as steps:
-                async for step in steps:
-                    lifecycle.steps += 1
-                    now = time.monotonic()
-                    if last:
-                        between_tokens.observe((now - last) / len(step.token_ids))
-                    else:
-                        self._started += 1
-                        self._metrics.first_token.observe(now - call.started)
-                    last = now
-                    if turn := self._slices.take(now):
-                        await turn
-                    delta = choice.feed(step)
-                    if delta.finish:
-                        break
-                    yield delta
-                else:
-                    raise InternalError("the engine ended the sequence without finishing it")
-            # The engine's job is closed by now, however slowly the caller reads.
-            yield delta
-        finally:
-            self._started -= bool(last)
+    async def next_chunk(self) -> Chunk:
+        """Call it only while some choice is `running`."""
+        call = self._call
+        if call.failure:
+            raise call.failure
+        call.waiting = self._task
+        while True:
+            if not self._ready:
+                self._arrival = self._loop.create_future()
+                await self._arrival
+            now = time.monotonic()
+            if turn := self._traffic.slices.take(now):
+                await turn
+            if (chunk := self._read(now)) is not None:
+                call.waiting = None
+                return chunk
 
-    def _count(self, plan: Plan[Chunk], call: OpenCall) -> None:
-        usage, tokens = plan.usage(), self._metrics.tokens
+    def _announce(self, index: int) -> None:
+        self._ready.append(index)
+        if self._arrival and not self._arrival.done():
+            self._arrival.set_result(None)
+
+    def _read(self, now: float) -> Chunk | None:
+        index = self._ready.popleft()
+        if not (run := self.running.get(index)):
+            return None
+        step = run.outbox.unread.pop(0)
+        if run.outbox.unread:
+            self._ready.append(index)
+        if not isinstance(step, Step):
+            raise step or InternalError("the engine ended the sequence without finishing it")
+        traffic = self._traffic
+        traffic.lifecycle.steps += 1
+        if run.last_step_at:
+            traffic.metrics.between_tokens.observe((now - run.last_step_at) / len(step.token_ids))
+        else:
+            self._started += 1
+            traffic.admission.started += 1
+            traffic.metrics.first_token.observe(now - self._call.started)
+        run.last_step_at = now
+        delta = run.choice.feed(step)
+        chunk = self._plan.chunk(delta)
+        if delta.finish:
+            self.running.pop(index).abort()
+            if not self.running:
+                assert chunk is not None
+                self._usage = self._plan.usage()
+                chunk.usage.CopyFrom(self._usage)
+        return chunk
+
+    def _count(self, usage: Usage) -> None:
+        tokens = self._traffic.metrics.tokens
         tokens["prompt"] += usage.prompt_tokens
         tokens["cached"] += usage.cached_tokens
         tokens["completion"] += usage.completion_tokens
-        tokens["unknown"] += sum(choice.unknown_tokens for choice in plan.choices)
-        call.fields["prompt_tokens"] = usage.prompt_tokens
-        call.fields["completion_tokens"] = usage.completion_tokens
-
-
-async def _merge(runs: list[AsyncGenerator[Delta, None]]) -> AsyncGenerator[Delta, None]:
-    queue: asyncio.Queue[Delta | Exception] = asyncio.Queue(len(runs))
-
-    async def pump(run: AsyncGenerator[Delta, None]) -> None:
-        try:
-            async with aclosing(run):
-                async for delta in run:
-                    await queue.put(delta)
-        except Exception as error:
-            await queue.put(error)
-
-    pumps = [asyncio.create_task(pump(run)) for run in runs]
-    try:
-        for _ in runs:
-            while True:
-                if isinstance(item := await queue.get(), Exception):
-                    raise item
-                yield item
-                if item.finish:
-                    break
-    finally:
-        for task in pumps:
-            task.cancel()
-        await asyncio.wait(pumps)
+        tokens["unknown"] += sum(choice.unknown_tokens for choice in self._plan.choices)
+        self._call.fields["prompt_tokens"] = usage.prompt_tokens
+        self._call.fields["completion_tokens"] = usage.completion_tokens

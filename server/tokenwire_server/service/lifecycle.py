@@ -4,11 +4,11 @@ import asyncio
 import logging
 import time
 from collections.abc import Sized
-from contextlib import aclosing, suppress
+from contextlib import suppress
 from enum import Enum
 
 from tokenwire.errors import TokenwireError, UnavailableError
-from tokenwire_server.engines.base import Engine, Job
+from tokenwire_server.engines.base import Engine, Job, Outbox, Step
 from tokenwire_server.service.calls import OpenCall
 
 log = logging.getLogger(__name__)
@@ -83,10 +83,12 @@ class Lifecycle:
                 probe.cancel()
 
     async def _probe(self, engine: Engine) -> None:
+        def on_report() -> None:
+            self.steps += isinstance(outbox.unread[0], Step)
+
+        outbox = Outbox(on_report)
         with suppress(TokenwireError):
-            async with aclosing(engine.generate(Job(prompt_ids=[0], max_tokens=1))) as steps:
-                async for _ in steps:
-                    self.steps += 1
+            await engine.start(Job(prompt_ids=[0], max_tokens=1), outbox)
 
 
 async def until_empty(items: Sized, seconds: float) -> None:

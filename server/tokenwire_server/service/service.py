@@ -1,7 +1,6 @@
 """The RPCs, with proto messages in and out. Every method takes the same path through `_open`."""
 
 from collections.abc import AsyncGenerator, AsyncIterable, Callable, Collection
-from contextlib import aclosing
 from functools import partial
 from typing import Any, TypeVar
 
@@ -12,11 +11,13 @@ from tokenwire.v1.chat_pb2 import ChatChunk, ChatRequest, ChatResponse
 from tokenwire.v1.completion_pb2 import CompletionChunk, CompletionRequest, CompletionResponse
 from tokenwire.v1.model_pb2 import GetModelRequest, Model
 from tokenwire_server.service import tokenizing
+from tokenwire_server.service.admission import Admission
 from tokenwire_server.service.calls import Caller, Keys, OpenCall
-from tokenwire_server.service.generation import Generator
+from tokenwire_server.service.generation import Generation, Traffic
 from tokenwire_server.service.lifecycle import Lifecycle, State
 from tokenwire_server.service.model import ServedModel
 from tokenwire_server.service.plans import ChatPlan, Chunk, CompletionPlan, Plan
+from tokenwire_server.service.time_slices import TimeSlices
 from tokenwire_server.service.workers import RecentTexts, Workers
 from tokenwire_server.telemetry.metrics import Metrics
 from tokenwire_server.telemetry.tracing import Tracer
@@ -41,7 +42,8 @@ class Service:
         self._tracer = tracer
         self._workers = Workers()
         self._recent = RecentTexts()
-        self._generator = Generator(max_sequences, self.lifecycle, self.metrics)
+        admission = Admission(max_sequences, self.metrics)
+        self._traffic = Traffic(admission, TimeSlices(), self.lifecycle, self.metrics)
         self.metrics.gauge("active_calls", "Open calls.", lambda: len(self.lifecycle.calls))
         self.metrics.gauge("ready", "1 while ready.", lambda: self.lifecycle.state is State.READY)
 
@@ -63,7 +65,7 @@ class Service:
         self._keys.check(caller)
 
     async def authorize_metrics(self, caller: Caller) -> None:
-        self._keys.check(caller)
+        self.authorize(caller)
 
     async def health(self) -> tuple[bool, bool]:
         """Whether the server is live, and whether it is ready."""
@@ -155,15 +157,12 @@ class Service:
     ) -> AsyncGenerator[Chunk, None]:
         with self._open(method, caller) as call:
             plan = kind(self._model_for(caller, request.model), request)
-            self._generator.admit(plan.size)
-            try:
+            with Generation(plan, call, self._traffic) as generation:
                 size = self._size_of_work(plan.model, request)
                 await self._workers.run(size, plan.prepare, plan.needs_grammar)
-                async with aclosing(self._generator.stream(plan, call)) as chunks:
-                    async for chunk in chunks:
-                        yield chunk
-            finally:
-                self._generator.release(plan.size)
+                await generation.start()
+                while generation.running:
+                    yield await generation.next_chunk()
 
 
 def _check_name(model: ServedModel, name: str) -> None:

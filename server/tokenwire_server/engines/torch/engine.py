@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import threading
-from collections.abc import AsyncGenerator, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
@@ -11,7 +11,7 @@ import torch
 from llguidance import LLMatcher
 
 from tokenwire.errors import InternalError, TokenwireError, UnavailableError
-from tokenwire_server.engines.base import Job, Score, Step
+from tokenwire_server.engines.base import Abort, Job, Outbox, Report, Score, Step
 from tokenwire_server.engines.torch.batch import CACHE, Batch
 from tokenwire_server.engines.torch.sampling import Sampler, score
 from tokenwire_server.tokenizers.base import Tokenizer
@@ -29,18 +29,20 @@ class _Sequence:
     sampler: Sampler
     last_id: int
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, outbox: Outbox) -> None:
         self.job = job
         self.done = False
-        self.outbox: asyncio.Queue[Step | TokenwireError | None] = asyncio.Queue()
+        self._outbox = outbox
         self._loop = asyncio.get_running_loop()
 
-    def send(self, item: Step | TokenwireError | None) -> None:
-        """Anything but a step ends the sequence."""
-        if not isinstance(item, Step):
+    def send(self, report: Report) -> None:
+        if not isinstance(report, Step):
             self.done = True
         with suppress(RuntimeError):  # The loop has closed, so nobody is reading.
-            self._loop.call_soon_threadsafe(self.outbox.put_nowait, item)
+            self._loop.call_soon_threadsafe(self._outbox.put, report)
+
+    def abort(self) -> None:
+        self.done = True
 
 
 class TorchEngine:
@@ -76,20 +78,14 @@ class TorchEngine:
     def _running(self) -> int:
         return sum(len(batch.rows) for batch in self._batches)
 
-    async def generate(self, job: Job) -> AsyncGenerator[Step, None]:
-        sequence = _Sequence(job)
+    async def start(self, job: Job, outbox: Outbox) -> Abort:
+        sequence = _Sequence(job, outbox)
         with self._changed:
             if self._closing:
                 raise UnavailableError("the engine has stopped")
             self._waiting.append(sequence)
             self._changed.notify()
-        try:
-            while item := await sequence.outbox.get():
-                if isinstance(item, TokenwireError):
-                    raise item
-                yield item
-        finally:
-            sequence.done = True
+        return sequence.abort
 
     def close(self) -> None:
         with self._changed:
