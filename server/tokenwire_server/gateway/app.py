@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
 from starlette.types import Receive, Scope, Send
@@ -23,7 +23,7 @@ from tokenwire_server.telemetry.tracing import Tracer
 log = logging.getLogger(__name__)
 
 _Request = TypeVar("_Request")
-_Handler = Callable[[Exchange], Awaitable[None]]
+_Handler = Callable[[Exchange], Coroutine[Any, Any, None]]
 _LARGE_BODY = 256 << 10
 _MODEL_PREFIX = "/v1/models/"
 
@@ -100,17 +100,17 @@ class Gateway:
         request = await _read(exchange, requests.chat)
         if stream.on:
             chunks = self._backend.chat_stream(request, exchange.caller)
-            await exchange.stream(chat.events(request, chunks, stream.include_usage))
+            await exchange.stream(chunks, chat.EventWriter(request, stream.include_usage).events)
         else:
             await _answer(exchange, chat.reply, await self._backend.chat(request, exchange.caller))
 
     async def _complete(self, exchange: Exchange) -> None:
         stream = requests.streaming(exchange.body)
         request = await _read(exchange, requests.completion)
-        writer = CompletionWriter(request, "prompt_logprobs" in exchange.body)
+        writer = CompletionWriter(request, "prompt_logprobs" in exchange.body, stream.include_usage)
         if stream.on:
             chunks = self._backend.complete_stream(request, exchange.caller)
-            await exchange.stream(writer.events(chunks, stream.include_usage))
+            await exchange.stream(chunks, writer.events)
         else:
             await _answer(
                 exchange, writer.reply, await self._backend.complete(request, exchange.caller)

@@ -1,8 +1,7 @@
 """Chat replies in OpenAI's shapes."""
 
 import time
-from collections.abc import AsyncGenerator, Sequence
-from contextlib import aclosing
+from collections.abc import Sequence
 
 import msgspec
 
@@ -21,36 +20,38 @@ def reply(response: ChatResponse) -> Json:
     }
 
 
-async def events(
-    request: ChatRequest, chunks: AsyncGenerator[ChatChunk, None], include_usage: bool
-) -> AsyncGenerator[bytes, None]:
-    is_plain = not (request.return_token_ids or request.sampling.HasField("logprobs"))
-    may_call = bool(request.tools)
-    envelope: Json = {}
-    heads: dict[int, bytes] = {}  # For each open choice, its events' bytes up to the text.
-    async with aclosing(chunks):
-        async for chunk in chunks:
-            head = heads.get(index := chunk.index)
-            has_more = chunk.finish_reason or chunk.reasoning or (may_call and chunk.tool_calls)
-            if head and is_plain and not has_more:  # Nearly every chunk is text and nothing else.
-                yield b'%b%b},"finish_reason":null}]}\n\n' % (head, msgspec.json.encode(chunk.text))
-                continue
-            data = b""
-            if not head:
-                envelope = envelope or _envelope(chunk, "chat.completion.chunk")
-                heads[index] = (
-                    event(envelope)[:-3] + b',"choices":[{"index":%d,"delta":{"content":' % index
-                )
-                opening = {
-                    "index": index,
-                    "delta": {"role": "assistant", "content": ""},
-                    "finish_reason": None,
-                }
-                data = event({**envelope, "choices": [opening], **_prompt(chunk)})
-            data += event({**envelope, "choices": [_delta(chunk)]})
-            if include_usage and chunk.HasField("usage"):
-                data += event({**envelope, "choices": [], "usage": shapes.usage(chunk.usage)})
-            yield data
+class EventWriter:
+    """Turns one stream's chunks, in order, into server-sent events."""
+
+    def __init__(self, request: ChatRequest, include_usage: bool) -> None:
+        self._include_usage = include_usage
+        self._is_plain = not (request.return_token_ids or request.sampling.HasField("logprobs"))
+        self._may_call = bool(request.tools)
+        self._envelope: Json = {}
+        self._heads: dict[int, bytes] = {}  # For each open choice, its events up to the text.
+
+    def events(self, chunk: ChatChunk) -> bytes:
+        head = self._heads.get(chunk.index)
+        has_more = chunk.finish_reason or chunk.reasoning or (self._may_call and chunk.tool_calls)
+        if head and self._is_plain and not has_more:  # Nearly every chunk is just text.
+            return head + msgspec.json.encode(chunk.text) + b'},"finish_reason":null}]}\n\n'
+        data = b"" if head else self._open(chunk)
+        data += event({**self._envelope, "choices": [_delta(chunk)]})
+        if self._include_usage and chunk.HasField("usage"):
+            data += event({**self._envelope, "choices": [], "usage": shapes.usage(chunk.usage)})
+        return data
+
+    def _open(self, chunk: ChatChunk) -> bytes:
+        envelope = self._envelope = self._envelope or _envelope(chunk, "chat.completion.chunk")
+        self._heads[chunk.index] = (
+            event(envelope)[:-3] + b',"choices":[{"index":%d,"delta":{"content":' % chunk.index
+        )
+        opening = {
+            "index": chunk.index,
+            "delta": {"role": "assistant", "content": ""},
+            "finish_reason": None,
+        }
+        return event({**envelope, "choices": [opening], **_prompt(chunk)})
 
 
 def _envelope(first: ChatResponse | ChatChunk, kind: str) -> Json:

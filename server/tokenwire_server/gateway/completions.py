@@ -2,8 +2,6 @@
 
 import time
 from collections import Counter
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
 
 from tokenwire.v1.completion_pb2 import (
     CompletionChoice,
@@ -17,28 +15,27 @@ from tokenwire_server.gateway.shapes import Json, event
 
 
 class CompletionWriter:
-    def __init__(self, request: CompletionRequest, lists_prompt_logprobs: bool) -> None:
+    def __init__(
+        self, request: CompletionRequest, lists_prompt_logprobs: bool, include_usage: bool
+    ) -> None:
         """With `echo`, a prompt's scores go in `logprobs`. vLLM's own field lists them apart."""
         self._logprobs = request.sampling.HasField("logprobs")
         self._echo = request.echo
         self._lists_prompt_logprobs = lists_prompt_logprobs
+        self._include_usage = include_usage
+        self._envelope: Json = {}
         self._offsets: Counter[int] = Counter()
 
     def reply(self, response: CompletionResponse) -> Json:
         choices = [self._choice(choice) for choice in response.choices]
         return {**_envelope(response), "choices": choices, "usage": shapes.usage(response.usage)}
 
-    async def events(
-        self, chunks: AsyncGenerator[CompletionChunk, None], include_usage: bool
-    ) -> AsyncGenerator[bytes, None]:
-        envelope: Json = {}
-        async with aclosing(chunks):
-            async for chunk in chunks:
-                envelope = envelope or _envelope(chunk)
-                data = event({**envelope, "choices": [self._choice(chunk)]})
-                if include_usage and chunk.HasField("usage"):
-                    data += event({**envelope, "choices": [], "usage": shapes.usage(chunk.usage)})
-                yield data
+    def events(self, chunk: CompletionChunk) -> bytes:
+        envelope = self._envelope = self._envelope or _envelope(chunk)
+        data = event({**envelope, "choices": [self._choice(chunk)]})
+        if self._include_usage and chunk.HasField("usage"):
+            data += event({**envelope, "choices": [], "usage": shapes.usage(chunk.usage)})
+        return data
 
     def _choice(self, own: CompletionChoice | CompletionChunk) -> Json:
         choice = {"index": own.index, "text": own.text, "logprobs": None, **shapes.ending(own)}

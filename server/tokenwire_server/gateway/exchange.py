@@ -3,19 +3,24 @@
 import asyncio
 import codecs
 import json
-from collections.abc import AsyncGenerator, Awaitable
+from collections.abc import AsyncGenerator, Callable, Coroutine
 from contextlib import aclosing
+from typing import Any, TypeVar
 
 import msgspec
 from starlette.types import Receive, Scope, Send
 
 from tokenwire._fields import HALF_A_CHARACTER, Fields
 from tokenwire.errors import InvalidRequestError, TooLargeError
+from tokenwire.v1.chat_pb2 import ChatChunk
+from tokenwire.v1.completion_pb2 import CompletionChunk
 from tokenwire_server.service import Caller
 from tokenwire_server.service.limits import LIMITS
 
 Headers = list[tuple[bytes, bytes]]
+_Chunk = TypeVar("_Chunk", ChatChunk, CompletionChunk)
 _JSON = b"application/json"
+_UNCACHED = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
 
 
 class Exchange:
@@ -49,10 +54,10 @@ class Exchange:
             more = message.get("more_body", False) or self.size > LIMITS.max_request_bytes
         self.body = _parse(b"".join(parts))
 
-    async def until_disconnect(self, work: Awaitable[None]) -> None:
+    async def until_disconnect(self, work: Coroutine[Any, Any, None]) -> None:
         """Cancels the work if the client goes away, and then raises ConnectionAbortedError."""
-        task = asyncio.current_task()
-        assert task
+        # In a task of its own, a stream does not resume our callers' frames for every token.
+        task = asyncio.create_task(work)
 
         async def watch() -> None:
             while (await self._receive())["type"] != "http.disconnect":
@@ -61,9 +66,9 @@ class Exchange:
 
         watcher = asyncio.create_task(watch())
         try:
-            await work
+            await task
         except asyncio.CancelledError:
-            if watcher.done() and not task.uncancel():
+            if watcher.done():
                 raise ConnectionAbortedError from None
             raise
         finally:
@@ -80,15 +85,22 @@ class Exchange:
     async def respond_json(self, data: object, status: int = 200) -> None:
         await self.respond(status, msgspec.json.encode(data))
 
-    async def stream(self, events: AsyncGenerator[bytes, None]) -> None:
-        """The headers wait for the first event, so that a refusal is still an HTTP error."""
-        async with aclosing(events):
-            async for data in events:
+    async def stream(
+        self, chunks: AsyncGenerator[_Chunk, None], write: Callable[[_Chunk], bytes]
+    ) -> None:
+        """The headers wait for the first chunk, so that a refusal is still an HTTP error."""
+        last = b""
+        async with aclosing(chunks):
+            async for chunk in chunks:
                 if not self.status:
-                    uncached = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
-                    await self._begin(200, b"text/event-stream; charset=utf-8", uncached)
-                await self._send({"type": "http.response.body", "body": data, "more_body": True})
-        await self.end(b"data: [DONE]\n\n")
+                    await self._begin(200, b"text/event-stream; charset=utf-8", _UNCACHED)
+                if chunk.HasField("usage"):  # The stream ends next, so one write serves both.
+                    last = write(chunk)
+                else:
+                    await self._send(
+                        {"type": "http.response.body", "body": write(chunk), "more_body": True}
+                    )
+        await self.end(last + b"data: [DONE]\n\n")
 
     async def end(self, body: bytes) -> None:
         await self._send({"type": "http.response.body", "body": body})
