@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from tests.support import files
 from tests.support.examples import user
-from tests.support.replies import template
+from tests.support.replies import model_of, read, template
 from tests.support.server import HI
 from tokenwire_server.output.stops import StopMatcher
 
@@ -27,6 +27,25 @@ def test_a_character_is_sent_whole_or_not_at_all(server):
     texts, reply = streamed(server, max_tokens=6, return_token_ids=True)
     assert (texts, reply.token_ids, reply.finish_reason) == (["𠮷"], ids[:6], "length")
     assert server.client.detokenize(ids[:6]) == "𠮷\ufffd"
+
+
+@given(st.text(min_size=1), st.integers(1, 4))
+def test_a_plain_reply_skips_the_stages_and_reads_the_same(text, size):
+    model = model_of("qwen2.5")
+    ids = model.tokenizer.encode_text(text)
+    steps = [ids[start : start + size] for start in range(0, len(ids), size)]
+    plain = read(model, steps, tools=[], return_token_ids=True)
+    assert plain == read(model, steps, tools=[], return_token_ids=True, stop="never typed")
+    assert (plain.message.content, plain.message.token_ids) == (text, ids)
+
+
+@pytest.mark.parametrize("special", ["eos", "unknown"])
+def test_a_plain_reply_still_notices_special_ids_in_its_middle(start, special):
+    server = start(template("qwen2_5")())
+    middle = server.eos if special == "eos" else server.tokenizer.vocab_size
+    server.say([*server.ids("a"), middle, *server.ids("b")])
+    assert server.client.chat(HI).text == ("a" if special == "eos" else "ab")
+    assert server.metric("tokenwire_tokens_total", kind="unknown") == (special == "unknown")
 
 
 def test_a_completion_gets_the_straddling_character_and_none_of_the_prompt(server):

@@ -5,6 +5,7 @@
 
 import asyncio
 import os
+from copy import copy
 from dataclasses import replace
 from unittest.mock import patch
 
@@ -28,9 +29,10 @@ class ScriptedEngine:
         self.steps_taken = 0
         self.pace = 0.005
         self.script = None
-        """Lists of ids, Steps, errors to raise or HANG. None: one word, over and over."""
-        self.waits_for_reader = True
-        """Keeps steps from being merged, which no real engine does."""
+        """Lists of ids, Steps, tuples of those to give at once, errors to raise or HANG.
+
+        None: one word, over and over.
+        """
         self._tasks = set()
         self._word = tokenizer.encode_text(" 1")[-1]
 
@@ -57,8 +59,10 @@ class ScriptedEngine:
                     await asyncio.Event().wait()
                 if isinstance(item, Exception):
                     raise item
-                outbox.put(replace(item) if isinstance(item, Step) else _step(item, job))
-                while outbox.unread and self.waits_for_reader:  # noqa: ASYNC110
+                for step in item if isinstance(item, tuple) else [item]:
+                    outbox.put(copy(step) if isinstance(step, Step) else _step(step, job))
+                # Unlike a real engine it waits, so that a test knows which steps are merged.
+                while outbox.unread:  # noqa: ASYNC110
                     await asyncio.sleep(0)
             outbox.put(None)
         except Exception as error:

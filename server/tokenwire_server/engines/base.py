@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
+from msgspec import Struct
+
 # Bounds the size of a message, and the time that it takes to make, after a reader's long pause.
 _MAX_MERGED_TOKENS = 256
 
@@ -43,8 +45,7 @@ class Score(NamedTuple):
     top: Sequence[tuple[int, float]]
 
 
-@dataclass(slots=True)
-class Step:
+class Step(Struct):
     """The tokens generated since the last step."""
 
     token_ids: Sequence[int]

@@ -62,10 +62,19 @@ class Choice:
                 reply, self._first, reading.phase, job.prompt_ids
             )
             self._first = self._thinker
+        self._is_only_decoded = self._first is reply and not reading.stops and job.logprobs is None
 
     def feed(self, step: Step) -> Delta:
         """Ids that follow a stop in the same step are left out of everything, usage included."""
-        before = self.generated
+        ids, before = step.token_ids, self.generated
+        if (
+            self._is_only_decoded
+            and 0 < before < self.job.max_tokens - len(ids)
+            and self.job.stop_ids.isdisjoint(ids)
+            and max(ids) < self._vocab_size
+        ):  # The middle of a plain reply.
+            self.generated += len(ids)
+            return Delta(self.index, "".join(map(self._decode, ids)), ids)
         finish: Finish | None = None
         stop: str | int | None = None
         if not before:

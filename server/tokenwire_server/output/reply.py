@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 
+from msgspec import Struct
+
 from tokenwire_server.engines.base import Score
 from tokenwire_server.output.stages import Trimmer
 from tokenwire_server.output.stops import StopMatcher
@@ -23,8 +25,7 @@ class CallDelta:
     arguments: str = ""
 
 
-@dataclass(slots=True)
-class Delta:
+class Delta(Struct):
     """What one engine step added to one choice."""
 
     index: int
