@@ -1,12 +1,12 @@
-"""What keeps a busy event loop able to take new calls."""
+"""What lets a busy event loop catch up, and still take new calls."""
 
 import asyncio
-import time
+from functools import partial
 from unittest.mock import patch
 
 from tests.support.server import HI, run
 from tokenwire_server.rpc import loop
-from tokenwire_server.service.time_slices import TimeSlices
+from tokenwire_server.service.turns import Turns
 
 
 def test_grpcs_wake_ups_are_drained(server):
@@ -16,24 +16,29 @@ def test_grpcs_wake_ups_are_drained(server):
     assert drained.called
 
 
-def test_streams_wait_their_turn_only_once_a_pass_has_grown_long():
-    slices, now, order = TimeSlices(), time.monotonic(), []
+def test_streams_are_served_in_order_and_a_crowd_leaves_room_for_other_work():
+    turns, order = Turns(), []
 
-    async def stream(number):
-        if turn := slices.take(now + number):
-            await turn
-        order.append(number)
-
-    async def other_work():
+    async def main():
+        for number in range(1000):
+            turns.ask(partial(order.append, number))
         for _ in range(3):
             await asyncio.sleep(0)
         order.append("other")
+        all_served = asyncio.Event()
+        turns.ask(all_served.set)
+        await all_served.wait()
 
-    async def main():
-        await asyncio.gather(*map(stream, range(20)), other_work())
-        await asyncio.sleep(0)
-        return slices.take(now + 100)
+    run(main())
+    assert 0 < order.index("other") < 500
+    assert [item for item in order if item != "other"] == list(range(1000))
 
-    assert run(main()) is None
-    assert order.index("other") < 10
-    assert [item for item in order if item != "other"] == list(range(20))
+
+def test_a_stream_that_is_behind_gets_its_waiting_tokens_in_few_bounded_chunks(server):
+    ids = server.say([70 + number % 20 for number in range(1000)])
+    server.engine.script = [tuple(server.engine.script)]
+    options = {"return_token_ids": True, "logprobs": True}
+    chunks = list(server.client.chat_stream(HI, **options))
+    assert [len(chunk.token_ids) for chunk in chunks] == [256, 256, 256, 233]
+    assert [token for chunk in chunks for token in chunk.token_ids] == ids
+    assert [score.token_id for chunk in chunks for score in chunk.logprobs] == ids

@@ -1,7 +1,6 @@
 """Runs a plan's choices on the engine, as one sequence of chunks.
 
-Every token passes through `next_chunk`, and each frame between a call's task and that method's
-wait is entered twice for it. So there are no generators here, and no task for each choice.
+A chunk is made only while its reader waits for one, so a slow reader holds back just its own ids.
 """
 
 import asyncio
@@ -19,7 +18,7 @@ from tokenwire_server.service.admission import Admission
 from tokenwire_server.service.calls import OpenCall
 from tokenwire_server.service.lifecycle import Lifecycle
 from tokenwire_server.service.plans import Chunk, Plan
-from tokenwire_server.service.time_slices import TimeSlices
+from tokenwire_server.service.turns import Turns
 from tokenwire_server.telemetry.metrics import Metrics
 
 
@@ -28,7 +27,7 @@ class Traffic:
     """What all generations share."""
 
     admission: Admission
-    slices: TimeSlices
+    turns: Turns
     lifecycle: Lifecycle
     metrics: Metrics
 
@@ -50,7 +49,7 @@ class Generation(Generic[Chunk]):
         self._traffic = traffic
         self._loop = asyncio.get_running_loop()
         self._ready: deque[int] = deque()  # The choices that have unread reports, in turn.
-        self._arrival: asyncio.Future[None] | None = None
+        self._wanted: asyncio.Future[Chunk] | None = None
         self._task: asyncio.Task[Any] | None = None  # Set once the engine has been asked.
         self._started = 0
         self._usage: Usage | None = None
@@ -80,29 +79,35 @@ class Generation(Generic[Chunk]):
                 choice, outbox, await engine.start(choice.job, outbox)
             )
 
-    async def next_chunk(self) -> Chunk:
+    def next_chunk(self) -> asyncio.Future[Chunk]:
         """Call it only while some choice is `running`."""
-        call = self._call
-        if call.failure:
-            raise call.failure
-        call.waiting = self._task
-        while True:
-            if not self._ready:
-                self._arrival = self._loop.create_future()
-                await self._arrival
-            now = time.monotonic()
-            if turn := self._traffic.slices.take(now):
-                await turn
-            if (chunk := self._read(now)) is not None:
-                call.waiting = None
-                return chunk
+        if self._call.failure:
+            raise self._call.failure
+        self._call.waiting = self._task
+        wanted = self._wanted = self._loop.create_future()
+        if self._ready:
+            self._traffic.turns.ask(self._serve)
+        return wanted
 
     def _announce(self, index: int) -> None:
+        if self._wanted and not self._ready:
+            self._traffic.turns.ask(self._serve)
         self._ready.append(index)
-        if self._arrival and not self._arrival.done():
-            self._arrival.set_result(None)
 
-    def _read(self, now: float) -> Chunk | None:
+    def _serve(self) -> None:
+        if not (wanted := self._wanted) or wanted.cancelled():
+            return
+        try:
+            while (chunk := self._read()) is None:
+                if not self._ready:
+                    return
+        except Exception as error:
+            wanted.set_exception(error)
+        else:
+            wanted.set_result(chunk)
+        self._wanted = self._call.waiting = None
+
+    def _read(self) -> Chunk | None:
         index = self._ready.popleft()
         if not (run := self.running.get(index)):
             return None
@@ -111,7 +116,7 @@ class Generation(Generic[Chunk]):
             self._ready.append(index)
         if not isinstance(step, Step):
             raise step or InternalError("the engine ended the sequence without finishing it")
-        traffic = self._traffic
+        traffic, now = self._traffic, time.monotonic()
         traffic.lifecycle.steps += 1
         if run.last_step_at:
             traffic.metrics.between_tokens.observe((now - run.last_step_at) / len(step.token_ids))

@@ -17,7 +17,7 @@ from tokenwire_server.service.generation import Generation, Traffic
 from tokenwire_server.service.lifecycle import Lifecycle, State
 from tokenwire_server.service.model import ServedModel
 from tokenwire_server.service.plans import ChatPlan, Chunk, CompletionPlan, Plan
-from tokenwire_server.service.time_slices import TimeSlices
+from tokenwire_server.service.turns import Turns
 from tokenwire_server.service.workers import RecentTexts, Workers
 from tokenwire_server.telemetry.metrics import Metrics
 from tokenwire_server.telemetry.tracing import Tracer
@@ -43,7 +43,7 @@ class Service:
         self._workers = Workers()
         self._recent = RecentTexts()
         admission = Admission(max_sequences, self.metrics)
-        self._traffic = Traffic(admission, TimeSlices(), self.lifecycle, self.metrics)
+        self._traffic = Traffic(admission, Turns(), self.lifecycle, self.metrics)
         self.metrics.gauge("active_calls", "Open calls.", lambda: len(self.lifecycle.calls))
         self.metrics.gauge("ready", "1 while ready.", lambda: self.lifecycle.state is State.READY)
 

@@ -1,0 +1,34 @@
+"""Decides which streams get their next chunk in each pass of the event loop.
+
+A stream never waits for a clock, only for other streams, and the tokens that arrive meanwhile join
+its next chunk. Its task is woken once, when that chunk is ready to send.
+"""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+
+_FIRST_PASS = 128  # As many outputs as vLLM hands over in one pass.
+# grpc.aio accepts one call in every few passes, so a server that is behind keeps them short.
+_LATER_PASSES = 4
+
+
+class Turns:
+    def __init__(self) -> None:
+        self._waiting: deque[Callable[[], None]] = deque()
+        self._is_scheduled = False
+
+    def ask(self, serve: Callable[[], None]) -> None:
+        """`serve` is called in its turn, and must not raise."""
+        self._waiting.append(serve)
+        if not self._is_scheduled:
+            self._is_scheduled = True
+            asyncio.get_running_loop().call_soon(self._run_pass, _FIRST_PASS)
+
+    def _run_pass(self, limit: int) -> None:
+        for _ in range(min(limit, len(self._waiting))):
+            self._waiting.popleft()()
+        if self._waiting:
+            asyncio.get_running_loop().call_soon(self._run_pass, _LATER_PASSES)
+        else:
+            self._is_scheduled = False
