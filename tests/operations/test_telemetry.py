@@ -57,6 +57,15 @@ def test_a_trace_and_a_request_id_follow_a_call_from_gateway_to_server(collector
     assert "secret" not in server.output + gateway.output + str(spans)
 
 
+@pytest.mark.parametrize(("level", "lines"), [("info", 1), ("warning", 0)])
+def test_a_call_logs_one_line_at_info(level, lines):
+    with scripted_server("--log-level", level) as server:
+        body, headers = {"messages": HI, "max_tokens": 3}, {"x-request-id": "mine"}
+        httpx.post(server.url + CHAT, json=body, headers=headers).raise_for_status()
+        pattern = r"^\d\d:\d\d:\d\d INFO call method=Chat request_id=mine .* status=OK ms=[\d.]+$"
+        assert len(re.findall(pattern, server.output, re.MULTILINE)) == lines
+
+
 def test_metrics_count_calls_tokens_and_times(server):
     prompt = server.client.chat(HI, max_tokens=5).usage.prompt_tokens
     server.post(top_p=7)

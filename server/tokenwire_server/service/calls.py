@@ -13,6 +13,7 @@ from typing import Any
 
 from tokenwire._status import code_of
 from tokenwire.errors import AuthenticationError, InternalError, InvalidRequestError, TokenwireError
+from tokenwire_server.telemetry.logs import log_call
 from tokenwire_server.telemetry.metrics import Metrics
 from tokenwire_server.telemetry.tracing import Tracer
 
@@ -118,4 +119,4 @@ class OpenCall:
             )
             self._span.end({f"tokenwire.{key}": value for key, value in fields.items()}, failed)
         fields["ms"] = round(seconds * 1000, 1)
-        log.info("call", extra={"fields": fields})
+        log_call(fields)
