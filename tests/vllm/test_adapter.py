@@ -1,15 +1,22 @@
 """The vLLM adapter on the official wheel's real AsyncLLM, with the paced core behind it."""
 
+import asyncio
 import signal
 from itertools import cycle, islice
+from types import SimpleNamespace
+from unittest.mock import patch
 
 import httpx
 import pytest
+from vllm.v1.engine.output_processor import RequestState
 
 from harness.paced_core import REPLY
-from harness.processes import on_paced_core, wait_for
+from harness.processes import SMOLLM2, on_paced_core, running_paced_core, wait_for
 from tests.support.server import CHAT, HI, events
 from tokenwire import Client, UnavailableError, UnsupportedError
+from tokenwire_server.engines.base import Job
+from tokenwire_server.engines.vllm import VllmEngine
+from tokenwire_server.vllm_arguments import engine_arguments, parse_flags
 
 
 @pytest.fixture(scope="module")
@@ -39,6 +46,27 @@ def test_many_streams_at_once_lose_and_reorder_nothing(llm):
     expected = list(islice(cycle(llm.tokenize(REPLY).token_ids), 300))
     streams = [llm.chat_stream(HI, max_tokens=300, return_token_ids=True) for _ in range(200)]
     assert [stream.reply().token_ids for stream in streams] == [expected] * 200
+
+
+@pytest.mark.parametrize(("interval", "wrapped"), [(1, 2), (5, 5)])
+def test_vllm_wraps_only_the_first_and_last_tokens_unless_told_to_gather(interval, wrapped):
+    """Fails if a vLLM release closes the shortcut, which would cost speed and nothing else."""
+
+    async def generate(engine):
+        ended = asyncio.Event()
+        outbox = SimpleNamespace(put=lambda step: steps.append(step) if step else ended.set())
+        await engine.start(Job(prompt_ids=[5], max_tokens=20), outbox)
+        await asyncio.wait_for(ended.wait(), 60)
+        engine.close()
+
+    steps, wrap = [], RequestState._new_request_output
+    with (
+        running_paced_core(step_ms=2) as (_, flags),
+        patch.object(RequestState, "_new_request_output", autospec=True, side_effect=wrap) as spy,
+    ):
+        values = {"model": SMOLLM2, "stream_interval": interval, **parse_flags(flags)}
+        asyncio.run(generate(VllmEngine(engine_arguments(values))))
+    assert (spy.call_count, sum(len(step.token_ids) for step in steps)) == (wrapped, 20)
 
 
 def test_vllm_accepts_every_option(llm):

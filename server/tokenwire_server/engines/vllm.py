@@ -4,8 +4,10 @@ import asyncio
 import itertools
 import logging
 from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Any
 
+from vllm import envs
 from vllm.exceptions import GracefulHTTPError, RetryableRequestError, VLLMClientError
 from vllm.inputs import tokens_input
 from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
@@ -29,6 +31,9 @@ class VllmEngine:
             self._llm = AsyncLLM.from_engine_args(arguments)
         except Exception as error:
             raise StartupError(f"vLLM failed to start: {one_line(error)}") from error
+        # vLLM would look these up for each request, at a fifteenth of a short one's cost.
+        envs.enable_envs_cache()
+        self._llm.renderer.get_eos_token_id = cache(self._llm.renderer.get_eos_token_id)
         config = self._llm.vllm_config
         self.context_length: int = config.model_config.max_model_len
         self.vocab_size: int = config.model_config.get_vocab_size()

@@ -81,6 +81,8 @@ class Template:
                 f"The chat template has an error on line {error.lineno}: {error.message} "
                 "Give another with --chat-template, or use --endpoint-types completions."
             ) from None
+        # Each render copies these, which takes ten times as long from Jinja's ChainMap.
+        self._compiled.globals = dict(self._compiled.globals)
         self.literals = frozenset(
             [node.data for node in tree.find_all(nodes.TemplateData)]
             + [node.value for node in tree.find_all(nodes.Const) if isinstance(node.value, str)]

@@ -18,15 +18,24 @@ from tokenwire_server.service.model import ServedModel
 _MAX_GRAMMAR_LENGTH = 1 << 20  # vLLM compiles it again, on the event loop.
 
 
+def is_constrained(request: ChatRequest) -> bool:
+    """If not, there is no grammar, and no tool call to read."""
+    return bool(
+        request.tools or request.HasField("tool_choice") or request.HasField("output_format")
+    )
+
+
 def has_format(shape: OutputFormat) -> bool:
     kind = shape.WhichOneof("kind")
     return kind is not None and (kind != "json_object" or shape.json_object)
 
 
 def needs_grammar(request: ChatRequest) -> bool:
-    choice = request.tool_choice
-    is_forced = choice.HasField("name") or choice.mode == ToolChoice.MODE_REQUIRED
-    return is_forced or has_format(request.output_format) or any(t.strict for t in request.tools)
+    return (
+        _is_forced(request.tool_choice)
+        or has_format(request.output_format)
+        or any(tool.strict for tool in request.tools)
+    )
 
 
 def completion_grammar(model: ServedModel, shape: OutputFormat) -> str | None:
@@ -52,7 +61,7 @@ def chat_grammar(
     )
     if choice.mode not in ToolChoice.Mode.values():
         raise UnsupportedError(f"{choice.mode} is not a known mode", field="tool_choice.mode")
-    if reading.named_call or choice.mode == ToolChoice.MODE_REQUIRED:
+    if _is_forced(choice):
         answer = _forced_calls(model, grammar, _chosen(choice, tools), reading)
     elif tools and choice.mode != ToolChoice.MODE_NONE:
         answer = _optional_calls(model, grammar, tools, reading, answer)
@@ -62,6 +71,10 @@ def chat_grammar(
     text = grammar.build(f"{thinking} {answer}")
     _check(model, text, "tools" if reading.tool_format else "output_format")
     return text
+
+
+def _is_forced(choice: ToolChoice) -> bool:
+    return choice.HasField("name") or choice.mode == ToolChoice.MODE_REQUIRED
 
 
 def _chosen(choice: ToolChoice, tools: Sequence[Function]) -> Sequence[Function]:

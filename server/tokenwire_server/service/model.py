@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 from tokenwire.errors import UnsupportedError
 from tokenwire.v1.generation_pb2 import SamplingParams
@@ -60,6 +61,10 @@ class ServedModel:
         if not self.tokenizer.supports_offsets:
             lacks["offsets"] = f"the {self.facts.tokenizer.backend} backend has no offsets"
         return lacks
+
+    @cached_property
+    def default_values(self) -> dict[str, Any]:
+        return {field.name: value for field, value in self.defaults.ListFields()}
 
     def require(self, capability: str, field: str = "") -> None:
         if why := self.unsupported.get(capability):

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from types import SimpleNamespace
 from typing import Any
 
 from tokenwire._fields import Fields
@@ -16,6 +17,7 @@ from tokenwire_server.service.limits import LIMITS, check_count, check_ids, chec
 from tokenwire_server.service.model import ServedModel
 
 _INT32_MAX = (1 << 31) - 1
+_NOT_IN_SALTS = frozenset("@/\\\0")
 _RANGES: dict[str, tuple[float, float]] = {
     "temperature": (0, 2),
     "top_p": (0, 1),
@@ -39,6 +41,13 @@ _FALLBACK = SamplingParams(
     skip_special_tokens=True,
     n=1,
 )
+_UNSET: dict[str, Any] = {
+    **dict.fromkeys(("seed", "max_tokens", "logprobs")),
+    **dict.fromkeys(("stop", "stop_token_ids", "allowed_token_ids"), ()),
+    **dict.fromkeys(("include_stop_str_in_output", "ignore_eos"), False),
+    "logit_bias": {},
+    "min_tokens": 0,
+}
 DEFAULTABLE = {field.name for field, _ in _FALLBACK.ListFields()} - {"n"} | {"max_tokens"}
 _FROM_MODEL = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
@@ -53,17 +62,21 @@ def default_sampling(values: Mapping[str, Any]) -> SamplingParams:
     defaults = SamplingParams()
     defaults.CopyFrom(_FALLBACK)
     defaults.MergeFrom(sampling_params(Fields(values)))
-    _check_values(defaults, may_only_score=False)
+    _check_values(_given(defaults), may_only_score=False)
     return defaults
 
 
-def _check_values(params: SamplingParams, may_only_score: bool) -> None:
-    for field, value in params.ListFields():
-        if limits := _RANGES.get(field.name):
-            check_range(value, f"sampling.{field.name}", *limits)
-    if params.HasField("top_p") and not params.top_p:
+def _given(params: SamplingParams) -> dict[str, Any]:
+    return {field.name: value for field, value in params.ListFields()}
+
+
+def _check_values(given: Mapping[str, Any], may_only_score: bool) -> None:
+    for name, value in given.items():
+        if limits := _RANGES.get(name):
+            check_range(value, f"sampling.{name}", *limits)
+    if given.get("top_p") == 0:
         raise InvalidRequestError("must be above 0", field="sampling.top_p")
-    if params.HasField("max_tokens") and not params.max_tokens and not may_only_score:
+    if given.get("max_tokens") == 0 and not may_only_score:
         raise InvalidRequestError("must be at least 1, not 0", field="sampling.max_tokens")
 
 
@@ -78,10 +91,10 @@ class Sampling:
     ) -> None:
         assert model.engine
         self._model, self._engine, self._request = model, model.engine, request
-        _check_values(request.sampling, may_only_score)
-        self.params = SamplingParams()
-        self.params.CopyFrom(model.defaults)
-        self.params.MergeFrom(request.sampling)
+        # Plain values, as a proto builds a new object for each read of a list.
+        self._given = _given(request.sampling)
+        _check_values(self._given, may_only_score)
+        self.params = SimpleNamespace(**_UNSET | model.default_values | self._given)
         self._check_stops()
         self._check_tokens()
         self._check_scheduling()
@@ -90,7 +103,7 @@ class Sampling:
         params = self.params
         return Reading(
             skip_special=params.skip_special_tokens,
-            discard_output=params.HasField("max_tokens") and not params.max_tokens,
+            discard_output=params.max_tokens == 0,
             stops=list(params.stop),
             own_stop_ids=frozenset(params.stop_token_ids),
             include_stop=params.include_stop_str_in_output,
@@ -114,13 +127,13 @@ class Sampling:
             top_p=params.top_p,
             top_k=params.top_k if 0 < params.top_k < self._engine.vocab_size else 0,
             min_p=params.min_p,
-            seed=params.seed if params.HasField("seed") and params.seed != -1 else None,
+            seed=None if params.seed == -1 else params.seed,
             presence_penalty=params.presence_penalty,
             frequency_penalty=params.frequency_penalty,
             repetition_penalty=params.repetition_penalty,
             logit_bias=dict(params.logit_bias),
             allowed_ids=list(params.allowed_token_ids),
-            logprobs=params.logprobs if params.HasField("logprobs") else None,
+            logprobs=params.logprobs,
             prompt_logprobs=prompt_logprobs,
             grammar=grammar,
             priority=self._request.priority,
@@ -148,9 +161,9 @@ class Sampling:
                 numbers=numbers,
             )
         limit = room = context - prompt
-        if params.HasField("max_tokens"):
+        if params.max_tokens is not None:
             limit = min(max(params.max_tokens, 1), room)
-        asked = self._request.sampling.max_tokens
+        asked = self._given.get("max_tokens", 0)
         if asked > room and not self._model.clamp_max_tokens:
             raise ContextLengthError(
                 f"{asked} tokens after a prompt of {prompt} exceed the model's maximum context "
@@ -184,7 +197,7 @@ class Sampling:
                 check_ids(ids, field, self._engine.vocab_size, indexed=name != "logit_bias")
         for token_id, bias in params.logit_bias.items():
             check_range(bias, f"sampling.logit_bias[{token_id}]", -100, 100)
-        check_range(params.logprobs, "sampling.logprobs", 0, self._engine.max_logprobs)
+        check_range(params.logprobs or 0, "sampling.logprobs", 0, self._engine.max_logprobs)
         allowed = set(params.allowed_token_ids)
         if params.min_tokens and allowed and allowed <= self._stop_ids | self._model.eos_ids:
             problem = "has only ids that end the sequence, which min_tokens forbids"
@@ -194,7 +207,7 @@ class Sampling:
         if self._request.priority:
             self._model.require("priority", "priority")
         salt = self._request.cache_salt
-        if len(salt) > 128 or any(character in salt for character in "@/\\\0"):
+        if len(salt) > 128 or not _NOT_IN_SALTS.isdisjoint(salt):
             problem = "must have at most 128 characters, and no @, slash, backslash or NUL"
             raise InvalidRequestError(problem, field="cache_salt")
 
