@@ -22,6 +22,7 @@ from tokenizers import Tokenizer
 
 from benchmarks import texts
 from benchmarks.clients import Client, GrpcClient, Messages, RestClient, Result, run_all
+from benchmarks.rust_grpc import RustGrpcClient
 from harness import processes
 from harness.paced_core import REPLY
 from harness.processes import BIN, SMOLLM2, VLLM_WITHOUT_GPU, Endpoint, Process
@@ -29,6 +30,8 @@ from tokenwire_server.rpc import loop
 
 Figures = dict[str, float]
 _numbers = itertools.count(1)
+# Neither renders a chat, so only the cost of a token can be compared.
+RUST_GRPC, BARE_GRPC = _ONLY_STREAM64 = ("vllm-rs gRPC", "bare grpc.aio")
 
 
 @dataclass(frozen=True)
@@ -57,11 +60,21 @@ def front_end(name: str) -> Iterator[tuple[Process, dict[str, Callable[[], Clien
             rest, grpc = partial(RestClient, ours.url, SMOLLM2), partial(GrpcClient, ours.target)
             yield ours, {"tokenwire REST": rest, "tokenwire gRPC": grpc}
         return
+    port = processes.free_port()
+    target = f"127.0.0.1:{port}"
+    if name == "bare":
+        with Process(sys.executable, "-m", "benchmarks.bare_grpc", target) as process:
+            process.wait_until(lambda: "ready" in process.output, "start-up")
+            yield process, {BARE_GRPC: partial(GrpcClient, target)}
+        return
     with processes.running_paced_core() as (_, flags):
-        rust = Path(str(distribution("vllm").locate_file("vllm/vllm-rs")))
-        program = BIN / "vllm" if name == "vllm" else rust
+        program, others = BIN / "vllm", dict[str, Callable[[], Client]]()
+        if name == "vllm-rs":
+            program = Path(str(distribution("vllm").locate_file("vllm/vllm-rs")))
+            flags += ["--grpc-port", str(port)]
+            others[RUST_GRPC] = partial(RustGrpcClient, target, SMOLLM2)
         with peer(program, *flags, env=VLLM_WITHOUT_GPU) as (process, url):
-            yield process, {name: lambda: RestClient(url, SMOLLM2)}
+            yield process, {name: partial(RestClient, url, SMOLLM2), **others}
 
 
 @contextmanager
@@ -123,8 +136,8 @@ def latencies(results: list[Result]) -> Figures:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--runs", type=int, default=3)
-    parser.add_argument("--servers", nargs="+", default=["tokenwire", "vllm", "vllm-rs"])
+    parser.add_argument("--runs", type=int, default=5)
+    parser.add_argument("--servers", nargs="+", default=["tokenwire", "vllm", "vllm-rs", "bare"])
     parser.add_argument("--loads", nargs="+", default=list(LOADS), choices=LOADS)
     parser.add_argument("--output", type=Path, default=Path("build/frontends.json"))
     args = parser.parse_args()
@@ -133,6 +146,8 @@ def main() -> None:
     for _, server in itertools.product(range(args.runs), args.servers):
         with front_end(server) as (process, transports):
             for load, name in itertools.product(args.loads, transports):
+                if name in _ONLY_STREAM64 and load != "stream64":
+                    continue
                 figures = loop.run(measure(process, transports[name], LOADS[load]))
                 runs[load].setdefault(name, []).append(figures)
                 print(

@@ -23,6 +23,10 @@ def _number(value: float) -> str:
     return f"{value:,.0f}" if value >= 20 else f"{value:.2f}" if value < 10 else f"{value:.1f}"
 
 
+def _spread(values: list[float]) -> str:
+    return f"{_number(statistics.median(values))} ({_number(min(values))}-{_number(max(values))})"
+
+
 def _row(*cells: str) -> None:
     print(f"| {' | '.join(cells)} |")
 
@@ -43,13 +47,14 @@ def print_tables(runs: Runs) -> None:
     for load, (_, _, unit) in _HEADLINES.items():
         values = {server: _headline(runs, load, server) for server in SERVERS}
         middle = {server: statistics.median(own) for server, own in values.items()}
-        cells = [
-            f"{_number(middle[server])} ({_number(min(own))}-{_number(max(own))})"
-            for server, own in values.items()
-        ]
+        cells = list(map(_spread, values.values()))
         for peer in (PYTHON, RUST):
             cells.append(", ".join(f"{middle[ours] / middle[peer]:.2f}×" for ours in (REST, GRPC)))
         _row(f"{load}, {unit}", *cells)
+    _heading("stream64 over gRPC", _HEADLINES["stream64"][2], "To `vllm`")
+    for server in (GRPC, "bare grpc.aio", "vllm-rs gRPC"):
+        costs, peers = (_headline(runs, "stream64", name) for name in (server, PYTHON))
+        _row(server, _spread(costs), f"{statistics.median(costs) / statistics.median(peers):.2f}×")
     _heading("Load", "Server", "First token, ms (p50, p99)", "Between messages, ms", "Memory, MB")
     for load in ("stream64", "stream512"):
         for server in SERVERS:
