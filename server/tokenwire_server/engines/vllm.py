@@ -29,11 +29,11 @@ class VllmEngine:
         """Blocks until the weights are loaded. Call it outside the event loop's thread."""
         try:
             self._llm = AsyncLLM.from_engine_args(arguments)
+            # vLLM would look these up for each request, at a fifteenth of a short one's cost.
+            envs.enable_envs_cache()
+            self._llm.renderer.get_eos_token_id = cache(self._llm.renderer.get_eos_token_id)
         except Exception as error:
             raise StartupError(f"vLLM failed to start: {one_line(error)}") from error
-        # vLLM would look these up for each request, at a fifteenth of a short one's cost.
-        envs.enable_envs_cache()
-        self._llm.renderer.get_eos_token_id = cache(self._llm.renderer.get_eos_token_id)
         config = self._llm.vllm_config
         self.context_length: int = config.model_config.max_model_len
         self.vocab_size: int = config.model_config.get_vocab_size()
@@ -108,7 +108,7 @@ class _Relay:
             elif delta.token_ids and self._job.logprobs is None:
                 _take_shortcut(self._state, self._outbox)
         except Exception as error:
-            self.has_ended = error is output
+            self.has_ended, self._state = error is output, None
             self._outbox.put(_translate(error))
 
     def _end(self, failure: Exception | None) -> None:

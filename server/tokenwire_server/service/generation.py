@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Generic, Self
 
-from tokenwire.errors import InternalError
+from tokenwire.errors import InternalError, TokenwireError
 from tokenwire.v1.generation_pb2 import Usage
 from tokenwire_server.engines.base import Abort, Outbox, Step
 from tokenwire_server.output.choice import Choice
@@ -101,8 +101,8 @@ class Generation(Generic[Chunk]):
             while (chunk := self._read()) is None:
                 if not self._ready:
                     return
-        except Exception as error:
-            wanted.set_exception(error)
+        except BaseException as error:
+            wanted.set_exception(_for_a_future(error))
         else:
             wanted.set_result(chunk)
         self._wanted = self._call.waiting = None
@@ -143,3 +143,12 @@ class Generation(Generic[Chunk]):
         tokens["unknown"] += sum(choice.unknown_tokens for choice in self._plan.choices)
         self._call.fields["prompt_tokens"] = usage.prompt_tokens
         self._call.fields["completion_tokens"] = usage.completion_tokens
+
+
+def _for_a_future(error: BaseException) -> Exception:
+    """A future refuses StopIteration, and a Rust panic is no Exception for callers to catch."""
+    if isinstance(error, TokenwireError):
+        return error
+    failure = RuntimeError("a chunk could not be made")
+    failure.__cause__ = error
+    return failure

@@ -30,7 +30,7 @@ def configure_logs(level: str, as_json: bool) -> None:
 def log_call(fields: _Fields) -> None:
     """Goes around `logging`, whose record for each call was a twentieth of a short one's cost."""
     if _call_layout:
-        with suppress(OSError):  # A full disk or a closed pipe must not fail the call.
+        with suppress(Exception):  # A full disk or a closed stderr must not fail the call.
             sys.stderr.write(_call_layout("INFO", "call", fields, "") + "\n")
 
 
