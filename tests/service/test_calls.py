@@ -6,21 +6,27 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from unittest.mock import Mock, patch
 from urllib.parse import urlsplit
 
+import httpx
 import pytest
 
 from harness.processes import wait_for
+from tests.support.commands import scripted_server
+from tests.support.examples import user
 from tests.support.scripted import HANG
 from tests.support.server import CHAT, HI, events
 from tokenwire import (
     Client,
     DeadlineExceededError,
     InternalError,
+    InvalidRequestError,
     OverloadedError,
     UnavailableError,
 )
 from tokenwire.v1.chat_pb2 import ChatRequest
+from tokenwire_server.output.choice import Choice
 
 
 def assert_idle(server):
@@ -89,6 +95,40 @@ def test_a_broken_stream_never_looks_finished(server, ending, error):
     assert not any(delta["choices"][0]["finish_reason"] for delta in deltas)
     assert server.post().status_code in (500, 503)
     assert_idle(server)
+
+
+def test_a_failure_after_the_last_chunk_does_not_lose_it(server, monkeypatch):
+    async def then_fail(request, caller, real=server.service.chat_stream):
+        async for chunk in real(request, caller):
+            yield chunk
+        raise UnavailableError("gone")
+
+    monkeypatch.setattr(server.service, "chat_stream", then_fail)
+    *_, last, failure = events(server.post(stream=True, max_tokens=2))
+    assert (last["choices"][0]["finish_reason"], failure["error"]["message"]) == ("length", "gone")
+
+
+@pytest.mark.parametrize("error", [StopIteration, type("PanicException", (BaseException,), {})])
+def test_any_failure_to_make_a_chunk_harms_no_other_call(server, error):
+    with (
+        patch.object(Choice, "feed", Mock(side_effect=error)),
+        pytest.raises(InternalError, match="see request"),
+    ):
+        server.client.chat(HI, timeout=10)
+    assert server.client.chat(HI, max_tokens=2, timeout=10).finish_reason == "length"
+
+
+def test_refused_requests_are_freed_at_once():
+    """The server collects garbage rarely, so a cycle would keep all 200 MB."""
+    messages = [user("x" * 10**6)]
+    with scripted_server() as server, Client(server.target) as client, httpx.Client() as http:
+        before = server.memory_mb()
+        for _ in range(100):
+            with pytest.raises(InvalidRequestError):
+                client.chat(messages, top_p=7)
+            response = http.post(server.url + CHAT, json={"messages": messages, "top_p": 7})
+            assert response.status_code == 400
+        assert server.memory_mb() - before < 60
 
 
 def test_a_full_server_refuses_at_once_and_still_tokenizes(start):

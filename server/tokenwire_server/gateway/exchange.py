@@ -36,6 +36,7 @@ class Exchange:
         """0 until the response has begun."""
         self.body = Fields({})
         self.size = 0
+        self._last_events = b""
 
     async def read_body(self) -> None:
         declared = int(self._header(b"content-length") or 0)
@@ -58,13 +59,7 @@ class Exchange:
         """Cancels the work if the client goes away, and then raises ConnectionAbortedError."""
         # In a task of its own, a stream does not resume our callers' frames for every token.
         task = asyncio.create_task(work)
-
-        async def watch() -> None:
-            while (await self._receive())["type"] != "http.disconnect":
-                pass
-            task.cancel()
-
-        watcher = asyncio.create_task(watch())
+        watcher = asyncio.create_task(self._cancel_on_disconnect(task))
         try:
             await task
         except asyncio.CancelledError:
@@ -73,6 +68,12 @@ class Exchange:
             raise
         finally:
             watcher.cancel()
+            del task, watcher  # With an error's traceback they form a cycle that keeps the body.
+
+    async def _cancel_on_disconnect(self, task: asyncio.Task[None]) -> None:
+        while (await self._receive())["type"] != "http.disconnect":
+            pass
+        task.cancel()
 
     async def respond(
         self, status: int, body: bytes, content_type: bytes = _JSON, headers: Headers | None = None
@@ -89,21 +90,20 @@ class Exchange:
         self, chunks: AsyncGenerator[_Chunk, None], write: Callable[[_Chunk], bytes]
     ) -> None:
         """The headers wait for the first chunk, so that a refusal is still an HTTP error."""
-        last = b""
         async with aclosing(chunks):
             async for chunk in chunks:
                 if not self.status:
                     await self._begin(200, b"text/event-stream; charset=utf-8", _UNCACHED)
                 if chunk.HasField("usage"):  # The stream ends next, so one write serves both.
-                    last = write(chunk)
+                    self._last_events = write(chunk)
                 else:
                     await self._send(
                         {"type": "http.response.body", "body": write(chunk), "more_body": True}
                     )
-        await self.end(last + b"data: [DONE]\n\n")
+        await self.end(b"data: [DONE]\n\n")
 
     async def end(self, body: bytes) -> None:
-        await self._send({"type": "http.response.body", "body": body})
+        await self._send({"type": "http.response.body", "body": self._last_events + body})
 
     async def _begin(self, status: int, content_type: bytes, more: Headers) -> None:
         self.status = status

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing
-from typing import Any, NoReturn
+from typing import Any
 
 import grpc
 from google.protobuf.descriptor import MethodDescriptor
@@ -38,14 +38,15 @@ def caller_of(context: Context) -> Caller:
     return Caller(*map(metadata.get, ("authorization", "x-request-id", "traceparent")))
 
 
-async def abort(context: Context, caller: Caller, error: TokenwireError) -> NoReturn:
+def status_of(error: TokenwireError, caller: Caller) -> tuple[grpc.StatusCode, str, Any]:
+    """The arguments of `context.abort`."""
     trailers: list[tuple[str, str | bytes]] = [
         ("x-request-id", caller.request_id),
         (DETAILS_KEY, to_status(error).SerializeToString()),
     ]
     if error.retry_after is not None:
         trailers.append(("grpc-retry-pushback-ms", str(round(error.retry_after * 1000))))
-    await context.abort(code_of(error), str(error), tuple(trailers))
+    return code_of(error), str(error), tuple(trailers)
 
 
 def _bind(service: Service, method: MethodDescriptor) -> "grpc.RpcMethodHandler[Any, Any]":
@@ -88,6 +89,9 @@ def _with_status(behaviour: Callable[[Any, Context, Caller], Awaitable[Any]]) ->
         try:
             return await behaviour(incoming, context, caller)
         except TokenwireError as error:
-            await abort(context, caller, error)
+            status = status_of(error, caller)
+        # An abort leaves this frame in a cycle, which must not keep a request or a traceback.
+        del incoming
+        return await context.abort(*status)
 
     return handle

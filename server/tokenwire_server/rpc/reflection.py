@@ -11,7 +11,7 @@ from grpc_reflection.v1alpha.reflection_pb2 import ServerReflectionRequest, Serv
 
 from tokenwire.errors import AuthenticationError
 from tokenwire_server.rpc import health
-from tokenwire_server.rpc.handlers import SERVICES, Context, abort, caller_of
+from tokenwire_server.rpc.handlers import SERVICES, Context, caller_of, status_of
 from tokenwire_server.service import Service
 
 # The two versions have the same messages, and clients differ in which one they try.
@@ -31,7 +31,7 @@ def reflection_handlers(service: Service) -> list[grpc.GenericRpcHandler]:
         try:
             service.authorize(caller)
         except AuthenticationError as error:
-            await abort(context, caller, error)
+            await context.abort(*status_of(error, caller))
         async for response in stock.ServerReflectionInfo(requests, context):
             found = response.file_descriptor_response.file_descriptor_proto
             for index, plain in enumerate(found):
