@@ -1,4 +1,4 @@
-"""What stream64 costs inside vLLM alone: through AsyncLLM, and through the client below it."""
+"""What stream64 costs inside vLLM alone: by three ways of taking its tokens."""
 
 import asyncio
 import os
@@ -6,12 +6,14 @@ import statistics
 import time
 from collections.abc import Awaitable, Callable
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import uvloop
 
 from harness.processes import SMOLLM2, VLLM_WITHOUT_GPU, running_paced_core
 from tokenwire_server import vllm_arguments
+from tokenwire_server.engines.base import Engine, Job
 
 STREAMS, TOKENS = 64, 400
 
@@ -30,6 +32,15 @@ async def through_async_llm(llm: Any) -> None:
             pass
 
     await asyncio.gather(*map(stream, range(STREAMS)))
+
+
+async def through_our_adapter(engine: Engine) -> None:
+    ended = asyncio.Semaphore(0)
+    outbox: Any = SimpleNamespace(put=lambda report: None if report else ended.release())
+    for _ in range(STREAMS):
+        await engine.start(Job(prompt_ids=[5] * 40, max_tokens=TOKENS), outbox)
+    for _ in range(STREAMS):
+        await ended.acquire()
 
 
 async def below_async_llm(llm: Any) -> None:
@@ -52,19 +63,20 @@ async def _report(name: str, work: Callable[[], Awaitable[None]]) -> None:
     print(f"{name}: {statistics.median(costs):.1f} CPU µs per token")
 
 
-async def _measure(llm: Any) -> None:
-    await _report("below AsyncLLM", partial(below_async_llm, llm))
-    await _report("through AsyncLLM", partial(through_async_llm, llm))
-    llm.shutdown()
+async def _measure(engine: Any) -> None:
+    await _report("below AsyncLLM", partial(below_async_llm, engine._llm))
+    await _report("AsyncLLM, through our adapter", partial(through_our_adapter, engine))
+    await _report("AsyncLLM.generate", partial(through_async_llm, engine._llm))
+    engine.close()
 
 
 def main() -> None:
     os.environ.update(VLLM_WITHOUT_GPU, VLLM_LOGGING_LEVEL="ERROR")
     with running_paced_core() as (_, flags):
         values = {"model": SMOLLM2, **vllm_arguments.parse_flags(flags)}
-        from vllm.v1.engine.async_llm import AsyncLLM
+        from tokenwire_server.engines.vllm import VllmEngine
 
-        uvloop.run(_measure(AsyncLLM.from_engine_args(vllm_arguments.engine_arguments(values))))
+        uvloop.run(_measure(VllmEngine(vllm_arguments.engine_arguments(values))))
 
 
 if __name__ == "__main__":

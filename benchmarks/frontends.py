@@ -30,8 +30,9 @@ from tokenwire_server.rpc import loop
 
 Figures = dict[str, float]
 _numbers = itertools.count(1)
-# Neither renders a chat, so only the cost of a token can be compared.
-RUST_GRPC, BARE_GRPC = _ONLY_STREAM64 = ("vllm-rs gRPC", "bare grpc.aio")
+# None of these renders a chat, so only the cost of a token can be compared.
+_ONLY_STREAM64 = ("vllm-rs gRPC", "bare uvicorn", "bare grpc.aio")
+RUST_GRPC, BARE_REST, BARE_GRPC = _ONLY_STREAM64
 
 
 @dataclass(frozen=True)
@@ -63,9 +64,11 @@ def front_end(name: str) -> Iterator[tuple[Process, dict[str, Callable[[], Clien
     port = processes.free_port()
     target = f"127.0.0.1:{port}"
     if name == "bare":
-        with Process(sys.executable, "-m", "benchmarks.bare_grpc", target) as process:
-            process.wait_until(lambda: "ready" in process.output, "start-up")
-            yield process, {BARE_GRPC: partial(GrpcClient, target)}
+        http_port = processes.free_port()
+        with Process(sys.executable, "-m", "benchmarks.bare", port, http_port) as process:
+            process.wait_until(lambda: "Uvicorn running" in process.output, "start-up")
+            rest = partial(RestClient, f"http://127.0.0.1:{http_port}", SMOLLM2)
+            yield process, {BARE_REST: rest, BARE_GRPC: partial(GrpcClient, target)}
         return
     with processes.running_paced_core() as (_, flags):
         program, others = BIN / "vllm", dict[str, Callable[[], Client]]()

@@ -51,8 +51,8 @@ def print_tables(runs: Runs) -> None:
         for peer in (PYTHON, RUST):
             cells.append(", ".join(f"{middle[ours] / middle[peer]:.2f}×" for ours in (REST, GRPC)))
         _row(f"{load}, {unit}", *cells)
-    _heading("stream64 over gRPC", _HEADLINES["stream64"][2], "To `vllm`")
-    for server in (GRPC, "bare grpc.aio", "vllm-rs gRPC"):
+    _heading("stream64", _HEADLINES["stream64"][2], "To `vllm`")
+    for server in ("bare uvicorn", "bare grpc.aio", "vllm-rs gRPC"):
         costs, peers = (_headline(runs, "stream64", name) for name in (server, PYTHON))
         _row(server, _spread(costs), f"{statistics.median(costs) / statistics.median(peers):.2f}×")
     _heading("Load", "Server", "First token, ms (p50, p99)", "Between messages, ms", "Memory, MB")
