@@ -18,20 +18,13 @@ from tokenwire_server.service.model import ServedModel
 _MAX_GRAMMAR_LENGTH = 1 << 20  # vLLM compiles it again, on the event loop.
 
 
-def is_constrained(request: ChatRequest) -> bool:
-    """If not, there is no grammar, and no tool call to read."""
-    return bool(
-        request.tools or request.HasField("tool_choice") or request.HasField("output_format")
-    )
-
-
 def has_format(shape: OutputFormat) -> bool:
     kind = shape.WhichOneof("kind")
     return kind is not None and (kind != "json_object" or shape.json_object)
 
 
 def needs_grammar(request: ChatRequest) -> bool:
-    return (
+    return _is_constrained(request) and (
         _is_forced(request.tool_choice)
         or has_format(request.output_format)
         or any(tool.strict for tool in request.tools)
@@ -49,6 +42,8 @@ def chat_grammar(
     model: ServedModel, request: ChatRequest, tools: Sequence[Function], reading: Reading
 ) -> str | None:
     """Also sets how `reading` is to find tool calls, as that must agree with the grammar."""
+    if not _is_constrained(request):
+        return None
     choice, grammar = request.tool_choice, Grammar(model.tokenizer)
     answer = (
         _answer(model, grammar, request.output_format)
@@ -71,6 +66,13 @@ def chat_grammar(
     text = grammar.build(f"{thinking} {answer}")
     _check(model, text, "tools" if reading.tool_format else "output_format")
     return text
+
+
+def _is_constrained(request: ChatRequest) -> bool:
+    """If not, there is no grammar, and no tool call to read."""
+    return bool(
+        request.tools or request.HasField("tool_choice") or request.HasField("output_format")
+    )
 
 
 def _is_forced(choice: ToolChoice) -> bool:

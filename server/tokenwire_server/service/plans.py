@@ -91,8 +91,7 @@ class ChatPlan(Plan[ChatChunk]):
         self._request = request
         self._opening: ChatChunk | None = None
         self.size = self._sampling.params.n
-        self._is_constrained = constraints.is_constrained(request)
-        self.needs_grammar = self._is_constrained and constraints.needs_grammar(request)
+        self.needs_grammar = constraints.needs_grammar(request)
 
     def prepare(self) -> None:
         model, request = self.model, self._request
@@ -104,9 +103,7 @@ class ChatPlan(Plan[ChatChunk]):
         if model.thinking:
             reading.thinking = model.thinking
             reading.phase = model.thinking.phase_after(prompt_ids, continued)
-        grammar = None
-        if self._is_constrained:
-            grammar = constraints.chat_grammar(model, request, conversation.tools, reading)
+        grammar = constraints.chat_grammar(model, request, conversation.tools, reading)
         jobs = self._sampling.jobs(prompt_ids, "messages", grammar)
         self.choices = [
             Choice(index, job, reading, model.tokenizer) for index, job in enumerate(jobs)
