@@ -17,6 +17,7 @@ from harness.paced_core import REPLY
 from harness.processes import SMOLLM2
 from tokenwire.v1.chat_pb2 import ChatChunk, ChatRequest
 from tokenwire.v1.generation_pb2 import Usage
+from tokenwire_server.gateway.shapes import event
 from tokenwire_server.rpc import loop
 
 _STEP_SECONDS = 0.02
@@ -64,8 +65,7 @@ class Replay:
 
 
 def _event(**data: object) -> dict[str, object]:
-    body = f"data: {json.dumps(data)}\n\n".encode()
-    return {"type": "http.response.body", "body": body, "more_body": True}
+    return {"type": "http.response.body", "body": event(data), "more_body": True}
 
 
 async def serve(grpc_port: int, http_port: int) -> None:

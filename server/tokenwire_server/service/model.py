@@ -21,6 +21,10 @@ _CAPABILITIES = (
 )
 
 
+def given_values(params: SamplingParams) -> dict[str, Any]:
+    return {field.name: value for field, value in params.ListFields()}
+
+
 @dataclass(kw_only=True)
 class ServedModel:
     facts: Model
@@ -64,7 +68,7 @@ class ServedModel:
 
     @cached_property
     def default_values(self) -> dict[str, Any]:
-        return {field.name: value for field, value in self.defaults.ListFields()}
+        return given_values(self.defaults)
 
     def require(self, capability: str, field: str = "") -> None:
         if why := self.unsupported.get(capability):

@@ -14,7 +14,7 @@ from tokenwire.v1.generation_pb2 import SamplingParams
 from tokenwire_server.engines.base import Job
 from tokenwire_server.output.choice import Reading
 from tokenwire_server.service.limits import LIMITS, check_count, check_ids, check_range
-from tokenwire_server.service.model import ServedModel
+from tokenwire_server.service.model import ServedModel, given_values
 
 _INT32_MAX = (1 << 31) - 1
 _NOT_IN_SALTS = frozenset("@/\\\0")
@@ -62,12 +62,8 @@ def default_sampling(values: Mapping[str, Any]) -> SamplingParams:
     defaults = SamplingParams()
     defaults.CopyFrom(_FALLBACK)
     defaults.MergeFrom(sampling_params(Fields(values)))
-    _check_values(_given(defaults), may_only_score=False)
+    _check_values(given_values(defaults), may_only_score=False)
     return defaults
-
-
-def _given(params: SamplingParams) -> dict[str, Any]:
-    return {field.name: value for field, value in params.ListFields()}
 
 
 def _check_values(given: Mapping[str, Any], may_only_score: bool) -> None:
@@ -92,7 +88,7 @@ class Sampling:
         assert model.engine
         self._model, self._engine, self._request = model, model.engine, request
         # Plain values, as a proto builds a new object for each read of a list.
-        self._given = _given(request.sampling)
+        self._given = given_values(request.sampling)
         _check_values(self._given, may_only_score)
         self.params = SimpleNamespace(**_UNSET | model.default_values | self._given)
         self._check_stops()
