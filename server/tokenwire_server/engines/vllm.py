@@ -97,9 +97,10 @@ class _Relay:
 
     def _put(self, output: Any) -> None:
         """Must not raise: it runs in the one task that handles every request's outputs."""
+        if isinstance(output, Exception):
+            self._end(_translate(output))
+            return
         try:
-            if isinstance(output, Exception):
-                raise output
             delta = output.outputs[0]
             if delta.token_ids:
                 self._outbox.put(_step(self._job, output))
@@ -107,8 +108,8 @@ class _Relay:
                 self._end(_failure(delta.finish_reason))
             elif delta.token_ids and self._job.logprobs is None:
                 _take_shortcut(self._state, self._outbox)
-        except Exception as error:
-            self.has_ended, self._state = error is output, None
+        except Exception as error:  # Ours, so vLLM still runs the job, and it must be aborted.
+            self._state = None
             self._outbox.put(_translate(error))
 
     def _end(self, failure: Exception | None) -> None:
