@@ -11,8 +11,8 @@ from typing import Any
 
 import grpc
 
-from tokenwire._status import from_rpc_error
 from tokenwire.errors import OverloadedError, UnavailableError
+from tokenwire.wire.status import from_rpc_error
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 5.0
 

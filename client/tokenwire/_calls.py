@@ -5,14 +5,15 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from tokenwire import _requests, options
-from tokenwire._fields import Fields, as_list, as_string, as_token_ids
-from tokenwire._fold import fold_chat, fold_completion
+from tokenwire import options
 from tokenwire._replies import ChatReply, CompletionReply, ParsedReply
 from tokenwire.errors import InvalidRequestError, ParseError
 from tokenwire.v1.chat_pb2 import ChatResponse
 from tokenwire.v1.model_pb2 import GetModelRequest, Model
 from tokenwire.v1.tokenizer_pb2 import DetokenizeRequest, Tokenization, TokenSequence
+from tokenwire.wire import requests
+from tokenwire.wire.fields import Fields, as_list, as_string, as_token_ids
+from tokenwire.wire.fold import fold_chat, fold_completion
 
 Result = TypeVar("Result")
 Options = Mapping[str, Any]
@@ -36,7 +37,7 @@ def _fields(given: Options, allowed: Any, **positional: Any) -> Fields:
 
 
 def chat(messages: options.Messages, given: Options) -> Call[ChatReply]:
-    request = _requests.chat_request(_fields(given, options.ChatOptions, messages=messages))
+    request = requests.chat_request(_fields(given, options.ChatOptions, messages=messages))
     return Call("chat", "Chat", request, given, ChatReply)
 
 
@@ -73,7 +74,7 @@ def parse(messages: options.Messages, schema: Any, given: Options) -> Call[Parse
 
 
 def complete(prompt: Prompts, given: Options) -> Call[CompletionReply]:
-    request = _requests.completion_request(_fields(given, options.CompletionOptions, prompt=prompt))
+    request = requests.completion_request(_fields(given, options.CompletionOptions, prompt=prompt))
     return Call("completion", "Complete", request, given, CompletionReply)
 
 
@@ -88,7 +89,7 @@ def _tokenize(
     texts: Sequence[str], body: Fields, read: Callable[[Sequence[Tokenization]], Result]
 ) -> Call[Result]:
     checked = [as_string(text, f"texts[{i}]") for i, text in enumerate(as_list(texts, "texts"))]
-    request = _requests.tokenize_request(body, checked)
+    request = requests.tokenize_request(body, checked)
     return Call("tokenizer", "Tokenize", request, body.data, lambda reply: read(reply.results))
 
 
@@ -115,7 +116,7 @@ def truncate(text: str, max_tokens: int, given: Options) -> Call[str]:
 
 def tokenize_chat(messages: options.Messages, given: Options) -> Call[Tokenization]:
     body = _fields(given, options.TokenizeChatOptions, messages=messages)
-    request = _requests.tokenize_chat_request(body)
+    request = requests.tokenize_chat_request(body)
     return Call("tokenizer", "TokenizeChat", request, given, lambda reply: reply.result)
 
 

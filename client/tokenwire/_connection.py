@@ -11,8 +11,8 @@ import grpc.aio
 from tokenwire._attempts import Attempts
 from tokenwire._calls import Call
 from tokenwire.v1 import chat_pb2_grpc, completion_pb2_grpc, model_pb2_grpc, tokenizer_pb2_grpc
+from tokenwire.wire.constants import MAX_REQUEST_BYTES
 
-MAX_REQUEST_BYTES = 32 << 20
 # Replies can be far larger than their requests: pieces, offsets and logprobs for every token.
 MAX_RESPONSE_BYTES = 1 << 30
 

@@ -2,22 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Generic, Literal, TypeVar
+from typing import Generic, TypeVar
 
 from tokenwire.v1 import generation_pb2
 from tokenwire.v1.chat_pb2 import ChatResponse
 from tokenwire.v1.completion_pb2 import CompletionResponse
 from tokenwire.v1.conversation_pb2 import Message, ToolCall
+from tokenwire.wire.constants import FINISH_NAMES, FinishName
 
 _Response = TypeVar("_Response", ChatResponse, CompletionResponse)
 _Parsed = TypeVar("_Parsed")
-
-FinishName = Literal["stop", "length", "tool_calls"]
-FINISH_NAMES: dict[int, FinishName] = {
-    generation_pb2.FINISH_REASON_STOP: "stop",
-    generation_pb2.FINISH_REASON_LENGTH: "length",
-    generation_pb2.FINISH_REASON_TOOL_CALLS: "tool_calls",
-}
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from tests.support.prompts import prompt_ids, spelled
 from tests.support.scripted import ScriptedEngine
 from tests.support.server import load
 from tokenwire import _calls
-from tokenwire._fold import fold_chat
+from tokenwire.wire.fold import fold_chat
 from tokenwire_server.engines.base import Step
 from tokenwire_server.service.plans import ChatPlan
 

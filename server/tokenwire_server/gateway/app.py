@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 
 from starlette.types import Receive, Scope, Send
 
-from tokenwire._fields import Fields
 from tokenwire.errors import InternalError, TokenwireError, UnavailableError
 from tokenwire.v1.model_pb2 import GetModelRequest, Model
 from tokenwire.v1.tokenizer_pb2 import TokenizeRequest
+from tokenwire.wire.fields import Fields
 from tokenwire_server.gateway import chat, requests
 from tokenwire_server.gateway.backend import Backend
 from tokenwire_server.gateway.completions import CompletionWriter

@@ -8,12 +8,12 @@ from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from tokenwire import AsyncClient
-from tokenwire._status import from_rpc_error
 from tokenwire.errors import TokenwireError, UnavailableError
 from tokenwire.v1 import tokenizer_pb2 as pb
 from tokenwire.v1.chat_pb2 import ChatChunk, ChatRequest, ChatResponse
 from tokenwire.v1.completion_pb2 import CompletionChunk, CompletionRequest, CompletionResponse
 from tokenwire.v1.model_pb2 import GetModelRequest, Model
+from tokenwire.wire.status import from_rpc_error
 from tokenwire_server.service import Caller, State
 
 

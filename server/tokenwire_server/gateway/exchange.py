@@ -10,10 +10,10 @@ from typing import Any, TypeVar
 import msgspec
 from starlette.types import Receive, Scope, Send
 
-from tokenwire._fields import HALF_A_CHARACTER, Fields
 from tokenwire.errors import InvalidRequestError, TooLargeError
 from tokenwire.v1.chat_pb2 import ChatChunk
 from tokenwire.v1.completion_pb2 import CompletionChunk
+from tokenwire.wire.fields import HALF_A_CHARACTER, Fields
 from tokenwire_server.service import Caller
 from tokenwire_server.service.limits import LIMITS
 

@@ -2,8 +2,6 @@
 
 from typing import Any, NamedTuple
 
-from tokenwire import _requests
-from tokenwire._fields import Fields
 from tokenwire.errors import InvalidRequestError, UnsupportedError
 from tokenwire.v1.chat_pb2 import ChatRequest
 from tokenwire.v1.completion_pb2 import CompletionRequest
@@ -13,6 +11,8 @@ from tokenwire.v1.tokenizer_pb2 import (
     TokenizeRequest,
     TokenSequence,
 )
+from tokenwire.wire import requests
+from tokenwire.wire.fields import Fields
 
 # Fields of OpenAI's and vLLM's that would change the answer, each with the value that would not.
 _UNSUPPORTED: dict[str, Any] = {
@@ -55,12 +55,12 @@ def streaming(body: Fields) -> Streaming:
 
 def chat(body: Fields) -> ChatRequest:
     _refuse_unsupported(body, _UNSUPPORTED_IN_CHAT)
-    return _requests.chat_request(body)
+    return requests.chat_request(body)
 
 
 def completion(body: Fields) -> CompletionRequest:
     _refuse_unsupported(body, _UNSUPPORTED)
-    request = _requests.completion_request(body)
+    request = requests.completion_request(body)
     if not request.sampling.HasField("max_tokens"):
         request.sampling.max_tokens = _DEFAULT_COMPLETION_TOKENS
     return request
@@ -72,7 +72,7 @@ def tokenize(body: Fields) -> TokenizeRequest | TokenizeChatRequest:
     spellings = body.boolean("return_token_strs")
     if "messages" in body:
         _refuse_unsupported(body, _UNSUPPORTED_IN_CHAT)
-        chat = _requests.tokenize_chat_request(body)
+        chat = requests.tokenize_chat_request(body)
         chat.count_only, chat.return_pieces, chat.return_spellings = False, False, bool(spellings)
         return chat
     _refuse_unsupported(body, _UNSUPPORTED)

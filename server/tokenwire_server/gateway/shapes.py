@@ -4,8 +4,8 @@ from typing import Any
 
 import msgspec
 
-from tokenwire._replies import FINISH_NAMES
 from tokenwire.v1.generation_pb2 import TokenLogprob, Usage
+from tokenwire.wire.constants import FINISH_NAMES
 
 Json = dict[str, Any]
 LOGPROB_FLOOR = -9999.0  # JSON has no infinity. OpenAI and vLLM use this value too.

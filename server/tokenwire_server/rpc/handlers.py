@@ -10,9 +10,9 @@ from google.protobuf.descriptor import MethodDescriptor
 from google.protobuf.message import DecodeError
 from google.protobuf.message_factory import GetMessageClass
 
-from tokenwire._status import DETAILS_KEY, code_of, to_status
 from tokenwire.errors import InvalidRequestError, TokenwireError
 from tokenwire.v1 import chat_pb2, completion_pb2, model_pb2, tokenizer_pb2
+from tokenwire.wire.status import DETAILS_KEY, code_of, to_status
 from tokenwire_server.service import Caller, Service
 
 SERVICES = [

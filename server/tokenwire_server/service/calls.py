@@ -11,8 +11,8 @@ from collections.abc import Collection
 from types import TracebackType
 from typing import Any
 
-from tokenwire._status import code_of
 from tokenwire.errors import AuthenticationError, InternalError, InvalidRequestError, TokenwireError
+from tokenwire.wire.status import code_of
 from tokenwire_server.telemetry.logs import log_call
 from tokenwire_server.telemetry.metrics import Metrics
 from tokenwire_server.telemetry.tracing import Tracer

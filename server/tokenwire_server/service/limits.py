@@ -4,10 +4,10 @@ import json
 from collections.abc import Collection, Sized
 from typing import Any
 
-from tokenwire._connection import MAX_REQUEST_BYTES
-from tokenwire._fields import HALF_A_CHARACTER
 from tokenwire.errors import InvalidRequestError
 from tokenwire.v1.model_pb2 import Limits
+from tokenwire.wire.constants import MAX_REQUEST_BYTES
+from tokenwire.wire.fields import HALF_A_CHARACTER
 
 LIMITS = Limits(
     max_request_bytes=MAX_REQUEST_BYTES,

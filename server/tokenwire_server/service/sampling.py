@@ -5,12 +5,12 @@ from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 
-from tokenwire._fields import Fields
-from tokenwire._requests import sampling_params
 from tokenwire.errors import ContextLengthError, InvalidRequestError
 from tokenwire.v1.chat_pb2 import ChatRequest
 from tokenwire.v1.completion_pb2 import CompletionRequest
 from tokenwire.v1.generation_pb2 import SamplingParams
+from tokenwire.wire.fields import Fields
+from tokenwire.wire.requests import sampling_params
 from tokenwire_server.engines.base import Job
 from tokenwire_server.output.choice import Reading
 from tokenwire_server.service.limits import LIMITS, check_count, check_ids, check_range

@@ -4,12 +4,12 @@ from collections.abc import AsyncGenerator, AsyncIterable, Callable, Collection
 from functools import partial
 from typing import Any, TypeVar
 
-from tokenwire._fold import fold_chat, fold_completion
 from tokenwire.errors import ModelNotFoundError, UnavailableError
 from tokenwire.v1 import tokenizer_pb2 as pb
 from tokenwire.v1.chat_pb2 import ChatChunk, ChatRequest, ChatResponse
 from tokenwire.v1.completion_pb2 import CompletionChunk, CompletionRequest, CompletionResponse
 from tokenwire.v1.model_pb2 import GetModelRequest, Model
+from tokenwire.wire.fold import fold_chat, fold_completion
 from tokenwire_server.service import tokenizing
 from tokenwire_server.service.admission import Admission
 from tokenwire_server.service.calls import Caller, Keys, OpenCall

@@ -5,14 +5,14 @@ Only types are checked here. Values are the server's to judge, and nothing unset
 
 from typing import Any
 
-from tokenwire._fields import Fields, as_integer, as_list, as_number, as_string, as_token_ids
-from tokenwire._messages import function_of, read_message, read_tool
 from tokenwire.errors import InvalidRequestError, UnsupportedError
 from tokenwire.v1.chat_pb2 import ChatRequest, ToolChoice
 from tokenwire.v1.completion_pb2 import CompletionRequest, Prompt
 from tokenwire.v1.conversation_pb2 import TemplateOptions
 from tokenwire.v1.generation_pb2 import OutputFormat, SamplingParams, TextChoice
 from tokenwire.v1.tokenizer_pb2 import TokenizeChatRequest, TokenizeRequest
+from tokenwire.wire.fields import Fields, as_integer, as_list, as_number, as_string, as_token_ids
+from tokenwire.wire.messages import function_of, read_message, read_tool
 
 _TOOL_MODES = {
     "auto": ToolChoice.MODE_AUTO,

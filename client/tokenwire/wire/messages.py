@@ -1,9 +1,9 @@
 """OpenAI-style messages and tools to their proto messages."""
 
-from tokenwire._fields import Fields, as_string, refuse_type
 from tokenwire._replies import ChatReply
 from tokenwire.errors import UnsupportedError
 from tokenwire.v1.conversation_pb2 import ContentPart, Message, Tool, ToolCall
+from tokenwire.wire.fields import Fields, as_string, refuse_type
 
 
 def read_message(value: object, path: str) -> Message:

@@ -1,0 +1,14 @@
+"""Values that both ends of a call must agree on."""
+
+from typing import Literal
+
+from tokenwire.v1 import generation_pb2
+
+MAX_REQUEST_BYTES = 32 << 20
+
+FinishName = Literal["stop", "length", "tool_calls"]
+FINISH_NAMES: dict[int, FinishName] = {
+    generation_pb2.FINISH_REASON_STOP: "stop",
+    generation_pb2.FINISH_REASON_LENGTH: "length",
+    generation_pb2.FINISH_REASON_TOOL_CALLS: "tool_calls",
+}
