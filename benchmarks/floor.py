@@ -13,7 +13,9 @@ import uvloop
 
 from harness.processes import SMOLLM2, VLLM_WITHOUT_GPU, running_paced_core
 from tokenwire_server import vllm_arguments
-from tokenwire_server.engines.base import Engine, Job
+from tokenwire_server.chat.job import Job, Sampling
+from tokenwire_server.chat.prompt import Prompt
+from tokenwire_server.engines.base import Engine
 
 STREAMS, TOKENS = 64, 400
 
@@ -38,7 +40,7 @@ async def through_our_adapter(engine: Engine) -> None:
     ended = asyncio.Semaphore(0)
     outbox: Any = SimpleNamespace(put=lambda report: None if report else ended.release())
     for _ in range(STREAMS):
-        await engine.start(Job(prompt_ids=[5] * 40, max_tokens=TOKENS), outbox)
+        await engine.start(Job(Prompt([5] * 40), Sampling(max_tokens=TOKENS)), outbox)
     for _ in range(STREAMS):
         await ended.acquire()
 

@@ -14,7 +14,7 @@ from mistral_common.tokens.tokenizers.mistral import MistralTokenizer as Referen
 
 from benchmarks import texts
 from harness.processes import SMOLLM2, Tokenwire
-from tokenwire_server.prompts.base import Conversation, Turn
+from tokenwire_server.chat.conversation import Conversation, Message
 from tokenwire_server.prompts.mistral import MistralRenderer
 from tokenwire_server.tokenizers.base import TokenizerSource
 from tokenwire_server.tokenizers.mistral import MistralTokenizer
@@ -35,10 +35,10 @@ def tekken_chat() -> None:
     for number in range(200):
         messages: Any = texts.history(0) + texts.question(number)
         request = ChatCompletionRequest.from_openai(messages)
-        conversation = Conversation([Turn(own["role"], own["content"]) for own in messages])
+        conversation = Conversation([Message(own["role"], own["content"]) for own in messages])
         theirs.append(_timed(partial(reference.encode_chat_completion, request)))
         ours.append(_timed(partial(renderer.render, conversation)))
-        if ours[-1][1] != theirs[-1][1].tokens:
+        if ours[-1][1].ids != theirs[-1][1].tokens:
             raise RuntimeError("the ids differ from mistral-common's")
     mine, peer = (statistics.median(ms for ms, _ in runs) for runs in (ours, theirs))
     print(f"tekken, 21 turns: {mine:.2f} ms; mistral-common {peer:.2f} ms; {mine / peer:.2f}×")

@@ -71,7 +71,7 @@ def test_chat_shows_reasoning_and_calls_and_keeps_the_history(server, command):
     server.say('<think>hm</think>See.<tool_call>\n{"name": "note", "arguments": {}}\n</tool_call>')
     tools = files.new_folder({"tools.json": [NOTE]}) / "tools.json"
     assert command("chat", "--tools", tools, input="Hi\nnoted\n") == "hm\nSee.\n→ note {}\n" * 2
-    assert "<tool_response>\nnoted" in server.client.detokenize(server.engine.jobs[-1].prompt_ids)
+    assert "<tool_response>\nnoted" in server.client.detokenize(server.engine.jobs[-1].prompt.ids)
 
 
 def test_no_text_can_send_escape_sequences_to_the_terminal(server, command):

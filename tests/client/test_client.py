@@ -84,7 +84,7 @@ def test_parse_takes_a_model_or_a_schema(server, connect):
     llm = connect(server.target)
     server.say('{"name": "Lyon"}')
     assert llm.parse(HI, City).parsed == City(name="Lyon")
-    assert '"additionalProperties": false' in server.engine.jobs[-1].grammar
+    assert '"additionalProperties": false' in server.engine.jobs[-1].sampling.grammar
     assert llm.parse(HI, City.model_json_schema()).parsed == {"name": "Lyon"}
     with pytest.raises(tokenwire.ParseError, match="cut off after 2 tokens"):
         llm.parse(HI, City, max_tokens=2)

@@ -65,8 +65,8 @@ def test_a_body_saved_another_way_gives_the_same_prompt(server, name):
     body = iter(SAME[name]) if name == "chunked" else SAME[name]
     headers = {"content-type": "application/json; charset=utf-8"}
     assert server.http.post(CHAT, content=body, headers=headers).status_code == 200
-    prompt = server.client.detokenize(server.engine.jobs[-1].prompt_ids)
-    assert server.engine.jobs[-1].prompt_ids == server.client.tokenize_chat(MESSAGES).token_ids
+    prompt = server.client.detokenize(server.engine.jobs[-1].prompt.ids)
+    assert server.engine.jobs[-1].prompt.ids == server.client.tokenize_chat(MESSAGES).token_ids
     assert all(message["content"] in prompt for message in MESSAGES)
 
 

@@ -68,7 +68,7 @@ def test_the_parse_helper(server, sdk):
     server.say('{"name": "Lyon"}')
     reply = sdk.chat.completions.parse(model="test", messages=HI, response_format=City)
     assert reply.choices[0].message.parsed == City(name="Lyon")
-    assert '"name"' in server.engine.jobs[-1].grammar
+    assert '"name"' in server.engine.jobs[-1].sampling.grammar
 
 
 def test_models_and_errors(sdk):

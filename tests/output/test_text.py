@@ -114,7 +114,7 @@ def test_every_eos_id_ends_a_reply_unless_ignored(start, eos):
     ids = server.say([*server.ids("a"), eos, *server.ids("b")], end=False)
     reply = server.client.chat(HI, return_token_ids=True)
     assert (reply.text, reply.token_ids, reply.finish_reason) == ("a", ids[:2], "stop")
-    assert server.engine.jobs[-1].stop_ids == {4001, 7, 9}
+    assert server.engine.jobs[-1].sampling.stop_ids == {4001, 7, 9}
     assert server.client.chat(HI, ignore_eos=True, max_tokens=3).usage.completion_tokens == 3
 
 

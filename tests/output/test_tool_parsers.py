@@ -47,7 +47,7 @@ def allowed(family, some):
 
 
 def accepts(model, ids, **options):
-    grammar = plan_for(model, **options).choices[0].job.grammar
+    grammar = plan_for(model, **options).choices[0].job.sampling.grammar
     vocabulary = guidance_tokenizer(model.tokenizer, model.engine.vocab_size, model.eos_ids)
     matcher = LLMatcher(vocabulary, grammar, log_level=0)
     return matcher.consume_tokens(ids[:-1]) and matcher.is_accepting()

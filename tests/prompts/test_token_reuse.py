@@ -39,7 +39,7 @@ def test_an_unusual_split_stays_in_the_next_prompt(sampled):
     before = first.prompt_token_ids + first.token_ids
     assert first.text == "table"
     assert second.prompt_token_ids[: len(before)] == before
-    assert server.engine.jobs[-1].prompt_ids == second.prompt_token_ids
+    assert server.engine.jobs[-1].prompt.ids == second.prompt_token_ids
     assert list(second.response.token_reuse.kept) == [1]
     plain, _, _ = next_prompt(server, [user("Say table"), assistant("table"), user("Again")])
     assert len(plain) < len(second.prompt_token_ids)

@@ -2,6 +2,7 @@
 
 import json
 import math
+from dataclasses import asdict
 
 import pytest
 
@@ -9,7 +10,7 @@ from tests.support import files
 from tests.support.examples import NOTE, PAY, user
 from tests.support.server import COMPLETIONS, HI, events
 from tokenwire import ContextLengthError, InternalError, UnsupportedError
-from tokenwire_server.engines.base import Score, Step
+from tokenwire_server.chat.job import Score, Step
 
 SAME_NAME = {
     "temperature": 0.7, "top_p": 0.9, "top_k": 5, "min_p": 0.1, "seed": 2**60, "max_tokens": 3,
@@ -39,23 +40,25 @@ def with_generation_config(**config):
 def test_every_sampling_field_reaches_the_engine(server, job_for):
     others = {"stop_token_ids": [9], "allowed_token_ids": [5, 6], "logprobs": True}
     job = job_for(server, **SAME_NAME, **others, top_logprobs=2)
-    assert {name: getattr(job, name) for name in SAME_NAME} == SAME_NAME
-    assert (job.stop_ids, job.allowed_ids, job.logprobs) == ({9, server.eos}, [5, 6], 2)
+    values = asdict(job) | asdict(job.sampling)
+    assert {name: values[name] for name in SAME_NAME} == SAME_NAME
+    assert values["stop_ids"] == {9, server.eos}
+    assert (values["allowed_ids"], values["logprobs"]) == ([5, 6], 2)
 
 
 def test_unset_takes_the_operators_default_then_the_models_and_zero_is_a_value(start, job_for):
     folder = with_generation_config(temperature=0.35, top_k=7, max_new_tokens=2)
     server = start(folder, default_sampling='{"top_k": 3}')
-    job = job_for(server)
-    assert (job.temperature, job.top_k, job.top_p, job.seed, job.max_tokens) == (
+    own = job_for(server).sampling
+    assert (own.temperature, own.top_k, own.top_p, own.seed, own.max_tokens) == (
         0.35,
         3,
         1,
         None,
         2,
     )
-    job = job_for(server, temperature=0, top_k=0, seed=0)
-    assert (job.temperature, job.top_k, job.seed) == (0, 0, 0)
+    own = job_for(server, temperature=0, top_k=0, seed=0).sampling
+    assert (own.temperature, own.top_k, own.seed) == (0, 0, 0)
 
 
 def test_max_tokens_is_what_fits_and_more_is_refused_unless_clamped(start):
@@ -77,14 +80,14 @@ def test_tokenize_chat_gives_the_prompt_that_chat_uses(server):
     options = {"tools": [PAY, NOTE], "chat_template_kwargs": {"enable_thinking": False}}
     tokens = server.client.tokenize_chat(messages, **options)
     reply = server.client.chat(messages, max_tokens=1, return_token_ids=True, **options)
-    assert tokens.token_ids == reply.prompt_token_ids == server.engine.jobs[-1].prompt_ids
+    assert tokens.token_ids == reply.prompt_token_ids == server.engine.jobs[-1].prompt.ids
     assert tokens.count == reply.usage.prompt_tokens
 
 
 def test_ids_given_as_a_prompt_are_never_changed(start):
     server = start(files.MISTRAL_V3)
     server.client.complete([9, 1, 1, 2], max_tokens=1)
-    assert server.engine.jobs[-1].prompt_ids == [9, 1, 1, 2]
+    assert server.engine.jobs[-1].prompt.ids == [9, 1, 1, 2]
 
 
 def test_logprobs_carry_the_tokens_true_bytes(server):
@@ -124,7 +127,7 @@ def test_usage_counts_ids_and_the_prompt_once(server):
     prompt, each = server.client.tokenize_chat(HI).count, len(thinking + answer)
     options = {"n": 2, "seed": 10, "stream": True, "stream_options": {"include_usage": True}}
     *chunks, last, done = events(server.post(**options))
-    assert [job.seed for job in server.engine.jobs] == [10, 11]
+    assert [job.sampling.seed for job in server.engine.jobs] == [10, 11]
     assert not any("usage" in chunk for chunk in chunks)
     assert (last["choices"], done) == ([], "[DONE]")
     assert last["usage"] == {

@@ -11,7 +11,7 @@ from tests.support.scripted import ScriptedEngine
 from tests.support.server import load
 from tokenwire import _calls
 from tokenwire.wire.fold import fold_chat
-from tokenwire_server.engines.base import Step
+from tokenwire_server.chat.job import Step
 from tokenwire_server.service.plans import ChatPlan
 
 TOOLS = [PAY, NOTE, PING]

@@ -9,8 +9,8 @@ from copy import copy
 from dataclasses import replace
 from unittest.mock import patch
 
+from tokenwire_server.chat.job import Score, Step
 from tokenwire_server.cli import loading, main
-from tokenwire_server.engines.base import Score, Step
 
 HANG = object()
 
@@ -52,7 +52,9 @@ class ScriptedEngine:
 
     async def _play(self, job, outbox):
         try:
-            for item in [[self._word]] * job.max_tokens if self.script is None else self.script:
+            for item in (
+                [[self._word]] * job.sampling.max_tokens if self.script is None else self.script
+            ):
                 await asyncio.sleep(self.pace if self.script is None else 0)
                 self.steps_taken += 1
                 if item is HANG:
@@ -73,9 +75,9 @@ class ScriptedEngine:
 
 
 def _step(ids, job):
-    if job.logprobs is None:
+    if job.sampling.logprobs is None:
         return Step(ids)
-    tops = ([(i + n, -0.5 - n) for n in range(job.logprobs)] for i in ids)
+    tops = ([(i + n, -0.5 - n) for n in range(job.sampling.logprobs)] for i in ids)
     return Step(ids, [Score(i, -0.5, top) for i, top in zip(ids, tops, strict=True)])
 
 

@@ -14,7 +14,8 @@ from harness.paced_core import REPLY
 from harness.processes import SMOLLM2, on_paced_core, running_paced_core, wait_for
 from tests.support.server import CHAT, HI, events
 from tokenwire import Client, UnavailableError, UnsupportedError
-from tokenwire_server.engines.base import Job
+from tokenwire_server.chat.job import Job, Sampling
+from tokenwire_server.chat.prompt import Prompt
 from tokenwire_server.engines.vllm import VllmEngine
 from tokenwire_server.vllm_arguments import engine_arguments, parse_flags
 
@@ -55,7 +56,7 @@ def test_vllm_wraps_only_the_first_and_last_tokens_unless_told_to_gather(interva
     async def generate(engine):
         ended = asyncio.Event()
         outbox = SimpleNamespace(put=lambda step: steps.append(step) if step else ended.set())
-        await engine.start(Job(prompt_ids=[5], max_tokens=20), outbox)
+        await engine.start(Job(Prompt([5]), Sampling(max_tokens=20)), outbox)
         await asyncio.wait_for(ended.wait(), 60)
         engine.close()
 

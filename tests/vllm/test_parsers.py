@@ -38,7 +38,7 @@ def test_calls_are_read_back_under_any_chunking(name):
         assert parsed_calls(read(model, steps)) == CALLS
     answer = [*model.tokenizer.encode_text("Plain <words>."), ids[-1]]
     assert gist(read(model, [answer]))[1:3] == ("Plain <words>.", [])
-    assert "%json" in plan_for(model, tool_choice="required").choices[0].job.grammar
+    assert "%json" in plan_for(model, tool_choice="required").choices[0].job.sampling.grammar
 
 
 def test_reasoning_is_read_back():

@@ -1,58 +1,12 @@
 """The contract of an engine."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from collections.abc import Callable
+from typing import Protocol
 
-from msgspec import Struct
+from tokenwire_server.chat.job import Job, Step
 
 # Bounds the size of a message, and the time that it takes to make, after a reader's long pause.
 _MAX_MERGED_TOKENS = 256
-
-
-@dataclass(slots=True, kw_only=True)
-class Job:
-    """One sequence to generate. The service has checked every value; the meanings are vLLM's."""
-
-    prompt_ids: list[int]
-    max_tokens: int
-    min_tokens: int = 0
-    stop_ids: frozenset[int] = frozenset()
-    """Every id that ends the sequence. An engine adds none of its own."""
-    temperature: float = 1.0
-    top_p: float = 1.0
-    top_k: int = 0
-    min_p: float = 0.0
-    seed: int | None = None
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    repetition_penalty: float = 1.0
-    logit_bias: Mapping[int, float] = field(default_factory=dict)
-    allowed_ids: Sequence[int] = ()
-    logprobs: int | None = None
-    prompt_logprobs: int | None = None
-    grammar: str | None = None
-    """In llguidance's Lark dialect."""
-    priority: int = 0
-    cache_salt: str = ""
-
-
-class Score(NamedTuple):
-    """The log probabilities at one position, before any sampling option."""
-
-    token_id: int
-    logprob: float
-    top: Sequence[tuple[int, float]]
-
-
-class Step(Struct):
-    """The tokens generated since the last step."""
-
-    token_ids: Sequence[int]
-    scores: Sequence[Score] = ()
-    prompt_scores: Sequence[Score] = ()
-    """In the first step, for every prompt token but the first."""
-    cached_tokens: int = 0
 
 
 Report = Step | Exception | None

@@ -15,7 +15,8 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.exceptions import EngineDeadError
 
 from tokenwire import errors
-from tokenwire_server.engines.base import Abort, Job, Outbox, Score, Step
+from tokenwire_server.chat.job import Job, Sampling, Score, Step
+from tokenwire_server.engines.base import Abort, Outbox
 from tokenwire_server.startup import StartupError, one_line
 
 log = logging.getLogger(__name__)
@@ -60,10 +61,10 @@ class VllmEngine:
 
     async def start(self, job: Job, outbox: Outbox) -> Abort:
         request_id = next(self._ids)
-        prompt = tokens_input(job.prompt_ids, cache_salt=job.cache_salt or None)
+        prompt = tokens_input(job.prompt.ids, cache_salt=job.cache_salt or None)
         try:
             collector = await self._llm.add_request(
-                request_id, prompt, _sampling_params(job), priority=job.priority
+                request_id, prompt, _sampling_params(job.sampling), priority=job.priority
             )
         except BaseException as error:
             self._abort(request_id)
@@ -106,7 +107,7 @@ class _Relay:
                 self._outbox.put(_step(self._job, output))
             if output.finished:
                 self._end(_failure(delta.finish_reason))
-            elif delta.token_ids and self._job.logprobs is None:
+            elif delta.token_ids and self._job.sampling.logprobs is None:
                 _take_shortcut(self._state, self._outbox)
         except Exception as error:  # Ours, so vLLM still runs the job, and it must be aborted.
             self._state = None
@@ -139,25 +140,27 @@ def _take_shortcut(state: Any, outbox: Outbox) -> None:
         state.make_request_output = make_output
 
 
-def _sampling_params(job: Job) -> Any:
+def _sampling_params(sampling: Sampling) -> Any:
     return SamplingParams(
-        max_tokens=job.max_tokens,
-        min_tokens=job.min_tokens,
+        max_tokens=sampling.max_tokens,
+        min_tokens=sampling.min_tokens,
         ignore_eos=True,
-        stop_token_ids=list(job.stop_ids),
-        temperature=job.temperature,
-        top_p=job.top_p,
-        top_k=job.top_k,
-        min_p=job.min_p,
-        seed=job.seed,
-        presence_penalty=job.presence_penalty,
-        frequency_penalty=job.frequency_penalty,
-        repetition_penalty=job.repetition_penalty,
-        logit_bias=dict(job.logit_bias) or None,
-        allowed_token_ids=list(job.allowed_ids) or None,
-        logprobs=job.logprobs,
-        prompt_logprobs=job.prompt_logprobs,
-        structured_outputs=StructuredOutputsParams(grammar=job.grammar) if job.grammar else None,
+        stop_token_ids=list(sampling.stop_ids),
+        temperature=sampling.temperature,
+        top_p=sampling.top_p,
+        top_k=sampling.top_k,
+        min_p=sampling.min_p,
+        seed=sampling.seed,
+        presence_penalty=sampling.presence_penalty,
+        frequency_penalty=sampling.frequency_penalty,
+        repetition_penalty=sampling.repetition_penalty,
+        logit_bias=dict(sampling.logit_bias) or None,
+        allowed_token_ids=list(sampling.allowed_ids) or None,
+        logprobs=sampling.logprobs,
+        prompt_logprobs=sampling.prompt_logprobs,
+        structured_outputs=StructuredOutputsParams(grammar=sampling.grammar)
+        if sampling.grammar
+        else None,
         detokenize=False,
         output_kind=RequestOutputKind.DELTA,
         skip_clone=True,
@@ -167,10 +170,12 @@ def _sampling_params(job: Job) -> Any:
 def _step(job: Job, output: Any) -> Step:
     delta = output.outputs[0]
     step = Step(delta.token_ids, cached_tokens=output.num_cached_tokens or 0)
-    if job.logprobs is not None and delta.logprobs:
-        step.scores = _scores(step.token_ids, delta.logprobs, job.logprobs)
-    if job.prompt_logprobs is not None and (positions := output.prompt_logprobs):
-        step.prompt_scores = _scores(job.prompt_ids[1:], positions[1:], job.prompt_logprobs)
+    if job.sampling.logprobs is not None and delta.logprobs:
+        step.scores = _scores(step.token_ids, delta.logprobs, job.sampling.logprobs)
+    if job.sampling.prompt_logprobs is not None and (positions := output.prompt_logprobs):
+        step.prompt_scores = _scores(
+            job.prompt.ids[1:], positions[1:], job.sampling.prompt_logprobs
+        )
     return step
 
 

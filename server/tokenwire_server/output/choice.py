@@ -5,13 +5,13 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from tokenwire.errors import InternalError
-from tokenwire_server.engines.base import Job, Step
+from tokenwire_server.chat.conversation import Function
+from tokenwire_server.chat.job import Job, Step
 from tokenwire_server.output.reasoning import Phase, ReasoningStage, ThinkingBlock
 from tokenwire_server.output.reply import Delta, Finish, Reply
 from tokenwire_server.output.stages import Stage
 from tokenwire_server.output.stops import StopMatcher
 from tokenwire_server.output.tools.base import ToolFormat
-from tokenwire_server.prompts.base import Function
 from tokenwire_server.tokenizers.base import Tokenizer
 
 
@@ -44,10 +44,11 @@ class Choice:
         self.cached_tokens = 0
         self.unknown_tokens = 0
         self._reading = reading
+        self._sampling = job.sampling
         self._vocab_size = tokenizer.vocab_size
         self._decode = tokenizer.decoder(
             skip_special=reading.skip_special,
-            context=job.prompt_ids if reading.continues_text else (),
+            context=job.prompt.ids if reading.continues_text else (),
         ).push
         tools = reading.tool_format
         self._reply = reply = Reply(
@@ -59,18 +60,20 @@ class Choice:
         self._thinker: ReasoningStage | None = None
         if reading.thinking:
             self._thinker = reading.thinking.parser(
-                reply, self._first, reading.phase, job.prompt_ids
+                reply, self._first, reading.phase, job.prompt.ids
             )
             self._first = self._thinker
-        self._is_only_decoded = self._first is reply and not reading.stops and job.logprobs is None
+        self._is_only_decoded = (
+            self._first is reply and not reading.stops and job.sampling.logprobs is None
+        )
 
     def feed(self, step: Step) -> Delta:
         """Ids that follow a stop in the same step are left out of everything, usage included."""
         ids, before = step.token_ids, self.generated
         if (
             self._is_only_decoded
-            and 0 < before < self.job.max_tokens - len(ids)
-            and self.job.stop_ids.isdisjoint(ids)
+            and 0 < before < self._sampling.max_tokens - len(ids)
+            and self._sampling.stop_ids.isdisjoint(ids)
             and max(ids) < self._vocab_size
         ):  # The middle of a plain reply.
             self.generated += len(ids)
@@ -101,12 +104,12 @@ class Choice:
         return delta
 
     def _take(self, token_id: int) -> Finish | None:
-        job, thinker = self.job, self._thinker
+        sampling, thinker = self._sampling, self._thinker
         self.generated += 1
-        self._reply.may_stop = self.generated > job.min_tokens
+        self._reply.may_stop = self.generated > sampling.min_tokens
         if token_id >= self._vocab_size:
             self.unknown_tokens += 1
-        is_stop = token_id in job.stop_ids
+        is_stop = token_id in sampling.stop_ids
         if not is_stop or (self._reading.include_stop and token_id in self._reading.own_stop_ids):
             was_thinking = thinker and thinker.thinking
             self._first.feed(self._decode(token_id), token_id)
@@ -114,7 +117,7 @@ class Choice:
                 self.reasoning_tokens = self.generated
         if is_stop or self._reply.stopped_by is not None:
             return Finish.STOP
-        return Finish.LENGTH if self.generated == job.max_tokens else None
+        return Finish.LENGTH if self.generated == sampling.max_tokens else None
 
 
 def _check_scores(delta: Delta) -> None:

@@ -5,6 +5,8 @@ from itertools import takewhile
 from typing import Any
 
 from tokenwire.errors import InvalidRequestError
+from tokenwire_server.chat.conversation import Conversation, Message
+from tokenwire_server.chat.probes import PROBE_CALL, PROBE_TOOL
 from tokenwire_server.output.reasoning import ThinkingBlock
 from tokenwire_server.output.reply import Reply
 from tokenwire_server.output.tools.base import ToolFormat
@@ -12,7 +14,7 @@ from tokenwire_server.output.tools.hermes import HermesFormat
 from tokenwire_server.output.tools.llama3_json import Llama3JsonFormat
 from tokenwire_server.output.tools.mistral import MistralFormat
 from tokenwire_server.output.tools.qwen3_xml import Qwen3XmlFormat
-from tokenwire_server.prompts.base import PROBE_CALL, PROBE_TOOL, Conversation, Renderer, Turn
+from tokenwire_server.prompts.base import Renderer
 from tokenwire_server.startup import StartupError
 from tokenwire_server.tokenizers.base import Tokenizer
 
@@ -28,12 +30,14 @@ BORROWED = "vllm:"
 
 def detect_tool_format(renderer: Renderer, tokenizer: Tokenizer) -> str:
     """The first format whose parser reads back a call that the model's own template wrote."""
-    question = Turn("user", "Hi")
-    result = Turn("tool", "Done", call_id=PROBE_CALL.id)  # Some renderers refuse to end on a call.
-    answered = [question, Turn("assistant", "", calls=[PROBE_CALL]), result]
+    question = Message("user", "Hi")
+    result = Message(
+        "tool", "Done", call_id=PROBE_CALL.id
+    )  # Some renderers refuse to end on a call.
+    answered = [question, Message("assistant", "", calls=[PROBE_CALL]), result]
     try:
-        prompt = renderer.render(Conversation([question], [PROBE_TOOL]))
-        whole = renderer.render(Conversation(answered, [PROBE_TOOL]))
+        prompt = renderer.render(Conversation([question], [PROBE_TOOL])).ids
+        whole = renderer.render(Conversation(answered, [PROBE_TOOL])).ids
     except InvalidRequestError:
         return "none"
     shared = sum(takewhile(bool, map(int.__eq__, prompt, whole)))

@@ -6,7 +6,7 @@ from enum import Enum, auto
 
 from msgspec import Struct
 
-from tokenwire_server.engines.base import Score
+from tokenwire_server.chat.job import Score
 from tokenwire_server.output.stages import Trimmer
 from tokenwire_server.output.stops import StopMatcher
 

@@ -7,11 +7,11 @@ from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionReque
 from vllm.parser.parser_manager import ParserManager
 
 from tokenwire.errors import UnsupportedError
+from tokenwire_server.chat.conversation import Function
 from tokenwire_server.output.grammar import Grammar
 from tokenwire_server.output.reasoning import Phase, ReasoningStage, ThinkingBlock
 from tokenwire_server.output.stages import Sink, Stage
 from tokenwire_server.output.tools.base import ToolFormat
-from tokenwire_server.prompts.base import Function
 from tokenwire_server.startup import StartupError, one_line
 from tokenwire_server.tokenizers.base import Tokenizer
 

@@ -5,10 +5,13 @@ from dataclasses import replace
 from typing import Any
 
 from tokenwire.errors import InvalidRequestError, UnsupportedError
-from tokenwire_server.prompts.base import PROBE_CALL, PROBE_TOOL, Conversation, Turn, openai_message
+from tokenwire_server.chat.conversation import Conversation, Message, Part, Text
+from tokenwire_server.chat.probes import PROBE_CALL, PROBE_TOOL
+from tokenwire_server.chat.prompt import Prompt
 from tokenwire_server.prompts.encoding import PromptEncoder
 from tokenwire_server.prompts.markers import MarkerGuard, control_tokens
 from tokenwire_server.prompts.template import GLOBAL_NAMES, Template
+from tokenwire_server.prompts.template_input import openai_message, template_variables
 from tokenwire_server.startup import StartupError
 from tokenwire_server.tokenizers.base import Tokenizer
 
@@ -17,7 +20,7 @@ RESERVED_VARIABLES = GLOBAL_NAMES | {
     *("add_generation_prompt", "continue_final_message"),
 }
 _OPEN_END = "TOKENWIREOPENEND "  # The space shows whether the template trims the content.
-_PROBE_TEXTS = ["probe-one", "probe-two"]
+_PROBE_PARTS = [Text("probe-one"), Text("probe-two")]
 
 
 class ChatTemplate:
@@ -31,61 +34,64 @@ class ChatTemplate:
         self._needs_parts: set[str] = set()
         self._parsed_arguments = True
         self._probe_content("user")
-        called = Conversation([Turn("user", "Hi"), Turn("assistant", "", calls=[PROBE_CALL])])
+        called = Conversation([Message("user", "Hi"), Message("assistant", "", calls=[PROBE_CALL])])
         if not self._try(replace(called, tools=[PROBE_TOOL])):
             self._parsed_arguments = False
             self._parsed_arguments = not self._try(replace(called, tools=[PROBE_TOOL]))
         for role in ("system", "developer", "assistant", "tool"):
             self._probe_content(role)
         self.shows_tools = PROBE_TOOL.name in self._try(
-            Conversation(called.turns[:1], [PROBE_TOOL])
+            Conversation(called.messages[:1], [PROBE_TOOL])
         )
 
     def render(self, conversation: Conversation) -> str:
-        turns = conversation.turns
+        messages = conversation.messages
         if conversation.continue_final:
-            *parts, last = turns[-1].parts
-            content = [*parts, last + _OPEN_END] if parts else last + _OPEN_END
-            turns = [*turns[:-1], replace(turns[-1], content=content)]
+            *parts, last = messages[-1].texts
+            last += _OPEN_END
+            content = list(map(Text, [*parts, last])) if parts else last
+            messages = [*messages[:-1], replace(messages[-1], content=content)]
         text = self.template.render(
             {
                 "documents": None,
-                **conversation.template_variables(),
+                **template_variables(conversation),
                 **self._named_tokens,
-                "messages": [self._message(turn) for turn in turns],
+                "messages": [self._message(message) for message in messages],
                 "tools": [tool.as_openai_tool() for tool in conversation.tools] or None,
                 "add_generation_prompt": conversation.add_generation_prompt,
             }
         )
         return _cut_at_open_end(text) if conversation.continue_final else text
 
-    def _message(self, turn: Turn) -> dict[str, Any]:
-        as_parts = isinstance(turn.content, list) and turn.role in self._takes_parts
-        message = openai_message(turn, parts=as_parts, parsed_arguments=self._parsed_arguments)
-        if not as_parts and turn.role in self._needs_parts:
-            message["content"] = [{"type": "text", "text": message["content"]}]
-        if turn.role == "developer" and not self._knows_developer:
-            message["role"] = "system"
-        return message
+    def _message(self, message: Message) -> dict[str, Any]:
+        as_parts = isinstance(message.content, list) and message.role in self._takes_parts
+        shaped = openai_message(message, parts=as_parts, parsed_arguments=self._parsed_arguments)
+        if not as_parts and message.role in self._needs_parts:
+            shaped["content"] = [{"type": "text", "text": shaped["content"]}]
+        if message.role == "developer" and not self._knows_developer:
+            shaped["role"] = "system"
+        return shaped
 
     def _probe_content(self, role: str) -> None:
-        def shows(content: str | list[str]) -> bool:
-            turn, user = Turn(role, content), Turn("user", "Hi")
+        def shows(content: str | list[Part]) -> bool:
+            message, user = Message(role, content), Message("user", "Hi")
             if role == "tool":
-                call = Turn("assistant", "", calls=[PROBE_CALL])
-                turns = [user, call, replace(turn, call_id=PROBE_CALL.id)]
+                call = Message("assistant", "", calls=[PROBE_CALL])
+                messages = [user, call, replace(message, call_id=PROBE_CALL.id)]
             else:
-                turns = {"user": [turn], "assistant": [user, turn, user]}.get(role, [turn, user])
-            text = self._try(Conversation(turns))
+                messages = {"user": [message], "assistant": [user, message, user]}.get(
+                    role, [message, user]
+                )
+            text = self._try(Conversation(messages))
             # A template that does not know parts prints the list itself, with quotes.
             return all(
-                p in text and f"{p}'" not in text and f'{p}"' not in text for p in turn.parts
+                p in text and f"{p}'" not in text and f'{p}"' not in text for p in message.texts
             )
 
         self._takes_parts.add(role)
-        if not shows(_PROBE_TEXTS[0]) and shows(_PROBE_TEXTS[:1]):
+        if not shows(_PROBE_PARTS[0].text) and shows(_PROBE_PARTS[:1]):
             self._needs_parts.add(role)
-        if not shows(_PROBE_TEXTS):
+        if not shows(_PROBE_PARTS):
             self._takes_parts.remove(role)
 
     def _try(self, conversation: Conversation) -> str:
@@ -139,7 +145,7 @@ class JinjaRenderer:
         if not protect_markers:
             self.unsupported["marker_protection"] = "the server runs with --no-marker-protection"
 
-    def render(self, conversation: Conversation) -> list[int]:
+    def render(self, conversation: Conversation) -> Prompt:
         chosen = self._with_tools if conversation.tools else self._plain
         check_variables(conversation, self._reserved)
         reads_effort = chosen.template.variables & {"reasoning_effort", "enable_thinking"}
@@ -152,7 +158,7 @@ class JinjaRenderer:
             parts = self._guard.split(conversation, chosen.render)
         else:
             parts = self._controls.split(chosen.render(conversation))
-        return self._encoder.encode(parts, conversation.cache_salt)
+        return Prompt(self._encoder.encode(parts, conversation.cache_salt))
 
 
 def check_variables(conversation: Conversation, reserved: frozenset[str]) -> None:

@@ -13,7 +13,7 @@ from dataclasses import replace
 from typing import Any
 
 from tokenwire.errors import InvalidRequestError
-from tokenwire_server.prompts.base import Call, Conversation, Function, Turn
+from tokenwire_server.chat.conversation import Call, Conversation, Function, Message, Text
 from tokenwire_server.tokenizers.base import Tokenizer
 from tokenwire_server.tokenizers.spellings import Spellings, longest_match_pattern
 
@@ -87,7 +87,7 @@ class _Mask:
         ]
         return replace(
             conversation,
-            turns=[self._turn(turn) for turn in conversation.turns],
+            messages=[self._message(message) for message in conversation.messages],
             tools=tools,
             # An option such as "high" may rightly pick a control token, so it stays whole.
             variables={k: self._data(v, whole=True) for k, v in conversation.variables.items()},
@@ -99,24 +99,26 @@ class _Mask:
             text = text.replace(json.dumps(stand_in)[1:-1], json.dumps(character)[1:-1])
         return text
 
-    def _turn(self, turn: Turn) -> Turn:
-        trusted = turn.role not in ("user", "tool")
+    def _message(self, message: Message) -> Message:
+        trusted = message.role not in ("user", "tool")
         calls = [
             Call(*(self._data(v) for v in (c.id, c.name, c.arguments, c.arguments_text)))
-            for c in turn.calls
+            for c in message.calls
         ]
-        return Turn(
-            turn.role,
-            self._data(turn.content, trusted),
-            turn.name and self._data(turn.name),
+        return Message(
+            message.role,
+            self._data(message.content, trusted),
+            message.name and self._data(message.name),
             calls,
-            turn.call_id and self._data(turn.call_id),
-            turn.reasoning and self._data(turn.reasoning, trusted),
+            message.call_id and self._data(message.call_id),
+            message.reasoning and self._data(message.reasoning, trusted),
         )
 
     def _data(self, value: Any, trusted: bool = False, whole: bool = False) -> Any:
         if isinstance(value, str):
             return self._text(value, trusted, whole)
+        if isinstance(value, Text):
+            return Text(self._text(value.text, trusted, whole))
         if isinstance(value, list):
             return [self._data(item, trusted, whole) for item in value]
         if isinstance(value, dict):

@@ -5,17 +5,20 @@ import hashlib
 import re
 import string
 from bisect import bisect_left
+from collections.abc import Sequence
 from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any
 
 from mistral_common.exceptions import MistralCommonException
-from mistral_common.protocol.instruct import messages, tool_calls
+from mistral_common.protocol.instruct import messages as native
+from mistral_common.protocol.instruct import tool_calls
 from mistral_common.protocol.instruct.chunk import TextChunk, ThinkChunk
 from mistral_common.protocol.instruct.request import ChatCompletionRequest, ReasoningEffort
 
 from tokenwire.errors import InvalidRequestError, UnsupportedError
-from tokenwire_server.prompts.base import Conversation, Turn
+from tokenwire_server.chat.conversation import Conversation, Message
+from tokenwire_server.chat.prompt import Prompt
 from tokenwire_server.prompts.cache import IdCache
 from tokenwire_server.tokenizers.mistral import MistralTokenizer
 
@@ -38,11 +41,11 @@ class MistralRenderer:
         if self._version < 2:
             self.unsupported["tools"] = "version 1 of Mistral's tokenizer has no tools"
 
-    def render(self, conversation: Conversation) -> list[int]:
+    def render(self, conversation: Conversation) -> Prompt:
         self._check_options(conversation)
         _salt.set(conversation.cache_salt)
         try:
-            return self._encode(conversation)
+            return Prompt(self._encode(conversation))
         except _REFUSALS as error:
             problem = f"Mistral's v{self._version} format does not allow this: {error}"
             raise InvalidRequestError(problem, field=self._blame(conversation)) from None
@@ -54,21 +57,25 @@ class MistralRenderer:
         if self._version < 15 and conversation.reasoning_effort not in (None, "none"):
             problem = f"needs version 15 of Mistral's tokenizer, and this is {self._version}"
             raise UnsupportedError(problem, field="template_options.reasoning_effort")
-        last = conversation.turns[-1]
+        last = conversation.messages[-1]
         if conversation.add_generation_prompt and last.role == "assistant":
             raise InvalidRequestError(
                 "Mistral's format cannot open an assistant turn after another; end with a user or "
                 "tool message, or set continue_final_message",
-                field=f"messages[{len(conversation.turns) - 1}].role",
+                field=f"messages[{len(conversation.messages) - 1}].role",
             )
 
     def _encode(self, conversation: Conversation) -> list[int]:
-        turns = conversation.turns
-        ids = _native_call_ids(turns) if self._version < 13 else {}
-        names = {call.id: call.name for turn in turns for call in turn.calls}
+        messages = conversation.messages
+        ids = _native_call_ids(messages) if self._version < 13 else {}
+        names = {call.id: call.name for message in messages for call in message.calls}
         # An assistant turn with nothing in it is left out: the format has no way to write one.
-        converted = [self._message(turn, ids, names) for turn in turns if not self._is_empty(turn)]
-        if conversation.continue_final and not self._is_empty(turns[-1]):
+        converted = [
+            self._message(message, ids, names)
+            for message in messages
+            if not self._is_empty(message)
+        ]
+        if conversation.continue_final and not self._is_empty(messages[-1]):
             converted[-1].prefix = True
         tools = [tool_calls.Tool.from_openai(tool.as_openai_tool()) for tool in conversation.tools]
         effort = conversation.reasoning_effort if self._version >= 15 else None
@@ -79,63 +86,65 @@ class MistralRenderer:
         )
         return self._encoder.encode_chat_completion(request).tokens  # type: ignore[no-any-return]
 
-    def _is_empty(self, turn: Turn) -> bool:
-        thought = self._thinks and turn.reasoning
-        return turn.role == "assistant" and not (any(turn.parts) or turn.calls or thought)
+    def _is_empty(self, message: Message) -> bool:
+        thought = self._thinks and message.reasoning
+        return message.role == "assistant" and not (any(message.texts) or message.calls or thought)
 
-    def _message(self, turn: Turn, ids: dict[str, str], names: dict[str, str]) -> Any:
-        chunks: list[Any] = [TextChunk(text=text) for text in turn.parts if text]
-        content = turn.content if isinstance(turn.content, str) else chunks or ""
-        if turn.role == "user":
-            return messages.UserMessage(content=content)
-        if turn.role == "tool":
-            call_id = turn.call_id or ""
-            return messages.ToolMessage(
+    def _message(self, message: Message, ids: dict[str, str], names: dict[str, str]) -> Any:
+        chunks: list[Any] = [TextChunk(text=text) for text in message.texts if text]
+        content = message.content if isinstance(message.content, str) else chunks or ""
+        if message.role == "user":
+            return native.UserMessage(content=content)
+        if message.role == "tool":
+            call_id = message.call_id or ""
+            return native.ToolMessage(
                 content=content, tool_call_id=ids.get(call_id, call_id), name=names.get(call_id)
             )
-        if turn.role != "assistant":
-            return messages.SystemMessage(content=content)
-        if turn.reasoning and self._thinks:
-            content = [ThinkChunk(thinking=turn.reasoning), *chunks]
+        if message.role != "assistant":
+            return native.SystemMessage(content=content)
+        if message.reasoning and self._thinks:
+            content = [ThinkChunk(thinking=message.reasoning), *chunks]
         calls = [
             tool_calls.ToolCall(
                 id=ids.get(call.id, call.id),
                 function=tool_calls.FunctionCall(name=call.name, arguments=call.arguments_text),
             )
-            for call in turn.calls
+            for call in message.calls
         ]
-        return messages.AssistantMessage(content=content or None, tool_calls=calls or None)
+        return native.AssistantMessage(content=content or None, tool_calls=calls or None)
 
     def _blame(self, conversation: Conversation) -> str:
         """mistral-common does not say where, so find the shortest start that it refuses."""
 
-        def refused(turns: Any) -> bool:
+        def refused(messages: Sequence[Message]) -> bool:
             try:
-                self._encode(replace(conversation, turns=turns, continue_final=False))
+                self._encode(replace(conversation, messages=messages, continue_final=False))
             except _REFUSALS:
                 return True
             return False
 
-        if refused([Turn("user", "Hi")]):
+        if refused([Message("user", "Hi")]):
             return "tools" if conversation.tools else "template_options"
-        turns = conversation.turns
-        index = bisect_left(range(len(turns) - 1), True, key=lambda end: refused(turns[: end + 1]))
+        messages = conversation.messages
+        index = bisect_left(
+            range(len(messages) - 1), True, key=lambda end: refused(messages[: end + 1])
+        )
         return f"messages[{index}]"
 
 
-def _native_call_ids(turns: Any) -> dict[str, str]:
+def _native_call_ids(messages: Sequence[Message]) -> dict[str, str]:
     """Maps foreign call ids to nine alphanumerics, the same in every request that has them."""
-    seen = [call.id for turn in turns for call in turn.calls]
-    seen += [turn.call_id for turn in turns if turn.call_id is not None]
+    seen = [call.id for message in messages for call in message.calls]
+    seen += [message.call_id for message in messages if message.call_id is not None]
     taken = set(filter(_NATIVE_CALL_ID.fullmatch, seen))
     mapping = {}
     for call_id in dict.fromkeys(seen):
         if not _NATIVE_CALL_ID.fullmatch(call_id):
-            native = _hash(call_id)
-            while native in taken:
-                native = _hash(native)
-            taken.add(native)
-            mapping[call_id] = native
+            fitted = _hash(call_id)
+            while fitted in taken:
+                fitted = _hash(fitted)
+            taken.add(fitted)
+            mapping[call_id] = fitted
     return mapping
 
 

@@ -7,11 +7,13 @@ by their spelling, in which a control token differs from the text that looks lik
 import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from itertools import accumulate
 
 from tokenwire.errors import InvalidRequestError
-from tokenwire_server.prompts.base import Conversation, Renderer
+from tokenwire_server.chat.conversation import Conversation
+from tokenwire_server.chat.prompt import Prompt
+from tokenwire_server.prompts.base import Renderer
 from tokenwire_server.tokenizers.base import Tokenizer
 
 _CONTROL = b"\xff"  # Never part of UTF-8 text.
@@ -20,19 +22,11 @@ _TURN_END = re.compile(rb"\s*(\xff|\Z)")
 _LANDMARK = b"TOKENWIRETURN"
 
 
-@dataclass(slots=True)
-class Prompt:
-    ids: list[int]
-    kept: list[int] = field(default_factory=list)
-    """The positions of the turns whose own ids stand in the prompt."""
-    reencoded: list[int] = field(default_factory=list)
-
-
 def build_prompt(conversation: Conversation, renderer: Renderer, tokenizer: Tokenizer) -> Prompt:
-    ids = renderer.render(conversation)
-    if not any(turn.token_ids for turn in conversation.turns):
-        return Prompt(ids)
-    return _Splicer(tokenizer, ids).splice(conversation, renderer)
+    prompt = renderer.render(conversation)
+    if not any(message.token_ids for message in conversation.messages):
+        return prompt
+    return _Splicer(tokenizer, prompt.ids).splice(conversation, renderer)
 
 
 class _Splicer:
@@ -48,16 +42,16 @@ class _Splicer:
         prompt = Prompt([])
         position = 0
         windows = self._windows(conversation, renderer)
-        for index, turn in enumerate(conversation.turns):
-            if not turn.token_ids:
+        for index, message in enumerate(conversation.messages):
+            if not message.token_ids:
                 continue
-            spelled = self._spell(turn.token_ids)
+            spelled = self._spell(message.token_ids)
             low, high = windows[index]
             start = self._find(spelled, max(low, position), high)
             # The ids must hold all of the message, or text was added to it since.
-            plain = b"".join(self._tokenizer.pieces[token_id] for token_id in turn.token_ids)
+            plain = b"".join(self._tokenizer.pieces[token_id] for token_id in message.token_ids)
             whole = all(
-                text.strip().encode() in plain for text in (*turn.parts, turn.reasoning or "")
+                text.strip().encode() in plain for text in (*message.texts, message.reasoning or "")
             )
             # Byte tokens could otherwise imitate the way that control tokens are spelled here.
             whole = whole and _CONTROL not in plain
@@ -70,16 +64,16 @@ class _Splicer:
                 prompt.reencoded.append(index)
                 continue
             prompt.ids += before
-            prompt.ids += turn.token_ids
+            prompt.ids += message.token_ids
             prompt.kept.append(index)
             position = end
         prompt.ids += self._slice(position, len(self._spelled)) or []
         return prompt
 
-    def _find(self, turn: bytes, low: int, high: int) -> int:
+    def _find(self, spelled: bytes, low: int, high: int) -> int:
         """A turn ends at a control token, so a cut-off "a" is not the one in "assistant"."""
-        while (start := self._spelled.find(turn, low, high + len(turn))) >= 0:
-            if turn.endswith(_CONTROL) or _TURN_END.match(self._spelled, start + len(turn)):
+        while (start := self._spelled.find(spelled, low, high + len(spelled))) >= 0:
+            if spelled.endswith(_CONTROL) or _TURN_END.match(self._spelled, start + len(spelled)):
                 break
             low = start + 1
         return start
@@ -90,16 +84,16 @@ class _Splicer:
         A second rendering puts a landmark in each user and tool message. Counting the control
         tokens before it finds the message in the real prompt, whatever the landmark disturbed.
         """
-        turns = [
-            replace(turn, content=f"{''.join(turn.parts)}{_LANDMARK.decode()}{index}X")
-            if turn.role in ("user", "tool")
-            else turn
-            for index, turn in enumerate(conversation.turns)
+        messages = [
+            replace(message, content=f"{''.join(message.texts)}{_LANDMARK.decode()}{index}X")
+            if message.role in ("user", "tool")
+            else message
+            for index, message in enumerate(conversation.messages)
         ]
         try:
-            marked = self._spell(renderer.render(replace(conversation, turns=turns)))
+            marked = self._spell(renderer.render(replace(conversation, messages=messages)).ids)
         except InvalidRequestError:
-            return [(1, 0)] * len(turns)
+            return [(1, 0)] * len(messages)
         controls = [s for s, i in zip(self._starts, self._ids, strict=False) if i in self._controls]
         controls.append(len(self._spelled))
         starts: dict[int, int] = {}  # The control tokens around each landmarked message's text.
@@ -113,9 +107,9 @@ class _Splicer:
                     controls[after],
                 )
             count += section.count(_CONTROL) // 2
-        lows = accumulate((ends.get(index, 0) for index in range(len(turns))), max)
+        lows = accumulate((ends.get(index, 0) for index in range(len(messages))), max)
         highs = accumulate(
-            (starts.get(i, len(self._spelled)) for i in reversed(range(len(turns)))), min
+            (starts.get(i, len(self._spelled)) for i in reversed(range(len(messages)))), min
         )
         return list(zip(lows, reversed(list(highs)), strict=True))
 

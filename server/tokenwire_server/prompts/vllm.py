@@ -8,9 +8,12 @@ from vllm.config import DeviceConfig, VllmConfig
 from vllm.renderers import ChatParams, renderer_from_config
 
 from tokenwire.errors import InvalidRequestError
-from tokenwire_server.prompts.base import PROBE_TOOL, Conversation, Turn, openai_message
+from tokenwire_server.chat.conversation import Conversation, Message
+from tokenwire_server.chat.probes import PROBE_TOOL
+from tokenwire_server.chat.prompt import Prompt
 from tokenwire_server.prompts.cache import IdCache
 from tokenwire_server.prompts.jinja import RESERVED_VARIABLES, check_variables
+from tokenwire_server.prompts.template_input import openai_message, template_variables
 from tokenwire_server.tokenizers.base import Tokenizer
 
 
@@ -28,7 +31,7 @@ class VllmRenderer:
         self.source = template or str(getattr(self._renderer.tokenizer, "chat_template", "") or "")
         self.unsupported = {"marker_protection": "vLLM's renderer reads markers in message text"}
         self.cache: IdCache | None = None
-        greeting = Conversation([Turn("user", "Hi")])
+        greeting = Conversation([Message("user", "Hi")])
         plain = self.render(greeting)
         try:
             shows_tools = self.render(replace(greeting, tools=[PROBE_TOOL])) != plain
@@ -37,10 +40,10 @@ class VllmRenderer:
         if not shows_tools:
             self.unsupported["tools"] = "the model's chat template does not show tools"
 
-    def render(self, conversation: Conversation) -> list[int]:
+    def render(self, conversation: Conversation) -> Prompt:
         check_variables(conversation, RESERVED_VARIABLES)
         options = {
-            **conversation.template_variables(),
+            **template_variables(conversation),
             "add_generation_prompt": conversation.add_generation_prompt,
             "continue_final_message": conversation.continue_final,
             "tools": [tool.as_openai_tool() for tool in conversation.tools] or None,
@@ -49,25 +52,29 @@ class VllmRenderer:
         params = ChatParams(chat_template=self._template, chat_template_kwargs=options)
         try:
             with self._lock:
-                messages = [self._message(turn) for turn in conversation.turns]
+                messages = [self._message(message) for message in conversation.messages]
                 _, prompt = self._renderer.render_messages(messages, params)
         except Exception as error:  # It wraps whatever a template raises.
             problem = f"vLLM's renderer rejects this conversation: {error}"
             raise InvalidRequestError(problem, field="messages") from None
         if "prompt_token_ids" in prompt:
-            return list(prompt["prompt_token_ids"])
-        return self._tokenizer.encode(prompt["prompt"], add_special=False, parse_special=True)
+            return Prompt(list(prompt["prompt_token_ids"]))
+        return Prompt(
+            self._tokenizer.encode(prompt["prompt"], add_special=False, parse_special=True)
+        )
 
-    def _message(self, turn: Turn) -> dict[str, Any]:
-        message = openai_message(turn, parts=isinstance(turn.content, list), parsed_arguments=False)
-        message.pop("thinking", None)
-        if turn.calls and not turn.content:
-            message["content"] = None
+    def _message(self, message: Message) -> dict[str, Any]:
+        shaped = openai_message(
+            message, parts=isinstance(message.content, list), parsed_arguments=False
+        )
+        shaped.pop("thinking", None)
+        if message.calls and not message.content:
+            shaped["content"] = None
         if self._is_mistral:  # vLLM's HTTP server cuts ids like this before it renders.
             for holder, key in [
-                (message, "tool_call_id"),
-                *((c, "id") for c in message.get("tool_calls", ())),
+                (shaped, "tool_call_id"),
+                *((c, "id") for c in shaped.get("tool_calls", ())),
             ]:
                 if key in holder:
                     holder[key] = holder[key][-9:]
-        return message
+        return shaped

@@ -8,10 +8,10 @@ from typing import Any
 from tokenwire.errors import InvalidRequestError, UnsupportedError
 from tokenwire.v1.chat_pb2 import ChatRequest, ToolChoice
 from tokenwire.v1.generation_pb2 import OutputFormat
+from tokenwire_server.chat.conversation import Function
 from tokenwire_server.output.choice import Reading
 from tokenwire_server.output.grammar import Grammar
 from tokenwire_server.output.tools.json_calls import JsonArrayFormat
-from tokenwire_server.prompts.base import Function
 from tokenwire_server.service.limits import load_json_object
 from tokenwire_server.service.model import ServedModel
 

@@ -3,11 +3,12 @@
 import logging
 
 from tokenwire.errors import InvalidRequestError, UnsupportedError
+from tokenwire.v1 import conversation_pb2 as pb
 from tokenwire.v1.chat_pb2 import ChatRequest
-from tokenwire.v1.conversation_pb2 import Message, TokenReuse, Tool, ToolCall
 from tokenwire.v1.tokenizer_pb2 import TokenizeChatRequest
-from tokenwire_server.prompts.base import Call, Conversation, Function, Turn
-from tokenwire_server.prompts.reuse import Prompt, build_prompt
+from tokenwire_server.chat.conversation import Call, Conversation, Function, Message, Part, Text
+from tokenwire_server.chat.prompt import Prompt
+from tokenwire_server.prompts.reuse import build_prompt
 from tokenwire_server.service import limits
 from tokenwire_server.service.limits import LIMITS
 from tokenwire_server.service.model import ServedModel
@@ -33,7 +34,7 @@ def read_conversation(
         model.require("tools", "tools")
     options = request.template_options
     conversation = Conversation(
-        [_turn(model, message, index) for index, message in enumerate(request.messages)],
+        [_message(model, message, index) for index, message in enumerate(request.messages)],
         [_function(tool, f"tools[{index}]") for index, tool in enumerate(request.tools)],
         add_generation_prompt=not options.continue_final_message,
         continue_final=options.continue_final_message,
@@ -58,22 +59,23 @@ def read_conversation(
     return conversation
 
 
-def render(model: ServedModel, conversation: Conversation) -> tuple[list[int], TokenReuse | None]:
+def render(model: ServedModel, conversation: Conversation) -> tuple[Prompt, pb.TokenReuse | None]:
     assert model.renderer
     try:
-        prompt: Prompt = build_prompt(conversation, model.renderer, model.tokenizer)
+        prompt = build_prompt(conversation, model.renderer, model.tokenizer)
     except InvalidRequestError as error:
         error.field = error.field or "messages"
         raise
     if not prompt.kept and not prompt.reencoded:
-        return prompt.ids, None
-    return prompt.ids, TokenReuse(kept=prompt.kept, reencoded=prompt.reencoded)
+        return prompt, None
+    return prompt, pb.TokenReuse(kept=prompt.kept, reencoded=prompt.reencoded)
 
 
-def _turn(model: ServedModel, message: Message, index: int) -> Turn:
+def _message(model: ServedModel, message: pb.Message, index: int) -> Message:
     given = message.ListFields()
+    # Most messages have only a role and a text, and need none of the checks below.
     if len(given) == 2 and message.role in _ROLES[:4] and given[1][0].name == "content":
-        return Turn(message.role, given[1][1])
+        return Message(message.role, given[1][1])
     path = f"messages[{index}]"
     _check_one_of(message.role, _ROLES, f"{path}.role")
     for field, value in given:
@@ -83,7 +85,7 @@ def _turn(model: ServedModel, message: Message, index: int) -> Turn:
         raise InvalidRequestError("is required in a tool message", field=f"{path}.tool_call_id")
     limits.check_ids(message.token_ids, f"{path}.token_ids", _vocab_size(model))
     limits.check_count(message.tool_calls, f"{path}.tool_calls", LIMITS.max_tools)
-    return Turn(
+    return Message(
         message.role,
         _content(message, path),
         name=message.name or None,
@@ -98,7 +100,7 @@ def _vocab_size(model: ServedModel) -> int:
     return model.engine.vocab_size if model.engine else model.tokenizer.vocab_size
 
 
-def _content(message: Message, path: str) -> str | list[str]:
+def _content(message: pb.Message, path: str) -> str | list[Part]:
     if not message.parts:
         if not message.HasField("content") and message.role != "assistant":
             raise InvalidRequestError("is required", field=f"{path}.content")
@@ -109,10 +111,10 @@ def _content(message: Message, path: str) -> str | list[str]:
     for index, part in enumerate(message.parts):
         if part.WhichOneof("kind") != "text":
             raise UnsupportedError("only text parts are supported", field=f"{path}.parts[{index}]")
-    return [part.text for part in message.parts]
+    return [Text(part.text) for part in message.parts]
 
 
-def _call(call: ToolCall, path: str) -> Call:
+def _call(call: pb.ToolCall, path: str) -> Call:
     if not call.name:
         raise InvalidRequestError("is required", field=f"{path}.name")
     try:
@@ -126,7 +128,7 @@ def _call(call: ToolCall, path: str) -> Call:
     return Call(call.id, call.name, {}, "{}")
 
 
-def _function(tool: Tool, path: str) -> Function:
+def _function(tool: pb.Tool, path: str) -> Function:
     if not tool.name:
         raise InvalidRequestError("is required", field=f"{path}.name")
     return Function(
@@ -141,7 +143,7 @@ def _check_continuation(conversation: Conversation) -> None:
     field = "template_options.continue_final_message"
     if conversation.add_generation_prompt:
         raise InvalidRequestError("cannot be true together with add_generation_prompt", field=field)
-    if (last := conversation.turns[-1]).role != "assistant" or last.calls:
+    if (last := conversation.messages[-1]).role != "assistant" or last.calls:
         problem = "needs the last message to be an assistant's, without tool calls"
         raise InvalidRequestError(problem, field=field)
 

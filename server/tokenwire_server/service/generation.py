@@ -12,7 +12,8 @@ from typing import Any, Generic, Self
 
 from tokenwire.errors import InternalError, TokenwireError
 from tokenwire.v1.generation_pb2 import Usage
-from tokenwire_server.engines.base import Abort, Outbox, Step
+from tokenwire_server.chat.job import Step
+from tokenwire_server.engines.base import Abort, Outbox
 from tokenwire_server.output.choice import Choice
 from tokenwire_server.service.admission import Admission
 from tokenwire_server.service.calls import OpenCall

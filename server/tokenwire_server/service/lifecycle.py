@@ -8,7 +8,9 @@ from contextlib import suppress
 from enum import Enum
 
 from tokenwire.errors import TokenwireError, UnavailableError
-from tokenwire_server.engines.base import Engine, Job, Outbox, Step
+from tokenwire_server.chat.job import Job, Sampling, Step
+from tokenwire_server.chat.prompt import Prompt
+from tokenwire_server.engines.base import Engine, Outbox
 from tokenwire_server.service.calls import OpenCall
 
 log = logging.getLogger(__name__)
@@ -88,7 +90,7 @@ class Lifecycle:
 
         outbox = Outbox(on_report)
         with suppress(TokenwireError):
-            await engine.start(Job(prompt_ids=[0], max_tokens=1), outbox)
+            await engine.start(Job(Prompt([0]), Sampling(max_tokens=1)), outbox)
 
 
 async def until_empty(items: Sized, seconds: float) -> None:

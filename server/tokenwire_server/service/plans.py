@@ -5,18 +5,19 @@ from collections.abc import Sequence
 from typing import Any, Generic, TypeVar
 
 from tokenwire.errors import InvalidRequestError
-from tokenwire.v1 import generation_pb2
+from tokenwire.v1 import completion_pb2, generation_pb2
 from tokenwire.v1.chat_pb2 import ChatChunk, ChatRequest
-from tokenwire.v1.completion_pb2 import CompletionChunk, CompletionRequest, Prompt
+from tokenwire.v1.completion_pb2 import CompletionChunk, CompletionRequest
 from tokenwire.v1.generation_pb2 import TokenLogprob, Usage
-from tokenwire_server.engines.base import Score
+from tokenwire_server.chat.job import Score
+from tokenwire_server.chat.prompt import Prompt
 from tokenwire_server.output.choice import Choice
 from tokenwire_server.output.reply import Delta, Finish
 from tokenwire_server.service import constraints
 from tokenwire_server.service.conversation import read_conversation, render
 from tokenwire_server.service.limits import LIMITS, check_count, check_ids, check_range
 from tokenwire_server.service.model import ServedModel
-from tokenwire_server.service.sampling import Sampling
+from tokenwire_server.service.sampling import SamplingOptions
 from tokenwire_server.service.tokenizing import Switches, blamed_on
 from tokenwire_server.tokenizers.decoding import decode
 
@@ -36,7 +37,9 @@ class Plan(Generic[Chunk]):
     """How many choices there will be."""
     needs_grammar: bool
 
-    def __init__(self, model: ServedModel, sampling: Sampling, return_token_ids: bool) -> None:
+    def __init__(
+        self, model: ServedModel, sampling: SamplingOptions, return_token_ids: bool
+    ) -> None:
         self.model = model
         self.choices: list[Choice] = []
         self._sampling = sampling
@@ -51,7 +54,7 @@ class Plan(Generic[Chunk]):
 
     def usage(self) -> Usage:
         firsts = self.choices[:: self._sampling.params.n]
-        prompt = sum(len(choice.job.prompt_ids) for choice in firsts)
+        prompt = sum(len(choice.job.prompt.ids) for choice in firsts)
         completion = sum(choice.generated for choice in self.choices)
         return Usage(
             prompt_tokens=prompt,
@@ -87,7 +90,7 @@ class Plan(Generic[Chunk]):
 class ChatPlan(Plan[ChatChunk]):
     def __init__(self, model: ServedModel, request: ChatRequest) -> None:
         model.require("chat")
-        super().__init__(model, Sampling(model, request), request.return_token_ids)
+        super().__init__(model, SamplingOptions(model, request), request.return_token_ids)
         self._request = request
         self._opening: ChatChunk | None = None
         self.size = self._sampling.params.n
@@ -96,22 +99,24 @@ class ChatPlan(Plan[ChatChunk]):
     def prepare(self) -> None:
         model, request = self.model, self._request
         conversation = read_conversation(model, request, request.cache_salt)
-        prompt_ids, reuse = render(model, conversation)
+        prompt, reuse = render(model, conversation)
         reading = self._sampling.reading()
-        continued = "".join(conversation.turns[-1].parts) if conversation.continue_final else None
+        continued = (
+            "".join(conversation.messages[-1].texts) if conversation.continue_final else None
+        )
         reading.continues_text = bool(continued)
         if model.thinking:
             reading.thinking = model.thinking
-            reading.phase = model.thinking.phase_after(prompt_ids, continued)
+            reading.phase = model.thinking.phase_after(prompt.ids, continued)
         grammar = constraints.chat_grammar(model, request, conversation.tools, reading)
-        jobs = self._sampling.jobs(prompt_ids, "messages", grammar)
+        jobs = self._sampling.jobs(prompt, "messages", grammar)
         self.choices = [
             Choice(index, job, reading, model.tokenizer) for index, job in enumerate(jobs)
         ]
         self._opening = ChatChunk(
             id=f"chatcmpl-{secrets.token_hex(12)}",
             model=model.facts.name,
-            prompt_token_ids=prompt_ids if request.return_token_ids else None,
+            prompt_token_ids=prompt.ids if request.return_token_ids else None,
             token_reuse=reuse,
         )
 
@@ -138,7 +143,9 @@ class CompletionPlan(Plan[CompletionChunk]):
         model.require("completions")
         assert model.engine
         may_only_score = request.echo or request.HasField("prompt_logprobs")
-        super().__init__(model, Sampling(model, request, may_only_score), request.return_token_ids)
+        super().__init__(
+            model, SamplingOptions(model, request, may_only_score), request.return_token_ids
+        )
         self._request = request
         self._vocab_size = model.engine.vocab_size
         self._echoes: dict[int, str] = {}  # For each choice that has sent nothing yet.
@@ -159,7 +166,7 @@ class CompletionPlan(Plan[CompletionChunk]):
         for position, prompt in enumerate(request.prompts):
             field = f"prompts[{position}]"
             ids = self._prompt_ids(prompt, field)
-            jobs = self._sampling.jobs(ids, field, grammar, top)
+            jobs = self._sampling.jobs(Prompt(ids), field, grammar, top)
             echo = prompt.text if request.echo else ""
             if request.echo and prompt.token_ids:
                 echo = decode(tokenizer.decoder(skip_special=reading.skip_special), ids)
@@ -184,12 +191,12 @@ class CompletionPlan(Plan[CompletionChunk]):
         chunk.text = self._echoes.pop(chunk.index) + chunk.text
         job = self.choices[chunk.index].job
         if self._return_token_ids:
-            chunk.prompt_token_ids.extend(job.prompt_ids)
-        if job.prompt_logprobs is not None:
-            chunk.prompt_logprobs.append(self._token(job.prompt_ids[0]))
+            chunk.prompt_token_ids.extend(job.prompt.ids)
+        if job.sampling.prompt_logprobs is not None:
+            chunk.prompt_logprobs.append(self._token(job.prompt.ids[0]))
             chunk.prompt_logprobs.extend(map(self._scored, prompt_scores))
 
-    def _prompt_ids(self, prompt: Prompt, field: str) -> list[int]:
+    def _prompt_ids(self, prompt: completion_pb2.Prompt, field: str) -> list[int]:
         if not prompt.token_ids:
             with blamed_on(f"{field}.text"):
                 switches = Switches.of(self._request, self.model.tokenizer)

@@ -11,7 +11,8 @@ from tokenwire.v1.completion_pb2 import CompletionRequest
 from tokenwire.v1.generation_pb2 import SamplingParams
 from tokenwire.wire.fields import Fields
 from tokenwire.wire.requests import sampling_params
-from tokenwire_server.engines.base import Job
+from tokenwire_server.chat.job import Job, Sampling
+from tokenwire_server.chat.prompt import Prompt
 from tokenwire_server.output.choice import Reading
 from tokenwire_server.service.limits import LIMITS, check_count, check_ids, check_range
 from tokenwire_server.service.model import ServedModel, given_values
@@ -76,8 +77,8 @@ def _check_values(given: Mapping[str, Any], may_only_score: bool) -> None:
         raise InvalidRequestError("must be at least 1, not 0", field="sampling.max_tokens")
 
 
-class Sampling:
-    """One request's checked options."""
+class SamplingOptions:
+    """One request's sampling options, checked, with the defaults filled in."""
 
     def __init__(
         self,
@@ -107,16 +108,15 @@ class Sampling:
 
     def jobs(
         self,
-        prompt_ids: list[int],
+        prompt: Prompt,
         field: str,
         grammar: str | None,
         prompt_logprobs: int | None = None,
     ) -> list[Job]:
         """One job for each choice. `field` is where the prompt came from."""
         params = self.params
-        job = Job(
-            prompt_ids=prompt_ids,
-            max_tokens=self._max_tokens(len(prompt_ids), field),
+        sampling = Sampling(
+            max_tokens=self._max_tokens(len(prompt.ids), field),
             min_tokens=params.min_tokens,
             stop_ids=self._stop_ids,
             temperature=params.temperature,
@@ -132,12 +132,12 @@ class Sampling:
             logprobs=params.logprobs,
             prompt_logprobs=prompt_logprobs,
             grammar=grammar,
-            priority=self._request.priority,
-            cache_salt=self._request.cache_salt,
         )
         if grammar:
             self._check_grammar_can_end()
-        return [job, *(replace(job, seed=_nth_seed(job.seed, n)) for n in range(1, params.n))]
+        others = (replace(sampling, seed=_nth_seed(sampling.seed, n)) for n in range(1, params.n))
+        priority, salt = self._request.priority, self._request.cache_salt
+        return [Job(prompt, own, priority, salt) for own in (sampling, *others)]
 
     @property
     def _stop_ids(self) -> frozenset[int]:

@@ -66,9 +66,9 @@ def tokenize(model: ServedModel, request: pb.TokenizeRequest) -> pb.TokenizeResp
 def tokenize_chat(model: ServedModel, request: pb.TokenizeChatRequest) -> pb.TokenizeChatResponse:
     model.require("tokenize_chat")
     _check_count_only(request)
-    ids, reuse = render(model, read_conversation(model, request))
+    prompt, reuse = render(model, read_conversation(model, request))
     response = pb.TokenizeChatResponse(token_reuse=reuse)
-    _describe(response.result, ids, request, model.tokenizer)
+    _describe(response.result, prompt.ids, request, model.tokenizer)
     return response
 
 

@@ -11,7 +11,8 @@ import torch
 from llguidance import LLMatcher
 
 from tokenwire.errors import InternalError, TokenwireError, UnavailableError
-from tokenwire_server.engines.base import Abort, Job, Outbox, Report, Score, Step
+from tokenwire_server.chat.job import Job, Score, Step
+from tokenwire_server.engines.base import Abort, Outbox, Report
 from tokenwire_server.engines.torch.batch import CACHE, Batch
 from tokenwire_server.engines.torch.sampling import Sampler, score
 from tokenwire_server.tokenizers.base import Tokenizer
@@ -126,30 +127,30 @@ class TorchEngine:
     def _prefill(self, sequence: _Sequence) -> None:
         job = sequence.job
         grammar = None
-        if job.grammar:
+        if job.sampling.grammar:
             vocabulary = guidance_tokenizer(self._tokenizer, self.vocab_size, self._eos_ids)
-            grammar = LLMatcher(vocabulary, job.grammar, log_level=0)
+            grammar = LLMatcher(vocabulary, job.sampling.grammar, log_level=0)
         sequence.sampler = Sampler(job, self._eos_ids, grammar)
         cache, prompt_scores = None, []
-        for start in range(0, len(job.prompt_ids), _PREFILL_CHUNK):
+        for start in range(0, len(job.prompt.ids), _PREFILL_CHUNK):
             if sequence.done or self._closing:
                 return
-            chunk = job.prompt_ids[start : start + _PREFILL_CHUNK]
+            chunk = job.prompt.ids[start : start + _PREFILL_CHUNK]
             output = self._model(
                 input_ids=torch.tensor([chunk], device=self._model.device),
                 use_cache=True,
-                logits_to_keep=1 if job.prompt_logprobs is None else 0,
+                logits_to_keep=1 if job.sampling.prompt_logprobs is None else 0,
                 **{CACHE: cache},
             )
             cache = output[CACHE]
             self.heartbeat += 1
-            if job.prompt_logprobs is not None:
-                following = job.prompt_ids[start + 1 : start + 1 + len(chunk)]
+            if job.sampling.prompt_logprobs is not None:
+                following = job.prompt.ids[start + 1 : start + 1 + len(chunk)]
                 for logits, token_id in zip(output.logits[0], following, strict=False):
-                    prompt_scores.append(score(logits, token_id, job.prompt_logprobs))
+                    prompt_scores.append(score(logits, token_id, job.sampling.prompt_logprobs))
         _advance(sequence, output.logits[0, -1].float().cpu(), prompt_scores)
         if not sequence.done:
-            batch = Batch(sequence, cache, len(job.prompt_ids))
+            batch = Batch(sequence, cache, len(job.prompt.ids))
             if self._batches and batch.can_merge:
                 self._merge(batch)
             else:
@@ -179,9 +180,11 @@ def _advance(
 ) -> None:
     job = sequence.job
     token_id = sequence.last_id = sequence.sampler.sample(logits)
-    scores = [] if job.logprobs is None else [score(logits, token_id, job.logprobs)]
+    scores = (
+        [] if job.sampling.logprobs is None else [score(logits, token_id, job.sampling.logprobs)]
+    )
     sequence.send(Step([token_id], scores, list(prompt_scores)))
-    if token_id in job.stop_ids or sequence.sampler.generated == job.max_tokens:
+    if token_id in job.sampling.stop_ids or sequence.sampler.generated == job.sampling.max_tokens:
         sequence.send(None)
 
 

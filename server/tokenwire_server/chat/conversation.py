@@ -1,0 +1,71 @@
+"""A conversation that the service has checked, as every renderer takes it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(slots=True)
+class Text:
+    text: str
+
+
+Part = Text
+"""One piece of a message's content. Each kind of content that we serve is a member of this type."""
+
+
+@dataclass(slots=True)
+class Call:
+    """A tool call in an earlier assistant message."""
+
+    id: str
+    name: str
+    arguments: dict[str, Any]
+    arguments_text: str
+    """`arguments` as the caller wrote them."""
+
+
+@dataclass(slots=True)
+class Message:
+    role: str
+    content: str | list[Part]
+    """A list only if the caller sent one, because templates may render the two differently."""
+    name: str | None = None
+    calls: Sequence[Call] = ()
+    call_id: str | None = None
+    """In a tool message, the call that it answers."""
+    reasoning: str | None = None
+    token_ids: Sequence[int] = ()
+    """In an assistant message, the ids that the model sampled for it."""
+
+    @property
+    def texts(self) -> list[str]:
+        content = self.content
+        return [content] if isinstance(content, str) else [part.text for part in content]
+
+
+@dataclass(slots=True)
+class Function:
+    name: str
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+    def as_openai_tool(self) -> dict[str, Any]:
+        fields = {
+            key: getattr(self, key) for key in ("name", "description", "parameters", "strict")
+        }
+        return {"type": "function", "function": {k: v for k, v in fields.items() if v is not None}}
+
+
+@dataclass(slots=True)
+class Conversation:
+    messages: Sequence[Message]
+    tools: Sequence[Function] = ()
+    add_generation_prompt: bool = True
+    continue_final: bool = False
+    """The model goes on with the last message, which is left open."""
+    variables: Mapping[str, Any] = field(default_factory=dict)
+    """What the caller passes to the chat template."""
+    reasoning_effort: str | None = None
+    cache_salt: str = ""

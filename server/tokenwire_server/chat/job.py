@@ -1,0 +1,64 @@
+"""What an engine is asked to generate, and what it gives back."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from tokenwire_server.chat.prompt import Prompt
+
+
+@dataclass(slots=True, kw_only=True)
+class Sampling:
+    """How tokens are chosen. The service has checked every value; the meanings are vLLM's."""
+
+    max_tokens: int
+    min_tokens: int = 0
+    stop_ids: frozenset[int] = frozenset()
+    """Every id that ends the sequence. An engine adds none of its own."""
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    seed: int | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    allowed_ids: Sequence[int] = ()
+    logprobs: int | None = None
+    """How many of the likeliest tokens to score at each position. None gives no scores at all."""
+    prompt_logprobs: int | None = None
+    grammar: str | None = None
+    """In llguidance's Lark dialect."""
+
+
+@dataclass(slots=True)
+class Job:
+    """One sequence to generate."""
+
+    prompt: Prompt
+    sampling: Sampling
+    priority: int = 0
+    """Lower values are scheduled first."""
+    cache_salt: str = ""
+    """Jobs share cached prefixes only if their salts are equal."""
+
+
+class Score(NamedTuple):
+    """The log probabilities at one position, before any sampling option."""
+
+    token_id: int
+    logprob: float
+    top: Sequence[tuple[int, float]]
+
+
+class Step(Struct):
+    """The tokens generated since the last step."""
+
+    token_ids: Sequence[int]
+    scores: Sequence[Score] = ()
+    prompt_scores: Sequence[Score] = ()
+    """In the first step, for every prompt token but the first."""
+    cached_tokens: int = 0

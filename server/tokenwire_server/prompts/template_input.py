@@ -1,0 +1,42 @@
+"""A conversation in the shapes that chat templates read, which are OpenAI's."""
+
+from typing import Any
+
+from tokenwire_server.chat.conversation import Conversation, Message
+
+
+def template_variables(conversation: Conversation) -> dict[str, Any]:
+    """The caller's variables, with `reasoning_effort` under the names that templates read."""
+    variables = dict(conversation.variables)
+    if (effort := conversation.reasoning_effort) is None:
+        return variables
+    return {"reasoning_effort": effort, "enable_thinking": effort != "none", **variables}
+
+
+def openai_message(message: Message, *, parts: bool, parsed_arguments: bool) -> dict[str, Any]:
+    """Without `parts`, the content is one string, joined by line breaks as vLLM joins it."""
+    content = (
+        [{"type": "text", "text": text} for text in message.texts]
+        if parts
+        else "\n".join(message.texts)
+    )
+    shaped: dict[str, Any] = {"role": message.role, "content": content}
+    if message.name is not None:
+        shaped["name"] = message.name
+    if message.call_id is not None:
+        shaped["tool_call_id"] = message.call_id
+    if message.reasoning is not None:
+        shaped |= dict.fromkeys(("reasoning_content", "reasoning", "thinking"), message.reasoning)
+    if message.calls:
+        shaped["tool_calls"] = [
+            {
+                "id": call.id,
+                "type": "function",
+                "function": {
+                    "name": call.name,
+                    "arguments": call.arguments if parsed_arguments else call.arguments_text,
+                },
+            }
+            for call in message.calls
+        ]
+    return shaped
