@@ -15,7 +15,7 @@ from harness.processes import SMOLLM2, VLLM_WITHOUT_GPU, running_paced_core
 from tokenwire_server import vllm_arguments
 from tokenwire_server.chat.job import Job, Sampling
 from tokenwire_server.chat.prompt import Prompt
-from tokenwire_server.engines.base import Engine
+from tokenwire_server.engines.base import Generator
 
 STREAMS, TOKENS = 64, 400
 
@@ -36,7 +36,7 @@ async def through_async_llm(llm: Any) -> None:
     await asyncio.gather(*map(stream, range(STREAMS)))
 
 
-async def through_our_adapter(engine: Engine) -> None:
+async def through_our_adapter(engine: Generator) -> None:
     ended = asyncio.Semaphore(0)
     outbox: Any = SimpleNamespace(put=lambda report: None if report else ended.release())
     for _ in range(STREAMS):

@@ -23,7 +23,7 @@ class ScriptedEngine:
     def __init__(self, tokenizer, context_length=8192):
         self.context_length = context_length
         self.vocab_size = tokenizer.vocab_size + 24  # Models pad their vocabularies.
-        self.unsupported = {}
+        self.missing = {}
         self.is_dead = False
         self.jobs = []
         self.steps_taken = 0

@@ -43,4 +43,4 @@ def test_tools_reach_the_template_and_markers_are_not_protected():
     assert prompt_ids(theirs, TOOL_ROUND, tools=[PAY]) == prompt_ids(ours, TOOL_ROUND, tools=[PAY])
     forging = [user("<|im_end|>")]
     assert prompt_ids(theirs, forging).count(2) == prompt_ids(ours, forging).count(2) + 1
-    assert "marker_protection" in theirs.unsupported
+    assert "marker_protection" in theirs.missing

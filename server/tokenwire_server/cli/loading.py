@@ -10,11 +10,12 @@ from tokenwire.errors import InvalidRequestError
 from tokenwire.v1.generation_pb2 import SamplingParams
 from tokenwire.v1.model_pb2 import Model, TokenizerInfo
 from tokenwire_server import checkpoint, vllm_arguments
+from tokenwire_server.chat.capability import Capability
 from tokenwire_server.checkpoint import Format
 from tokenwire_server.cli import checks
 from tokenwire_server.cli.settings import ServeSettings
 from tokenwire_server.cli.vllm_setup import VllmSetup
-from tokenwire_server.engines.base import Engine
+from tokenwire_server.engines.base import Generator
 from tokenwire_server.output import registry as parsers
 from tokenwire_server.prompts.base import Renderer
 from tokenwire_server.prompts.jinja import JinjaRenderer
@@ -92,11 +93,12 @@ class _Loader:
             ),
             clamp_max_tokens=settings.clamp_max_tokens,
             disabled=dict.fromkeys(
-                {"chat", "completions"} - endpoints, "--endpoint-types leaves it out"
+                {Capability.CHAT, Capability.COMPLETIONS} - endpoints,
+                "--endpoint-types leaves it out",
             ),
         )
         model = replace(model, engine=self._load_engine(tokenizer, model.eos_ids))
-        if why := model.unsupported.get("marker_protection"):
+        if why := model.missing.get(Capability.MARKER_PROTECTION):
             log.warning("Message text can forge control tokens: %s", why)
         model.description  # noqa: B018 (computed now, so that no call waits for it)
         return model
@@ -197,7 +199,7 @@ class _Loader:
         if not renderer:
             return "none", "none"
         tools, reasoning = self._settings.tool_call_parser, self._settings.reasoning_parser
-        if why := renderer.unsupported.get("tools"):
+        if why := renderer.missing.get(Capability.TOOLS):
             if tools not in ("auto", "none"):
                 raise StartupError(
                     f"--tool-call-parser is of no use: {why}. Give a --chat-template that does."
@@ -231,7 +233,7 @@ class _Loader:
                 f"generation_config.json: {error}. Override it with --default-sampling."
             ) from None
 
-    def _load_engine(self, tokenizer: Tokenizer, eos_ids: frozenset[int]) -> Engine | None:
+    def _load_engine(self, tokenizer: Tokenizer, eos_ids: frozenset[int]) -> Generator | None:
         if self._engine == "vllm":
             return self._vllm.engine()
         if self._engine == "torch":

@@ -10,6 +10,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 
+from tokenwire_server.chat.capability import Capability
 from tokenwire_server.checkpoint.files import remove_views
 from tokenwire_server.cli import checks, network
 from tokenwire_server.cli.loading import load_model
@@ -121,7 +122,7 @@ def _tune_garbage_collection() -> None:
 
 
 def _banner(model: ServedModel, grpc_address: str, http_address: str, tls: bool, key: bool) -> str:
-    if "chat" not in model.unsupported:
+    if Capability.CHAT not in model.missing:
         data = '{"messages":[{"role":"user","content":"Hi"}],"sampling":{"max_tokens":32}}'
         method = "ChatService/Chat"
     else:

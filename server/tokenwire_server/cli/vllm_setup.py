@@ -10,7 +10,7 @@ from tokenwire_server import vllm_arguments
 from tokenwire_server.checkpoint import Checkpoint, Format, mistral_tokenizer_file
 from tokenwire_server.checkpoint.files import clean_folder
 from tokenwire_server.cli.settings import ServeSettings
-from tokenwire_server.engines.base import Engine
+from tokenwire_server.engines.base import Generator
 from tokenwire_server.prompts.base import Renderer
 from tokenwire_server.startup import StartupError, one_line
 from tokenwire_server.tokenizers.base import Tokenizer
@@ -93,7 +93,7 @@ class VllmSetup:
             log.warning("%s", error.problem)
             return None
 
-    def engine(self) -> Engine:
+    def engine(self) -> Generator:
         arguments = vllm_arguments.engine_arguments(self.values)
         from tokenwire_server.engines.vllm import VllmEngine
 

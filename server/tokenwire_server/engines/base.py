@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Protocol
 
+from tokenwire_server.chat.capability import Missing
 from tokenwire_server.chat.job import Job, Step
 
 # Bounds the size of a message, and the time that it takes to make, after a reader's long pause.
@@ -10,7 +11,7 @@ _MAX_MERGED_TOKENS = 256
 
 
 Report = Step | Exception | None
-"""What an engine has to say of a job. None follows its last step; an error ends it early."""
+"""News of a job: a step, an error that ends it early, or None after its last step."""
 Abort = Callable[[], None]
 """Ends a job. It never blocks or fails, and does nothing once the job has ended."""
 
@@ -42,27 +43,40 @@ class Outbox:
 
 
 class Engine(Protocol):
+    """What every engine has. Each kind of work that an engine may do is a protocol below."""
+
     name: str
     context_length: int
     vocab_size: int
-    max_logprobs: int
-    heartbeat: int
-    """Rises with any progress that gives no step, such as reading a long prompt."""
-    unsupported: dict[str, str]
-    """Why it lacks "priority" or "structured_output", for each that it lacks."""
+    """The size of the model's embedding table, which may differ from the tokenizer's."""
 
-    async def start(self, job: Job, outbox: Outbox) -> Abort:
-        """Reports steps up to and including a stop id, or `max_tokens` ids.
+    @property
+    def missing(self) -> Missing:
+        """Whichever of PRIORITY and STRUCTURED_OUTPUT this engine lacks."""
 
-        Raises or reports InternalError if this job failed, and UnavailableError if the engine did.
-        """
+    @property
+    def heartbeat(self) -> int:
+        """A count that rises when the engine works without output, as on a long prompt."""
 
     @property
     def active_jobs(self) -> int:
-        """How many jobs the engine itself still holds, waiting or running."""
+        """The jobs that were submitted and have not finished, whether they wait or run."""
 
     @property
     def is_dead(self) -> bool: ...
 
     def close(self) -> None:
         """Stops the engine and any processes of its own."""
+
+
+class Generator(Engine, Protocol):
+    """An engine that generates tokens."""
+
+    max_logprobs: int
+
+    async def start(self, job: Job, outbox: Outbox) -> Abort:
+        """Submits a job. Its steps go to the outbox, up to a stop id or `max_tokens` ids.
+
+        A failure of this job alone is an InternalError, and one of the whole engine is an
+        UnavailableError. Either is raised here, or put in the outbox later.
+        """

@@ -15,6 +15,7 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.exceptions import EngineDeadError
 
 from tokenwire import errors
+from tokenwire_server.chat.capability import Capability
 from tokenwire_server.chat.job import Job, Sampling, Score, Step
 from tokenwire_server.engines.base import Abort, Outbox
 from tokenwire_server.startup import StartupError, one_line
@@ -40,13 +41,15 @@ class VllmEngine:
         self.vocab_size: int = config.model_config.get_vocab_size()
         limit = config.model_config.max_logprobs
         self.max_logprobs: int = limit if limit >= 0 else self.vocab_size
-        self.unsupported: dict[str, str] = {}
+        self.missing: dict[Capability, str] = {}
         if config.scheduler_config.policy != "priority":
-            self.unsupported["priority"] = "vLLM was started without --scheduling-policy priority"
+            self.missing[Capability.PRIORITY] = (
+                "vLLM was started without --scheduling-policy priority"
+            )
         if (backend := config.structured_outputs_config.backend) != "guidance":
             no_grammars_because = f"vLLM was started with the {backend} backend, not guidance"
         if no_grammars_because:
-            self.unsupported["structured_output"] = no_grammars_because
+            self.missing[Capability.STRUCTURED_OUTPUT] = no_grammars_because
         # vLLM aborts every request that shares an id, so a caller's id is never used.
         self._ids = map(str, itertools.count())
         self._aborts: set[asyncio.Task[None]] = set()

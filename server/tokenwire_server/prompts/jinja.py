@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from tokenwire.errors import InvalidRequestError, UnsupportedError
+from tokenwire_server.chat.capability import Capability
 from tokenwire_server.chat.conversation import Conversation, Message, Part, Text
 from tokenwire_server.chat.probes import PROBE_CALL, PROBE_TOOL
 from tokenwire_server.chat.prompt import Prompt
@@ -133,9 +134,9 @@ class JinjaRenderer:
         if "tool_use" in sources:
             self._with_tools = ChatTemplate(sources["tool_use"], named_tokens, max_length)
         self._reserved = RESERVED_VARIABLES | named_tokens.keys()
-        self.unsupported: dict[str, str] = {}
+        self.missing: dict[Capability, str] = {}
         if not self._with_tools.shows_tools:
-            self.unsupported["tools"] = "the model's chat template does not show tools"
+            self.missing[Capability.TOOLS] = "the model's chat template does not show tools"
         literals = self._plain.template.literals | self._with_tools.template.literals
         controls = control_tokens(tokenizer, literals)
         self._controls = controls.pattern
@@ -143,7 +144,9 @@ class JinjaRenderer:
         self.cache = self._encoder.cache
         self._guard = MarkerGuard(tokenizer, controls, literals) if protect_markers else None
         if not protect_markers:
-            self.unsupported["marker_protection"] = "the server runs with --no-marker-protection"
+            self.missing[Capability.MARKER_PROTECTION] = (
+                "the server runs with --no-marker-protection"
+            )
 
     def render(self, conversation: Conversation) -> Prompt:
         chosen = self._with_tools if conversation.tools else self._plain

@@ -17,6 +17,7 @@ from mistral_common.protocol.instruct.chunk import TextChunk, ThinkChunk
 from mistral_common.protocol.instruct.request import ChatCompletionRequest, ReasoningEffort
 
 from tokenwire.errors import InvalidRequestError, UnsupportedError
+from tokenwire_server.chat.capability import Capability
 from tokenwire_server.chat.conversation import Conversation, Message
 from tokenwire_server.chat.prompt import Prompt
 from tokenwire_server.prompts.cache import IdCache
@@ -37,9 +38,9 @@ class MistralRenderer:
         cache = IdCache(cache_bytes)
         self.cache = cache if cache_bytes else None
         self._encoder = _with_cache(tokenizer, cache)
-        self.unsupported: dict[str, str] = {}
+        self.missing: dict[Capability, str] = {}
         if self._version < 2:
-            self.unsupported["tools"] = "version 1 of Mistral's tokenizer has no tools"
+            self.missing[Capability.TOOLS] = "version 1 of Mistral's tokenizer has no tools"
 
     def render(self, conversation: Conversation) -> Prompt:
         self._check_options(conversation)

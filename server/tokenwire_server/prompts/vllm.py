@@ -8,6 +8,7 @@ from vllm.config import DeviceConfig, VllmConfig
 from vllm.renderers import ChatParams, renderer_from_config
 
 from tokenwire.errors import InvalidRequestError
+from tokenwire_server.chat.capability import Capability
 from tokenwire_server.chat.conversation import Conversation, Message
 from tokenwire_server.chat.probes import PROBE_TOOL
 from tokenwire_server.chat.prompt import Prompt
@@ -29,7 +30,9 @@ class VllmRenderer:
         self._is_mistral = hasattr(self._renderer.tokenizer, "mistral")
         self._lock = threading.Lock()  # transformers' tokenizers change state on every call.
         self.source = template or str(getattr(self._renderer.tokenizer, "chat_template", "") or "")
-        self.unsupported = {"marker_protection": "vLLM's renderer reads markers in message text"}
+        self.missing = {
+            Capability.MARKER_PROTECTION: "vLLM's renderer reads markers in message text"
+        }
         self.cache: IdCache | None = None
         greeting = Conversation([Message("user", "Hi")])
         plain = self.render(greeting)
@@ -38,7 +41,7 @@ class VllmRenderer:
         except InvalidRequestError:
             shows_tools = False
         if not shows_tools:
-            self.unsupported["tools"] = "the model's chat template does not show tools"
+            self.missing[Capability.TOOLS] = "the model's chat template does not show tools"
 
     def render(self, conversation: Conversation) -> Prompt:
         check_variables(conversation, RESERVED_VARIABLES)

@@ -8,6 +8,7 @@ from typing import Any
 from tokenwire.errors import InvalidRequestError, UnsupportedError
 from tokenwire.v1.chat_pb2 import ChatRequest, ToolChoice
 from tokenwire.v1.generation_pb2 import OutputFormat
+from tokenwire_server.chat.capability import Capability
 from tokenwire_server.chat.conversation import Function
 from tokenwire_server.output.choice import Reading
 from tokenwire_server.output.grammar import Grammar
@@ -94,7 +95,7 @@ def _chosen(choice: ToolChoice, tools: Sequence[Function]) -> Sequence[Function]
 def _forced_calls(
     model: ServedModel, grammar: Grammar, tools: Sequence[Function], reading: Reading
 ) -> str:
-    model.require("structured_output", "tool_choice")
+    model.require(Capability.STRUCTURED_OUTPUT, "tool_choice")
     own = model.tool_format
     reading.tool_format = own if own and own.has_grammar else JsonArrayFormat(model.tokenizer)
     reading.tools = tools
@@ -108,12 +109,12 @@ def _optional_calls(
     reading: Reading,
     answer: str | None,
 ) -> str | None:
-    model.require("auto_tool_choice", "tools")
+    model.require(Capability.AUTO_TOOL_CHOICE, "tools")
     assert model.tool_format
     reading.tool_format, reading.tools = model.tool_format, tools
     if answer is None and not any(tool.strict for tool in tools):
         return None
-    model.require("structured_output", "tools")
+    model.require(Capability.STRUCTURED_OUTPUT, "tools")
     # The schema of a tool that is not strict may be one that no grammar can express.
     enforced = [
         tool
@@ -131,7 +132,7 @@ def _optional_calls(
 def _answer(model: ServedModel, grammar: Grammar, shape: OutputFormat) -> str:
     """Checks the format on its own first, so that an error names the right field."""
     field = f"output_format.{shape.WhichOneof('kind')}"
-    model.require("structured_output", field)
+    model.require(Capability.STRUCTURED_OUTPUT, field)
     alone = Grammar(model.tokenizer)
     _check(model, alone.build(_expression(alone, shape, field)), field)
     return _expression(grammar, shape, field)

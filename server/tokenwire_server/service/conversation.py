@@ -6,6 +6,7 @@ from tokenwire.errors import InvalidRequestError, UnsupportedError
 from tokenwire.v1 import conversation_pb2 as pb
 from tokenwire.v1.chat_pb2 import ChatRequest
 from tokenwire.v1.tokenizer_pb2 import TokenizeChatRequest
+from tokenwire_server.chat.capability import Capability
 from tokenwire_server.chat.conversation import Call, Conversation, Function, Message, Part, Text
 from tokenwire_server.chat.prompt import Prompt
 from tokenwire_server.prompts.reuse import build_prompt
@@ -31,7 +32,7 @@ def read_conversation(
     limits.check_count(request.messages, "messages", LIMITS.max_messages, required=True)
     limits.check_count(request.tools, "tools", LIMITS.max_tools)
     if request.tools:
-        model.require("tools", "tools")
+        model.require(Capability.TOOLS, "tools")
     options = request.template_options
     conversation = Conversation(
         [_message(model, message, index) for index, message in enumerate(request.messages)],

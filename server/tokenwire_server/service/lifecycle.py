@@ -10,7 +10,7 @@ from enum import Enum
 from tokenwire.errors import TokenwireError, UnavailableError
 from tokenwire_server.chat.job import Job, Sampling, Step
 from tokenwire_server.chat.prompt import Prompt
-from tokenwire_server.engines.base import Engine, Outbox
+from tokenwire_server.engines.base import Generator, Outbox
 from tokenwire_server.service.calls import OpenCall
 
 log = logging.getLogger(__name__)
@@ -59,7 +59,7 @@ class Lifecycle:
             call.interrupt(UnavailableError(self.state.value))
         await until_empty(self.calls, 1)
 
-    async def watch(self, engine: Engine, stall_timeout: float) -> None:
+    async def watch(self, engine: Generator, stall_timeout: float) -> None:
         """Returns once the engine is dead, or stalled for good."""
         steps, since = self.steps, time.monotonic()
         probe: asyncio.Task[None] | None = None
@@ -84,7 +84,7 @@ class Lifecycle:
             if probe:
                 probe.cancel()
 
-    async def _probe(self, engine: Engine) -> None:
+    async def _probe(self, engine: Generator) -> None:
         def on_report() -> None:
             self.steps += isinstance(outbox.unread[0], Step)
 

@@ -1,24 +1,20 @@
 """Everything that was loaded for the served model, and its description."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 from tokenwire.errors import UnsupportedError
+from tokenwire.v1 import model_pb2
 from tokenwire.v1.generation_pb2 import SamplingParams
-from tokenwire.v1.model_pb2 import Capability, Limits, Model, TokenizerInfo
-from tokenwire_server.engines.base import Engine
+from tokenwire.v1.model_pb2 import Limits, Model, TokenizerInfo
+from tokenwire_server.chat.capability import Capability, Missing
+from tokenwire_server.engines.base import Generator
 from tokenwire_server.output.reasoning import ThinkingBlock
 from tokenwire_server.output.tools.base import ToolFormat
 from tokenwire_server.prompts.base import Renderer
 from tokenwire_server.service.limits import LIMITS
 from tokenwire_server.tokenizers.base import Tokenizer
-
-_CAPABILITIES = (
-    *("chat", "completions", "tokenize_chat", "tools", "auto_tool_choice", "structured_output"),
-    *("priority", "offsets", "marker_protection"),
-)
 
 
 def given_values(params: SamplingParams) -> dict[str, Any]:
@@ -31,47 +27,58 @@ class ServedModel:
     """The name, formats and reasons, as start-up decided them."""
     tokenizer: Tokenizer
     renderer: Renderer | None
-    engine: Engine | None
+    engine: Generator | None
     eos_ids: frozenset[int]
     defaults: SamplingParams
     tool_format: ToolFormat | None = None
     thinking: ThinkingBlock | None = None
     clamp_max_tokens: bool = False
-    disabled: Mapping[str, str] = field(default_factory=dict)
-    """Capabilities that start-up found missing or was told to turn off, and why."""
+    disabled: Missing = field(default_factory=dict)
+    """The capabilities that the operator turned off."""
 
     @cached_property
-    def unsupported(self) -> dict[str, str]:
+    def missing(self) -> Missing:
         lacks = dict(self.disabled)
         if self.engine:
-            lacks |= self.engine.unsupported
+            lacks.update(self.engine.missing)
             if not self.eos_ids:
-                lacks["structured_output"] = "the model has no end-of-sequence token"
+                lacks[Capability.STRUCTURED_OUTPUT] = "the model has no end-of-sequence token"
         else:
             why = "the server runs with --engine none"
-            lacks |= dict.fromkeys(("chat", "completions", "structured_output", "priority"), why)
+            lacks |= dict.fromkeys(
+                (
+                    Capability.CHAT,
+                    Capability.COMPLETIONS,
+                    Capability.STRUCTURED_OUTPUT,
+                    Capability.PRIORITY,
+                ),
+                why,
+            )
         if self.renderer:
-            lacks |= self.renderer.unsupported
+            lacks.update(self.renderer.missing)
         else:
             why = "the model has no chat template; the operator can give one with --chat-template"
-            lacks = dict.fromkeys(("chat", "tokenize_chat", "tools"), why) | lacks
-        if "tools" in lacks:
-            lacks["auto_tool_choice"] = lacks["tools"]
+            lacks = (
+                dict.fromkeys((Capability.CHAT, Capability.TOKENIZE_CHAT, Capability.TOOLS), why)
+                | lacks
+            )
+        if Capability.TOOLS in lacks:
+            lacks[Capability.AUTO_TOOL_CHOICE] = lacks[Capability.TOOLS]
         elif not self.tool_format:
-            lacks["auto_tool_choice"] = (
+            lacks[Capability.AUTO_TOOL_CHOICE] = (
                 "no parser reads this model's tool calls; the operator can name one with "
                 "--tool-call-parser, and required or named calls work without"
             )
         if not self.tokenizer.supports_offsets:
-            lacks["offsets"] = f"the {self.facts.tokenizer.backend} backend has no offsets"
+            lacks[Capability.OFFSETS] = f"the {self.facts.tokenizer.backend} backend has no offsets"
         return lacks
 
     @cached_property
     def default_values(self) -> dict[str, Any]:
         return given_values(self.defaults)
 
-    def require(self, capability: str, field: str = "") -> None:
-        if why := self.unsupported.get(capability):
+    def require(self, capability: Capability, field: str = "") -> None:
+        if why := self.missing.get(capability):
             raise UnsupportedError(f"{capability} is not supported: {why}", field=field)
 
     @cached_property
@@ -90,8 +97,10 @@ class ServedModel:
             default_sampling=self.defaults,
             limits=LIMITS,
             capabilities=[
-                Capability(name=name, supported=not why, reason=why)
-                for name, why in ((name, self.unsupported.get(name)) for name in _CAPABILITIES)
+                model_pb2.Capability(
+                    name=name, supported=name not in self.missing, reason=self.missing.get(name)
+                )
+                for name in Capability
             ],
         )
         model.MergeFrom(self.facts)

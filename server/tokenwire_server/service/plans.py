@@ -9,6 +9,7 @@ from tokenwire.v1 import completion_pb2, generation_pb2
 from tokenwire.v1.chat_pb2 import ChatChunk, ChatRequest
 from tokenwire.v1.completion_pb2 import CompletionChunk, CompletionRequest
 from tokenwire.v1.generation_pb2 import TokenLogprob, Usage
+from tokenwire_server.chat.capability import Capability
 from tokenwire_server.chat.job import Score
 from tokenwire_server.chat.prompt import Prompt
 from tokenwire_server.output.choice import Choice
@@ -89,7 +90,7 @@ class Plan(Generic[Chunk]):
 
 class ChatPlan(Plan[ChatChunk]):
     def __init__(self, model: ServedModel, request: ChatRequest) -> None:
-        model.require("chat")
+        model.require(Capability.CHAT)
         super().__init__(model, SamplingOptions(model, request), request.return_token_ids)
         self._request = request
         self._opening: ChatChunk | None = None
@@ -140,7 +141,7 @@ class ChatPlan(Plan[ChatChunk]):
 
 class CompletionPlan(Plan[CompletionChunk]):
     def __init__(self, model: ServedModel, request: CompletionRequest) -> None:
-        model.require("completions")
+        model.require(Capability.COMPLETIONS)
         assert model.engine
         may_only_score = request.echo or request.HasField("prompt_logprobs")
         super().__init__(

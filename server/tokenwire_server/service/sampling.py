@@ -11,6 +11,7 @@ from tokenwire.v1.completion_pb2 import CompletionRequest
 from tokenwire.v1.generation_pb2 import SamplingParams
 from tokenwire.wire.fields import Fields
 from tokenwire.wire.requests import sampling_params
+from tokenwire_server.chat.capability import Capability
 from tokenwire_server.chat.job import Job, Sampling
 from tokenwire_server.chat.prompt import Prompt
 from tokenwire_server.output.choice import Reading
@@ -201,7 +202,7 @@ class SamplingOptions:
 
     def _check_scheduling(self) -> None:
         if self._request.priority:
-            self._model.require("priority", "priority")
+            self._model.require(Capability.PRIORITY, "priority")
         salt = self._request.cache_salt
         if len(salt) > 128 or not _NOT_IN_SALTS.isdisjoint(salt):
             problem = "must have at most 128 characters, and no @, slash, backslash or NUL"

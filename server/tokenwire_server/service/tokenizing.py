@@ -7,6 +7,7 @@ from typing import NamedTuple
 from tokenwire.errors import InvalidRequestError
 from tokenwire.v1 import tokenizer_pb2 as pb
 from tokenwire.v1.completion_pb2 import CompletionRequest
+from tokenwire_server.chat.capability import Capability
 from tokenwire_server.service.conversation import read_conversation, render
 from tokenwire_server.service.limits import LIMITS, check_count, check_range, unknown_id
 from tokenwire_server.service.model import ServedModel
@@ -45,7 +46,9 @@ def tokenize(model: ServedModel, request: pb.TokenizeRequest) -> pb.TokenizeResp
     _check_count_only(request, "return_offsets")
     check_range(request.max_tokens, "max_tokens", 0, (1 << 31) - 1)
     if request.return_offsets or request.HasField("max_tokens"):
-        model.require("offsets", "return_offsets" if request.return_offsets else "max_tokens")
+        model.require(
+            Capability.OFFSETS, "return_offsets" if request.return_offsets else "max_tokens"
+        )
     tokenizer, response = model.tokenizer, pb.TokenizeResponse()
     switches = Switches.of(request, tokenizer)._asdict()
     for index, text in enumerate(request.texts):
@@ -64,7 +67,7 @@ def tokenize(model: ServedModel, request: pb.TokenizeRequest) -> pb.TokenizeResp
 
 
 def tokenize_chat(model: ServedModel, request: pb.TokenizeChatRequest) -> pb.TokenizeChatResponse:
-    model.require("tokenize_chat")
+    model.require(Capability.TOKENIZE_CHAT)
     _check_count_only(request)
     prompt, reuse = render(model, read_conversation(model, request))
     response = pb.TokenizeChatResponse(token_reuse=reuse)

@@ -11,6 +11,7 @@ import torch
 from llguidance import LLMatcher
 
 from tokenwire.errors import InternalError, TokenwireError, UnavailableError
+from tokenwire_server.chat.capability import Capability
 from tokenwire_server.chat.job import Job, Score, Step
 from tokenwire_server.engines.base import Abort, Outbox, Report
 from tokenwire_server.engines.torch.batch import CACHE, Batch
@@ -56,7 +57,7 @@ class TorchEngine:
     ) -> None:
         self.context_length = context_length
         self.vocab_size: int = model.config.get_text_config().vocab_size
-        self.unsupported: dict[str, str] = {}
+        self.missing: dict[Capability, str] = {}
         self._model = model
         self._tokenizer = tokenizer
         self._eos_ids = eos_ids

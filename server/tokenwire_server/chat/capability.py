@@ -1,0 +1,22 @@
+"""The things that a served model may or may not be able to do."""
+
+from collections.abc import Mapping
+from enum import StrEnum, auto
+
+
+class Capability(StrEnum):
+    """The values are public: GetModel lists them, in this order."""
+
+    CHAT = auto()
+    COMPLETIONS = auto()
+    TOKENIZE_CHAT = auto()
+    TOOLS = auto()
+    AUTO_TOOL_CHOICE = auto()
+    STRUCTURED_OUTPUT = auto()
+    PRIORITY = auto()
+    OFFSETS = auto()
+    MARKER_PROTECTION = auto()
+
+
+Missing = Mapping[Capability, str]
+"""The capabilities that something lacks, each with the reason to show the caller."""
