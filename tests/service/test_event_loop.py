@@ -6,7 +6,7 @@ from unittest.mock import patch
 
 from tests.support.server import HI, run
 from tokenwire_server.rpc import loop
-from tokenwire_server.service.turns import Turns
+from tokenwire_server.service.chunk_scheduler import ChunkScheduler
 
 
 def test_grpcs_wake_ups_are_drained(server):
@@ -17,16 +17,16 @@ def test_grpcs_wake_ups_are_drained(server):
 
 
 def test_streams_are_served_in_order_and_a_crowd_leaves_room_for_other_work():
-    turns, order = Turns(), []
+    scheduler, order = ChunkScheduler(), []
 
     async def main():
         for number in range(1000):
-            turns.ask(partial(order.append, number))
+            scheduler.enqueue(partial(order.append, number))
         for _ in range(3):
             await asyncio.sleep(0)
         order.append("other")
         all_served = asyncio.Event()
-        turns.ask(all_served.set)
+        scheduler.enqueue(all_served.set)
         await all_served.wait()
 
     run(main())

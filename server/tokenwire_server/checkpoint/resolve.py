@@ -23,7 +23,7 @@ _MISTRAL_CONTEXT_GUESS = 128_000  # The same as vLLM's.
 @dataclass(frozen=True)
 class Checkpoint:
     folder: Path
-    """Holds the chosen format alone, as plain UTF-8, so that no library can read it otherwise."""
+    """A folder with only the chosen format's files, in plain UTF-8, for libraries to read."""
     original: Path
     """The folder as the operator knows it, with the files of every format."""
     format: Format

@@ -97,7 +97,7 @@ async def first_of(*work: Any) -> int:
 class _HttpServer(uvicorn.Server):
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
-        yield  # Ours drain both transports together.
+        yield  # Our own signal handlers stay, because they drain gRPC and REST together.
 
 
 @asynccontextmanager

@@ -116,7 +116,7 @@ def _abandon_loading() -> None:
 
 
 def _tune_garbage_collection() -> None:
-    """What is loaded stays for good, and a stream's objects die by reference counting."""
+    """Collects rarely, and skips what start-up loaded. Streams leave few cycles to collect."""
     gc.freeze()
     gc.set_threshold(50_000, 20, 20)
 

@@ -62,7 +62,7 @@ class Gateway:
         try:
             await self._dispatch(exchange, route, scope["method"])
         except ConnectionAbortedError:
-            exchange.status = 499  # The custom for a client that left.
+            exchange.status = 499  # nginx's status for a client that left; only metrics see it.
         except asyncio.CancelledError:  # By uvicorn, once a drain's grace has run out.
             await send_error(exchange, UnavailableError("the server is shutting down"))
         except TokenwireError as error:

@@ -57,7 +57,7 @@ class Exchange:
 
     async def until_disconnect(self, work: Coroutine[Any, Any, None]) -> None:
         """Cancels the work if the client goes away, and then raises ConnectionAbortedError."""
-        # In a task of its own, a stream does not resume our callers' frames for every token.
+        # The work gets its own task, so that each token wakes it alone, not every caller above it.
         task = asyncio.create_task(work)
         watcher = asyncio.create_task(self._cancel_on_disconnect(task))
         try:
@@ -68,7 +68,7 @@ class Exchange:
             raise
         finally:
             watcher.cancel()
-            del task, watcher  # With an error's traceback they form a cycle that keeps the body.
+            del task, watcher  # Otherwise a traceback's reference cycle keeps the body in memory.
 
     async def _cancel_on_disconnect(self, task: asyncio.Task[None]) -> None:
         while (await self._receive())["type"] != "http.disconnect":

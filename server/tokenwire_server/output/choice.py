@@ -16,8 +16,8 @@ from tokenwire_server.tokenizers.base import Tokenizer
 
 
 @dataclass(slots=True, kw_only=True)
-class Reading:
-    """How a request's output is to be read."""
+class OutputOptions:
+    """How a request's generated ids become text, reasoning and tool calls."""
 
     skip_special: bool = True
     continues_text: bool = False
@@ -36,35 +36,35 @@ class Reading:
 
 
 class Choice:
-    def __init__(self, index: int, job: Job, reading: Reading, tokenizer: Tokenizer) -> None:
+    def __init__(self, index: int, job: Job, options: OutputOptions, tokenizer: Tokenizer) -> None:
         self.index = index
         self.job = job
         self.generated = 0
         self.reasoning_tokens = 0
         self.cached_tokens = 0
         self.unknown_tokens = 0
-        self._reading = reading
+        self._options = options
         self._sampling = job.sampling
         self._vocab_size = tokenizer.vocab_size
         self._decode = tokenizer.decoder(
-            skip_special=reading.skip_special,
-            context=job.prompt.ids if reading.continues_text else (),
+            skip_special=options.skip_special,
+            context=job.prompt.ids if options.continues_text else (),
         ).push
-        tools = reading.tool_format
+        tools = options.tool_format
         self._reply = reply = Reply(
-            StopMatcher(reading.stops, reading.include_stop) if reading.stops else None,
+            StopMatcher(options.stops, options.include_stop) if options.stops else None,
             tools.new_call_id if tools else None,
-            reading.several_calls,
+            options.several_calls,
         )
-        self._first: Stage = tools.parser(reply, reading.tools) if tools else reply
+        self._first: Stage = tools.parser(reply, options.tools) if tools else reply
         self._thinker: ReasoningStage | None = None
-        if reading.thinking:
-            self._thinker = reading.thinking.parser(
-                reply, self._first, reading.phase, job.prompt.ids
+        if options.thinking:
+            self._thinker = options.thinking.parser(
+                reply, self._first, options.phase, job.prompt.ids
             )
             self._first = self._thinker
         self._is_only_decoded = (
-            self._first is reply and not reading.stops and job.sampling.logprobs is None
+            self._first is reply and not options.stops and job.sampling.logprobs is None
         )
 
     def feed(self, step: Step) -> Delta:
@@ -75,25 +75,25 @@ class Choice:
             and 0 < before < self._sampling.max_tokens - len(ids)
             and self._sampling.stop_ids.isdisjoint(ids)
             and max(ids) < self._vocab_size
-        ):  # The middle of a plain reply.
+        ):  # Most steps are in the middle of a plain reply, and need only decoding.
             self.generated += len(ids)
             return Delta(self.index, "".join(map(self._decode, ids)), ids)
         finish: Finish | None = None
         stop: str | int | None = None
         if not before:
             self.cached_tokens = step.cached_tokens
-        if self._reading.discard_output:
+        if self._options.discard_output:
             finish = Finish.LENGTH
         else:
             for token_id in step.token_ids:
                 if finish := self._take(token_id):
-                    stop = token_id if token_id in self._reading.own_stop_ids else None
+                    stop = token_id if token_id in self._options.own_stop_ids else None
                     break
         if finish:
             self._first.finish()
             if self._reply.stopped_by is not None:
                 finish, stop = Finish.STOP, self._reply.stopped_by
-            if finish is Finish.STOP and self._reply.call_count and not self._reading.named_call:
+            if finish is Finish.STOP and self._reply.call_count and not self._options.named_call:
                 finish = Finish.TOOL_CALLS
         count = self.generated - before
         delta = self._reply.take(self.index, step.token_ids[:count])
@@ -110,7 +110,7 @@ class Choice:
         if token_id >= self._vocab_size:
             self.unknown_tokens += 1
         is_stop = token_id in sampling.stop_ids
-        if not is_stop or (self._reading.include_stop and token_id in self._reading.own_stop_ids):
+        if not is_stop or (self._options.include_stop and token_id in self._options.own_stop_ids):
             was_thinking = thinker and thinker.thinking
             self._first.feed(self._decode(token_id), token_id)
             if thinker and (was_thinking or thinker.thinking):

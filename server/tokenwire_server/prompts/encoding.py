@@ -47,7 +47,7 @@ class PromptEncoder:
         return self._tokenizer.encode_segments(segments, self._barred)
 
     def _encode_in_pieces(self, parts: list[str], salt: str, cache: IdCache) -> list[int] | None:
-        """Encodes each text between its two neighbours, which may strip or add a space."""
+        """Encodes and caches each text with the markers beside it, which can alter its spaces."""
         markers = ["", *parts[1::2], ""]
         ids = array("i")
         for index, text in enumerate(parts[::2]):

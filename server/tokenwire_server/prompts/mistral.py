@@ -115,7 +115,7 @@ class MistralRenderer:
         return native.AssistantMessage(content=content or None, tool_calls=calls or None)
 
     def _blame(self, conversation: Conversation) -> str:
-        """mistral-common does not say where, so find the shortest start that it refuses."""
+        """Finds the field at fault, which mistral-common does not name, by trying prefixes."""
 
         def refused(messages: Sequence[Message]) -> bool:
             try:

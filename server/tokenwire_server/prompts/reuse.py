@@ -71,7 +71,10 @@ class _Splicer:
         return prompt
 
     def _find(self, spelled: bytes, low: int, high: int) -> int:
-        """A turn ends at a control token, so a cut-off "a" is not the one in "assistant"."""
+        """Finds a turn's spelling where a turn can end: before a control token or the end.
+
+        Otherwise a reply that was cut off after "a" would match the header "assistant".
+        """
         while (start := self._spelled.find(spelled, low, high + len(spelled))) >= 0:
             if spelled.endswith(_CONTROL) or _TURN_END.match(self._spelled, start + len(spelled)):
                 break

@@ -32,7 +32,7 @@ class _GenerationBlock(Extension):
 
 class _Sandbox(ImmutableSandboxedEnvironment):
     def getattr(self, obj: Any, attribute: str) -> Any:
-        # Nearly every look-up is like `message.role` or `loop.first`: safe, and slow to prove so.
+        # Look-ups like `message.role` and `loop.first` are always safe, so skip the slow checks.
         if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
         if type(obj) is LoopContext and attribute in _LOOP_ATTRIBUTES:

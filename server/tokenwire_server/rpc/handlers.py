@@ -90,7 +90,8 @@ def _with_status(behaviour: Callable[[Any, Context, Caller], Awaitable[Any]]) ->
             return await behaviour(incoming, context, caller)
         except TokenwireError as error:
             status = status_of(error, caller)
-        # An abort leaves this frame in a cycle, which must not keep a request or a traceback.
+        # `abort` leaves this frame in a reference cycle until the next garbage collection. So it
+        # is called outside the `except`, with the request dropped, to keep neither in memory.
         del incoming
         return await context.abort(*status)
 

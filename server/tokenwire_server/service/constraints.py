@@ -10,13 +10,13 @@ from tokenwire.v1.chat_pb2 import ChatRequest, ToolChoice
 from tokenwire.v1.generation_pb2 import OutputFormat
 from tokenwire_server.chat.capability import Capability
 from tokenwire_server.chat.conversation import Function
-from tokenwire_server.output.choice import Reading
+from tokenwire_server.output.choice import OutputOptions
 from tokenwire_server.output.grammar import Grammar
 from tokenwire_server.output.tools.json_calls import JsonArrayFormat
 from tokenwire_server.service.limits import load_json_object
 from tokenwire_server.service.model import ServedModel
 
-_MAX_GRAMMAR_LENGTH = 1 << 20  # vLLM compiles it again, on the event loop.
+_MAX_GRAMMAR_LENGTH = 1 << 20  # vLLM validates each grammar on the event loop, so keep it short.
 
 
 def has_format(shape: OutputFormat) -> bool:
@@ -40,9 +40,9 @@ def completion_grammar(model: ServedModel, shape: OutputFormat) -> str | None:
 
 
 def chat_grammar(
-    model: ServedModel, request: ChatRequest, tools: Sequence[Function], reading: Reading
+    model: ServedModel, request: ChatRequest, tools: Sequence[Function], output: OutputOptions
 ) -> str | None:
-    """Also sets how `reading` is to find tool calls, as that must agree with the grammar."""
+    """Also sets the tool format in `output`, because the reader must agree with the grammar."""
     if not _is_constrained(request):
         return None
     choice, grammar = request.tool_choice, Grammar(model.tokenizer)
@@ -51,26 +51,26 @@ def chat_grammar(
         if has_format(request.output_format)
         else None
     )
-    reading.named_call = choice.WhichOneof("kind") == "name"
-    reading.several_calls = not reading.named_call and (
+    output.named_call = choice.WhichOneof("kind") == "name"
+    output.several_calls = not output.named_call and (
         request.parallel_tool_calls or not request.HasField("parallel_tool_calls")
     )
     if choice.mode not in ToolChoice.Mode.values():
         raise UnsupportedError(f"{choice.mode} is not a known mode", field="tool_choice.mode")
     if _is_forced(choice):
-        answer = _forced_calls(model, grammar, _chosen(choice, tools), reading)
+        answer = _forced_calls(model, grammar, _chosen(choice, tools), output)
     elif tools and choice.mode != ToolChoice.MODE_NONE:
-        answer = _optional_calls(model, grammar, tools, reading, answer)
+        answer = _optional_calls(model, grammar, tools, output, answer)
     if answer is None:
         return None
-    thinking = reading.thinking.grammar(grammar, reading.phase) if reading.thinking else ""
+    thinking = output.thinking.grammar(grammar, output.phase) if output.thinking else ""
     text = grammar.build(f"{thinking} {answer}")
-    _check(model, text, "tools" if reading.tool_format else "output_format")
+    _check(model, text, "tools" if output.tool_format else "output_format")
     return text
 
 
 def _is_constrained(request: ChatRequest) -> bool:
-    """If not, there is no grammar, and no tool call to read."""
+    """Whether the request has any field that could call for a grammar or a tool parser."""
     return bool(
         request.tools or request.HasField("tool_choice") or request.HasField("output_format")
     )
@@ -93,25 +93,25 @@ def _chosen(choice: ToolChoice, tools: Sequence[Function]) -> Sequence[Function]
 
 
 def _forced_calls(
-    model: ServedModel, grammar: Grammar, tools: Sequence[Function], reading: Reading
+    model: ServedModel, grammar: Grammar, tools: Sequence[Function], output: OutputOptions
 ) -> str:
     model.require(Capability.STRUCTURED_OUTPUT, "tool_choice")
     own = model.tool_format
-    reading.tool_format = own if own and own.has_grammar else JsonArrayFormat(model.tokenizer)
-    reading.tools = tools
-    return reading.tool_format.calls(grammar, tools, reading.several_calls)
+    output.tool_format = own if own and own.has_grammar else JsonArrayFormat(model.tokenizer)
+    output.tools = tools
+    return output.tool_format.calls(grammar, tools, output.several_calls)
 
 
 def _optional_calls(
     model: ServedModel,
     grammar: Grammar,
     tools: Sequence[Function],
-    reading: Reading,
+    output: OutputOptions,
     answer: str | None,
 ) -> str | None:
     model.require(Capability.AUTO_TOOL_CHOICE, "tools")
     assert model.tool_format
-    reading.tool_format, reading.tools = model.tool_format, tools
+    output.tool_format, output.tools = model.tool_format, tools
     if answer is None and not any(tool.strict for tool in tools):
         return None
     model.require(Capability.STRUCTURED_OUTPUT, "tools")
@@ -123,9 +123,9 @@ def _optional_calls(
         for tool in tools
     ]
     if answer is None:
-        return model.tool_format.calls_or_text(grammar, enforced, reading.several_calls)
+        return model.tool_format.calls_or_text(grammar, enforced, output.several_calls)
     return grammar.one_of(
-        [answer, model.tool_format.calls(grammar, enforced, reading.several_calls)]
+        [answer, model.tool_format.calls(grammar, enforced, output.several_calls)]
     )
 
 

@@ -17,18 +17,18 @@ from tokenwire_server.engines.base import Abort, Outbox
 from tokenwire_server.output.choice import Choice
 from tokenwire_server.service.admission import Admission
 from tokenwire_server.service.calls import OpenCall
+from tokenwire_server.service.chunk_scheduler import ChunkScheduler
 from tokenwire_server.service.lifecycle import Lifecycle
 from tokenwire_server.service.plans import Chunk, Plan
-from tokenwire_server.service.turns import Turns
 from tokenwire_server.telemetry.metrics import Metrics
 
 
 @dataclass(frozen=True, slots=True)
-class Traffic:
-    """What all generations share."""
+class GenerationContext:
+    """The parts of the service that every generation uses."""
 
     admission: Admission
-    turns: Turns
+    scheduler: ChunkScheduler
     lifecycle: Lifecycle
     metrics: Metrics
 
@@ -44,27 +44,27 @@ class _Run:
 class Generation(Generic[Chunk]):
     """Entering takes the plan's places in the queue. Leaving frees them, and aborts what runs."""
 
-    def __init__(self, plan: Plan[Chunk], call: OpenCall, traffic: Traffic) -> None:
+    def __init__(self, plan: Plan[Chunk], call: OpenCall, context: GenerationContext) -> None:
         self._plan: Plan[Chunk] = plan
         self._call = call
-        self._traffic = traffic
+        self._context = context
         self._loop = asyncio.get_running_loop()
-        self._ready: deque[int] = deque()  # The choices that have unread reports, in turn.
-        self._wanted: asyncio.Future[Chunk] | None = None
+        self._ready: deque[int] = deque()  # Choices with unread reports, longest waiting first.
+        self._requested: asyncio.Future[Chunk] | None = None
         self._task: asyncio.Task[Any] | None = None  # Set once the engine has been asked.
         self._started = 0
         self._usage: Usage | None = None
         self.running: dict[int, _Run] = {}
 
     def __enter__(self) -> Self:
-        self._traffic.admission.admit(self._plan.size)
+        self._context.admission.admit(self._plan.size)
         return self
 
     def __exit__(self, *_: object) -> None:
         while self.running:
             self.running.popitem()[1].abort()
-        self._traffic.admission.release(self._plan.size)
-        self._traffic.admission.started -= self._started
+        self._context.admission.release(self._plan.size)
+        self._context.admission.started -= self._started
         if self._task:
             self._count(self._usage or self._plan.usage())
 
@@ -75,7 +75,7 @@ class Generation(Generic[Chunk]):
             raise self._call.failure
         self._task = self._call.waiting = asyncio.current_task()
         for choice in self._plan.choices:
-            outbox = Outbox(partial(self._announce, choice.index))
+            outbox = Outbox(partial(self._on_report, choice.index))
             self.running[choice.index] = _Run(
                 choice, outbox, await engine.start(choice.job, outbox)
             )
@@ -85,28 +85,28 @@ class Generation(Generic[Chunk]):
         if self._call.failure:
             raise self._call.failure
         self._call.waiting = self._task
-        wanted = self._wanted = self._loop.create_future()
+        requested = self._requested = self._loop.create_future()
         if self._ready:
-            self._traffic.turns.ask(self._serve)
-        return wanted
+            self._context.scheduler.enqueue(self._deliver_chunk)
+        return requested
 
-    def _announce(self, index: int) -> None:
-        if self._wanted and not self._ready:
-            self._traffic.turns.ask(self._serve)
+    def _on_report(self, index: int) -> None:
+        if self._requested and not self._ready:
+            self._context.scheduler.enqueue(self._deliver_chunk)
         self._ready.append(index)
 
-    def _serve(self) -> None:
-        if not (wanted := self._wanted) or wanted.cancelled():
+    def _deliver_chunk(self) -> None:
+        if not (requested := self._requested) or requested.cancelled():
             return
         try:
             while (chunk := self._read()) is None:
                 if not self._ready:
                     return
         except BaseException as error:
-            wanted.set_exception(_for_a_future(error))
+            requested.set_exception(_for_a_future(error))
         else:
-            wanted.set_result(chunk)
-        self._wanted = self._call.waiting = None
+            requested.set_result(chunk)
+        self._requested = self._call.waiting = None
 
     def _read(self) -> Chunk | None:
         index = self._ready.popleft()
@@ -117,14 +117,14 @@ class Generation(Generic[Chunk]):
             self._ready.append(index)
         if not isinstance(step, Step):
             raise step or InternalError("the engine ended the sequence without finishing it")
-        traffic, now = self._traffic, time.monotonic()
-        traffic.lifecycle.steps += 1
+        context, now = self._context, time.monotonic()
+        context.lifecycle.steps += 1
         if run.last_step_at:
-            traffic.metrics.between_tokens.observe((now - run.last_step_at) / len(step.token_ids))
+            context.metrics.between_tokens.observe((now - run.last_step_at) / len(step.token_ids))
         else:
             self._started += 1
-            traffic.admission.started += 1
-            traffic.metrics.first_token.observe(now - self._call.started)
+            context.admission.started += 1
+            context.metrics.first_token.observe(now - self._call.started)
         run.last_step_at = now
         delta = run.choice.feed(step)
         chunk = self._plan.chunk(delta)
@@ -137,7 +137,7 @@ class Generation(Generic[Chunk]):
         return chunk
 
     def _count(self, usage: Usage) -> None:
-        tokens = self._traffic.metrics.tokens
+        tokens = self._context.metrics.tokens
         tokens["prompt"] += usage.prompt_tokens
         tokens["cached"] += usage.cached_tokens
         tokens["completion"] += usage.completion_tokens
@@ -147,7 +147,9 @@ class Generation(Generic[Chunk]):
 
 
 def _for_a_future(error: BaseException) -> Exception:
-    """A future refuses StopIteration, and a Rust panic is no Exception for callers to catch."""
+    """Wraps an unexpected error: a future cannot hold StopIteration, and a Rust library's
+    panic is a BaseException, which the callers would not catch.
+    """
     if isinstance(error, TokenwireError):
         return error
     failure = RuntimeError("a chunk could not be made")

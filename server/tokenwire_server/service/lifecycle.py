@@ -33,7 +33,7 @@ class Lifecycle:
         self.state = State.LOADING
         self.calls: set[OpenCall] = set()
         self.steps = 0
-        """Counts what the engine has delivered."""
+        """How many engine steps have been read. While it rises, the engine is not stalled."""
         self._changed = asyncio.Event()
 
     def enter(self, state: State) -> None:

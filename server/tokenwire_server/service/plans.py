@@ -1,4 +1,4 @@
-"""A request, checked and rendered: the choices to generate, and how to word their deltas."""
+"""A request, checked and rendered: the choices to generate, and their output as chunks."""
 
 import secrets
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ from tokenwire_server.service.conversation import read_conversation, render
 from tokenwire_server.service.limits import LIMITS, check_count, check_ids, check_range
 from tokenwire_server.service.model import ServedModel
 from tokenwire_server.service.sampling import SamplingOptions
-from tokenwire_server.service.tokenizing import Switches, blamed_on
+from tokenwire_server.service.tokenizing import EncodeOptions, blamed_on
 from tokenwire_server.tokenizers.decoding import decode
 
 Chunk = TypeVar("Chunk", ChatChunk, CompletionChunk)
@@ -101,18 +101,18 @@ class ChatPlan(Plan[ChatChunk]):
         model, request = self.model, self._request
         conversation = read_conversation(model, request, request.cache_salt)
         prompt, reuse = render(model, conversation)
-        reading = self._sampling.reading()
+        output = self._sampling.output_options()
         continued = (
             "".join(conversation.messages[-1].texts) if conversation.continue_final else None
         )
-        reading.continues_text = bool(continued)
+        output.continues_text = bool(continued)
         if model.thinking:
-            reading.thinking = model.thinking
-            reading.phase = model.thinking.phase_after(prompt.ids, continued)
-        grammar = constraints.chat_grammar(model, request, conversation.tools, reading)
+            output.thinking = model.thinking
+            output.phase = model.thinking.phase_after(prompt.ids, continued)
+        grammar = constraints.chat_grammar(model, request, conversation.tools, output)
         jobs = self._sampling.jobs(prompt, "messages", grammar)
         self.choices = [
-            Choice(index, job, reading, model.tokenizer) for index, job in enumerate(jobs)
+            Choice(index, job, output, model.tokenizer) for index, job in enumerate(jobs)
         ]
         self._opening = ChatChunk(
             id=f"chatcmpl-{secrets.token_hex(12)}",
@@ -149,7 +149,7 @@ class CompletionPlan(Plan[CompletionChunk]):
         )
         self._request = request
         self._vocab_size = model.engine.vocab_size
-        self._echoes: dict[int, str] = {}  # For each choice that has sent nothing yet.
+        self._echoes: dict[int, str] = {}  # The text to put first, until a choice has sent it.
         self._id = f"cmpl-{secrets.token_hex(12)}"
         check_count(
             request.prompts, "prompts", LIMITS.max_choices // self._sampling.params.n, required=True
@@ -161,8 +161,8 @@ class CompletionPlan(Plan[CompletionChunk]):
     def prepare(self) -> None:
         request, tokenizer = self._request, self.model.tokenizer
         grammar = constraints.completion_grammar(self.model, request.output_format)
-        reading = self._sampling.reading()
-        reading.continues_text = True
+        output = self._sampling.output_options()
+        output.continues_text = True
         top = request.prompt_logprobs if request.HasField("prompt_logprobs") else None
         for position, prompt in enumerate(request.prompts):
             field = f"prompts[{position}]"
@@ -170,10 +170,10 @@ class CompletionPlan(Plan[CompletionChunk]):
             jobs = self._sampling.jobs(Prompt(ids), field, grammar, top)
             echo = prompt.text if request.echo else ""
             if request.echo and prompt.token_ids:
-                echo = decode(tokenizer.decoder(skip_special=reading.skip_special), ids)
+                echo = decode(tokenizer.decoder(skip_special=output.skip_special), ids)
             for job in jobs:
                 self._echoes[len(self.choices)] = echo
-                self.choices.append(Choice(len(self.choices), job, reading, tokenizer))
+                self.choices.append(Choice(len(self.choices), job, output, tokenizer))
 
     def chunk(self, delta: Delta) -> CompletionChunk | None:
         chunk = CompletionChunk(index=delta.index, text=delta.text)
@@ -200,8 +200,8 @@ class CompletionPlan(Plan[CompletionChunk]):
     def _prompt_ids(self, prompt: completion_pb2.Prompt, field: str) -> list[int]:
         if not prompt.token_ids:
             with blamed_on(f"{field}.text"):
-                switches = Switches.of(self._request, self.model.tokenizer)
-                return self.model.tokenizer.encode(prompt.text, **switches._asdict())
+                options = EncodeOptions.of(self._request, self.model.tokenizer)
+                return self.model.tokenizer.encode(prompt.text, **options._asdict())
         if prompt.text:
             raise InvalidRequestError("must have text or token_ids, not both", field=field)
         ids = list(prompt.token_ids)

@@ -14,7 +14,7 @@ from tokenwire.wire.requests import sampling_params
 from tokenwire_server.chat.capability import Capability
 from tokenwire_server.chat.job import Job, Sampling
 from tokenwire_server.chat.prompt import Prompt
-from tokenwire_server.output.choice import Reading
+from tokenwire_server.output.choice import OutputOptions
 from tokenwire_server.service.limits import LIMITS, check_count, check_ids, check_range
 from tokenwire_server.service.model import ServedModel, given_values
 
@@ -97,9 +97,9 @@ class SamplingOptions:
         self._check_tokens()
         self._check_scheduling()
 
-    def reading(self) -> Reading:
+    def output_options(self) -> OutputOptions:
         params = self.params
-        return Reading(
+        return OutputOptions(
             skip_special=params.skip_special_tokens,
             discard_output=params.max_tokens == 0,
             stops=list(params.stop),

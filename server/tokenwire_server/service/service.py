@@ -13,12 +13,12 @@ from tokenwire.wire.fold import fold_chat, fold_completion
 from tokenwire_server.service import tokenizing
 from tokenwire_server.service.admission import Admission
 from tokenwire_server.service.calls import Caller, Keys, OpenCall
-from tokenwire_server.service.generation import Generation, Traffic
+from tokenwire_server.service.chunk_scheduler import ChunkScheduler
+from tokenwire_server.service.generation import Generation, GenerationContext
 from tokenwire_server.service.lifecycle import Lifecycle, State
 from tokenwire_server.service.model import ServedModel
 from tokenwire_server.service.plans import ChatPlan, Chunk, CompletionPlan, Plan
-from tokenwire_server.service.turns import Turns
-from tokenwire_server.service.workers import RecentTexts, Workers
+from tokenwire_server.service.threads import RecentTexts, TokenizerThreads
 from tokenwire_server.telemetry.metrics import Metrics
 from tokenwire_server.telemetry.tracing import Tracer
 
@@ -40,23 +40,27 @@ class Service:
         self.model: ServedModel | None = None
         self._keys = Keys(api_keys)
         self._tracer = tracer
-        self._workers = Workers()
+        self._threads = TokenizerThreads()
         self._recent = RecentTexts()
         admission = Admission(max_sequences, self.metrics)
-        self._traffic = Traffic(admission, Turns(), self.lifecycle, self.metrics)
+        self._context = GenerationContext(admission, ChunkScheduler(), self.lifecycle, self.metrics)
         self.metrics.gauge("active_calls", "Open calls.", lambda: len(self.lifecycle.calls))
         self.metrics.gauge("ready", "1 while ready.", lambda: self.lifecycle.state is State.READY)
 
     def serve(self, model: ServedModel) -> None:
         self.model = model
         if engine := model.engine:
-            self.metrics.gauge("engine_jobs", "Jobs inside the engine.", lambda: engine.active_jobs)
+            self.metrics.gauge(
+                "engine_jobs",
+                "Sequences submitted to the engine and not yet finished.",
+                lambda: engine.active_jobs,
+            )
         if cache := model.renderer and model.renderer.cache:
             self.metrics.cache_lookups = lambda: {"hit": cache.hits, "miss": cache.misses}
         self.lifecycle.enter(State.READY)
 
     def close(self) -> None:
-        self._workers.close()
+        self._threads.close()
         if self.model and self.model.engine:
             self.model.engine.close()
 
@@ -98,7 +102,7 @@ class Service:
                 skip = (
                     request.skip_special_tokens if request.HasField("skip_special_tokens") else None
                 )
-                text = await self._workers.run(
+                text = await self._threads.run(
                     request.ByteSize(), partial(stream.feed, request, skip)
                 )
                 yield pb.DetokenizeStreamResponse(text=text)
@@ -146,7 +150,7 @@ class Service:
     ) -> _Response:
         with self._open(method, caller):
             model = self._model_for(caller, request.model)
-            return await self._workers.run(request.ByteSize(), partial(work, model, request))
+            return await self._threads.run(request.ByteSize(), partial(work, model, request))
 
     async def _generate(
         self,
@@ -157,9 +161,9 @@ class Service:
     ) -> AsyncGenerator[Chunk, None]:
         with self._open(method, caller) as call:
             plan = kind(self._model_for(caller, request.model), request)
-            with Generation(plan, call, self._traffic) as generation:
+            with Generation(plan, call, self._context) as generation:
                 size = self._size_of_work(plan.model, request)
-                await self._workers.run(size, plan.prepare, plan.needs_grammar)
+                await self._threads.run(size, plan.prepare, plan.needs_grammar)
                 await generation.start()
                 while generation.running:
                     yield await generation.next_chunk()

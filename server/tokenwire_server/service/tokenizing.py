@@ -16,14 +16,14 @@ from tokenwire_server.tokenizers.decoding import Decoder, decode
 from tokenwire_server.tokenizers.truncation import truncate
 
 
-class Switches(NamedTuple):
+class EncodeOptions(NamedTuple):
     add_special: bool
     parse_special: bool
 
     @classmethod
     def of(
         cls, request: pb.TokenizeRequest | CompletionRequest, tokenizer: Tokenizer
-    ) -> "Switches":
+    ) -> "EncodeOptions":
         parse_is_set = request.HasField("parse_special_tokens")
         return cls(
             request.add_special_tokens or not request.HasField("add_special_tokens"),
@@ -33,7 +33,7 @@ class Switches(NamedTuple):
 
 @contextmanager
 def blamed_on(field: str) -> Iterator[None]:
-    """A tokenizer does not know which field its text came from."""
+    """Names the request's field in a tokenizer's error, which the tokenizer cannot know."""
     try:
         yield
     except InvalidRequestError as error:
@@ -50,16 +50,16 @@ def tokenize(model: ServedModel, request: pb.TokenizeRequest) -> pb.TokenizeResp
             Capability.OFFSETS, "return_offsets" if request.return_offsets else "max_tokens"
         )
     tokenizer, response = model.tokenizer, pb.TokenizeResponse()
-    switches = Switches.of(request, tokenizer)._asdict()
+    options = EncodeOptions.of(request, tokenizer)._asdict()
     for index, text in enumerate(request.texts):
         result = response.results.add()
         with blamed_on(f"texts[{index}]"):
-            ids = tokenizer.encode(text, **switches)
+            ids = tokenizer.encode(text, **options)
             if request.HasField("max_tokens") and len(ids) > request.max_tokens:
-                text = truncate(tokenizer, text, request.max_tokens, **switches)
-                result.truncated_text, ids = text, tokenizer.encode(text, **switches)
+                text = truncate(tokenizer, text, request.max_tokens, **options)
+                result.truncated_text, ids = text, tokenizer.encode(text, **options)
             if request.return_offsets:
-                spans = tokenizer.spans(text, **switches)
+                spans = tokenizer.spans(text, **options)
                 result.start_offsets.extend(start for start, _ in spans)
                 result.end_offsets.extend(end for _, end in spans)
         _describe(result, ids, request, tokenizer)

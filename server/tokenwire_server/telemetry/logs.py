@@ -28,7 +28,7 @@ def configure_logs(level: str, as_json: bool) -> None:
 
 
 def log_call(fields: _Fields) -> None:
-    """Goes around `logging`, whose record for each call was a twentieth of a short one's cost."""
+    """Writes a call's line directly: `logging` would add 5% to the CPU of a short call."""
     if _call_layout:
         with suppress(Exception):  # A full disk or a closed stderr must not fail the call.
             sys.stderr.write(_call_layout("INFO", "call", fields, "") + "\n")

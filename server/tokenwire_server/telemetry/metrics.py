@@ -1,7 +1,7 @@
 """The Prometheus metrics. Their names and labels are public; docs/operations.md lists them.
 
 Values are plain numbers that only the event loop writes. The library's own counters take a lock
-for each update, which came to a twentieth of a token's cost.
+for each update, which would add 5% to the CPU of a token.
 """
 
 from bisect import bisect_left

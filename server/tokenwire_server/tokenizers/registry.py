@@ -12,7 +12,7 @@ from tokenwire_server.tokenizers.decoding import decode
 log = logging.getLogger(__name__)
 
 ENTRY_POINT_GROUP = "tokenwire.tokenizers"
-# Named, not imported: each brings a library that the others have no use for.
+# A backend is imported only if it is chosen, because each needs a library of its own.
 BUILT_IN = {
     "huggingface": "huggingface:HuggingFaceTokenizer",
     "mistral": "mistral:MistralTokenizer",

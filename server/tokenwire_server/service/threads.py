@@ -11,8 +11,8 @@ from tokenwire.v1.chat_pb2 import ChatRequest
 
 _Result = TypeVar("_Result")
 
-_SMALL = 4 << 10  # Below this, the hop to a thread costs about as much as the work.
-_ENCODING_TO_RENDERING = 16  # How many times more a byte costs to encode.
+_SMALL = 4 << 10  # Bytes. For less, handing the work to a thread costs as much as doing it.
+_ENCODING_TO_RENDERING = 16  # Encoding a byte costs about this many times as much as rendering it.
 _HUGE = 256 << 10
 _MAX_WAITING_BYTES = 256 << 20
 
@@ -24,7 +24,7 @@ class RecentTexts:
         self._hashes: set[int] = set()
 
     def size_of_work(self, request: ChatRequest) -> int:
-        """The request's bytes. Known ones count for little, as they are only rendered."""
+        """The request's size in bytes, with recent texts discounted: they need no encoding."""
         size = request.ByteSize()
         if not _SMALL <= size < _SMALL * _ENCODING_TO_RENDERING or len(request.messages) > 200:
             return size
@@ -37,7 +37,7 @@ class RecentTexts:
         return size - known + known // _ENCODING_TO_RENDERING
 
 
-class Workers:
+class TokenizerThreads:
     """Huge inputs take turns on a thread of their own, so they never hold up ordinary ones."""
 
     def __init__(self) -> None:

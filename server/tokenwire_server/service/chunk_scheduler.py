@@ -8,18 +8,20 @@ import asyncio
 from collections import deque
 from collections.abc import Callable
 
-_FIRST_PASS = 128  # As many outputs as vLLM hands over in one pass.
-# grpc.aio accepts one call in every few passes, so a server that is behind keeps them short.
+# How many streams are served in one pass of the loop. The first pass takes a typical engine step's
+# worth. If more are waiting the server is behind, and later passes are kept short: grpc.aio needs
+# several passes to accept each new call.
+_FIRST_PASS = 128
 _LATER_PASSES = 4
 
 
-class Turns:
+class ChunkScheduler:
     def __init__(self) -> None:
         self._waiting: deque[Callable[[], None]] = deque()
         self._is_scheduled = False
 
-    def ask(self, serve: Callable[[], None]) -> None:
-        """`serve` is called in its turn, and must not raise."""
+    def enqueue(self, serve: Callable[[], None]) -> None:
+        """Calls `serve` after those that were enqueued before it. It must not raise."""
         self._waiting.append(serve)
         if not self._is_scheduled:
             self._is_scheduled = True
