@@ -9,7 +9,7 @@ from tokenwire.errors import InvalidRequestError
 from tokenwire_server import vllm_arguments
 from tokenwire_server.checkpoint import read_text
 from tokenwire_server.cli.settings import ServeSettings
-from tokenwire_server.output.registry import BORROWED, check_parser_names
+from tokenwire_server.formats.registry import BORROWED, check_parser_names
 from tokenwire_server.service.sampling import DEFAULTABLE, default_sampling
 from tokenwire_server.startup import StartupError
 

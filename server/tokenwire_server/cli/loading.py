@@ -16,7 +16,8 @@ from tokenwire_server.cli import checks
 from tokenwire_server.cli.settings import ServeSettings
 from tokenwire_server.cli.vllm_setup import VllmSetup
 from tokenwire_server.engines.base import Generator
-from tokenwire_server.output import registry as parsers
+from tokenwire_server.formats import registry as parsers
+from tokenwire_server.formats.detection import detect_thinking, detect_tool_format
 from tokenwire_server.prompts.base import Renderer
 from tokenwire_server.prompts.jinja import JinjaRenderer
 from tokenwire_server.service import ServedModel
@@ -205,9 +206,9 @@ class _Loader:
                     f"--tool-call-parser is of no use: {why}. Give a --chat-template that does."
                 )
             tools = "none"
-        tools = parsers.detect_tool_format(renderer, tokenizer) if tools == "auto" else tools
+        tools = detect_tool_format(renderer.render, tokenizer) if tools == "auto" else tools
         reasoning = (
-            parsers.detect_thinking(renderer, tokenizer) if reasoning == "auto" else reasoning
+            detect_thinking(renderer.source, tokenizer) if reasoning == "auto" else reasoning
         )
         log.info("Tool-call parser: %s. Reasoning parser: %s", tools, reasoning)
         return tools, reasoning

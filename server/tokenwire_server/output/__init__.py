@@ -1,1 +1,1 @@
-"""Ids to what the caller sees: text, reasoning and tool calls, and the grammars that shape them."""
+"""Generated ids to ordered events: decoding, stop strings, and where a choice ends."""

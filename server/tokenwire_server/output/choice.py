@@ -6,12 +6,13 @@ from dataclasses import dataclass
 
 from tokenwire.errors import InternalError
 from tokenwire_server.chat.conversation import Function
+from tokenwire_server.chat.events import Text
 from tokenwire_server.chat.job import Job, Step
-from tokenwire_server.output.reasoning import Phase, ReasoningStage, ThinkingBlock
+from tokenwire_server.formats.base import ToolFormat
+from tokenwire_server.formats.reasoning import Phase, ReasoningStage, ThinkingBlock
+from tokenwire_server.formats.stages import Stage
 from tokenwire_server.output.reply import Delta, Finish, Reply
-from tokenwire_server.output.stages import Stage
 from tokenwire_server.output.stops import StopMatcher
-from tokenwire_server.output.tools.base import ToolFormat
 from tokenwire_server.tokenizers.base import Tokenizer
 
 
@@ -77,7 +78,8 @@ class Choice:
             and max(ids) < self._vocab_size
         ):  # Most steps are in the middle of a plain reply, and need only decoding.
             self.generated += len(ids)
-            return Delta(self.index, "".join(map(self._decode, ids)), ids)
+            text = "".join(map(self._decode, ids))
+            return Delta(self.index, (Text(text),) if text else (), ids)
         finish: Finish | None = None
         stop: str | int | None = None
         if not before:
@@ -96,7 +98,7 @@ class Choice:
             if finish is Finish.STOP and self._reply.call_count and not self._options.named_call:
                 finish = Finish.TOOL_CALLS
         count = self.generated - before
-        delta = self._reply.take(self.index, step.token_ids[:count])
+        delta = Delta(self.index, self._reply.take_events(), step.token_ids[:count])
         delta.finish, delta.stop = finish, stop
         if step.scores or step.prompt_scores:
             delta.scores, delta.prompt_scores = step.scores[:count], step.prompt_scores

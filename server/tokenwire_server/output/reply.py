@@ -1,13 +1,13 @@
 """The last stage: collects what is new in a choice, and applies its stop strings."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from enum import Enum, auto
 
 from msgspec import Struct
 
+from tokenwire_server.chat.events import Arguments, CallStart, Event, Reasoning, Text
 from tokenwire_server.chat.job import Score
-from tokenwire_server.output.stages import Trimmer
+from tokenwire_server.formats.stages import Trimmer
 from tokenwire_server.output.stops import StopMatcher
 
 
@@ -17,24 +17,15 @@ class Finish(Enum):
     TOOL_CALLS = auto()
 
 
-@dataclass(slots=True)
-class CallDelta:
-    index: int
-    id: str = ""
-    name: str = ""
-    arguments: str = ""
-
-
 class Delta(Struct):
     """What one engine step added to one choice."""
 
     index: int
-    text: str
+    events: Sequence[Event]
+    """None of them has an empty text."""
     token_ids: Sequence[int]
     scores: Sequence[Score] = ()
     prompt_scores: Sequence[Score] = ()
-    reasoning: str = ""
-    calls: Sequence[CallDelta] = ()
     finish: Finish | None = None
     stop: str | int | None = None
     """The request's own stop string or stop id that ended the choice."""
@@ -54,9 +45,7 @@ class Reply:
         # Templates put line breaks around calls. They are layout, not part of the answer.
         self._layout = Trimmer(" \n\r\t", start=False) if new_call_id else None
         self._answered = False
-        self._text: list[str] = []
-        self._reasoning: list[str] = []
-        self._calls: list[tuple[CallDelta, list[str]]] = []
+        self._events: list[Event] = []
         self._dropping = False
         self.call_count = 0
         self.may_stop = True
@@ -71,11 +60,12 @@ class Reply:
     def finish(self) -> None:
         if self._stops:
             self._show(self._stops.flush())
-        if self._layout and not self.call_count:
-            self._text.append(self._layout.take_end())
+        if self._layout and not self.call_count and (rest := self._layout.take_end()):
+            self._events.append(Text(rest))
 
     def reasoning(self, text: str) -> None:
-        self._reasoning.append(text)
+        if text:
+            self._events.append(Reasoning(text))
 
     def begin_call(self, name: str, call_id: str | None = None) -> None:
         assert self._new_call_id
@@ -86,30 +76,20 @@ class Reply:
         if self._stops:
             self._show(self._stops.flush())
         self._layout = Trimmer(" \n\r\t", start=not self._answered)
-        self._calls.append((CallDelta(self.call_count, call_id or self._new_call_id(), name), []))
+        self._events.append(CallStart(self.call_count, call_id or self._new_call_id(), name))
         self.call_count += 1
 
     def arguments(self, text: str) -> None:
         if text and self.call_count and not self._dropping:
-            if not self._calls:
-                self._calls.append((CallDelta(self.call_count - 1), []))
-            self._calls[-1][1].append(text)
+            self._events.append(Arguments(self.call_count - 1, text))
 
-    def take(self, index: int, token_ids: Sequence[int]) -> Delta:
-        delta = Delta(index, "".join(self._text), token_ids)
-        self._text.clear()
-        if self._reasoning:
-            delta.reasoning = "".join(self._reasoning)
-            self._reasoning.clear()
-        if self._calls:
-            for call, arguments in self._calls:
-                call.arguments = "".join(arguments)
-            delta.calls = [call for call, _ in self._calls]
-            self._calls.clear()
-        return delta
+    def take_events(self) -> list[Event]:
+        events, self._events = self._events, []
+        return events
 
     def _show(self, text: str) -> None:
         if self._layout:
             text = self._layout.feed(text)
             self._answered = self._answered or bool(text)
-        self._text.append(text)
+        if text:
+            self._events.append(Text(text))

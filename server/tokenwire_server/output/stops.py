@@ -1,18 +1,8 @@
 """Finds stop strings in a text that arrives in pieces."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
-
-def unfinished_from(text: str, words: Iterable[str]) -> int:
-    """Where the longest end of `text` starts that could still become one of the words."""
-    cut = len(text)
-    for word in words:
-        start = text.find(word[0], max(0, len(text) - len(word) + 1))
-        while 0 <= start < cut and not word.startswith(text[start:]):
-            start = text.find(word[0], start + 1)
-        if 0 <= start < cut:
-            cut = start
-    return cut
+from tokenwire_server.formats.stages import unfinished_from
 
 
 class StopMatcher:

@@ -10,9 +10,9 @@ from tokenwire.v1.chat_pb2 import ChatRequest, ToolChoice
 from tokenwire.v1.generation_pb2 import OutputFormat
 from tokenwire_server.chat.capability import Capability
 from tokenwire_server.chat.conversation import Function
+from tokenwire_server.formats.grammar import Grammar
+from tokenwire_server.formats.json_calls import JsonArrayFormat
 from tokenwire_server.output.choice import OutputOptions
-from tokenwire_server.output.grammar import Grammar
-from tokenwire_server.output.tools.json_calls import JsonArrayFormat
 from tokenwire_server.service.limits import load_json_object
 from tokenwire_server.service.model import ServedModel
 

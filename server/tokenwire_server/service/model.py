@@ -10,8 +10,8 @@ from tokenwire.v1.generation_pb2 import SamplingParams
 from tokenwire.v1.model_pb2 import Limits, Model, TokenizerInfo
 from tokenwire_server.chat.capability import Capability, Missing
 from tokenwire_server.engines.base import Generator
-from tokenwire_server.output.reasoning import ThinkingBlock
-from tokenwire_server.output.tools.base import ToolFormat
+from tokenwire_server.formats.base import ToolFormat
+from tokenwire_server.formats.reasoning import ThinkingBlock
 from tokenwire_server.prompts.base import Renderer
 from tokenwire_server.service.limits import LIMITS
 from tokenwire_server.tokenizers.base import Tokenizer

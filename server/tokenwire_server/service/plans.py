@@ -10,6 +10,7 @@ from tokenwire.v1.chat_pb2 import ChatChunk, ChatRequest
 from tokenwire.v1.completion_pb2 import CompletionChunk, CompletionRequest
 from tokenwire.v1.generation_pb2 import TokenLogprob, Usage
 from tokenwire_server.chat.capability import Capability
+from tokenwire_server.chat.events import Arguments, CallStart, Event, Reasoning, Text
 from tokenwire_server.chat.job import Score
 from tokenwire_server.chat.prompt import Prompt
 from tokenwire_server.output.choice import Choice
@@ -122,16 +123,14 @@ class ChatPlan(Plan[ChatChunk]):
         )
 
     def chunk(self, delta: Delta) -> ChatChunk | None:
-        chunk = ChatChunk(index=delta.index, text=delta.text)
-        if delta.reasoning:
-            chunk.reasoning = delta.reasoning
-        for call in delta.calls:
-            chunk.tool_calls.add(
-                index=call.index, id=call.id, name=call.name, arguments=call.arguments
-            )
+        events = delta.events
+        if len(events) == 1 and type(events[0]) is Text:  # By far the commonest delta.
+            chunk = ChatChunk(index=delta.index, text=events[0].text)
+        else:
+            chunk = _chat_chunk(delta.index, events)
         if self._return_token_ids or delta.scores or delta.finish:
             self._add_details(chunk, delta)
-        elif not (delta.text or delta.reasoning or delta.calls):
+        elif not events:
             return None
         if self._opening is not None:
             chunk.MergeFrom(self._opening)
@@ -176,13 +175,13 @@ class CompletionPlan(Plan[CompletionChunk]):
                 self.choices.append(Choice(len(self.choices), job, output, tokenizer))
 
     def chunk(self, delta: Delta) -> CompletionChunk | None:
-        chunk = CompletionChunk(index=delta.index, text=delta.text)
+        chunk = CompletionChunk(index=delta.index, text=_text_of(delta.events))
         is_first = delta.index in self._echoes
         if is_first:
             self._open(chunk, delta.prompt_scores)
         if self._return_token_ids or delta.scores or delta.finish:
             self._add_details(chunk, delta)
-        elif not (delta.text or is_first):
+        elif not (delta.events or is_first):
             return None
         return chunk
 
@@ -207,3 +206,20 @@ class CompletionPlan(Plan[CompletionChunk]):
         ids = list(prompt.token_ids)
         check_ids(ids, f"{field}.token_ids", self._vocab_size)
         return ids
+
+
+def _text_of(events: Sequence[Event]) -> str:
+    return "".join([event.text for event in events if type(event) is Text])
+
+
+def _chat_chunk(index: int, events: Sequence[Event]) -> ChatChunk:
+    chunk = ChatChunk(index=index, text=_text_of(events))
+    calls = chunk.tool_calls
+    for event in events:
+        if type(event) is Reasoning:
+            chunk.reasoning += event.text
+        elif type(event) is CallStart:
+            calls.add(index=event.index, id=event.id, name=event.name)
+        elif type(event) is Arguments:
+            (calls[-1] if calls else calls.add(index=event.index)).arguments += event.text
+    return chunk

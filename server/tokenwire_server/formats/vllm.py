@@ -8,10 +8,10 @@ from vllm.parser.parser_manager import ParserManager
 
 from tokenwire.errors import UnsupportedError
 from tokenwire_server.chat.conversation import Function
-from tokenwire_server.output.grammar import Grammar
-from tokenwire_server.output.reasoning import Phase, ReasoningStage, ThinkingBlock
-from tokenwire_server.output.stages import Sink, Stage
-from tokenwire_server.output.tools.base import ToolFormat
+from tokenwire_server.formats.base import ToolFormat
+from tokenwire_server.formats.grammar import Grammar
+from tokenwire_server.formats.reasoning import Phase, ReasoningStage, ThinkingBlock
+from tokenwire_server.formats.stages import Sink, Stage
 from tokenwire_server.startup import StartupError, one_line
 from tokenwire_server.tokenizers.base import Tokenizer
 

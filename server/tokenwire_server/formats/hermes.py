@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from tokenwire_server.chat.conversation import Function
-from tokenwire_server.output.grammar import Grammar
-from tokenwire_server.output.stages import Markers, Piece, Sink, Stage
-from tokenwire_server.output.tools.base import MarkerParser, ToolFormat, repeated
-from tokenwire_server.output.tools.json_calls import JsonCalls, call_object
+from tokenwire_server.formats.base import MarkerParser, ToolFormat, repeated
+from tokenwire_server.formats.grammar import Grammar
+from tokenwire_server.formats.json_calls import JsonCalls, call_object
+from tokenwire_server.formats.stages import Markers, Piece, Sink, Stage
 
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
 

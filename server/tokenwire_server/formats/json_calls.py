@@ -5,9 +5,9 @@ from collections.abc import Collection, Sequence
 from enum import Enum, auto
 
 from tokenwire_server.chat.conversation import Function
-from tokenwire_server.output.grammar import Grammar
-from tokenwire_server.output.stages import Piece, Sink, Stage
-from tokenwire_server.output.tools.base import MarkerParser, ToolFormat, arguments_schema, repeated
+from tokenwire_server.formats.base import MarkerParser, ToolFormat, arguments_schema, repeated
+from tokenwire_server.formats.grammar import Grammar
+from tokenwire_server.formats.stages import Piece, Sink, Stage
 
 
 class ValueEnd:

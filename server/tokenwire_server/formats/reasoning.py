@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from enum import Enum, auto
 from typing import Protocol
 
-from tokenwire_server.output.grammar import Grammar
-from tokenwire_server.output.stages import Markers, Piece, Scanner, Sink, Stage, Trimmer
+from tokenwire_server.formats.grammar import Grammar
+from tokenwire_server.formats.stages import Markers, Piece, Scanner, Sink, Stage, Trimmer
 from tokenwire_server.tokenizers.base import Tokenizer
 
 _TAIL_TOKENS = 12  # Enough for a marker spelled one byte at a time, and its line breaks.

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from tokenwire_server.chat.conversation import Function
-from tokenwire_server.output.grammar import Grammar
-from tokenwire_server.output.stages import Sink, Stage
-from tokenwire_server.output.tools.base import ToolFormat
-from tokenwire_server.output.tools.json_calls import BareJsonParser, call_object
+from tokenwire_server.formats.base import ToolFormat
+from tokenwire_server.formats.grammar import Grammar
+from tokenwire_server.formats.json_calls import BareJsonParser, call_object
+from tokenwire_server.formats.stages import Sink, Stage
 
 
 class Llama3JsonFormat(ToolFormat):

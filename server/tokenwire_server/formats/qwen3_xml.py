@@ -10,10 +10,10 @@ from typing import Any
 
 from tokenwire.errors import UnsupportedError
 from tokenwire_server.chat.conversation import Function
-from tokenwire_server.output.grammar import Grammar
-from tokenwire_server.output.stages import Markers, Piece, Sink, Stage
-from tokenwire_server.output.tools.base import MarkerParser, ToolFormat, repeated
-from tokenwire_server.output.tools.hermes import CLOSE, OPEN
+from tokenwire_server.formats.base import MarkerParser, ToolFormat, repeated
+from tokenwire_server.formats.grammar import Grammar
+from tokenwire_server.formats.hermes import CLOSE, OPEN
+from tokenwire_server.formats.stages import Markers, Piece, Sink, Stage
 
 FUNCTION, END_FUNCTION = "<function=", "</function>"
 PARAMETER, END_PARAMETER = "<parameter=", "</parameter>"

@@ -7,7 +7,6 @@ Since engine steps are always split into tokens first, their size cannot affect 
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple, Protocol
 
-from tokenwire_server.output.stops import unfinished_from
 from tokenwire_server.tokenizers.base import Tokenizer
 from tokenwire_server.tokenizers.spellings import longest_match_pattern
 
@@ -47,7 +46,21 @@ class Markers:
         self.pattern = longest_match_pattern(self.textual)
 
 
+def unfinished_from(text: str, words: Iterable[str]) -> int:
+    """Where the longest end of `text` starts that could still become one of the words."""
+    cut = len(text)
+    for word in words:
+        start = text.find(word[0], max(0, len(text) - len(word) + 1))
+        while 0 <= start < cut and not word.startswith(text[start:]):
+            start = text.find(word[0], start + 1)
+        if 0 <= start < cut:
+            cut = start
+    return cut
+
+
 class Scanner:
+    """Cuts a reply into markers and texts, holding back what could still become a marker."""
+
     def __init__(self, markers: Markers) -> None:
         self._markers = markers
         self._held = ""

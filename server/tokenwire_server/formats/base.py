@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from tokenwire_server.chat.conversation import Function
-from tokenwire_server.output.grammar import Grammar
-from tokenwire_server.output.stages import Markers, Piece, Scanner, Sink, Stage
+from tokenwire_server.formats.grammar import Grammar
+from tokenwire_server.formats.stages import Markers, Piece, Scanner, Sink, Stage
 from tokenwire_server.tokenizers.base import Tokenizer
 
 

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from enum import Enum, auto
 
 from tokenwire_server.chat.conversation import Function
-from tokenwire_server.output.grammar import Grammar
-from tokenwire_server.output.stages import Markers, Piece, Sink, Stage
-from tokenwire_server.output.tools.base import MarkerParser, ToolFormat, arguments_schema, repeated
-from tokenwire_server.output.tools.json_calls import JsonCalls, ValueEnd, call_object
+from tokenwire_server.formats.base import MarkerParser, ToolFormat, arguments_schema, repeated
+from tokenwire_server.formats.grammar import Grammar
+from tokenwire_server.formats.json_calls import JsonCalls, ValueEnd, call_object
+from tokenwire_server.formats.stages import Markers, Piece, Sink, Stage
 
 CALLS, CALL_ID, ARGS = "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"
 _ALPHANUMERICS = string.ascii_letters + string.digits

@@ -1,1 +1,0 @@
-"""Tool calls: one file for each way that model families write them."""
