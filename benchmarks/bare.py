@@ -17,7 +17,7 @@ from harness.paced_core import REPLY
 from harness.processes import SMOLLM2
 from tokenwire.v1.chat_pb2 import ChatChunk, ChatRequest
 from tokenwire.v1.generation_pb2 import Usage
-from tokenwire_server.gateway.shapes import event
+from tokenwire_server.gateway.openai.shapes import event
 from tokenwire_server.rpc import loop
 
 _STEP_SECONDS = 0.02

@@ -1,4 +1,7 @@
-"""OpenAI's JSON and server-sent events, to and from proto messages. It knows nothing of models."""
+"""HTTP APIs, translated to and from proto messages. It knows nothing of models.
+
+The modules here are what the APIs share. Each API is a folder with a table of routes.
+"""
 
 from tokenwire_server.gateway.app import Gateway
 from tokenwire_server.gateway.backend import RemoteBackend

@@ -19,6 +19,8 @@ from tokenwire_server.service.limits import LIMITS
 
 Headers = list[tuple[bytes, bytes]]
 _Chunk = TypeVar("_Chunk", ChatChunk, CompletionChunk)
+_Request = TypeVar("_Request")
+_LARGE_BODY = 256 << 10  # Bytes. A larger one is translated on a thread.
 _JSON = b"application/json"
 _UNCACHED = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
 
@@ -55,6 +57,12 @@ class Exchange:
             more = message.get("more_body", False) or self.size > LIMITS.max_request_bytes
         self.body = _parse(b"".join(parts))
 
+    async def read_request(self, reader: Callable[[Fields], _Request]) -> _Request:
+        """Translates the body to a proto request."""
+        if self.size > _LARGE_BODY:
+            return await asyncio.to_thread(reader, self.body)
+        return reader(self.body)
+
     async def until_disconnect(self, work: Coroutine[Any, Any, None]) -> None:
         """Cancels the work if the client goes away, and then raises ConnectionAbortedError."""
         # The work gets its own task, so that each token wakes it alone, not every caller above it.
@@ -86,8 +94,15 @@ class Exchange:
     async def respond_json(self, data: object, status: int = 200) -> None:
         await self.respond(status, msgspec.json.encode(data))
 
+    async def respond_with(self, write: Callable[[Any], object], response: Any) -> None:
+        """Sends the JSON that `write` makes of a proto response."""
+        is_large = response.ByteSize() > _LARGE_BODY
+        await self.respond_json(
+            await asyncio.to_thread(write, response) if is_large else write(response)
+        )
+
     async def stream(
-        self, chunks: AsyncGenerator[_Chunk, None], write: Callable[[_Chunk], bytes]
+        self, chunks: AsyncGenerator[_Chunk, None], write: Callable[[_Chunk], bytes], ending: bytes
     ) -> None:
         """The headers wait for the first chunk, so that a refusal is still an HTTP error."""
         async with aclosing(chunks):
@@ -100,7 +115,7 @@ class Exchange:
                     await self._send(
                         {"type": "http.response.body", "body": write(chunk), "more_body": True}
                     )
-        await self.end(b"data: [DONE]\n\n")
+        await self.end(ending)
 
     async def end(self, body: bytes) -> None:
         await self._send({"type": "http.response.body", "body": self._last_events + body})

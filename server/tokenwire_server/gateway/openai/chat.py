@@ -7,8 +7,8 @@ import msgspec
 
 from tokenwire.v1.chat_pb2 import ChatChoice, ChatChunk, ChatRequest, ChatResponse, ToolCallDelta
 from tokenwire.v1.generation_pb2 import TokenLogprob
-from tokenwire_server.gateway import shapes
-from tokenwire_server.gateway.shapes import Json, event
+from tokenwire_server.gateway.openai import shapes
+from tokenwire_server.gateway.openai.shapes import Json, event
 
 
 def reply(response: ChatResponse) -> Json:

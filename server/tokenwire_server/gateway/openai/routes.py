@@ -1,0 +1,99 @@
+"""The handlers of OpenAI's routes."""
+
+import time
+from functools import partial
+from typing import Any
+
+from tokenwire.v1.model_pb2 import GetModelRequest, Model
+from tokenwire.v1.tokenizer_pb2 import TokenizeRequest
+from tokenwire_server.gateway.backend import Backend
+from tokenwire_server.gateway.exchange import Exchange
+from tokenwire_server.gateway.openai import chat, requests
+from tokenwire_server.gateway.openai.completions import CompletionWriter
+from tokenwire_server.gateway.openai.errors import send_error
+from tokenwire_server.gateway.routes import Route, Routes
+
+_MODEL_PREFIX = "/v1/models/"
+_DONE = b"data: [DONE]\n\n"
+
+
+class OpenAiApi:
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._created = int(time.time())
+
+    def routes(self) -> Routes:
+        post = partial(Route, send_error=send_error, methods=("POST",), has_body=True)
+        return {
+            "/v1/chat/completions": post(self._chat),
+            "/v1/completions": post(self._complete),
+            "/v1/models": Route(self._models, send_error),
+            _MODEL_PREFIX: Route(self._model, send_error),
+            "/tokenize": post(self._tokenize),
+            "/detokenize": post(self._detokenize),
+        }
+
+    async def _chat(self, exchange: Exchange) -> None:
+        stream = requests.streaming(exchange.body)
+        request = await exchange.read_request(requests.chat)
+        if stream.on:
+            chunks = self._backend.chat_stream(request, exchange.caller)
+            await exchange.stream(
+                chunks, chat.EventWriter(request, stream.include_usage).events, _DONE
+            )
+        else:
+            await exchange.respond_with(
+                chat.reply, await self._backend.chat(request, exchange.caller)
+            )
+
+    async def _complete(self, exchange: Exchange) -> None:
+        stream = requests.streaming(exchange.body)
+        request = await exchange.read_request(requests.completion)
+        writer = CompletionWriter(request, "prompt_logprobs" in exchange.body, stream.include_usage)
+        if stream.on:
+            chunks = self._backend.complete_stream(request, exchange.caller)
+            await exchange.stream(chunks, writer.events, _DONE)
+        else:
+            await exchange.respond_with(
+                writer.reply, await self._backend.complete(request, exchange.caller)
+            )
+
+    async def _tokenize(self, exchange: Exchange) -> None:
+        request = await exchange.read_request(requests.tokenize)
+        if isinstance(request, TokenizeRequest):
+            result = (await self._backend.tokenize(request, exchange.caller)).results[0]
+        else:
+            result = (await self._backend.tokenize_chat(request, exchange.caller)).result
+        model = await self._backend.get_model(GetModelRequest(), exchange.caller)
+        await exchange.respond_json(
+            {
+                "count": result.count,
+                "max_model_len": model.context_length or None,
+                "tokens": result.token_ids[:],
+                "token_strs": result.spellings[:] if request.return_spellings else None,
+            }
+        )
+
+    async def _detokenize(self, exchange: Exchange) -> None:
+        request = await exchange.read_request(requests.detokenize)
+        response = await self._backend.detokenize(request, exchange.caller)
+        await exchange.respond_json({"prompt": response.texts[0]})
+
+    async def _models(self, exchange: Exchange) -> None:
+        model = await self._backend.get_model(GetModelRequest(), exchange.caller)
+        await exchange.respond_json({"object": "list", "data": [self._card(model)]})
+
+    async def _model(self, exchange: Exchange) -> None:
+        request = GetModelRequest(model=exchange.path.removeprefix(_MODEL_PREFIX))
+        await exchange.respond_json(
+            self._card(await self._backend.get_model(request, exchange.caller))
+        )
+
+    def _card(self, model: Model) -> dict[str, Any]:
+        return {
+            "id": model.name,
+            "object": "model",
+            "created": self._created,
+            "owned_by": "tokenwire",
+            "max_model_len": model.context_length or None,
+        }

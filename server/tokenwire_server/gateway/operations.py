@@ -1,0 +1,32 @@
+"""The routes for probes and monitoring."""
+
+import asyncio
+
+from tokenwire_server.gateway.backend import Backend
+from tokenwire_server.gateway.exchange import Exchange
+from tokenwire_server.gateway.openai.errors import send_error
+from tokenwire_server.gateway.routes import Route, Routes
+from tokenwire_server.telemetry.metrics import HttpMetrics
+
+
+class OperationsApi:
+    def __init__(self, backend: Backend, metrics: HttpMetrics) -> None:
+        self._backend = backend
+        self._metrics = metrics
+
+    def routes(self) -> Routes:
+        return {
+            "/health": Route(self._health, send_error, needs_key=False),
+            "/health/live": Route(self._health, send_error, needs_key=False),
+            "/metrics": Route(self._scrape, send_error),
+        }
+
+    async def _health(self, exchange: Exchange) -> None:
+        live, ready = await self._backend.health()
+        healthy = live if "live" in exchange.path else ready
+        await exchange.respond_json({"live": live, "ready": ready}, 200 if healthy else 503)
+
+    async def _scrape(self, exchange: Exchange) -> None:
+        await self._backend.authorize_metrics(exchange.caller)
+        text = await asyncio.to_thread(self._metrics.exposition)
+        await exchange.respond(200, text, b"text/plain; version=0.0.4; charset=utf-8")
