@@ -12,10 +12,10 @@ from typing import Any
 import uvloop
 
 from harness.processes import SMOLLM2, VLLM_WITHOUT_GPU, running_paced_core
-from tokenwire_server import vllm_arguments
 from tokenwire_server.chat.job import Job, Sampling
 from tokenwire_server.chat.prompt import Prompt
 from tokenwire_server.engines.base import Generator
+from tokenwire_server.engines.vllm import arguments as vllm_arguments
 
 STREAMS, TOKENS = 64, 400
 
@@ -76,7 +76,7 @@ def main() -> None:
     os.environ.update(VLLM_WITHOUT_GPU, VLLM_LOGGING_LEVEL="ERROR")
     with running_paced_core() as (_, flags):
         values = {"model": SMOLLM2, **vllm_arguments.parse_flags(flags)}
-        from tokenwire_server.engines.vllm import VllmEngine
+        from tokenwire_server.engines.vllm.engine import VllmEngine
 
         uvloop.run(_measure(VllmEngine(vllm_arguments.engine_arguments(values))))
 

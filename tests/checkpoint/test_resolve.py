@@ -11,10 +11,10 @@ from tests.support.examples import user
 from tests.support.files import new_folder
 from tests.support.prompts import prompt_ids
 from tests.support.server import load
+from tokenwire_server.app.loading import load_model
+from tokenwire_server.app.settings import ServeSettings
 from tokenwire_server.checkpoint import Format, resolve
 from tokenwire_server.checkpoint.formats import small_files_of
-from tokenwire_server.cli.loading import load_model
-from tokenwire_server.cli.settings import ServeSettings
 from tokenwire_server.startup import StartupError
 
 WEIGHTS = save({"w": np.zeros(64, np.float32)})

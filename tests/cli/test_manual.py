@@ -1,20 +1,25 @@
 """The manual keeps up with the code."""
 
 import re
+from dataclasses import fields
 
 import pytest
 
 from harness.processes import ROOT
+from tokenwire_server.app.settings import GatewaySettings, ServeSettings, flag_of
 from tokenwire_server.cli import settings
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def test_every_option_is_described():
-    options = re.findall(r'"(--[a-z-]+)"', (ROOT / settings.__file__).read_text())
+    kinds = [ServeSettings, GatewaySettings, settings.ChatSettings, settings.InfoSettings]
+    kinds += [settings.TokenizeSettings, settings.DetokenizeSettings]
+    names = {field.name for kind in kinds for field in fields(kind)}
+    options = set(map(flag_of, names - {"model", "text", "ids"}))
     described = re.findall(r"--[a-z-]+", (ROOT / "docs/configuration.md").read_text())
     assert len(options) > 30
-    assert set(options) <= set(described)
+    assert options <= set(described)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -9,8 +9,9 @@ from copy import copy
 from dataclasses import replace
 from unittest.mock import patch
 
+from tokenwire_server.app import loading
 from tokenwire_server.chat.job import Score, Step
-from tokenwire_server.cli import loading, main
+from tokenwire_server.cli import main
 
 HANG = object()
 

@@ -12,9 +12,9 @@ import httpx
 from harness.processes import Endpoint, wait_for
 from tests.support.scripted import ScriptedEngine
 from tokenwire import Client
-from tokenwire_server.cli import network
-from tokenwire_server.cli.loading import load_model
-from tokenwire_server.cli.settings import ListenSettings, ServeSettings
+from tokenwire_server.app import network
+from tokenwire_server.app.loading import load_model
+from tokenwire_server.app.settings import ListenSettings, ServeSettings
 from tokenwire_server.gateway import Gateway
 from tokenwire_server.rpc import make_server
 from tokenwire_server.rpc.loop import EventLoop

@@ -16,8 +16,8 @@ from tests.support.server import CHAT, HI, events
 from tokenwire import Client, UnavailableError, UnsupportedError
 from tokenwire_server.chat.job import Job, Sampling
 from tokenwire_server.chat.prompt import Prompt
-from tokenwire_server.engines.vllm import VllmEngine
-from tokenwire_server.vllm_arguments import engine_arguments, parse_flags
+from tokenwire_server.engines.vllm.arguments import engine_arguments, parse_flags
+from tokenwire_server.engines.vllm.engine import VllmEngine
 
 
 @pytest.fixture(scope="module")

@@ -6,11 +6,12 @@ from safetensors.numpy import save
 from vllm.transformers_utils.config import get_config
 
 from tests.support import files
+from tokenwire_server.app.settings import ServeSettings
+from tokenwire_server.app.sources import ModelSources
+from tokenwire_server.app.vllm_setup import VllmSetup
 from tokenwire_server.checkpoint import resolve
-from tokenwire_server.cli.settings import ServeSettings
-from tokenwire_server.cli.vllm_setup import VllmSetup
+from tokenwire_server.engines.vllm.arguments import parse_flags
 from tokenwire_server.startup import StartupError
-from tokenwire_server.vllm_arguments import parse_flags
 
 LARGE_3 = {
     "dim": 7168, "n_layers": 61, "head_dim": 192, "hidden_dim": 16384, "n_heads": 128,
@@ -63,7 +64,9 @@ def sharded(params):
 )
 def test_vllm_accepts_mistral_params_and_agrees_on_the_context(params, architecture, context):
     found = sharded(params)
-    setup = VllmSetup(ServeSettings(model="test"), found, "mistral", found.folder, {})
+    setup = VllmSetup(
+        ServeSettings(model="test"), ModelSources(found, found.folder, "mistral", ""), {}
+    )
     config = setup.model_config
     assert config.architectures == [architecture]
     assert config.max_model_len == found.context_length == context

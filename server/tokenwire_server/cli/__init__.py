@@ -1,4 +1,4 @@
-"""The `tokenwire` command: the one place that wires the layers together."""
+"""The `tokenwire` command: flags in, terminal out."""
 
 import sys
 

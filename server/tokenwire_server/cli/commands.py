@@ -7,12 +7,13 @@ from typing import Annotated, Any, get_type_hints
 
 import typer
 
+from tokenwire_server.app.settings import Flag, GatewaySettings, Positional, ServeSettings, flag_of
 from tokenwire_server.cli import missing_extra, settings
 from tokenwire_server.startup import StartupError
 
 _COMMANDS: dict[str, tuple[type, str]] = {
-    "serve": (settings.ServeSettings, "serve"),
-    "gateway": (settings.GatewaySettings, "gateway"),
+    "serve": (ServeSettings, "servers"),
+    "gateway": (GatewaySettings, "servers"),
     "chat": (settings.ChatSettings, "chat"),
     "tokenize": (settings.TokenizeSettings, "tokens"),
     "detokenize": (settings.DetokenizeSettings, "tokens"),
@@ -67,6 +68,31 @@ def _command(name: str, more: list[Any]) -> Any:
             sys.exit(missing_extra(error, "server"))
 
     invoke.__doc__ = kind.__doc__
-    invoke.__signature__ = inspect.signature(kind)  # type: ignore[attr-defined]
-    invoke.__annotations__ = get_type_hints(kind, include_extras=True)
+    invoke.__annotations__ = {
+        field: Annotated[hint.__origin__, _parameter(field, hint.__metadata__[0])]
+        for field, hint in get_type_hints(kind, include_extras=True).items()
+    }
+    invoke.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
+        [
+            parameter.replace(annotation=invoke.__annotations__[field])
+            for field, parameter in inspect.signature(kind).parameters.items()
+        ]
+    )
     return invoke
+
+
+def _parameter(field: str, offer: Flag | Positional) -> Any:
+    variable = f"TOKENWIRE_{field.upper()}"
+    if isinstance(offer, Positional):
+        envvar = variable if offer.reads_variable else None
+        return typer.Argument(help=offer.help, envvar=envvar, show_envvar=False)
+    return typer.Option(
+        flag_of(field),
+        help=offer.help,
+        envvar=variable,
+        show_envvar=False,
+        rich_help_panel=offer.group,
+        metavar=offer.metavar,
+        min=offer.min,
+        max=offer.max,
+    )

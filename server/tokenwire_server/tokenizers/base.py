@@ -12,6 +12,7 @@ from typing import ClassVar, Self
 from tokenwire.errors import UnsupportedError
 from tokenwire_server.tokenizers.decoding import Decoder, PieceDecoder, PieceTable
 from tokenwire_server.tokenizers.spellings import Spellings
+from tokenwire_server.tokenizers.traits import Traits
 
 Span = tuple[int, int]
 _CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
@@ -38,6 +39,7 @@ class Tokenizer(ABC):
 
     option_names: ClassVar[frozenset[str]] = frozenset()
     """The keys of --tokenizer-option that `load` reads. Any other stops start-up."""
+    traits: ClassVar[Traits] = Traits()
 
     vocab_size: int
     """One more than the highest id."""

@@ -4,10 +4,12 @@ from typing import Self
 
 from tokenwire_server.tokenizers import config
 from tokenwire_server.tokenizers.base import Tokenizer, TokenizerSource, fingerprint_of
+from tokenwire_server.tokenizers.traits import Traits
 
 
 class ByteTokenizer(Tokenizer):
     option_names = config.SPECIAL_TOKEN_OPTIONS
+    traits = Traits(reads_files=False, uses_tokenizer_config=False)
 
     def __init__(self, special_tokens: dict[str, int]) -> None:
         self.special_tokens = special_tokens

@@ -16,6 +16,7 @@ from tokenwire_server.tokenizers.base import Span, Tokenizer, TokenizerSource, f
 from tokenwire_server.tokenizers.config import named_tokens, read_tokenizer_config
 from tokenwire_server.tokenizers.decoding import Decoder, decode
 from tokenwire_server.tokenizers.fast import FastEncoder
+from tokenwire_server.tokenizers.traits import Traits
 
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized")
 _BYTE_TOKEN = re.compile(r"<0x([89A-F][0-9A-F])>")
@@ -40,6 +41,8 @@ def byte_level_piece(token: str) -> bytes:
 
 
 class HuggingFaceTokenizer(Tokenizer):
+    traits = Traits(vllm_mode="hf")
+
     def __init__(self, core: Any, config: Mapping[str, Any]) -> None:
         core.no_truncation()
         core.no_padding()

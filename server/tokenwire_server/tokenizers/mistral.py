@@ -13,11 +13,15 @@ from tokenwire_server.startup import StartupError, one_line
 from tokenwire_server.tokenizers.base import Tokenizer, TokenizerSource, fingerprint_of
 from tokenwire_server.tokenizers.sentencepiece import SentencePieceTokenizer
 from tokenwire_server.tokenizers.tiktoken import splitter_failures
+from tokenwire_server.tokenizers.traits import ChatRendering, Traits
 
 
 class MistralTokenizer(Tokenizer):
     """Adds what both kinds share: the library's object, which encodes whole chats."""
 
+    traits = Traits(
+        uses_tokenizer_config=False, rendering=ChatRendering.MISTRAL_COMMON, vllm_mode="mistral"
+    )
     parses_special_tokens = False
     reference: Any
 

@@ -6,10 +6,12 @@ from typing import Self
 from tokenwire.errors import InvalidRequestError
 from tokenwire_server.tokenizers.base import Span, Tokenizer, TokenizerSource, fingerprint_of
 from tokenwire_server.tokenizers.config import integer_option
+from tokenwire_server.tokenizers.traits import Traits
 
 
 class NullTokenizer(Tokenizer):
     option_names = frozenset({"vocab_size"})
+    traits = Traits(reads_files=False, encodes_text=False)
 
     def __init__(self, vocab_size: int) -> None:
         self.vocab_size = vocab_size

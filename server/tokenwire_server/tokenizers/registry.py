@@ -8,10 +8,12 @@ from tokenwire_server.checkpoint import mistral_tokenizer_file
 from tokenwire_server.startup import StartupError, one_line
 from tokenwire_server.tokenizers.base import Tokenizer, TokenizerSource
 from tokenwire_server.tokenizers.decoding import decode
+from tokenwire_server.tokenizers.traits import Traits
 
 log = logging.getLogger(__name__)
 
 ENTRY_POINT_GROUP = "tokenwire.tokenizers"
+VLLM_BACKEND = "vllm"
 # A backend is imported only if it is chosen, because each needs a library of its own.
 BUILT_IN = {
     "huggingface": "huggingface:HuggingFaceTokenizer",
@@ -20,7 +22,7 @@ BUILT_IN = {
     "tiktoken": "tiktoken:TiktokenTokenizer",
     "byte": "byte:ByteTokenizer",
     "null": "null:NullTokenizer",
-    "vllm": "vllm:VllmTokenizer",
+    VLLM_BACKEND: "vllm:VllmTokenizer",
 }
 
 
@@ -45,6 +47,10 @@ def detect_backend(path: Path, prefer_mistral: bool) -> tuple[str, str]:
         f"{path} has no tokenizer.json, tekken.json, .model or .tiktoken file. Add one, let vLLM "
         "try with --use-vllm-tokenizer, or work with bare ids with --tokenizer-backend null."
     )
+
+
+def traits_of(backend: str) -> Traits:
+    return _find_backend(backend).traits
 
 
 def load_tokenizer(backend: str, source: TokenizerSource) -> Tokenizer:
@@ -79,7 +85,7 @@ def _find_backend(name: str) -> type[Tokenizer]:
 
 def _probe(tokenizer: Tokenizer, backend: str) -> None:
     """Warns of a tokenizer whose rules do not match its vocabulary, which fails in no other way."""
-    text = "1 2" if backend == "null" else "round trip 1 2"
+    text = "round trip 1 2" if tokenizer.traits.encodes_text else "1 2"
     decoded = decode(tokenizer.decoder(skip_special=False), tokenizer.encode_text(text))
     if decoded.strip() != text:
         log.warning("The %s tokenizer decodes %r as %r. Check its files.", backend, text, decoded)

@@ -10,6 +10,7 @@ from tokenwire_server.startup import StartupError, one_line
 from tokenwire_server.tokenizers.base import Tokenizer, TokenizerSource, fingerprint_of
 from tokenwire_server.tokenizers.decoding import Decoder, decode
 from tokenwire_server.tokenizers.huggingface import HuggingFaceTokenizer, byte_level_piece
+from tokenwire_server.tokenizers.traits import ChatRendering, Traits
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class VllmTokenizer(Tokenizer):
     that vLLM built, which gives the same ids and can do more.
     """
 
+    traits = Traits(rendering=ChatRendering.VLLM, vllm_mode="auto", loads_through_vllm=True)
     supports_offsets = False
 
     def __init__(self, inner: Any) -> None:

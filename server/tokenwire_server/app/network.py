@@ -14,8 +14,8 @@ import grpc
 import uvicorn
 from starlette.middleware.cors import CORSMiddleware
 
+from tokenwire_server.app.settings import ListenSettings, TargetSettings
 from tokenwire_server.checkpoint.files import read_text
-from tokenwire_server.cli.settings import ListenSettings, TargetSettings
 from tokenwire_server.startup import StartupError
 
 

@@ -1,10 +1,11 @@
 """`tokenwire gateway`: the REST gateway as a process of its own."""
 
 import asyncio
+from collections.abc import Callable
 
 from tokenwire import AsyncClient
-from tokenwire_server.cli import network
-from tokenwire_server.cli.settings import GatewaySettings
+from tokenwire_server.app import network
+from tokenwire_server.app.settings import GatewaySettings
 from tokenwire_server.gateway import Gateway, RemoteBackend
 from tokenwire_server.rpc import loop
 from tokenwire_server.service.lifecycle import State, until_empty
@@ -13,12 +14,13 @@ from tokenwire_server.telemetry.metrics import HttpMetrics
 from tokenwire_server.telemetry.tracing import Tracer
 
 
-def gateway(settings: GatewaySettings) -> None:
+def gateway(settings: GatewaySettings, announce: Callable[[str], None]) -> None:
+    """`announce` gets the gateway's URL once it listens."""
     configure_logs(settings.log_level, settings.log_format == "json")
-    loop.run(_serve(settings))
+    loop.run(_serve(settings, announce))
 
 
-async def _serve(settings: GatewaySettings) -> None:
+async def _serve(settings: GatewaySettings, announce: Callable[[str], None]) -> None:
     scheme = "https" if network.server_credentials(settings) else "http"
     credentials = network.channel_credentials(settings)
     signals = network.stop_requested()
@@ -29,10 +31,7 @@ async def _serve(settings: GatewaySettings) -> None:
         app = Gateway(backend, HttpMetrics(), tracer)
         address = network.address_of(listener)
         async with network.serving_http(app, listener, settings, grace=0.1):
-            print(
-                f"Tokenwire's gateway to {settings.target}\n  REST  {scheme}://{address}/v1",
-                flush=True,
-            )
+            announce(f"{scheme}://{address}")
             await signals.get()
             await network.first_of(_drain(app, backend, settings), signals.get())
     if tracer:

@@ -9,12 +9,12 @@ import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from dataclasses import dataclass
 
-from tokenwire_server.chat.capability import Capability
+from tokenwire_server.app import checks, network
+from tokenwire_server.app.loading import load_model
+from tokenwire_server.app.settings import ServeSettings
 from tokenwire_server.checkpoint.files import remove_views
-from tokenwire_server.cli import checks, network
-from tokenwire_server.cli.loading import load_model
-from tokenwire_server.cli.settings import ServeSettings
 from tokenwire_server.gateway import Gateway
 from tokenwire_server.rpc import loop, make_server
 from tokenwire_server.service import ServedModel, Service, State
@@ -25,13 +25,27 @@ from tokenwire_server.telemetry.tracing import Tracer
 log = logging.getLogger(__name__)
 
 
-def serve(settings: ServeSettings, engine_flags: list[str]) -> None:
+@dataclass(frozen=True)
+class Listening:
+    """Where a server that has become ready can be reached."""
+
+    model: ServedModel
+    grpc_address: str
+    url: str
+    needs_key: bool
+
+
+def serve(
+    settings: ServeSettings, engine_flags: list[str], announce: Callable[[Listening], None]
+) -> None:
     configure_logs(settings.log_level, settings.log_format == "json")
     checks.check_options(settings, engine_flags)
-    loop.run(_serve(settings, lambda: load_model(settings, engine_flags)))
+    loop.run(_serve(settings, lambda: load_model(settings, engine_flags), announce))
 
 
-async def _serve(settings: ServeSettings, load: Callable[[], ServedModel]) -> None:
+async def _serve(
+    settings: ServeSettings, load: Callable[[], ServedModel], announce: Callable[[Listening], None]
+) -> None:
     keys, credentials = checks.api_keys(settings), network.server_credentials(settings)
     signals = network.stop_requested()
     http_listener = network.listen(settings.host, settings.http_port, "--http-port")
@@ -57,12 +71,8 @@ async def _serve(settings: ServeSettings, load: Callable[[], ServedModel]) -> No
                 _abandon_loading()
             service.serve(loading.result())
             _tune_garbage_collection()
-            print(
-                _banner(
-                    loading.result(), grpc_address, http_address, bool(credentials), bool(keys)
-                ),
-                flush=True,
-            )
+            url = f"{'https' if credentials else 'http'}://{http_address}"
+            announce(Listening(loading.result(), grpc_address, url, needs_key=bool(keys)))
             await _run(service, settings, signals)
     finally:
         await rpc.stop(grace=0.5)
@@ -119,20 +129,3 @@ def _tune_garbage_collection() -> None:
     """Collects rarely, and skips what start-up loaded. Streams leave few cycles to collect."""
     gc.freeze()
     gc.set_threshold(50_000, 20, 20)
-
-
-def _banner(model: ServedModel, grpc_address: str, http_address: str, tls: bool, key: bool) -> str:
-    if Capability.CHAT not in model.missing:
-        data = '{"messages":[{"role":"user","content":"Hi"}],"sampling":{"max_tokens":32}}'
-        method = "ChatService/Chat"
-    else:
-        text = "1 2 3" if model.facts.tokenizer.backend == "null" else "Hello, world!"
-        data, method = f'{{"texts":["{text}"]}}', "TokenizerService/Tokenize"
-    flags = "-plaintext " * (not tls) + '-H "authorization: Bearer $TOKENWIRE_API_KEY" ' * key
-    target = grpc_address.replace("0.0.0.0:", "localhost:").replace("[::]:", "localhost:")
-    return (
-        f"\nTokenwire is serving {model.facts.name} (engine: {model.description.engine})\n"
-        f"  gRPC  {grpc_address}\n"
-        f"  REST  http{'s' * tls}://{http_address}/v1\n"
-        f"Try it:\n  grpcurl {flags}-d '{data}' {target} tokenwire.v1.{method}\n"
-    )

@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from tokenwire.errors import InvalidRequestError
-from tokenwire_server import vllm_arguments
-from tokenwire_server.checkpoint import Checkpoint, Format, mistral_tokenizer_file
+from tokenwire_server.app.settings import ServeSettings
+from tokenwire_server.app.sources import ModelSources
+from tokenwire_server.checkpoint import Format, mistral_tokenizer_file
 from tokenwire_server.checkpoint.files import clean_folder
-from tokenwire_server.cli.settings import ServeSettings
 from tokenwire_server.engines.base import Generator
+from tokenwire_server.engines.vllm import arguments as vllm_arguments
 from tokenwire_server.prompts.base import Renderer
 from tokenwire_server.startup import StartupError, one_line
 from tokenwire_server.tokenizers.base import Tokenizer
@@ -19,49 +20,60 @@ log = logging.getLogger(__name__)
 
 
 class VllmSetup:
+    """Making one costs nothing and needs no vLLM. Its members import vLLM when they are used."""
+
     def __init__(
-        self,
-        settings: ServeSettings,
-        checkpoint: Checkpoint,
-        backend: str,
-        tokenizer_path: Path,
-        flags: dict[str, Any],
+        self, settings: ServeSettings, sources: ModelSources, flags: dict[str, Any]
     ) -> None:
+        self._settings = settings
+        self._sources = sources
+        self._flags = flags
+
+    @cached_property
+    def values(self) -> dict[str, Any]:
+        """The fields of vLLM's engine arguments."""
+        settings, checkpoint = self._settings, self._sources.checkpoint
         is_mistral = checkpoint.format is Format.MISTRAL
-        shared = backend in ("huggingface", "mistral", "vllm")
-        # Where vLLM cannot load our tokenizer it gets the model's own, which some models need.
-        folder = _as_folder(tokenizer_path, backend) if shared else checkpoint.folder
-        names = [entry.name for entry in folder.iterdir()]
-        mistral_file = mistral_tokenizer_file(names)
-        if backend == "huggingface" or not mistral_file:
-            mode = "auto" if backend == "vllm" else "hf"
-        else:
-            mode = (
-                "mistral"
-                if is_mistral or backend == "mistral" or "tokenizer.json" not in names
-                else "hf"
-            )
-        self._no_grammars_because = ""
-        if not shared:
-            self._no_grammars_because = f"vLLM cannot load the {backend} backend's vocabulary"
-        elif backend == "mistral" and not (mistral_file or "").endswith(".json"):
-            self._no_grammars_because = (
-                "vLLM has no grammars for Mistral's SentencePiece tokenizers"
-            )
-        self.values = {
+        names = [entry.name for entry in self._tokenizer_folder.iterdir()]
+        mode = self._sources.traits.vllm_mode
+        if mode not in ("hf", "mistral") and mistral_tokenizer_file(names):
+            mode = "mistral" if is_mistral or "tokenizer.json" not in names else "hf"
+        elif not mode or not mistral_tokenizer_file(names):
+            mode = "auto" if mode == "auto" else "hf"
+        return {
             "model": str(checkpoint.folder),
             "served_model_name": [settings.served_model_name or settings.model],
             "dtype": settings.dtype,
             "max_model_len": settings.max_model_len,
             "config_format": "mistral" if is_mistral else "hf",
             "load_format": "mistral" if is_mistral else "hf",
-            "tokenizer": str(folder),
+            "tokenizer": str(self._tokenizer_folder),
             "tokenizer_mode": mode,
-            "skip_tokenizer_init": backend != "vllm"
+            "skip_tokenizer_init": not self._sources.traits.loads_through_vllm
             and mode != "mistral"
             and "tokenizer.json" not in names,
-            **flags,
+            **self._flags,
         }
+
+    @cached_property
+    def _tokenizer_folder(self) -> Path:
+        # Where vLLM cannot load our tokenizer it gets the model's own, which some models need.
+        mode = self._sources.traits.vllm_mode
+        return (
+            _as_folder(self._sources.tokenizer_path, mode)
+            if mode
+            else self._sources.checkpoint.folder
+        )
+
+    @property
+    def _no_grammars_because(self) -> str:
+        mode = self._sources.traits.vllm_mode
+        if not mode:
+            return f"vLLM cannot load the {self._sources.backend} backend's vocabulary"
+        file = mistral_tokenizer_file([entry.name for entry in self._tokenizer_folder.iterdir()])
+        if mode == "mistral" and not (file or "").endswith(".json"):
+            return "vLLM has no grammars for Mistral's SentencePiece tokenizers"
+        return ""
 
     @cached_property
     def model_config(self) -> Any:
@@ -95,12 +107,12 @@ class VllmSetup:
 
     def engine(self) -> Generator:
         arguments = vllm_arguments.engine_arguments(self.values)
-        from tokenwire_server.engines.vllm import VllmEngine
+        from tokenwire_server.engines.vllm.engine import VllmEngine
 
         return VllmEngine(arguments, self._no_grammars_because)
 
 
-def _as_folder(path: Path, backend: str) -> Path:
+def _as_folder(path: Path, mode: str) -> Path:
     """vLLM takes a folder, and finds a tokenizer in it by the file's name."""
     if path.is_dir():
         return clean_folder(path)
@@ -108,5 +120,5 @@ def _as_folder(path: Path, backend: str) -> Path:
         return clean_folder(
             path.parent, main=(path, "tokenizer.model" + path.name.rpartition(".model")[2])
         )
-    is_tekken = backend == "mistral" or mistral_tokenizer_file([path.name])
+    is_tekken = mode == "mistral" or mistral_tokenizer_file([path.name])
     return clean_folder(path.parent, main=(path, "tekken.json" if is_tekken else "tokenizer.json"))

@@ -2,16 +2,18 @@
 
 import json
 import os
-from importlib.util import find_spec
 from typing import Any
 
 from tokenwire.errors import InvalidRequestError
-from tokenwire_server import vllm_arguments
+from tokenwire_server.app.engines import ENGINES
+from tokenwire_server.app.settings import ServeSettings
 from tokenwire_server.checkpoint import read_text
-from tokenwire_server.cli.settings import ServeSettings
+from tokenwire_server.engines.vllm import arguments as vllm_arguments
 from tokenwire_server.formats.registry import BORROWED, check_parser_names
 from tokenwire_server.service.sampling import DEFAULTABLE, default_sampling
 from tokenwire_server.startup import StartupError
+from tokenwire_server.tokenizers.registry import VLLM_BACKEND, traits_of
+from tokenwire_server.tokenizers.traits import Traits
 
 _ENDPOINTS = ("chat", "completions")
 _GET_VLLM = "Install Tokenwire with its vllm extra: pip install '.[vllm]' in its source folder."
@@ -21,7 +23,9 @@ def check_options(settings: ServeSettings, engine_flags: list[str]) -> None:
     check_parser_names(settings.tool_call_parser, settings.reasoning_parser)
     operator_sampling(settings)
     tokenizer_options(settings)
-    backend = backend_name(settings)
+    backend = named_backend(settings)
+    traits = traits_of(backend) if backend else Traits()
+    engine = ENGINES.get(settings.engine)  # None until `auto` has been decided.
     parsers = {
         f"{flag} {name}": name
         for flag, name in (
@@ -30,7 +34,7 @@ def check_options(settings: ServeSettings, engine_flags: list[str]) -> None:
         )
         if name not in ("auto", "none")
     }
-    if settings.engine == "none":
+    if engine and not engine.load:
         generation_only = {
             "--endpoint-types": settings.endpoint_types,
             "--dtype": settings.dtype != "auto",
@@ -39,19 +43,21 @@ def check_options(settings: ServeSettings, engine_flags: list[str]) -> None:
             **parsers,
         }
         for flag in filter(generation_only.get, generation_only):
-            raise StartupError(f"{flag} has no effect with --engine none. Drop one of them.")
+            raise StartupError(
+                f"{flag} has no effect with --engine {engine.name}. Drop one of them."
+            )
     if "chat" not in endpoint_types(settings):
         for flag in parsers:
             raise StartupError(f"{flag} is for chat, which --endpoint-types leaves out.")
-    if backend in ("byte", "null") and settings.tokenizer:
+    if not traits.reads_files and settings.tokenizer:
         raise StartupError(f"--tokenizer-backend {backend} reads no file. Drop --tokenizer.")
-    if backend == "null" and settings.chat_template:
-        raise StartupError("--tokenizer-backend null cannot encode a --chat-template's text.")
-    if engine_flags and settings.engine in ("torch", "none") and backend != "vllm":
+    if not traits.encodes_text and settings.chat_template:
+        raise StartupError(f"--tokenizer-backend {backend} cannot encode a --chat-template's text.")
+    if engine_flags and engine and not engine.uses_vllm and not traits.loads_through_vllm:
         raise StartupError(f"The flags after `--` are vLLM's, and --engine is {settings.engine}.")
     needing_vllm = {
-        "--engine vllm": settings.engine == "vllm",
-        "The vllm tokenizer backend": backend == "vllm",
+        f"--engine {settings.engine}": engine and engine.uses_vllm,
+        f"The {backend} tokenizer backend": traits.loads_through_vllm,
         "A flag after `--`": bool(engine_flags),
         **{flag: name.startswith(BORROWED) for flag, name in parsers.items()},
     }
@@ -60,38 +66,12 @@ def check_options(settings: ServeSettings, engine_flags: list[str]) -> None:
             raise StartupError(f"{what} needs vLLM, which is not installed. {_GET_VLLM}")
 
 
-def choose_engine(settings: ServeSettings, engine_flags: list[str]) -> tuple[str, str]:
-    """Returns the engine and the reason."""
-    engine, reason = settings.engine, "--engine says so"
-    if engine == "auto" and not vllm_arguments.is_installed():
-        engine, reason = "torch", "vLLM is not installed"
-    elif engine in ("auto", "vllm"):
-        if vllm_arguments.has_device():
-            return "vllm", "vLLM is installed and has a device"
-        if engine == "vllm" or engine_flags:
-            what = (
-                "--engine vllm needs one"
-                if engine == "vllm"
-                else "the flags after `--` are its own"
-            )
-            raise StartupError(f"vLLM finds no device here, and {what}. Use --engine torch alone.")
-        engine, reason = "torch", "vLLM finds no device"
-    if engine == "torch" and not (find_spec("torch") and find_spec("transformers")):
-        raise StartupError(
-            "No engine is installed. In Tokenwire's source folder, run pip install '.[vllm]' on a "
-            "GPU host or pip install '.[torch]' elsewhere; or only tokenize, with --engine none."
-        )
-    return engine, reason
-
-
-def backend_name(settings: ServeSettings) -> str:
-    if not settings.use_vllm_tokenizer:
-        return settings.tokenizer_backend
-    if settings.tokenizer_backend not in ("auto", "vllm"):
-        raise StartupError(
-            f"--use-vllm-tokenizer contradicts --tokenizer-backend {settings.tokenizer_backend}."
-        )
-    return "vllm"
+def named_backend(settings: ServeSettings) -> str | None:
+    """The tokenizer backend that the operator chose, if any."""
+    named = None if settings.tokenizer_backend == "auto" else settings.tokenizer_backend
+    if settings.use_vllm_tokenizer and named not in (None, VLLM_BACKEND):
+        raise StartupError(f"--use-vllm-tokenizer contradicts --tokenizer-backend {named}.")
+    return VLLM_BACKEND if settings.use_vllm_tokenizer else named
 
 
 def endpoint_types(settings: ServeSettings) -> set[str]:

@@ -1,0 +1,1 @@
+"""From settings to a running server: choose the parts, listen, supervise and drain."""

@@ -1,0 +1,80 @@
+"""Chooses what turns conversations into prompts."""
+
+import logging
+
+from tokenwire_server import checkpoint
+from tokenwire_server.app import checks
+from tokenwire_server.app.settings import ServeSettings
+from tokenwire_server.app.sources import ModelSources
+from tokenwire_server.app.vllm_setup import VllmSetup
+from tokenwire_server.prompts.base import Renderer
+from tokenwire_server.prompts.jinja import JinjaRenderer
+from tokenwire_server.service.limits import LIMITS
+from tokenwire_server.startup import StartupError
+from tokenwire_server.tokenizers.base import Tokenizer
+from tokenwire_server.tokenizers.config import named_tokens, read_tokenizer_config
+from tokenwire_server.tokenizers.traits import ChatRendering
+
+log = logging.getLogger(__name__)
+
+
+def load_renderer(
+    settings: ServeSettings, sources: ModelSources, tokenizer: Tokenizer, vllm: VllmSetup
+) -> Renderer | None:
+    """None if there is no way to render chats, and no flag asks for one."""
+    only_completions = "chat" not in checks.endpoint_types(settings) and not settings.chat_template
+    renderer = None if only_completions else _make_renderer(settings, sources, tokenizer, vllm)
+    needs_chat = {
+        "--endpoint-types": settings.endpoint_types and not only_completions,
+        "--chat-template": settings.chat_template,
+        "--tool-call-parser": settings.tool_call_parser not in ("auto", "none"),
+        "--reasoning-parser": settings.reasoning_parser not in ("auto", "none"),
+    }
+    if not renderer:
+        for flag in filter(needs_chat.get, needs_chat):
+            raise StartupError(
+                f"{flag} asks for chat, but there is no chat template that the {sources.backend} "
+                "backend can use. Give one with --chat-template, or use "
+                "--endpoint-types completions."
+            )
+        log.info("There is no chat template, so chat is not served")
+    return renderer
+
+
+def _make_renderer(
+    settings: ServeSettings, sources: ModelSources, tokenizer: Tokenizer, vllm: VllmSetup
+) -> Renderer | None:
+    template = checkpoint.read_text(settings.chat_template) if settings.chat_template else None
+    cache_bytes = settings.prompt_cache_mib << 20
+    if sources.traits.rendering is ChatRendering.VLLM:
+        return vllm.renderer(tokenizer, template)
+    if sources.traits.rendering is ChatRendering.MISTRAL_COMMON and not template:
+        from tokenwire_server.prompts.mistral import MistralRenderer
+
+        if settings.no_marker_protection:
+            raise StartupError("--no-marker-protection cannot apply: Mistral chats are never text.")
+        return MistralRenderer(tokenizer, cache_bytes)  # type: ignore[arg-type]
+    templates = {"default": template} if template else sources.chat_templates()
+    if not templates:
+        return None
+    return JinjaRenderer(
+        templates,
+        tokenizer,
+        _template_tokens(sources, tokenizer),
+        protect_markers=not settings.no_marker_protection,
+        max_length=LIMITS.max_request_bytes,
+        cache_bytes=cache_bytes,
+    )
+
+
+def _template_tokens(sources: ModelSources, tokenizer: Tokenizer) -> dict[str, str]:
+    """The spellings of bos_token and its like, from tokenizer_config.json where it has them."""
+    uses_config = sources.traits.uses_tokenizer_config
+    config = read_tokenizer_config(sources.tokenizer_folder) if uses_config else {}
+    tokens = named_tokens(config)
+    for name in {"bos_token", "eos_token"} - config.keys():
+        own = getattr(tokenizer, f"{name}_id")
+        token_id = sources.checkpoint.setting(f"{name}_id") if own is None else own
+        if token_id in tokenizer.special_ids:
+            tokens[name] = tokenizer.spelling(token_id)
+    return tokens

@@ -1,0 +1,181 @@
+"""The settings of `tokenwire serve` and `tokenwire gateway`."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Literal
+
+MODEL, GENERATION, NETWORK, OPERATIONS = "Model", "Generation", "Network and access", "Operations"
+
+
+@dataclass(frozen=True)
+class Flag:
+    """Offers a field such as `http_port` as --http-port and as TOKENWIRE_HTTP_PORT."""
+
+    help: str
+    group: str | None = None
+    metavar: str | None = None
+    min: float | None = None
+    max: float | None = None
+
+
+def flag_of(field: str) -> str:
+    return "--" + field.replace("_", "-")
+
+
+@dataclass(frozen=True)
+class Positional:
+    """Offers a field as an argument without a flag."""
+
+    help: str
+    reads_variable: bool = False
+
+
+@dataclass(kw_only=True)
+class ListenSettings:
+    """What `serve` and `gateway` share."""
+
+    host: Annotated[str, Flag("The address to listen on.", NETWORK)] = "127.0.0.1"
+    http_port: Annotated[
+        int, Flag("The REST port; 0 picks a free one.", NETWORK, min=0, max=65535)
+    ] = 8000
+    tls_cert: Annotated[
+        Path | None, Flag("Serve TLS with this PEM chain.", NETWORK, metavar="FILE")
+    ] = None
+    tls_key: Annotated[Path | None, Flag("The chain's private key.", NETWORK, metavar="FILE")] = (
+        None
+    )
+    tls_client_ca: Annotated[
+        Path | None, Flag("Demand client certificates signed by this CA.", NETWORK, metavar="FILE")
+    ] = None
+    cors_origin: Annotated[
+        list[str] | None, Flag("Let this web origin, or *, call REST. Repeatable.", NETWORK)
+    ] = None
+    drain_delay: Annotated[
+        float, Flag("Seconds after SIGTERM to go on taking calls while unready.", OPERATIONS, min=0)
+    ] = 0
+    drain_grace: Annotated[
+        float, Flag("Seconds that open calls then get to finish.", OPERATIONS, min=0)
+    ] = 30
+    log_level: Annotated[
+        Literal["debug", "info", "warning", "error"],
+        Flag("At info, each call logs one line.", OPERATIONS),
+    ] = "info"
+    log_format: Annotated[
+        Literal["text", "json"], Flag("How log lines are written.", OPERATIONS)
+    ] = "text"
+    otlp_endpoint: Annotated[
+        str | None, Flag("Send traces to this OTLP/HTTP collector.", OPERATIONS, metavar="URL")
+    ] = None
+
+
+@dataclass(kw_only=True)
+class ServeSettings(ListenSettings):
+    """Serve a model over gRPC and REST. Flags after `--` go to the vLLM engine."""
+
+    model: Annotated[str, Positional("A Hugging Face hub name or a folder.", reads_variable=True)]
+    engine: Annotated[
+        Literal["auto", "vllm", "torch", "none"],
+        Flag("auto: vLLM if it has a device, else torch. none: only tokenize.", MODEL),
+    ] = "auto"
+    dtype: Annotated[
+        Literal["auto", "float32", "float16", "bfloat16"], Flag("The weights' precision.", MODEL)
+    ] = "auto"
+    max_model_len: Annotated[
+        int | None, Flag("A context length below the model's own.", MODEL, min=2)
+    ] = None
+    served_model_name: Annotated[
+        str | None, Flag("The name in requests. Default: MODEL.", MODEL)
+    ] = None
+    revision: Annotated[str | None, Flag("A hub branch, tag or commit.", MODEL)] = None
+    checkpoint_format: Annotated[
+        Literal["auto", "huggingface", "mistral"], Flag("Which files to read.", MODEL)
+    ] = "auto"
+    tokenizer: Annotated[
+        str | None, Flag("Another tokenizer: a file, folder or hub name.", MODEL, metavar="PATH")
+    ] = None
+    tokenizer_backend: Annotated[
+        str,
+        Flag(
+            "auto, huggingface, mistral, sentencepiece, tiktoken, vllm, byte, null, or a plug-in.",
+            MODEL,
+            metavar="NAME",
+        ),
+    ] = "auto"
+    use_vllm_tokenizer: Annotated[bool, Flag("The same as --tokenizer-backend vllm.", MODEL)] = (
+        False
+    )
+    tokenizer_option: Annotated[
+        list[str] | None, Flag("A setting of the backend. Repeatable.", MODEL, metavar="KEY=VALUE")
+    ] = None
+    chat_template: Annotated[
+        Path | None, Flag("A Jinja template to use.", MODEL, metavar="FILE")
+    ] = None
+    endpoint_types: Annotated[
+        str | None,
+        Flag("chat, completions, or chat,completions. Default: all that work.", GENERATION),
+    ] = None
+    tool_call_parser: Annotated[
+        str,
+        Flag(
+            "auto, none, mistral, hermes, qwen3_xml, llama3_json, or vllm:NAME.",
+            GENERATION,
+            metavar="NAME",
+        ),
+    ] = "auto"
+    reasoning_parser: Annotated[
+        str, Flag("auto, none, think, mistral, or vllm:NAME.", GENERATION, metavar="NAME")
+    ] = "auto"
+    default_sampling: Annotated[
+        str | None,
+        Flag('Values for unset fields: {"temperature": 0.2}.', GENERATION, metavar="JSON"),
+    ] = None
+    clamp_max_tokens: Annotated[
+        bool, Flag("Lower a max_tokens that does not fit; do not refuse it.", GENERATION)
+    ] = False
+    no_marker_protection: Annotated[
+        bool, Flag("Let message text spell control tokens.", GENERATION)
+    ] = False
+    prompt_cache_mib: Annotated[
+        int, Flag("Memory for the ids of earlier turns; 0 is off.", GENERATION, min=0)
+    ] = 128
+    grpc_port: Annotated[
+        int, Flag("The gRPC port; 0 picks a free one.", NETWORK, min=0, max=65535)
+    ] = 50051
+    api_key: Annotated[
+        list[str] | None, Flag("Demand this key. Repeatable.", NETWORK, metavar="KEY")
+    ] = None
+    api_key_file: Annotated[
+        Path | None,
+        Flag("Demand one of the keys in this file, one to a line.", NETWORK, metavar="FILE"),
+    ] = None
+    max_connection_age: Annotated[
+        float | None, Flag("Seconds until a gRPC client is asked to reconnect.", NETWORK, min=1)
+    ] = None
+    max_sequences: Annotated[
+        int, Flag("Choices that may be queued or generating at once.", OPERATIONS, min=1)
+    ] = 1024
+    stall_timeout: Annotated[
+        float, Flag("Seconds without progress until unready.", OPERATIONS, min=0.1)
+    ] = 30
+
+
+@dataclass(kw_only=True)
+class TargetSettings:
+    """How to reach a server."""
+
+    target: Annotated[str, Flag("The server's gRPC address.", metavar="HOST:PORT")] = (
+        "localhost:50051"
+    )
+    target_tls: Annotated[bool, Flag("Use TLS, trusting the system's CAs.")] = False
+    target_ca: Annotated[Path | None, Flag("Use TLS, trusting this CA.", metavar="FILE")] = None
+    target_cert: Annotated[
+        Path | None, Flag("A client certificate to present.", metavar="FILE")
+    ] = None
+    target_key: Annotated[Path | None, Flag("That certificate's private key.", metavar="FILE")] = (
+        None
+    )
+
+
+@dataclass(kw_only=True)
+class GatewaySettings(ListenSettings, TargetSettings):
+    """Serve the REST gateway alone, in front of a Tokenwire server."""

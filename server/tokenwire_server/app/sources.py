@@ -1,0 +1,58 @@
+"""Finds the files of the model and its tokenizer, and the backend that reads the latter."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+from tokenwire_server import checkpoint
+from tokenwire_server.app.settings import ServeSettings
+from tokenwire_server.checkpoint import Checkpoint, Format
+from tokenwire_server.tokenizers.registry import detect_backend, traits_of
+from tokenwire_server.tokenizers.traits import Traits
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class ModelSources:
+    checkpoint: Checkpoint
+    tokenizer_path: Path
+    backend: str
+    backend_reason: str
+
+    @property
+    def traits(self) -> Traits:
+        return traits_of(self.backend)
+
+    @property
+    def tokenizer_folder(self) -> Path:
+        return self.tokenizer_path if self.tokenizer_path.is_dir() else self.tokenizer_path.parent
+
+    def chat_templates(self) -> dict[str, str]:
+        """The templates beside the tokenizer, else the model's, by name."""
+        if not self.traits.reads_files:
+            return {}
+        own = checkpoint.chat_templates(self.tokenizer_folder)
+        return own or checkpoint.chat_templates(self.checkpoint.folder)
+
+
+def find_sources(settings: ServeSettings, backend: str | None, weights: bool) -> ModelSources:
+    """`backend` is the one that the operator named. Downloads what the cache lacks."""
+    # A backend that was named may want the files of the format that was not chosen.
+    may_cross_formats = bool(backend and not traits_of(backend).loads_through_vllm)
+    found = checkpoint.resolve(
+        settings.model,
+        revision=settings.revision,
+        format=None if settings.checkpoint_format == "auto" else Format(settings.checkpoint_format),
+        weights=weights,
+        all_tokenizers=may_cross_formats and not settings.tokenizer,
+    )
+    path = found.original if may_cross_formats else found.folder
+    if settings.tokenizer:
+        path = checkpoint.resolve_tokenizer(settings.tokenizer)
+    reason = "--tokenizer-backend says so"
+    if not backend:
+        prefer_mistral = found.format is Format.MISTRAL and not settings.tokenizer
+        backend, reason = detect_backend(path, prefer_mistral)
+    log.info("Tokenizer backend: %s (%s)", backend, reason)
+    return ModelSources(found, path, backend, reason)

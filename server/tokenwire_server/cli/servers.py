@@ -1,0 +1,36 @@
+"""`tokenwire serve` and `tokenwire gateway`: what they print once they are ready."""
+
+from tokenwire_server.app.gateway import gateway as run_gateway
+from tokenwire_server.app.serve import Listening
+from tokenwire_server.app.serve import serve as run_server
+from tokenwire_server.app.settings import GatewaySettings, ServeSettings
+from tokenwire_server.chat.capability import Capability
+
+
+def serve(settings: ServeSettings, engine_flags: list[str]) -> None:
+    run_server(settings, engine_flags, lambda server: print(_banner(server), flush=True))
+
+
+def gateway(settings: GatewaySettings) -> None:
+    title = f"Tokenwire's gateway to {settings.target}"
+    run_gateway(settings, lambda url: print(f"{title}\n  REST  {url}/v1", flush=True))
+
+
+def _banner(server: Listening) -> str:
+    model = server.model
+    if Capability.CHAT not in model.missing:
+        data = '{"messages":[{"role":"user","content":"Hi"}],"sampling":{"max_tokens":32}}'
+        method = "ChatService/Chat"
+    else:
+        text = "Hello, world!" if model.tokenizer.traits.encodes_text else "1 2 3"
+        data, method = f'{{"texts":["{text}"]}}', "TokenizerService/Tokenize"
+    flags = "" if server.url.startswith("https") else "-plaintext "
+    if server.needs_key:
+        flags += '-H "authorization: Bearer $TOKENWIRE_API_KEY" '
+    target = server.grpc_address.replace("0.0.0.0:", "localhost:").replace("[::]:", "localhost:")
+    return (
+        f"\nTokenwire is serving {model.facts.name} (engine: {model.description.engine})\n"
+        f"  gRPC  {server.grpc_address}\n"
+        f"  REST  {server.url}/v1\n"
+        f"Try it:\n  grpcurl {flags}-d '{data}' {target} tokenwire.v1.{method}\n"
+    )

@@ -1,0 +1,1 @@
+"""vLLM as an engine. `arguments` can be imported without vLLM; the other modules need it."""
