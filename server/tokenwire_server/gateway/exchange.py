@@ -1,7 +1,6 @@
 """One HTTP request and its response, on bare ASGI."""
 
 import asyncio
-import codecs
 import json
 from collections.abc import AsyncGenerator, Callable, Coroutine
 from contextlib import aclosing
@@ -137,9 +136,8 @@ class Exchange:
 
 def _parse(data: bytes) -> Fields:
     try:
-        if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # As PowerShell saves it.
-            data = data.decode("utf-16").encode()
-        value = msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8))
+        # Besides UTF-8, this takes a byte order mark and UTF-16, as Windows tools save them.
+        value = msgspec.json.decode(data.decode(json.detect_encoding(data)))
     except RecursionError:
         problem = f"the body is nested more than {LIMITS.max_json_depth} levels deep"
         raise InvalidRequestError(problem) from None
