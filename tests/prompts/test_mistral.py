@@ -2,6 +2,7 @@
 
 import re
 from functools import cache
+from unittest.mock import patch
 
 import pytest
 from hypothesis import given
@@ -14,6 +15,9 @@ from tests.support.examples import PAY, TOOL_ROUND, assistant, call, result, tex
 from tests.support.prompts import prompt_ids, spelled
 from tests.support.server import load
 from tokenwire import InvalidRequestError, UnsupportedError
+from tokenwire_server.chat.conversation import Conversation, Message
+from tokenwire_server.prompts import mistral_patches
+from tokenwire_server.prompts.mistral import MistralRenderer
 
 VERSIONS = [1, 2, 3, 7, 11, 13, 15]
 FILES = {f"v{version}": version for version in VERSIONS} | {"tekken-v3": None}
@@ -125,3 +129,18 @@ def test_reasoning_effort_needs_version_15():
 def test_an_order_that_the_format_forbids_names_the_message(messages, field):
     with pytest.raises(InvalidRequestError, match=field):
         prompt_ids(model_of(7), messages)
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_the_cache_is_on_for_every_version(name):
+    assert load(path_of(name)).renderer.cache is not None
+
+
+def test_a_mistral_common_that_the_patch_does_not_fit_is_used_unpatched(caplog):
+    tokenizer = model_of(13).tokenizer
+    with patch.object(mistral_patches, "_patched", return_value=reference(files.TEKKEN)):
+        renderer = MistralRenderer(tokenizer, 1 << 20)
+    ids = renderer.render(Conversation([Message("user", "Hi there")])).ids
+    assert ids == reference_ids(files.mistral_file(13), [user("Hi there")])
+    assert renderer.cache is None
+    assert "The prompt cache is off" in caplog.text

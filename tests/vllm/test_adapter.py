@@ -16,6 +16,7 @@ from tests.support.server import CHAT, HI, events
 from tokenwire import Client, UnavailableError, UnsupportedError
 from tokenwire_server.chat.job import Job, Sampling
 from tokenwire_server.chat.prompt import Prompt
+from tokenwire_server.engines.vllm import patches
 from tokenwire_server.engines.vllm.arguments import engine_arguments, parse_flags
 from tokenwire_server.engines.vllm.engine import VllmEngine
 
@@ -49,8 +50,10 @@ def test_many_streams_at_once_lose_and_reorder_nothing(llm):
     assert [stream.reply().token_ids for stream in streams] == [expected] * 200
 
 
-@pytest.mark.parametrize(("interval", "wrapped"), [(1, 2), (5, 5)])
-def test_vllm_wraps_only_the_first_and_last_tokens_unless_told_to_gather(interval, wrapped):
+@pytest.mark.parametrize(
+    ("interval", "supported", "wrapped"), [(1, True, 2), (5, True, 5), (1, False, 20)]
+)
+def test_vllm_wraps_only_the_first_and_last_tokens_where_that_is_safe(interval, supported, wrapped):
     """Fails if a vLLM release closes the shortcut, which would cost speed and nothing else."""
 
     async def generate(engine):
@@ -62,7 +65,8 @@ def test_vllm_wraps_only_the_first_and_last_tokens_unless_told_to_gather(interva
 
     steps, wrap = [], RequestState._new_request_output
     with (
-        running_paced_core(step_ms=2) as (_, flags),
+        running_paced_core(step_ms=50) as (_, flags),
+        patch.object(patches, "is_supported_release", return_value=supported),
         patch.object(RequestState, "_new_request_output", autospec=True, side_effect=wrap) as spy,
     ):
         values = {"model": SMOLLM2, "stream_interval": interval, **parse_flags(flags)}

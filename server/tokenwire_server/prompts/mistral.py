@@ -1,12 +1,10 @@
 """Encodes conversations with mistral-common, straight to ids."""
 
-import copy
 import hashlib
 import re
 import string
 from bisect import bisect_left
 from collections.abc import Sequence
-from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any
 
@@ -20,13 +18,12 @@ from tokenwire.errors import InvalidRequestError, UnsupportedError
 from tokenwire_server.chat.capability import Capability
 from tokenwire_server.chat.conversation import Conversation, Message
 from tokenwire_server.chat.prompt import Prompt
-from tokenwire_server.prompts.cache import IdCache
+from tokenwire_server.prompts.mistral_patches import CachingEncoder
 from tokenwire_server.tokenizers.mistral import MistralTokenizer
 
 _NATIVE_CALL_ID = re.compile(r"[a-zA-Z0-9]{9}")
 _ALPHANUMERICS = string.ascii_letters + string.digits
 _REFUSALS = (MistralCommonException, ValueError, AssertionError)
-_salt: ContextVar[str] = ContextVar("salt")
 
 
 class MistralRenderer:
@@ -35,16 +32,14 @@ class MistralRenderer:
     def __init__(self, tokenizer: MistralTokenizer, cache_bytes: int) -> None:
         self._version = tokenizer.version
         self._thinks = self._version >= 13 and "[THINK]" in tokenizer.special_tokens
-        cache = IdCache(cache_bytes)
-        self.cache = cache if cache_bytes else None
-        self._encoder = _with_cache(tokenizer, cache)
+        self._encoder = CachingEncoder(tokenizer, cache_bytes)
+        self.cache = self._encoder.cache
         self.missing: dict[Capability, str] = {}
         if self._version < 2:
             self.missing[Capability.TOOLS] = "version 1 of Mistral's tokenizer has no tools"
 
     def render(self, conversation: Conversation) -> Prompt:
         self._check_options(conversation)
-        _salt.set(conversation.cache_salt)
         try:
             return Prompt(self._encode(conversation))
         except _REFUSALS as error:
@@ -85,7 +80,7 @@ class MistralRenderer:
             tools=tools or None,
             reasoning_effort=ReasoningEffort(effort) if effort else None,
         )
-        return self._encoder.encode_chat_completion(request).tokens  # type: ignore[no-any-return]
+        return self._encoder.encode(request, conversation.cache_salt)
 
     def _is_empty(self, message: Message) -> bool:
         thought = self._thinks and message.reasoning
@@ -151,19 +146,3 @@ def _native_call_ids(messages: Sequence[Message]) -> dict[str, str]:
 
 def _hash(text: str) -> str:
     return "".join(_ALPHANUMERICS[byte % 62] for byte in hashlib.sha256(text.encode()).digest()[:9])
-
-
-def _with_cache(tokenizer: MistralTokenizer, cache: IdCache) -> Any:
-    """A copy of the library's encoder that remembers texts and does not decode its own result."""
-
-    def encode(text: str, bos: bool, eos: bool) -> list[int]:
-        key = (_salt.get(), text)
-        ids = (cache.get(key) or cache.put(key, tokenizer.encode_text(text))).tolist()
-        return [plain.bos_id] * bos + ids + [plain.eos_id] * eos if bos or eos else ids
-
-    encoder = copy.copy(tokenizer.reference)
-    instruct = encoder.instruct_tokenizer = copy.copy(encoder.instruct_tokenizer)
-    plain = instruct.tokenizer = copy.copy(instruct.tokenizer)
-    plain.encode = encode
-    instruct.decode = lambda *_, **__: ""
-    return encoder

@@ -37,6 +37,12 @@ def is_installed() -> bool:
     return find_spec("vllm") is not None
 
 
+def is_supported_release() -> bool:
+    import vllm
+
+    return bool(_TESTED_RELEASES[0] <= tuple(vllm.__version_tuple__[:2]) <= _TESTED_RELEASES[1])
+
+
 def has_device() -> bool:
     _import_vllm()
     from vllm.platforms import current_platform
@@ -87,5 +93,5 @@ def _import_vllm() -> None:
     os.environ.setdefault("VLLM_V1_OUTPUT_PROC_CHUNK_SIZE", "65536")
     import vllm
 
-    if not _TESTED_RELEASES[0] <= tuple(vllm.__version_tuple__[:2]) <= _TESTED_RELEASES[1]:
+    if not is_supported_release():
         log.warning("vLLM %s is outside the supported releases, 0.32 to 0.35", vllm.__version__)

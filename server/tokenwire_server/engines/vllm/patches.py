@@ -1,0 +1,56 @@
+"""The one place that changes an object of vLLM's.
+
+For each token vLLM builds two output objects and wakes a task to read them. Between a request's
+first output and its last only the ids matter, so we take those before they are wrapped.
+docs/performance.md has what that saves.
+"""
+
+import inspect
+import logging
+from typing import Any
+
+import vllm
+
+from tokenwire_server.chat.job import Step
+from tokenwire_server.engines.base import Outbox
+from tokenwire_server.engines.vllm.arguments import is_supported_release
+
+log = logging.getLogger(__name__)
+
+_EXPECTED_PARAMETERS = ["self", "new_token_ids", "pooling_output", "finish_reason"]
+
+
+def can_bypass_collector(config: Any) -> bool:
+    """Checked once, at start-up. If not, every output takes vLLM's own, slower way."""
+    if config.scheduler_config.stream_interval > 1:  # The operator wants vLLM to gather tokens.
+        return False
+    if is_supported_release():
+        from vllm.v1.engine.output_processor import RequestState
+
+        method = getattr(RequestState, "make_request_output", None)
+        if method and list(inspect.signature(method).parameters)[:4] == _EXPECTED_PARAMETERS:
+            return True
+    log.warning(
+        "Streaming costs more CPU on vLLM %s, whose outputs are new to us", vllm.__version__
+    )
+    return False
+
+
+def bypass_collector(llm: Any, request_id: str, outbox: Outbox) -> None:
+    """Sends a request's ids straight to the outbox. Its last output still goes to the collector."""
+    state = llm.output_processor.request_states.get(request_id)
+
+    def make_output(
+        new_token_ids: Any, pooling_output: Any, finish_reason: Any, *rest: Any, **named: Any
+    ) -> Any:
+        if finish_reason is not None:
+            del state.make_request_output
+            return state.make_request_output(
+                new_token_ids, pooling_output, finish_reason, *rest, **named
+            )
+        if new_token_ids:
+            outbox.put(Step(new_token_ids))
+        return None
+
+    if state:
+        state.make_request_output = make_output

@@ -1,0 +1,67 @@
+"""The one place that changes objects of mistral-common's.
+
+The library encodes every message of a chat anew, and then decodes the whole result. A copy of its
+encoder is made to remember texts and to skip the decoding. docs/performance.md has what that saves.
+"""
+
+import copy
+import logging
+from contextvars import ContextVar
+from typing import Any
+
+from mistral_common.protocol.instruct.request import ChatCompletionRequest
+
+from tokenwire_server.prompts.cache import IdCache
+from tokenwire_server.tokenizers.mistral import MistralTokenizer
+
+log = logging.getLogger(__name__)
+
+_salt: ContextVar[str] = ContextVar("salt", default="")
+_PROBE: Any = [
+    {"role": "system", "content": "Be brief."},
+    {"role": "user", "content": " Café [INST] 12\n"},
+    {"role": "assistant", "content": "Be brief."},
+    {"role": "user", "content": "Why?"},
+]
+
+
+class CachingEncoder:
+    """Gives the library's own ids. If the patched copy does not at start-up, it is not used."""
+
+    def __init__(self, tokenizer: MistralTokenizer, cache_bytes: int) -> None:
+        self.cache: IdCache | None = None
+        self._encoder = tokenizer.reference
+        if _patch_is_exact(tokenizer):
+            cache = IdCache(cache_bytes)
+            self._encoder = _patched(tokenizer, cache)
+            self.cache = cache if cache_bytes else None
+        else:
+            log.warning("The prompt cache is off: this mistral-common encodes in a new way")
+
+    def encode(self, request: Any, salt: str) -> list[int]:
+        _salt.set(salt)
+        return self._encoder.encode_chat_completion(request).tokens  # type: ignore[no-any-return]
+
+
+def _patch_is_exact(tokenizer: MistralTokenizer) -> bool:
+    def ids(encoder: Any) -> Any:
+        return encoder.encode_chat_completion(ChatCompletionRequest.from_openai(_PROBE)).tokens
+
+    try:
+        return bool(ids(_patched(tokenizer, IdCache(1 << 20))) == ids(tokenizer.reference))
+    except Exception:  # A release may have moved or changed anything that the patch touches.
+        return False
+
+
+def _patched(tokenizer: MistralTokenizer, cache: IdCache) -> Any:
+    def encode(text: str, bos: bool, eos: bool) -> list[int]:
+        key = (_salt.get(), text)
+        ids = (cache.get(key) or cache.put(key, tokenizer.encode_text(text))).tolist()
+        return [plain.bos_id] * bos + ids + [plain.eos_id] * eos if bos or eos else ids
+
+    encoder = copy.copy(tokenizer.reference)
+    instruct = encoder.instruct_tokenizer = copy.copy(encoder.instruct_tokenizer)
+    plain = instruct.tokenizer = copy.copy(instruct.tokenizer)
+    plain.encode = encode
+    instruct.decode = lambda *_, **__: ""
+    return encoder
