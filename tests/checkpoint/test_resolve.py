@@ -1,5 +1,7 @@
 import json
 import os
+import shutil
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -13,8 +15,9 @@ from tests.support.prompts import prompt_ids
 from tests.support.server import load
 from tokenwire_server.app.loading import load_model
 from tokenwire_server.app.settings import ServeSettings
-from tokenwire_server.checkpoint import Format, resolve
+from tokenwire_server.checkpoint import Format, resolve, sources
 from tokenwire_server.checkpoint.formats import small_files_of
+from tokenwire_server.checkpoint.sources import Repository
 from tokenwire_server.startup import StartupError
 
 WEIGHTS = save({"w": np.zeros(64, np.float32)})
@@ -52,7 +55,7 @@ def test_config_weights_and_tokenizer_are_decided_together(content, expected, co
     assert found.context_length == model.context_length == context
     assert found.reason == model.checkpoint_format_reason
     assert [path.name for path in found.weights] == [found.format.weights_file]
-    assert not (found.folder / found.format.other.config_file).exists()
+    assert not (found.folder / found.format.other.weights_file).exists()
 
 
 def test_the_format_of_a_dual_folder_can_be_chosen():
@@ -62,7 +65,7 @@ def test_the_format_of_a_dual_folder_can_be_chosen():
 
 def test_only_the_chosen_formats_files_are_fetched():
     names = [*native(), *hugging_face()]
-    assert small_files_of(names, Format.MISTRAL) == {"params.json", "tekken.json"}
+    assert small_files_of(names, Format.MISTRAL) == {"params.json", "config.json", "tekken.json"}
     assert not small_files_of(names, Format.HUGGINGFACE) & {"params.json", "tekken.json"}
 
 
@@ -157,3 +160,31 @@ def test_files_saved_on_windows_in_a_folder_with_spaces_work(content, encoding, 
             (saved / path.name).write_text(text, encoding=encoding, newline="\r\n")
     assert load(saved).description == load(clean).description
     assert prompt_ids(load(saved), [user("a\r\nb")]) == prompt_ids(load(clean), [user("a\r\nb")])
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_params_without_a_length_take_the_one_in_config_json(nested):
+    stated = {"max_position_embeddings": 32768}
+    content = native(**{"params.json": without(PARAMS, "max_position_embeddings")})
+    content["config.json"] = {"text_config": stated} if nested else stated
+    assert resolve(str(new_folder(content))).context_length == 32768
+
+
+@pytest.mark.parametrize("weights", [True, False])
+@pytest.mark.parametrize("content", [native, hugging_face, lambda: native() | hugging_face()])
+def test_the_files_that_were_downloaded_are_read_the_same_offline(content, weights, tmp_path):
+    """Without the hub, all that is known of a repository is the files in its cache."""
+    published = new_folder(content() | {"generation_config.json": {"temperature": 0.15}})
+
+    def download(repository, name, revision):
+        return shutil.copy(published / name, tmp_path)
+
+    repository = Repository("some/model", "0" * 40, [path.name for path in published.iterdir()])
+    with (
+        patch("huggingface_hub.hf_hub_download", download),
+        patch.object(sources, "_open_repository", return_value=repository),
+    ):
+        online = resolve("some/model", weights=weights)
+    offline = resolve(str(tmp_path), weights=weights)
+    assert offline.generation_config == online.generation_config == {"temperature": 0.15}
+    assert (offline.format, offline.config) == (online.format, online.config)

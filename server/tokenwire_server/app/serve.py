@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from tokenwire_server.app import checks, network
 from tokenwire_server.app.loading import load_model
 from tokenwire_server.app.settings import ServeSettings
-from tokenwire_server.checkpoint.files import remove_views
+from tokenwire_server.checkpoint.views import remove_views
 from tokenwire_server.gateway import Gateway
 from tokenwire_server.rpc import loop, make_server
 from tokenwire_server.service import ServedModel, Service, State

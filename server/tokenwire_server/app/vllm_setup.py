@@ -9,7 +9,7 @@ from tokenwire.errors import InvalidRequestError
 from tokenwire_server.app.settings import ServeSettings
 from tokenwire_server.app.sources import ModelSources
 from tokenwire_server.checkpoint import Format, mistral_tokenizer_file
-from tokenwire_server.checkpoint.files import clean_folder
+from tokenwire_server.checkpoint.views import clean_folder
 from tokenwire_server.engines.base import Generator
 from tokenwire_server.engines.vllm import arguments as vllm_arguments
 from tokenwire_server.prompts.base import Renderer

@@ -1,11 +1,7 @@
 """Reads files as people save them, and says which one is broken."""
 
-import atexit
 import codecs
 import json
-import shutil
-import tempfile
-from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +9,6 @@ from tokenwire_server.startup import StartupError
 
 _LFS_POINTER = b"version https://git-lfs"
 _UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-_views: list[Path] = []
 
 
 def read_bytes(path: Path, size: int = -1) -> bytes:
@@ -72,43 +67,3 @@ def check_safetensors(path: Path) -> None:
         raise StartupError(f"{path} is not a safetensors file. Download it again.") from None
     if size < (expected := 8 + header_size + max(ends, default=0)):
         raise StartupError(f"{path} has {size} of its {expected} bytes. Download it again.")
-
-
-def view_of(folder: Path, hidden: Collection[str], rewritten: Mapping[str, str]) -> Path:
-    """A temporary folder of links to `folder`'s entries, for libraries that read it themselves."""
-    view = Path(tempfile.mkdtemp(prefix="tokenwire-"))
-    _views.append(view)
-    for entry in folder.iterdir():
-        if entry.name in rewritten:
-            (view / entry.name).write_text(rewritten[entry.name], encoding="utf-8")
-        elif entry.name not in hidden:
-            (view / entry.name).symlink_to(entry.absolute())
-    return view
-
-
-@atexit.register
-def remove_views() -> None:
-    while _views:
-        shutil.rmtree(_views.pop(), ignore_errors=True)
-
-
-def plain_utf8(path: Path) -> Path:
-    """The file itself, or a copy without its byte order mark if it is JSON that has one."""
-    if path.suffix != ".json" or is_plain_utf8(path):
-        return path
-    return view_of(path.parent, (), {path.name: read_text(path)}) / path.name
-
-
-def clean_folder(folder: Path, main: tuple[Path, str] | None = None) -> Path:
-    """The folder with its JSON as plain UTF-8. `main` is a tokenizer file and the name it needs."""
-    marked = [path for path in folder.glob("*.json") if path.is_file() and not is_plain_utf8(path)]
-    rewritten = {path.name: read_text(path) for path in marked}
-    if main is None or main[0].name == main[1]:
-        return view_of(folder, (), rewritten) if rewritten else folder
-    rivals = {
-        main[1],
-        *(p.name for pattern in ("*tekken*.json", "*.model*") for p in folder.glob(pattern)),
-    }
-    view = view_of(folder, rivals, {k: text for k, text in rewritten.items() if k not in rivals})
-    (view / main[1]).symlink_to(plain_utf8(main[0]))
-    return view

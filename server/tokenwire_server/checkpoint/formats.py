@@ -51,6 +51,11 @@ def weight_files(files: Collection[str], format: Format) -> list[str]:
     return []
 
 
+def mistral_weights_anywhere(files: Collection[str]) -> list[str]:
+    """vLLM takes these for a sign of Mistral's format, even in a subfolder."""
+    return [name for name in files if _MISTRAL_WEIGHTS.fullmatch(name.rpartition("/")[2])]
+
+
 def small_files(files: Collection[str]) -> set[str]:
     """Every config, tokenizer and template file, of either format."""
     return {
@@ -64,8 +69,9 @@ def small_files(files: Collection[str]) -> set[str]:
 def small_files_of(files: Collection[str], format: Format) -> set[str]:
     tokenizer = mistral_tokenizer_file(files)
     if format is Format.MISTRAL:
-        own = {"params.json", tokenizer or "tokenizer.model"}
-        return (own | {"generation_config.json"} if "config.json" in files else own) & set(files)
+        # config.json may state what params.json leaves out, and vLLM looks there too.
+        configs = {"params.json", "config.json", "generation_config.json"}
+        return {*configs, tokenizer or "tokenizer.model"} & set(files)
     unused = {"params.json", tokenizer if "tokenizer.json" in files else None}
     return {name for name in small_files(files) if name not in unused}
 

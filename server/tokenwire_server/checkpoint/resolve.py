@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
-from tokenwire_server.checkpoint import files, formats
+from tokenwire_server.checkpoint import files, formats, views
 from tokenwire_server.checkpoint.formats import Format
-from tokenwire_server.checkpoint.sources import Source, open_source
+from tokenwire_server.checkpoint.sources import Address, Source, open_source
 from tokenwire_server.startup import StartupError
 
 log = logging.getLogger(__name__)
@@ -31,6 +31,8 @@ class Checkpoint:
     config: Mapping[str, Any]
     generation_config: Mapping[str, Any]
     weights: Sequence[Path] = ()
+    address: Address | None = None
+    """Where the model is published, if a library that reads it there will read it as we do."""
 
     @property
     def vocab_size(self) -> int | None:
@@ -38,7 +40,7 @@ class Checkpoint:
 
     @property
     def context_length(self) -> int | None:
-        return min(filter(None, map(self.setting, _CONTEXT_KEYS)), default=None)
+        return _context_length(self.config)
 
     @property
     def eos_token_ids(self) -> frozenset[int]:
@@ -48,7 +50,7 @@ class Checkpoint:
 
     def setting(self, key: str) -> int | None:
         """An integer of the language model's config."""
-        return _whole_number((self.config.get("text_config") or {}).get(key, self.config.get(key)))
+        return _setting(self.config, key)
 
 
 def resolve(
@@ -89,15 +91,22 @@ def resolve(
         if re.fullmatch(r"[^/]*\.(json|jinja)", name) and not files.is_plain_utf8(folder / name)
     }
     if format is Format.MISTRAL and "params.json" in own:
-        stated, config = config, _complete_params(config, folder / "params.json", weights)
-        if config != stated:
+        key, published = "max_position_embeddings", config
+        length = config.get(key) or _setting(read("config.json"), key)
+        config = _complete_params(config, folder / "params.json", weights, length)
+        # vLLM fails without head_dim, and knows max_seq_len only as a cap on its own guess.
+        is_longer = config[key] > (length or _MISTRAL_CONTEXT_GUESS)
+        if is_longer or config.get("head_dim") != published.get("head_dim"):
             rewritten["params.json"] = json.dumps(config)
     shards = _fetch_weights(source, format) if weights else []
+    misleading = [] if format is Format.MISTRAL else formats.mistral_weights_anywhere(source.files)
     foreign = formats.small_files(source.files) - own
     foreign.update(formats.weight_files(source.files, format.other))
+    foreign.update(name.partition("/")[0] for name in misleading)
     hidden = {name for name in foreign if (folder / name).exists()}
-    view = files.view_of(folder, hidden, rewritten) if hidden or rewritten else folder
-    return Checkpoint(view, folder, format, reason, config, generation_config, shards)
+    view = views.view_of(folder, hidden, rewritten) if hidden or rewritten else folder
+    address = source.address if shards and not rewritten and not misleading else None
+    return Checkpoint(view, folder, format, reason, config, generation_config, shards, address)
 
 
 def resolve_tokenizer(name: str) -> Path:
@@ -143,6 +152,14 @@ def _fetch_weights(source: Source, format: Format) -> list[Path]:
     return paths
 
 
+def _setting(config: Mapping[str, Any], key: str) -> int | None:
+    return _whole_number((config.get("text_config") or {}).get(key, config.get(key)))
+
+
+def _context_length(config: Mapping[str, Any]) -> int | None:
+    return min(filter(None, (_setting(config, key) for key in _CONTEXT_KEYS)), default=None)
+
+
 def _whole_number(value: object) -> int | None:
     if isinstance(value, float) and value.is_integer():
         return int(value)
@@ -161,19 +178,20 @@ def _check_numbers(config: Mapping[str, Any], path: Path) -> None:
             raise StartupError(f"{path}: {key} must be a number, not the text {value!r}.")
 
 
-def _complete_params(params: Mapping[str, Any], path: Path, weights: bool) -> dict[str, Any]:
-    """Fills in the keys that vLLM would otherwise guess at or look for in config.json."""
+def _complete_params(
+    params: Mapping[str, Any], path: Path, weights: bool, context_length: int | None
+) -> dict[str, Any]:
+    """Fills in what old files omit. `context_length` is max_position_embeddings, if known."""
     if weights and (missing := [key for key in _MISTRAL_SHAPE_KEYS if not params.get(key)]):
         raise StartupError(f"{path} lacks {', '.join(missing)}. Download it again.")
     params = dict(params)
     if weights and not params.get("head_dim"):
         params["head_dim"] = params["dim"] // params["n_heads"]
-    if not params.get("max_position_embeddings"):
-        if not params.get("max_seq_len"):
-            log.warning(
-                "%s states no context length; assuming %d. Set --max-model-len if it is lower.",
-                path,
-                _MISTRAL_CONTEXT_GUESS,
-            )
-        params["max_position_embeddings"] = params.get("max_seq_len") or _MISTRAL_CONTEXT_GUESS
+    if not (context_length := context_length or params.get("max_seq_len")):
+        log.warning(
+            "%s states no context length; assuming %d. Set --max-model-len if it is lower.",
+            path,
+            _MISTRAL_CONTEXT_GUESS,
+        )
+    params["max_position_embeddings"] = context_length or _MISTRAL_CONTEXT_GUESS
     return params

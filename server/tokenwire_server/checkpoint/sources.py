@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from tokenwire_server.startup import StartupError, one_line
 
@@ -15,11 +16,19 @@ log = logging.getLogger(__name__)
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 
 
+class Address(NamedTuple):
+    """A model as any machine can ask for it: a hub name with its commit, or a folder."""
+
+    name: str
+    revision: str | None = None
+
+
 class Folder:
     """`files` are paths relative to the folder, one level of subfolders included."""
 
     def __init__(self, path: Path) -> None:
         self._path = path.absolute()
+        self.address = Address(str(self._path))
         entries = [*path.glob("*"), *path.glob("[!.]*/*")]
         self.files = frozenset(e.relative_to(path).as_posix() for e in entries if e.is_file())
 
@@ -39,6 +48,7 @@ class Repository:
     def __init__(self, name: str, commit: str | None, files: Collection[str]) -> None:
         self._name = name
         self._commit = commit
+        self.address = Address(name, commit)
         self.files = frozenset(files)
 
     def fetch(self, names: Collection[str]) -> Path:

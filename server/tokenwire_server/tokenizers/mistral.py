@@ -8,7 +8,7 @@ from mistral_common.tokens.tokenizers.base import SpecialTokenPolicy
 from mistral_common.tokens.tokenizers.mistral import MistralTokenizer as Reference
 
 from tokenwire_server.checkpoint import mistral_tokenizer_file, read_json
-from tokenwire_server.checkpoint.files import plain_utf8
+from tokenwire_server.checkpoint.views import plain_utf8
 from tokenwire_server.startup import StartupError, one_line
 from tokenwire_server.tokenizers.base import Tokenizer, TokenizerSource, fingerprint_of
 from tokenwire_server.tokenizers.sentencepiece import SentencePieceTokenizer
