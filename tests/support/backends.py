@@ -59,6 +59,7 @@ def _sentencepiece(path, lossless):
     )
 
 
+@cache
 def gpt2_rank_file():
     from tiktoken.load import data_gym_to_mergeable_bpe_ranks
 
@@ -85,6 +86,30 @@ def _ranks():
         reference.decode,
         reference.encode,
     )
+
+
+def kimi_folder():
+    path, ranks = gpt2_rank_file()
+    return files.new_folder(files.kimi_files(path, len(ranks)))
+
+
+def _kimi():
+    """The expression is the `pat_str` of Moonshot's tokenization_kimi.py."""
+    upper, lower = (
+        r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]",
+        r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]",
+    )
+    words = [
+        r"[^\r\n\p{L}\p{N}]?" + letters + "(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+        for letters in (f"{upper}*{lower}+", f"{upper}+{lower}*")
+    ]
+    others = [r"\p{N}{1,3}", r" ?[^\s\p{L}\p{N}]+[\r\n]*", r"\s*[\r\n]+", r"\s+(?!\S)", r"\s+"]
+    pattern = "|".join([r"[\p{Han}]+", *words, *others])
+    reference = tiktoken.Encoding(
+        "", pat_str=pattern, mergeable_ranks=gpt2_rank_file()[1], special_tokens={}
+    )
+    tokenizer = load_tokenizer("tiktoken", TokenizerSource(kimi_folder()))
+    return Backend(tokenizer, reference.encode, reference.decode, reference.encode)
 
 
 def _megatron():
@@ -118,6 +143,7 @@ _MAKERS = {
         files.hub_files(files.T5) / "spiece.model", lossless=False
     ),
     "tiktoken-ranks": _ranks,
+    "tiktoken-kimi": _kimi,
     "tiktoken-megatron": _megatron,
     "byte": _byte,
 }

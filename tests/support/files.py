@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import tokenizers
 from huggingface_hub import snapshot_download
+from safetensors.numpy import save, save_file
 
 GPT2, T5 = "openai-community/gpt2", "google-t5/t5-small"
 BERT, XLMR = "google-bert/bert-base-uncased", "FacebookAI/xlm-roberta-base"
@@ -20,6 +21,8 @@ MISTRAL_V3 = MISTRAL_DATA / "mistral_instruct_tokenizer_240323.model.v3"
 MISTRAL_V7 = MISTRAL_DATA / "mistral_instruct_tokenizer_241114.model.v7"
 DATA = Path(__file__).parent.parent / "data"
 SMALL_VOCABULARY = 4000
+NO_WEIGHTS = save({"w": np.zeros(1, np.float16)})
+"""A valid weights file, for what reads only a model's configuration."""
 
 _SCRATCH = tempfile.TemporaryDirectory(prefix="tokenwire-tests-")
 _TEKKEN_SPECIAL_TOKENS = [
@@ -151,8 +154,6 @@ def tiny_mistral():
     Its answers are nonsense, but they change if a tensor's name or rotary layout is mishandled.
     tiny-mistral.jsonl was recorded on these very numbers, so keep the order of the draws.
     """
-    from safetensors.numpy import save_file
-
     dim, hidden, heads, kv_heads, head_dim, layers, vocabulary = 128, 256, 4, 2, 32, 2, 131072
     draw = np.random.RandomState(7).standard_normal
 
@@ -189,3 +190,42 @@ def tiny_mistral():
     named = {f"{name}.weight": tensor for name, tensor in weights.items()}
     save_file(named, folder / "consolidated.safetensors")
     return folder
+
+
+def tiny_llama(vocab_size, content):
+    """A Hugging Face checkpoint with seeded random weights, and these files beside them."""
+    import torch
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    torch.manual_seed(0)
+    shape = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2}
+    config = LlamaConfig(vocab_size=vocab_size, num_hidden_layers=1, **shape)
+    LlamaForCausalLM(config).save_pretrained(folder := new_folder(content))
+    return folder
+
+
+KIMI_TOKENS = {
+    "[BOS]": True, "[EOS]": True, "<|im_end|>": True, "<|im_user|>": True,
+    "<|im_assistant|>": True, "<|im_middle|>": True, "<|tool_call_begin|>": False, "[PAD]": True,
+}  # fmt: skip
+
+
+def kimi_files(rank_file, first_id):
+    """Files laid out as Kimi K2's, around another vocabulary. Its last token follows a gap."""
+    ids = [*range(first_id, first_id + len(KIMI_TOKENS) - 1), first_id + 255]
+    declared = {
+        str(token_id): {"content": text, "special": special}
+        for token_id, (text, special) in zip(ids, KIMI_TOKENS.items(), strict=True)
+    }
+    template = (
+        "{% for m in messages %}<|im_user|>user<|im_middle|>{{ m.content }}<|im_end|>{% endfor %}"
+        "{% if tools %}<|tool_call_begin|>{% endif %}<|im_assistant|>assistant<|im_middle|>"
+    )
+    config = {
+        "added_tokens_decoder": declared,
+        "auto_map": {"AutoTokenizer": ["tokenization_kimi.TikTokenTokenizer", None]},
+        "bos_token": "[BOS]",
+        "eos_token": "[EOS]",
+        "chat_template": template,
+    }
+    return {"tiktoken.model": rank_file, "tokenizer_config.json": config}

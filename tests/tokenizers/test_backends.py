@@ -7,8 +7,10 @@ import tokenizers
 from hypothesis import given
 
 from tests.support import backends, files
-from tests.support.examples import TEXTS, texts
+from tests.support.examples import TEXTS, texts, user
 from tests.support.files import new_folder, small_tokenizer
+from tests.support.prompts import prompt_ids, spelled
+from tests.support.server import load
 from tests.tokenizers.test_contract import PLAIN, whole
 from tokenwire import InvalidRequestError
 from tokenwire_server.startup import StartupError
@@ -153,3 +155,21 @@ def test_the_backend_follows_from_the_files(names, prefer_mistral, expected):
 def test_a_backend_that_cannot_load_says_why(backend, options, problem):
     with pytest.raises(StartupError, match=problem):
         load_tokenizer(backend, TokenizerSource(new_folder(), options))
+
+
+def test_a_rank_file_takes_its_control_tokens_from_the_config():
+    model, first = load(backends.kimi_folder()), len(backends.gpt2_rank_file()[1])
+    tokenizer, text = model.tokenizer, "[BOS]<|im_end|><|tool_call_begin|>[PAD]"
+    ids = tokenizer.encode(text, add_special=True, parse_special=True)
+    assert ids == [first, first + 2, first + 6, first + 255]
+    assert (tokenizer.bos_token_id, tokenizer.eos_token_id) == (first, first + 1)
+    assert (whole(tokenizer, ids), whole(tokenizer, ids, True)) == (text, "<|tool_call_begin|>")
+    prompt = prompt_ids(model, [user(text)])
+    assert [i - first for i in prompt if i >= first] == [3, 5, 2, 4, 5]
+    assert text in spelled(model, prompt)
+
+
+def test_a_config_that_gives_a_ranks_id_to_a_control_token_stops_start_up():
+    folder = new_folder(files.kimi_files(backends.gpt2_rank_file()[0], 1000))
+    with pytest.raises(StartupError, match=r"gives '\[BOS\]' the id 1000"):
+        load_tokenizer("tiktoken", TokenizerSource(folder))

@@ -1,10 +1,11 @@
 """A tiktoken rank file, or Megatron's JSON vocabulary."""
 
 import base64
-from collections.abc import Iterator, Mapping
+import json
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import tiktoken
 
@@ -17,6 +18,7 @@ from tokenwire_server.tokenizers.base import Tokenizer, TokenizerSource, fingerp
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_UPPER_NOT_HAN, _LOWER_NOT_HAN = (own[:-1] + r"&&[^\p{Han}]]" for own in (_UPPER, _LOWER))
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 PATTERNS = {
     "gpt2": r"'(?:[sdmt]|ll|ve|re)| ?\p{L}++| ?\p{N}++| ?[^\s\p{L}\p{N}]++|\s++$|\s+(?!\S)|\s",
@@ -26,11 +28,16 @@ PATTERNS = {
     rf"|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}",
     "llama3": rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|\p{{N}}{{1,3}}"
     rf"| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}",
+    "kimi": rf"[\p{{Han}}]+|{_LEAD}{_UPPER_NOT_HAN}*{_LOWER_NOT_HAN}+{_CONTRACTION}?"
+    rf"|{_LEAD}{_UPPER_NOT_HAN}+{_LOWER_NOT_HAN}*{_CONTRACTION}?"
+    rf"|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}",
     "megatron-v1": rf"{_LEAD}+\p{{L}}+|\p{{N}}"
     r"| ?[^\s\p{L}\p{N}]++[\r\n]*|\s*[\r\n]|\s+(?!\S)|\s+",
     "megatron-v2": rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*"
     rf"|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}",
 }
+# The classes that a tokenizer_config.json may name, whose code is known to use one of the patterns.
+_PATTERN_OF_CLASS = {"tokenization_kimi.TikTokenTokenizer": "kimi"}
 _MEGATRON_SPECIAL_TOKENS = ["<unk>", "<s>", "</s>", "<mask>", "<pad>", "<cls>", "<sep>"]
 
 
@@ -50,24 +57,34 @@ def splitter_failures() -> Iterator[None]:
 class TiktokenTokenizer(Tokenizer):
     option_names = config.SPECIAL_TOKEN_OPTIONS | {"pattern", "vocab_size", "num_special_tokens"}
 
-    def __init__(self, pattern: str, ranks: dict[bytes, int], special: Mapping[str, int]) -> None:
+    def __init__(
+        self,
+        pattern: str,
+        ranks: dict[bytes, int],
+        special: Mapping[str, int],
+        added: Mapping[str, int],
+    ) -> None:
         if missing := [byte for byte in range(256) if bytes([byte]) not in ranks]:
             raise StartupError(f"The vocabulary has no token for the byte {missing[0]:#04x}.")
         try:
             self._encoding = tiktoken.Encoding(
-                "tokenwire", pat_str=pattern, mergeable_ranks=ranks, special_tokens={}
+                "tokenwire", pat_str=pattern, mergeable_ranks=ranks, special_tokens=dict(added)
             )
         except ValueError as error:
             raise StartupError(f"--tokenizer-option pattern: {one_line(error)}") from None
-        self.special_tokens = special
+        self.special_tokens, self.added_tokens = special, added
         self._by_id = {token_id: piece for piece, token_id in ranks.items()}
-        self._by_id |= {token_id: spelling.encode() for spelling, token_id in special.items()}
+        self._by_id |= {
+            token_id: spelling.encode() for spelling, token_id in {**special, **added}.items()
+        }
         self.vocab_size = max(self._by_id) + 1
 
     @classmethod
     def load(cls, source: TokenizerSource) -> Self:
         path, options = _find_file(source.path), source.options
-        pattern = _pattern(options, path)
+        declared = config.read_tokenizer_config(path.parent)
+        pattern = _pattern(options, declared, path)
+        added: dict[str, int] = {}
         text = read_text(path)
         try:
             if text.lstrip().startswith("["):
@@ -77,18 +94,34 @@ class TiktokenTokenizer(Tokenizer):
             else:
                 ranks, names = _read_ranks(text, options), {}
                 special = config.special_tokens_option(options, max(ranks.values()) + 1)
+                if "special_tokens" not in options:
+                    special, added = _declared_tokens(declared, ranks, path.parent)
         except (ValueError, LookupError, TypeError):
             raise StartupError(
                 f"{path} is neither a tiktoken rank file nor a Megatron JSON vocabulary."
             ) from None
-        tokenizer = cls(pattern, ranks, special)
+        tokenizer = cls(pattern, ranks, special, added)
         config.apply_bos_and_eos(tokenizer, {**names, **options})
-        tokenizer.fingerprint = fingerprint_of(pattern, ranks, special, tokenizer.prefix_ids)
+        _apply_declared_bos_and_eos(tokenizer, declared)
+        definition = (pattern, ranks, special, tokenizer.prefix_ids, *added.items())
+        tokenizer.fingerprint = fingerprint_of(*definition)
         return tokenizer
 
     def encode_text(self, text: str) -> list[int]:
+        return self.encode_segments([text], frozenset())
+
+    def encode_segments(self, segments: Iterable[str | int], barred: frozenset[int]) -> list[int]:
+        whole = {text for text, token_id in self.added_tokens.items() if token_id not in barred}
+        ids: list[int] = []
         with splitter_failures():
-            return self._encoding.encode(text, disallowed_special=())
+            for segment in segments:
+                if isinstance(segment, int):
+                    ids.append(segment)
+                else:
+                    ids += self._encoding.encode(
+                        segment, allowed_special=whole, disallowed_special=()
+                    )
+        return ids
 
     def piece(self, token_id: int) -> bytes | None:
         return self._by_id.get(token_id)
@@ -103,8 +136,10 @@ def _find_file(path: Path) -> Path:
     raise StartupError(f"{path} has no .tiktoken file. Name the vocabulary with --tokenizer.")
 
 
-def _pattern(options: Mapping[str, str], path: Path) -> str:
-    pattern = options.get("pattern", "")
+def _pattern(options: Mapping[str, str], declared: Mapping[str, Any], path: Path) -> str:
+    classes = json.dumps(declared.get("auto_map"))
+    implied = [name for known, name in _PATTERN_OF_CLASS.items() if known in classes]
+    pattern = options.get("pattern", "".join(implied))
     if pattern in PATTERNS:
         return PATTERNS[pattern]
     if not set(pattern) & set("\\[.|"):  # Nothing, or a mistyped name.
@@ -114,6 +149,35 @@ def _pattern(options: Mapping[str, str], path: Path) -> str:
             f"{choices}, or with pattern= and the regular expression."
         )
     return pattern
+
+
+def _declared_tokens(
+    declared: Mapping[str, Any], ranks: Mapping[bytes, int], folder: Path
+) -> tuple[dict[str, int], dict[str, int]]:
+    """The special tokens and the other added ones, which a rank file has no place for."""
+    special: dict[str, int] = {}
+    added: dict[str, int] = {}
+    taken = set(ranks.values())
+    for key, token in (declared.get("added_tokens_decoder") or {}).items():
+        spelling, token_id = token["content"], int(key)
+        if token_id not in taken:
+            (special if token.get("special") else added)[spelling] = token_id
+        elif ranks.get(spelling.encode()) != token_id:
+            raise StartupError(
+                f"{folder / 'tokenizer_config.json'} gives {spelling!r} the id {token_id}, which "
+                "the vocabulary has for other text. Set --tokenizer-option special_tokens."
+            )
+    return special, added
+
+
+def _apply_declared_bos_and_eos(tokenizer: Tokenizer, declared: Mapping[str, Any]) -> None:
+    """Fills in what no option named. Unlike an option's BOS, this one is added only on request."""
+    ids = {name: tokenizer.token_id(text) for name, text in config.named_tokens(declared).items()}
+    if tokenizer.eos_token_id is None:
+        tokenizer.eos_token_id = ids.get("eos_token")
+    if tokenizer.bos_token_id is None and (bos := ids.get("bos_token")) is not None:
+        tokenizer.bos_token_id = bos
+        tokenizer.prefix_ids = (bos,) if declared.get("add_bos_token") else ()
 
 
 def _read_ranks(text: str, options: Mapping[str, str]) -> dict[bytes, int]:
