@@ -1,6 +1,7 @@
 """Bodies as people really send them, and bodies that are wrong."""
 
 import json
+import re
 
 import pytest
 from hypothesis import given, settings
@@ -135,3 +136,50 @@ def test_no_json_causes_a_server_error(server, path, data):
     response = server.http.post(path, content=json.dumps(body))
     assert response.status_code in (200, 400, 404), response.text
     assert response.status_code != 200 or '"server_error"' not in response.text
+    if response.status_code == 400 and (param := response.json()["error"]["param"]):
+        assert_leads_into(body, param)
+
+
+def assert_leads_into(body, param):
+    """Each step of an error's path is in the body, but for the last, which may be missing."""
+    *steps, last = re.findall(r"\w+", param)
+    for step in steps:
+        body = body[int(step) if isinstance(body, list) else step]
+    assert isinstance(body, dict | list), param
+    assert last != "function" or "name" not in body, param
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "param"),
+    [
+        (CHAT, {"tools": [{"function": {"name": 5}}]}, "tools[0].function.name"),
+        (CHAT, {"tools": [{"function": {"name": ""}}]}, "tools[0].function.name"),
+        (CHAT, {"tools": [{"type": "web_search"}]}, "tools[0].type"),
+        (CHAT, {"tools": [{"type": "function"}]}, "tools[0].function"),
+        (
+            CHAT,
+            {"messages": [assistant("", {"id": 5, "function": {"name": "f"}})]},
+            "messages[0].tool_calls[0].id",
+        ),
+        (
+            CHAT,
+            {"messages": [user("a") | {"reasoning_content": "b"}]},
+            "messages[0].reasoning_content",
+        ),
+        (CHAT, {"stop": ""}, "stop"),
+        (
+            CHAT,
+            {
+                "structured_outputs": {},
+                "response_format": {
+                    "type": "json_schema",
+                    "json_schema": {"schema": {"type": "x"}},
+                },
+            },
+            "response_format",
+        ),
+        (COMPLETIONS, {"prompt": "a", "echo": True, "logprobs": 99}, "logprobs"),
+    ],
+)
+def test_an_error_names_a_field_as_the_caller_sent_it(server, path, body, param):
+    assert server.post(path, **body).json()["error"]["param"] == param

@@ -37,6 +37,8 @@ class Exchange:
         """0 until the response has begun."""
         self.body = Fields({})
         self.size = 0
+        self.is_translated = False
+        """Once it is, errors name the fields of the proto request, not those of the body."""
         self._last_events = b""
 
     async def read_body(self) -> None:
@@ -59,8 +61,11 @@ class Exchange:
     async def read_request(self, reader: Callable[[Fields], _Request]) -> _Request:
         """Translates the body to a proto request."""
         if self.size > _LARGE_BODY:
-            return await asyncio.to_thread(reader, self.body)
-        return reader(self.body)
+            request = await asyncio.to_thread(reader, self.body)
+        else:
+            request = reader(self.body)
+        self.is_translated = True
+        return request
 
     async def until_disconnect(self, work: Coroutine[Any, Any, None]) -> None:
         """Cancels the work if the client goes away, and then raises ConnectionAbortedError."""

@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from tokenwire import errors
+from tokenwire.wire.fields import Fields
 from tokenwire_server.gateway.exchange import Exchange, Headers
 
 _HTTP: dict[type[errors.TokenwireError], tuple[int, str, str | None]] = {
@@ -39,7 +40,7 @@ def error_body(message: str, kind: str, param: str | None = None, code: str | No
 
 async def send_error(exchange: Exchange, error: errors.TokenwireError) -> None:
     status, kind, code = _HTTP.get(type(error), _HTTP[errors.InternalError])
-    param = _rest_name(error.field, exchange)
+    param = _rest_name(error.field, exchange.body) if exchange.is_translated else error.field
     body = error_body(
         f"{param}: {error.problem}" if param else error.problem, kind, param or None, code
     )
@@ -53,10 +54,19 @@ async def send_error(exchange: Exchange, error: errors.TokenwireError) -> None:
     await exchange.respond(status, body, headers=headers)
 
 
-def _rest_name(field: str, exchange: Exchange) -> str:
-    body = exchange.body
+def _rest_name(field: str, body: Fields) -> str:
+    """The field of the body that a field of the proto request was made from."""
     if field.startswith("output_format"):
-        return "structured_outputs" if "structured_outputs" in body else "response_format"
+        asks = any(body.object("structured_outputs").data.values())
+        return "structured_outputs" if asks or "response_format" not in body else "response_format"
+    if field == "prompt_logprobs" and field not in body:  # With `echo`, it follows `logprobs`.
+        return "logprobs"
+    if field == "sampling.stop[0]" and isinstance(body.data.get("stop"), str):
+        return "stop"
+    if found := re.fullmatch(r"messages\[(\d+)\]\.reasoning", field):
+        return (
+            field if body.data["messages"][int(found[1])].get("reasoning") else f"{field}_content"
+        )
     if field == "sampling.max_tokens" and "max_completion_tokens" in body:
         return "max_completion_tokens"
     if field == "sampling.logprobs" and "messages" in body:
