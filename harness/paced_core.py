@@ -51,10 +51,12 @@ class _Request:
     tokens_left: int
     source: Iterator[int]
     unreported_prompt_length: int
+    silent_steps: int
 
 
 class Core:
-    def __init__(self, port: int, tokens: list[int]) -> None:
+    def __init__(self, port: int, tokens: list[int], prefill_chunk: int) -> None:
+        """With a `prefill_chunk`, a prompt takes one step without output for each whole chunk."""
         import zmq
 
         context = zmq.Context()
@@ -75,6 +77,7 @@ class Core:
         self._inbox.send(_pack(_READY))
         self._handshake.send(_pack({"status": "READY", "local": False, "headless": True}))
         self._tokens = tokens
+        self._prefill_chunk = prefill_chunk
         self._running: dict[str, _Request] = {}
 
     def run(self, step_seconds: float) -> None:
@@ -95,7 +98,10 @@ class Core:
             prompt = message[1]  # A list of ids, or (dtype, shape, data) in newer releases.
             length = prompt[1][0] if isinstance(prompt[0], str) else len(prompt)
             limit = message[3].get("max_tokens", 16)
-            self._running[message[0]] = _Request(limit, itertools.cycle(self._tokens), length)
+            silent = length // self._prefill_chunk if self._prefill_chunk else 0
+            self._running[message[0]] = _Request(
+                limit, itertools.cycle(self._tokens), length, silent
+            )
         elif kind == _ABORT:
             for request_id in message:
                 if self._running.pop(request_id, None):
@@ -106,6 +112,9 @@ class Core:
     def _step(self) -> None:
         outputs, finished = [], []
         for request_id, request in self._running.items():
+            if request.silent_steps:
+                request.silent_steps -= 1
+                continue
             request.tokens_left -= 1
             output: list[Any] = [request_id, [next(request.source)], None, None, None, None]
             if not request.tokens_left:
@@ -122,7 +131,9 @@ class Core:
         self._send(outputs, finished=finished or None)
 
     def _send(self, outputs: Any = (), utility: Any = None, finished: Any = None) -> None:
-        self._outbox.send(_pack([0, outputs, None, time.monotonic(), utility, finished]))
+        # Like a real core, it reports a step without tokens by its statistics alone.
+        stats = None if outputs or utility else {"num_running_reqs": len(self._running)}
+        self._outbox.send(_pack([0, outputs, stats, time.monotonic(), utility, finished]))
 
 
 def main() -> None:
@@ -130,10 +141,11 @@ def main() -> None:
     parser.add_argument("tokenizer_json")
     parser.add_argument("--port", type=int, required=True)
     parser.add_argument("--step-ms", type=float, default=20.0)
+    parser.add_argument("--prefill-chunk", type=int, default=0)
     args = parser.parse_args()
-    Core(args.port, Tokenizer.from_file(args.tokenizer_json).encode(REPLY).ids).run(
-        args.step_ms / 1000
-    )
+    Core(
+        args.port, Tokenizer.from_file(args.tokenizer_json).encode(REPLY).ids, args.prefill_chunk
+    ).run(args.step_ms / 1000)
 
 
 if __name__ == "__main__":

@@ -154,18 +154,22 @@ class Tokenwire(Process, Endpoint):
 
 
 @contextmanager
-def running_paced_core(step_ms: float = 20) -> Iterator[tuple[Process, list[str]]]:
+def running_paced_core(
+    step_ms: float = 20, prefill_chunk: int = 0
+) -> Iterator[tuple[Process, list[str]]]:
     """Yields the core, and the vLLM flags that connect a front end to it."""
     port, tokenizer = free_port(), hf_hub_download(SMOLLM2, "tokenizer.json")
     command = (sys.executable, paced_core.__file__, tokenizer, "--port", port, "--step-ms", step_ms)
-    with Process(*command) as core:
+    with Process(*command, "--prefill-chunk", prefill_chunk) as core:
         yield core, paced_core.front_end_flags(port)
 
 
 @contextmanager
-def on_paced_core(*options: object, step_ms: float = 20) -> Iterator[tuple[Tokenwire, Process]]:
+def on_paced_core(
+    *options: object, step_ms: float = 20, prefill_chunk: int = 0
+) -> Iterator[tuple[Tokenwire, Process]]:
     """Yields a server with the real vLLM adapter, and the core behind it."""
-    with running_paced_core(step_ms) as (core, flags):
+    with running_paced_core(step_ms, prefill_chunk) as (core, flags):
         command = ("serve", SMOLLM2, "--engine", "vllm", *options, "--", *flags)
         with Tokenwire(*command, env=VLLM_WITHOUT_GPU) as server:
             yield server, core

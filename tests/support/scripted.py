@@ -19,6 +19,7 @@ HANG = object()
 class ScriptedEngine:
     name = "scripted"
     max_logprobs = 20
+    batch_size = 32
     heartbeat = 0
 
     def __init__(self, tokenizer, context_length=8192):

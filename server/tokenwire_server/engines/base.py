@@ -73,6 +73,8 @@ class Generator(Engine, Protocol):
     """An engine that generates tokens."""
 
     max_logprobs: int
+    batch_size: int
+    """How many sequences it runs at once, over all its devices."""
 
     async def start(self, job: Job, outbox: Outbox) -> Abort:
         """Submits a job. Its steps go to the outbox, up to a stop id or `max_tokens` ids.

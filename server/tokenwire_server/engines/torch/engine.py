@@ -50,6 +50,7 @@ class _Sequence:
 class TorchEngine:
     name = "torch"
     max_logprobs = 20
+    batch_size = _MAX_RUNNING
     heartbeat = 0
 
     def __init__(

@@ -15,6 +15,7 @@ from tokenwire_server.startup import StartupError, one_line
 log = logging.getLogger(__name__)
 
 _DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
+_DTYPES |= {"float": torch.float32, "half": torch.float16}
 _ONLY_VLLM = (
     *("moe", "vision_encoder", "multimodal", "quantization", "quantization_config"),
     *("qk_nope_head_dim", "yarn", "llama_4_scaling"),

@@ -1,7 +1,9 @@
-"""vLLM's engine arguments, from our options and the flags after `--`."""
+"""vLLM's engine arguments and configuration, built by the same steps as in `vllm serve`."""
 
 import logging
 import os
+import sysconfig
+from argparse import Namespace
 from collections.abc import Mapping, Sequence
 from functools import cache
 from importlib.util import find_spec
@@ -12,24 +14,6 @@ from tokenwire_server.startup import StartupError
 log = logging.getLogger(__name__)
 
 _TESTED_RELEASES = ((0, 32), (0, 35))
-# Flags that we set, or that only vLLM's own HTTP server would act on, and what to use instead.
-_OURS = {
-    "model": "the MODEL argument",
-    "tokenizer": "--tokenizer",
-    "revision": "--revision",
-    "tokenizer_revision": "--revision",
-    "dtype": "--dtype",
-    "max_model_len": "--max-model-len",
-    "served_model_name": "--served-model-name",
-    "config_format": "--checkpoint-format",
-    "tokenizer_mode": "--tokenizer-backend",
-    "skip_tokenizer_init": "--tokenizer-backend",
-    "reasoning_parser": "--reasoning-parser",
-    "generation_config": "--default-sampling",
-    "override_generation_config": "--default-sampling",
-    "download_dir": "the HF_HOME variable",
-    "hf_token": "the HF_TOKEN variable",
-}
 _UNSET = object()
 
 
@@ -44,53 +28,90 @@ def is_supported_release() -> bool:
 
 
 def has_device() -> bool:
-    _import_vllm()
+    import_vllm()
     from vllm.platforms import current_platform
 
     return bool(current_platform.device_type)
 
 
 def parse_flags(flags: Sequence[str]) -> dict[str, Any]:
-    """Returns the engine arguments that the flags set, and no defaults."""
+    """Returns the engine arguments that the flags set, and no defaults.
+
+    A word that belongs to no flag is returned as "model_tag".
+    """
     if not flags:
         return {}
-    _import_vllm()
-    from vllm.engine.arg_utils import AsyncEngineArgs
-    from vllm.utils.argparse_utils import FlexibleArgumentParser
 
     def refuse(message: str) -> NoReturn:
-        raise StartupError(f"vLLM rejects the flags after `--`: {message}")
+        raise StartupError(f"vLLM's engine rejects the flags: {message}")
 
-    parser = AsyncEngineArgs.add_cli_args(FlexibleArgumentParser(add_help=False))
+    parser = _engine_parser()
     parser.error = refuse
     parser.set_defaults(**dict.fromkeys((action.dest for action in parser._actions), _UNSET))
-    given = {k: v for k, v in vars(parser.parse_args(list(flags))).items() if v is not _UNSET}
-    # Other load formats, such as a faster loader, do not contradict the checkpoint's format.
-    if given.get("load_format") in ("auto", "hf", "mistral"):
-        raise StartupError("Tokenwire sets vLLM's --load-format. Use --checkpoint-format.")
-    for name in given.keys() & _OURS.keys():
-        flag = "--" + name.replace("_", "-")
-        raise StartupError(f"Tokenwire sets vLLM's {flag}. Use {_OURS[name]}, before the `--`.")
-    return given
+    parser.add_argument("model_tag", nargs="?", default=_UNSET)
+    # `name: false` in a config file arrives as --no-name. For a plain switch that is the default.
+    known = parser._option_string_actions
+    plain = {f"--no-{flag[2:]}" for flag, action in known.items() if action.const is True}
+    parsed = parser.parse_args([flag for flag in flags if flag not in plain or flag in known])
+    return {name: value for name, value in vars(parsed).items() if value is not _UNSET}
 
 
 def engine_arguments(values: Mapping[str, Any]) -> Any:
-    _import_vllm()
+    """`values` are set on top of the defaults of vLLM's own command line."""
+    namespace = _with_values(_engine_parser(), values)
     from vllm.engine.arg_utils import AsyncEngineArgs
 
-    arguments = AsyncEngineArgs(**values)
+    return AsyncEngineArgs.from_cli_args(namespace)
+
+
+def engine_config(arguments: Any) -> Any:
+    from vllm.usage.usage_lib import UsageContext
+
+    # The context decides the batch sizes: without it, an H100 would run an eighth as much at once.
+    return arguments.create_engine_config(usage_context=UsageContext.OPENAI_API_SERVER)
+
+
+def run_headless(values: Mapping[str, Any]) -> None:
+    """Runs this node's share of a distributed engine until it is signalled. Main thread only."""
+    import_vllm()
+    from vllm.entrypoints.cli import serve
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    # The first node takes each step's statistics as the sign that this one is making progress.
+    own = {"headless": True, "api_server_count": 0, "disable_log_stats": False}
+    serve.run_headless(
+        _with_values(serve.make_arg_parser(FlexibleArgumentParser()), {**values, **own})
+    )
+
+
+def _engine_parser() -> Any:
+    import_vllm()
+    from vllm.engine.arg_utils import AsyncEngineArgs
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    return AsyncEngineArgs.add_cli_args(FlexibleArgumentParser(add_help=False))
+
+
+def _with_values(parser: Any, values: Mapping[str, Any]) -> Namespace:
+    namespace = Namespace(**{**vars(parser.parse_args([])), **values})
     # Our grammars are llguidance's, and 0.32 keeps whichever backend its first request picks.
-    if arguments.structured_outputs_config.backend == "auto":
-        arguments.structured_outputs_config.backend = "guidance"
-    return arguments
+    if namespace.structured_outputs_config.backend == "auto":
+        namespace.structured_outputs_config.backend = "guidance"
+    return namespace
 
 
 @cache
-def _import_vllm() -> None:
+def import_vllm() -> None:
+    """Sets the variables that vLLM and its processes read, then imports it."""
     # As a library vLLM forks, which can deadlock beside the threads of gRPC and tokenizers.
     os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
     # With its default of 128, vLLM wakes every stream for every token even when it is behind.
     os.environ.setdefault("VLLM_V1_OUTPUT_PROC_CHUNK_SIZE", "65536")
+    # FlashInfer builds its kernels with the `ninja` that pip installed. vLLM looks for it on PATH,
+    # where it is not if the virtual environment was never activated.
+    scripts, path = sysconfig.get_path("scripts"), os.get_exec_path()
+    if scripts not in path:
+        os.environ["PATH"] = os.pathsep.join([scripts, *path])
     import vllm
 
     if not is_supported_release():
