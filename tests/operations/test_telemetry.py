@@ -91,3 +91,16 @@ def test_every_metric_is_in_the_manual(server):
     names = set(re.findall(r"# TYPE tokenwire_(\w+)", server.http.get("/metrics").text))
     manual = (ROOT / "docs/operations.md").read_text()
     assert names == set(re.findall(r"\| `tokenwire_(\w+)`", manual))
+
+
+def test_every_metric_of_ours_names_the_model(server):
+    server.post(max_tokens=1)
+    lines = re.findall(r"(?m)^tokenwire_.*", server.http.get("/metrics").text)
+    assert len(lines) > 20
+    assert [line for line in lines if 'model_name="test"' not in line] == []
+
+
+@pytest.mark.parametrize("body", [{"prompt": "Hi"}, {"messages": HI}])
+def test_rest_tokenize_is_one_call(server, body):
+    assert server.post("/tokenize", **body).json()["max_model_len"] == 8192
+    assert server.metric("tokenwire_calls_total") == 1

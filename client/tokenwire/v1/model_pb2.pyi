@@ -26,16 +26,20 @@ class GetModelRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     MODEL_FIELD_NUMBER: _builtins.int
+    RETURN_TOKENIZER_CONFIG_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """The served model's name. Default: whichever model this server has."""
+    return_tokenizer_config: _builtins.bool
+    """Also return `tokenizer.config`, which can be large. Default: false."""
     def __init__(
         self,
         *,
         model: _builtins.str | None = ...,
+        return_tokenizer_config: _builtins.bool | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "return_tokenizer_config", b"return_tokenizer_config"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -59,8 +63,9 @@ class Model(_message.Message):
     CAPABILITIES_FIELD_NUMBER: _builtins.int
     TOOL_CALL_PARSER_FIELD_NUMBER: _builtins.int
     REASONING_PARSER_FIELD_NUMBER: _builtins.int
+    OTHER_NAMES_FIELD_NUMBER: _builtins.int
     name: _builtins.str
-    """The name that requests use."""
+    """The name that requests use, and that replies carry."""
     engine: _builtins.str
     """What generates: "vllm", "torch", or "none" on a server that only tokenizes."""
     context_length: _builtins.int
@@ -93,6 +98,10 @@ class Model(_message.Message):
     def capabilities(self) -> _containers.RepeatedCompositeFieldContainer[Global___Capability]:
         """What this server can and cannot do. A request for what it cannot do is refused by name."""
 
+    @_builtins.property
+    def other_names(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """More names that requests may use for the same model."""
+
     def __init__(
         self,
         *,
@@ -108,10 +117,11 @@ class Model(_message.Message):
         capabilities: _abc.Iterable[Global___Capability] | None = ...,
         tool_call_parser: _builtins.str | None = ...,
         reasoning_parser: _builtins.str | None = ...,
+        other_names: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_context_length", b"_context_length", "context_length", b"context_length", "default_sampling", b"default_sampling", "limits", b"limits", "tokenizer", b"tokenizer"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_context_length", b"_context_length", "capabilities", b"capabilities", "checkpoint_format", b"checkpoint_format", "checkpoint_format_reason", b"checkpoint_format_reason", "context_length", b"context_length", "default_sampling", b"default_sampling", "engine", b"engine", "eos_token_ids", b"eos_token_ids", "limits", b"limits", "name", b"name", "reasoning_parser", b"reasoning_parser", "tokenizer", b"tokenizer", "tool_call_parser", b"tool_call_parser"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_context_length", b"_context_length", "capabilities", b"capabilities", "checkpoint_format", b"checkpoint_format", "checkpoint_format_reason", b"checkpoint_format_reason", "context_length", b"context_length", "default_sampling", b"default_sampling", "engine", b"engine", "eos_token_ids", b"eos_token_ids", "limits", b"limits", "name", b"name", "other_names", b"other_names", "reasoning_parser", b"reasoning_parser", "tokenizer", b"tokenizer", "tool_call_parser", b"tool_call_parser"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__context_length: _TypeAlias = _typing.Literal["context_length"]  # noqa: Y015
     _WhichOneofArgType__context_length: _TypeAlias = _typing.Literal["_context_length", b"_context_length"]  # noqa: Y015
@@ -152,6 +162,7 @@ class TokenizerInfo(_message.Message):
     BOS_TOKEN_ID_FIELD_NUMBER: _builtins.int
     EOS_TOKEN_ID_FIELD_NUMBER: _builtins.int
     SPECIAL_TOKENS_FIELD_NUMBER: _builtins.int
+    CONFIG_FIELD_NUMBER: _builtins.int
     backend: _builtins.str
     """The backend, as named by --tokenizer-backend."""
     backend_reason: _builtins.str
@@ -164,6 +175,10 @@ class TokenizerInfo(_message.Message):
     """The id that begins a sequence, if there is one."""
     eos_token_id: _builtins.int
     """The tokenizer's own id that ends a sequence, if there is one."""
+    config: _builtins.str
+    """JSON text in the shape of tokenizer_config.json, with the chat template that is in use. Empty
+    unless the request set `return_tokenizer_config`.
+    """
     @_builtins.property
     def special_tokens(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """Each special token's spelling and id."""
@@ -178,10 +193,11 @@ class TokenizerInfo(_message.Message):
         bos_token_id: _builtins.int | None = ...,
         eos_token_id: _builtins.int | None = ...,
         special_tokens: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        config: _builtins.str | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_bos_token_id", b"_bos_token_id", "_eos_token_id", b"_eos_token_id", "bos_token_id", b"bos_token_id", "eos_token_id", b"eos_token_id"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_bos_token_id", b"_bos_token_id", "_eos_token_id", b"_eos_token_id", "backend", b"backend", "backend_reason", b"backend_reason", "bos_token_id", b"bos_token_id", "eos_token_id", b"eos_token_id", "fingerprint", b"fingerprint", "special_tokens", b"special_tokens", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_bos_token_id", b"_bos_token_id", "_eos_token_id", b"_eos_token_id", "backend", b"backend", "backend_reason", b"backend_reason", "bos_token_id", b"bos_token_id", "config", b"config", "eos_token_id", b"eos_token_id", "fingerprint", b"fingerprint", "special_tokens", b"special_tokens", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__bos_token_id: _TypeAlias = _typing.Literal["bos_token_id"]  # noqa: Y015
     _WhichOneofArgType__bos_token_id: _TypeAlias = _typing.Literal["_bos_token_id", b"_bos_token_id"]  # noqa: Y015

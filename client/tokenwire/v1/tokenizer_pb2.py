@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from tokenwire.v1 import conversation_pb2 as tokenwire_dot_v1_dot_conversation__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ctokenwire/v1/tokenizer.proto\x12\x0ctokenwire.v1\x1a\x1ftokenwire/v1/conversation.proto\"\xa8\x02\n\x0fTokenizeRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\r\n\x05texts\x18\x02 \x03(\t\x12\x1f\n\x12\x61\x64\x64_special_tokens\x18\x03 \x01(\x08H\x00\x88\x01\x01\x12!\n\x14parse_special_tokens\x18\x04 \x01(\x08H\x01\x88\x01\x01\x12\x17\n\nmax_tokens\x18\x05 \x01(\x05H\x02\x88\x01\x01\x12\x12\n\ncount_only\x18\x06 \x01(\x08\x12\x15\n\rreturn_pieces\x18\x07 \x01(\x08\x12\x18\n\x10return_spellings\x18\x08 \x01(\x08\x12\x16\n\x0ereturn_offsets\x18\t \x01(\x08\x42\x15\n\x13_add_special_tokensB\x17\n\x15_parse_special_tokensB\r\n\x0b_max_tokens\"?\n\x10TokenizeResponse\x12+\n\x07results\x18\x01 \x03(\x0b\x32\x1a.tokenwire.v1.Tokenization\"\xaf\x01\n\x0cTokenization\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12\r\n\x05\x63ount\x18\x02 \x01(\x05\x12\x0e\n\x06pieces\x18\x03 \x03(\x0c\x12\x11\n\tspellings\x18\x04 \x03(\t\x12\x15\n\rstart_offsets\x18\x05 \x03(\x05\x12\x13\n\x0b\x65nd_offsets\x18\x06 \x03(\x05\x12\x1b\n\x0etruncated_text\x18\x07 \x01(\tH\x00\x88\x01\x01\x42\x11\n\x0f_truncated_text\"\xee\x01\n\x13TokenizeChatRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\'\n\x08messages\x18\x02 \x03(\x0b\x32\x15.tokenwire.v1.Message\x12!\n\x05tools\x18\x03 \x03(\x0b\x32\x12.tokenwire.v1.Tool\x12\x37\n\x10template_options\x18\x04 \x01(\x0b\x32\x1d.tokenwire.v1.TemplateOptions\x12\x12\n\ncount_only\x18\x05 \x01(\x08\x12\x15\n\rreturn_pieces\x18\x06 \x01(\x08\x12\x18\n\x10return_spellings\x18\x07 \x01(\x08\"q\n\x14TokenizeChatResponse\x12*\n\x06result\x18\x01 \x01(\x0b\x32\x1a.tokenwire.v1.Tokenization\x12-\n\x0btoken_reuse\x18\x02 \x01(\x0b\x32\x18.tokenwire.v1.TokenReuse\"\x8c\x01\n\x11\x44\x65tokenizeRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12.\n\tsequences\x18\x02 \x03(\x0b\x32\x1b.tokenwire.v1.TokenSequence\x12 \n\x13skip_special_tokens\x18\x03 \x01(\x08H\x00\x88\x01\x01\x42\x16\n\x14_skip_special_tokens\"=\n\rTokenSequence\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12\x19\n\x11\x63ontext_token_ids\x18\x02 \x03(\x05\"#\n\x12\x44\x65tokenizeResponse\x12\r\n\x05texts\x18\x01 \x03(\t\"\x90\x01\n\x17\x44\x65tokenizeStreamRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12\x19\n\x11\x63ontext_token_ids\x18\x03 \x03(\x05\x12 \n\x13skip_special_tokens\x18\x04 \x01(\x08H\x00\x88\x01\x01\x42\x16\n\x14_skip_special_tokens\"(\n\x18\x44\x65tokenizeStreamResponse\x12\x0c\n\x04text\x18\x01 \x01(\t2\xec\x02\n\x10TokenizerService\x12I\n\x08Tokenize\x12\x1d.tokenwire.v1.TokenizeRequest\x1a\x1e.tokenwire.v1.TokenizeResponse\x12U\n\x0cTokenizeChat\x12!.tokenwire.v1.TokenizeChatRequest\x1a\".tokenwire.v1.TokenizeChatResponse\x12O\n\nDetokenize\x12\x1f.tokenwire.v1.DetokenizeRequest\x1a .tokenwire.v1.DetokenizeResponse\x12\x65\n\x10\x44\x65tokenizeStream\x12%.tokenwire.v1.DetokenizeStreamRequest\x1a&.tokenwire.v1.DetokenizeStreamResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ctokenwire/v1/tokenizer.proto\x12\x0ctokenwire.v1\x1a\x1ftokenwire/v1/conversation.proto\"\xa8\x02\n\x0fTokenizeRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\r\n\x05texts\x18\x02 \x03(\t\x12\x1f\n\x12\x61\x64\x64_special_tokens\x18\x03 \x01(\x08H\x00\x88\x01\x01\x12!\n\x14parse_special_tokens\x18\x04 \x01(\x08H\x01\x88\x01\x01\x12\x17\n\nmax_tokens\x18\x05 \x01(\x05H\x02\x88\x01\x01\x12\x12\n\ncount_only\x18\x06 \x01(\x08\x12\x15\n\rreturn_pieces\x18\x07 \x01(\x08\x12\x18\n\x10return_spellings\x18\x08 \x01(\x08\x12\x16\n\x0ereturn_offsets\x18\t \x01(\x08\x42\x15\n\x13_add_special_tokensB\x17\n\x15_parse_special_tokensB\r\n\x0b_max_tokens\"o\n\x10TokenizeResponse\x12+\n\x07results\x18\x01 \x03(\x0b\x32\x1a.tokenwire.v1.Tokenization\x12\x1b\n\x0e\x63ontext_length\x18\x02 \x01(\x05H\x00\x88\x01\x01\x42\x11\n\x0f_context_length\"\xaf\x01\n\x0cTokenization\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12\r\n\x05\x63ount\x18\x02 \x01(\x05\x12\x0e\n\x06pieces\x18\x03 \x03(\x0c\x12\x11\n\tspellings\x18\x04 \x03(\t\x12\x15\n\rstart_offsets\x18\x05 \x03(\x05\x12\x13\n\x0b\x65nd_offsets\x18\x06 \x03(\x05\x12\x1b\n\x0etruncated_text\x18\x07 \x01(\tH\x00\x88\x01\x01\x42\x11\n\x0f_truncated_text\"\xee\x01\n\x13TokenizeChatRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\'\n\x08messages\x18\x02 \x03(\x0b\x32\x15.tokenwire.v1.Message\x12!\n\x05tools\x18\x03 \x03(\x0b\x32\x12.tokenwire.v1.Tool\x12\x37\n\x10template_options\x18\x04 \x01(\x0b\x32\x1d.tokenwire.v1.TemplateOptions\x12\x12\n\ncount_only\x18\x05 \x01(\x08\x12\x15\n\rreturn_pieces\x18\x06 \x01(\x08\x12\x18\n\x10return_spellings\x18\x07 \x01(\x08\"\xa1\x01\n\x14TokenizeChatResponse\x12*\n\x06result\x18\x01 \x01(\x0b\x32\x1a.tokenwire.v1.Tokenization\x12-\n\x0btoken_reuse\x18\x02 \x01(\x0b\x32\x18.tokenwire.v1.TokenReuse\x12\x1b\n\x0e\x63ontext_length\x18\x03 \x01(\x05H\x00\x88\x01\x01\x42\x11\n\x0f_context_length\"\x8c\x01\n\x11\x44\x65tokenizeRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12.\n\tsequences\x18\x02 \x03(\x0b\x32\x1b.tokenwire.v1.TokenSequence\x12 \n\x13skip_special_tokens\x18\x03 \x01(\x08H\x00\x88\x01\x01\x42\x16\n\x14_skip_special_tokens\"=\n\rTokenSequence\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12\x19\n\x11\x63ontext_token_ids\x18\x02 \x03(\x05\"#\n\x12\x44\x65tokenizeResponse\x12\r\n\x05texts\x18\x01 \x03(\t\"\x90\x01\n\x17\x44\x65tokenizeStreamRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12\x19\n\x11\x63ontext_token_ids\x18\x03 \x03(\x05\x12 \n\x13skip_special_tokens\x18\x04 \x01(\x08H\x00\x88\x01\x01\x42\x16\n\x14_skip_special_tokens\"(\n\x18\x44\x65tokenizeStreamResponse\x12\x0c\n\x04text\x18\x01 \x01(\t2\xec\x02\n\x10TokenizerService\x12I\n\x08Tokenize\x12\x1d.tokenwire.v1.TokenizeRequest\x1a\x1e.tokenwire.v1.TokenizeResponse\x12U\n\x0cTokenizeChat\x12!.tokenwire.v1.TokenizeChatRequest\x1a\".tokenwire.v1.TokenizeChatResponse\x12O\n\nDetokenize\x12\x1f.tokenwire.v1.DetokenizeRequest\x1a .tokenwire.v1.DetokenizeResponse\x12\x65\n\x10\x44\x65tokenizeStream\x12%.tokenwire.v1.DetokenizeStreamRequest\x1a&.tokenwire.v1.DetokenizeStreamResponse(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,23 +35,23 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_TOKENIZEREQUEST']._serialized_start=80
   _globals['_TOKENIZEREQUEST']._serialized_end=376
   _globals['_TOKENIZERESPONSE']._serialized_start=378
-  _globals['_TOKENIZERESPONSE']._serialized_end=441
-  _globals['_TOKENIZATION']._serialized_start=444
-  _globals['_TOKENIZATION']._serialized_end=619
-  _globals['_TOKENIZECHATREQUEST']._serialized_start=622
-  _globals['_TOKENIZECHATREQUEST']._serialized_end=860
-  _globals['_TOKENIZECHATRESPONSE']._serialized_start=862
-  _globals['_TOKENIZECHATRESPONSE']._serialized_end=975
-  _globals['_DETOKENIZEREQUEST']._serialized_start=978
-  _globals['_DETOKENIZEREQUEST']._serialized_end=1118
-  _globals['_TOKENSEQUENCE']._serialized_start=1120
-  _globals['_TOKENSEQUENCE']._serialized_end=1181
-  _globals['_DETOKENIZERESPONSE']._serialized_start=1183
-  _globals['_DETOKENIZERESPONSE']._serialized_end=1218
-  _globals['_DETOKENIZESTREAMREQUEST']._serialized_start=1221
-  _globals['_DETOKENIZESTREAMREQUEST']._serialized_end=1365
-  _globals['_DETOKENIZESTREAMRESPONSE']._serialized_start=1367
-  _globals['_DETOKENIZESTREAMRESPONSE']._serialized_end=1407
-  _globals['_TOKENIZERSERVICE']._serialized_start=1410
-  _globals['_TOKENIZERSERVICE']._serialized_end=1774
+  _globals['_TOKENIZERESPONSE']._serialized_end=489
+  _globals['_TOKENIZATION']._serialized_start=492
+  _globals['_TOKENIZATION']._serialized_end=667
+  _globals['_TOKENIZECHATREQUEST']._serialized_start=670
+  _globals['_TOKENIZECHATREQUEST']._serialized_end=908
+  _globals['_TOKENIZECHATRESPONSE']._serialized_start=911
+  _globals['_TOKENIZECHATRESPONSE']._serialized_end=1072
+  _globals['_DETOKENIZEREQUEST']._serialized_start=1075
+  _globals['_DETOKENIZEREQUEST']._serialized_end=1215
+  _globals['_TOKENSEQUENCE']._serialized_start=1217
+  _globals['_TOKENSEQUENCE']._serialized_end=1278
+  _globals['_DETOKENIZERESPONSE']._serialized_start=1280
+  _globals['_DETOKENIZERESPONSE']._serialized_end=1315
+  _globals['_DETOKENIZESTREAMREQUEST']._serialized_start=1318
+  _globals['_DETOKENIZESTREAMREQUEST']._serialized_end=1462
+  _globals['_DETOKENIZESTREAMRESPONSE']._serialized_start=1464
+  _globals['_DETOKENIZESTREAMRESPONSE']._serialized_end=1504
+  _globals['_TOKENIZERSERVICE']._serialized_start=1507
+  _globals['_TOKENIZERSERVICE']._serialized_end=1871
 # @@protoc_insertion_point(module_scope)

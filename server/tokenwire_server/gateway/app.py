@@ -35,7 +35,7 @@ class Gateway:
         name = self._route_name(exchange.path.rstrip("/"))
         route = self._routes.get(name, self._unknown)
         span = None
-        if self._tracer and scope["method"] == "POST":
+        if self._tracer and scope["method"] == "POST" and route.needs_key:
             span = self._tracer.start(f"POST {name}", exchange.caller.traceparent)
             exchange.caller.traceparent = span.traceparent
         self.open_exchanges.add(exchange)

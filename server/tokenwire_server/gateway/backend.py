@@ -1,6 +1,7 @@
 """What the gateway calls: the service in the same process, or a server over the Python client."""
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Protocol
 
 import grpc
@@ -16,12 +17,19 @@ from tokenwire.v1.model_pb2 import GetModelRequest, Model
 from tokenwire.wire.status import from_rpc_error
 from tokenwire_server.service import Caller, State
 
+_Scope = Callable[[], AbstractContextManager[None]]
+
 
 class Backend(Protocol):
     def authorize(self, caller: Caller) -> None:
         """Refuses a wrong key before its body is read, if the keys are known here."""
 
-    async def authorize_metrics(self, caller: Caller) -> None: ...
+    async def confirm_key(self, caller: Caller) -> None:
+        """Refuses a wrong key in any case, for a route that makes no call which would."""
+
+    @property
+    def open_generations(self) -> int: ...
+
     async def health(self) -> tuple[bool, bool]: ...
     async def get_model(self, request: GetModelRequest, caller: Caller) -> Model: ...
     async def tokenize(
@@ -50,21 +58,22 @@ class RemoteBackend:
         stubs = client.stubs
         self._health: Any = HealthStub(client.channel)
         self.state = State.READY
+        self.open_generations = 0
         self.get_model = _unary(stubs.model.GetModel)
         self.tokenize = _unary(stubs.tokenizer.Tokenize)
         self.tokenize_chat = _unary(stubs.tokenizer.TokenizeChat)
         self.detokenize = _unary(stubs.tokenizer.Detokenize)
-        self.chat = _unary(stubs.chat.Chat)
-        self.chat_stream = _streaming(stubs.chat.ChatStream)
-        self.complete = _unary(stubs.completion.Complete)
-        self.complete_stream = _streaming(stubs.completion.CompleteStream)
+        self.chat = _unary(stubs.chat.Chat, self._generation)
+        self.chat_stream = _streaming(stubs.chat.ChatStream, self._generation)
+        self.complete = _unary(stubs.completion.Complete, self._generation)
+        self.complete_stream = _streaming(stubs.completion.CompleteStream, self._generation)
 
     def authorize(self, caller: Caller) -> None:
         """Only the server knows the keys. It checks each call that is forwarded."""
         if self.state is State.DRAINING:
             raise UnavailableError(self.state.value)
 
-    async def authorize_metrics(self, caller: Caller) -> None:
+    async def confirm_key(self, caller: Caller) -> None:
         await self.get_model(GetModelRequest(), caller)
 
     async def health(self) -> tuple[bool, bool]:
@@ -73,6 +82,14 @@ class RemoteBackend:
         except grpc.RpcError:
             return True, False
         return True, response.status == HealthCheckResponse.SERVING and self.state is State.READY
+
+    @contextmanager
+    def _generation(self) -> Iterator[None]:
+        self.open_generations += 1
+        try:
+            yield
+        finally:
+            self.open_generations -= 1
 
 
 def _metadata(caller: Caller) -> list[tuple[str, str]]:
@@ -96,22 +113,24 @@ def _translate(failure: grpc.RpcError) -> TokenwireError:
     return error
 
 
-def _unary(method: Any) -> Any:
+def _unary(method: Any, during: _Scope = nullcontext) -> Any:
     async def call(request: Any, caller: Caller) -> Any:
         try:
-            return await method(request, metadata=_metadata(caller))
+            with during():
+                return await method(request, metadata=_metadata(caller))
         except grpc.RpcError as failure:
             raise _translate(failure) from None
 
     return call
 
 
-def _streaming(method: Any) -> Any:
+def _streaming(method: Any, during: _Scope) -> Any:
     async def call(request: Any, caller: Caller) -> AsyncGenerator[Any, None]:
         rpc = method(request, metadata=_metadata(caller))
         try:
-            async for chunk in rpc:
-                yield chunk
+            with during():
+                async for chunk in rpc:
+                    yield chunk
         except grpc.RpcError as failure:
             raise _translate(failure) from None
         finally:

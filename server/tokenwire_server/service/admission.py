@@ -3,10 +3,13 @@
 from tokenwire.errors import InvalidRequestError, OverloadedError
 from tokenwire_server.telemetry.metrics import Metrics
 
+_LOWEST_DEFAULT = 1024
+
 
 class Admission:
-    def __init__(self, max_sequences: int, metrics: Metrics) -> None:
-        self._max_sequences = max_sequences
+    def __init__(self, max_sequences: int | None, metrics: Metrics) -> None:
+        self._is_fixed = max_sequences is not None
+        self._max_sequences = max_sequences or _LOWEST_DEFAULT
         self._admitted = 0
         self.started = 0
         """How many of the admitted choices have had a token."""
@@ -16,6 +19,11 @@ class Admission:
             "Choices that have no token yet.",
             lambda: self._admitted - self.started,
         )
+
+    def fit_to(self, batch_size: int) -> None:
+        """Unless the operator set the limit, lets one batch wait while the engine runs another."""
+        if not self._is_fixed:
+            self._max_sequences = max(_LOWEST_DEFAULT, 2 * batch_size)
 
     def admit(self, count: int) -> None:
         if count > self._max_sequences:

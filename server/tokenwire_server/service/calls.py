@@ -71,6 +71,7 @@ class OpenCall:
         self.fields: dict[str, Any] = {"method": method, "request_id": caller.request_id}
         self.waiting: asyncio.Task[Any] | None = None
         """The call's task, while it waits for the engine."""
+        self.generates = False
         self.failure: TokenwireError | None = None
         self._registry = registry
         self._metrics = metrics

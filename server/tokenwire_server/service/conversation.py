@@ -1,6 +1,7 @@
 """Checks a request's messages and tools, and renders them. Chat and TokenizeChat both do."""
 
 import logging
+from typing import Any
 
 from tokenwire.errors import InvalidRequestError, UnsupportedError
 from tokenwire.v1 import conversation_pb2 as pb
@@ -57,6 +58,8 @@ def read_conversation(
     if options.HasField("reasoning_effort"):
         _check_one_of(options.reasoning_effort, _EFFORTS, "template_options.reasoning_effort")
         conversation.reasoning_effort = options.reasoning_effort
+    if model.template_defaults:
+        _apply_defaults(conversation, dict(model.template_defaults))
     return conversation
 
 
@@ -70,6 +73,21 @@ def render(model: ServedModel, conversation: Conversation) -> tuple[Prompt, pb.T
     if not prompt.kept and not prompt.reencoded:
         return prompt, None
     return prompt, pb.TokenReuse(kept=prompt.kept, reencoded=prompt.reencoded)
+
+
+def _apply_defaults(conversation: Conversation, defaults: dict[str, Any]) -> None:
+    """Whatever the request says wins, also if it says so through `reasoning_effort`."""
+    given = {
+        name: value
+        for name, value in conversation.variables.items()
+        if value is not None or name not in defaults
+    }
+    if conversation.reasoning_effort is not None:
+        defaults.pop("reasoning_effort", None)
+        defaults.pop("enable_thinking", None)
+    elif defaults.get("reasoning_effort") in _EFFORTS:  # Renderers without variables read it too.
+        conversation.reasoning_effort = defaults.pop("reasoning_effort")
+    conversation.variables = defaults | given
 
 
 def _message(model: ServedModel, message: pb.Message, index: int) -> Message:

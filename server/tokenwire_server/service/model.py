@@ -1,5 +1,6 @@
 """Everything that was loaded for the served model, and its description."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -32,6 +33,9 @@ class ServedModel:
     defaults: SamplingParams
     tool_format: ToolFormat | None = None
     thinking: ThinkingBlock | None = None
+    template_defaults: Mapping[str, Any] = field(default_factory=dict)
+    """The operator's template variables, for requests that do not set them."""
+    tokenizer_config: str = ""
     clamp_max_tokens: bool = False
     disabled: Missing = field(default_factory=dict)
     """The capabilities that the operator turned off."""
@@ -57,7 +61,10 @@ class ServedModel:
         if self.renderer:
             lacks.update(self.renderer.missing)
         else:
-            why = "the model has no chat template; the operator can give one with --chat-template"
+            why = (
+                "the model has no chat template; the operator can give one with --chat-template, "
+                "or let vLLM render chats with --use-vllm-tokenizer"
+            )
             lacks = (
                 dict.fromkeys((Capability.CHAT, Capability.TOKENIZE_CHAT, Capability.TOOLS), why)
                 | lacks
@@ -76,6 +83,10 @@ class ServedModel:
     @cached_property
     def default_values(self) -> dict[str, Any]:
         return given_values(self.defaults)
+
+    @cached_property
+    def context_length(self) -> int | None:
+        return self.description.context_length or None
 
     def require(self, capability: Capability, field: str = "") -> None:
         if why := self.missing.get(capability):

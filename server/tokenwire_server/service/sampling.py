@@ -51,12 +51,11 @@ _UNSET: dict[str, Any] = {
     "min_tokens": 0,
 }
 DEFAULTABLE = {field.name for field, _ in _FALLBACK.ListFields()} - {"n"} | {"max_tokens"}
-_FROM_MODEL = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 
 def model_defaults(generation_config: Mapping[str, Any]) -> dict[str, Any]:
     """The settings of generation_config.json that vLLM applies, under our names."""
-    own = {name: generation_config.get(name) for name in _FROM_MODEL}
+    own = {name: generation_config.get(name) for name in DEFAULTABLE}
     return own | {"max_tokens": generation_config.get("max_new_tokens")}
 
 
@@ -115,6 +114,7 @@ class SamplingOptions:
         prompt_logprobs: int | None = None,
     ) -> list[Job]:
         """One job for each choice. `field` is where the prompt came from."""
+        self._check_model_has_ids(prompt, field)
         params = self.params
         sampling = Sampling(
             max_tokens=self._max_tokens(len(prompt.ids), field),
@@ -144,6 +144,17 @@ class SamplingOptions:
     def _stop_ids(self) -> frozenset[int]:
         own = frozenset(self.params.stop_token_ids)
         return own if self.params.ignore_eos else own | self._model.eos_ids
+
+    def _check_model_has_ids(self, prompt: Prompt, field: str) -> None:
+        """Some released tokenizers have more ids than their model. Such an id would crash it."""
+        tokenizer, size = self._model.tokenizer, self._engine.vocab_size
+        if tokenizer.vocab_size > size and (highest := max(prompt.ids, default=0)) >= size:
+            raise InvalidRequestError(
+                f"holds the token {tokenizer.spelling(highest)!r}, whose id {highest} the "
+                f"tokenizer has but the model lacks; its ids are 0 to {size - 1}",
+                field=field,
+                numbers={"value": highest, "vocab_size": size},
+            )
 
     def _max_tokens(self, prompt: int, field: str) -> int:
         params, context = self.params, self._engine.context_length

@@ -8,7 +8,7 @@ from tokenwire.errors import ModelNotFoundError, UnavailableError
 from tokenwire.v1 import tokenizer_pb2 as pb
 from tokenwire.v1.chat_pb2 import ChatChunk, ChatRequest, ChatResponse
 from tokenwire.v1.completion_pb2 import CompletionChunk, CompletionRequest, CompletionResponse
-from tokenwire.v1.model_pb2 import GetModelRequest, Model
+from tokenwire.v1.model_pb2 import GetModelRequest, Model, TokenizerInfo
 from tokenwire.wire.fold import fold_chat, fold_completion
 from tokenwire_server.service import tokenizing
 from tokenwire_server.service.admission import Admission
@@ -32,11 +32,12 @@ class Service:
         self,
         *,
         api_keys: Collection[str] = (),
-        max_sequences: int = 1024,
+        model_name: str = "",
+        max_sequences: int | None = None,
         tracer: Tracer | None = None,
     ) -> None:
         self.lifecycle = Lifecycle()
-        self.metrics = Metrics()
+        self.metrics = Metrics(model_name)
         self.model: ServedModel | None = None
         self._keys = Keys(api_keys)
         self._tracer = tracer
@@ -50,6 +51,7 @@ class Service:
     def serve(self, model: ServedModel) -> None:
         self.model = model
         if engine := model.engine:
+            self._context.admission.fit_to(engine.batch_size)
             self.metrics.gauge(
                 "engine_jobs",
                 "Sequences submitted to the engine and not yet finished.",
@@ -68,15 +70,19 @@ class Service:
         """For routes and RPCs that are not the service's own."""
         self._keys.check(caller)
 
-    async def authorize_metrics(self, caller: Caller) -> None:
+    async def confirm_key(self, caller: Caller) -> None:
         self.authorize(caller)
+
+    @property
+    def open_generations(self) -> int:
+        return sum(call.generates for call in self.lifecycle.calls)
 
     async def health(self) -> tuple[bool, bool]:
         """Whether the server is live, and whether it is ready."""
         return self.lifecycle.state is not State.DEAD, self.lifecycle.state is State.READY
 
     async def get_model(self, request: GetModelRequest, caller: Caller) -> Model:
-        return await self._unary("GetModel", request, caller, lambda model, _: model.description)
+        return await self._unary("GetModel", request, caller, _describe)
 
     async def tokenize(self, request: pb.TokenizeRequest, caller: Caller) -> pb.TokenizeResponse:
         return await self._unary("Tokenize", request, caller, tokenizing.tokenize)
@@ -160,6 +166,7 @@ class Service:
         caller: Caller,
     ) -> AsyncGenerator[Chunk, None]:
         with self._open(method, caller) as call:
+            call.generates = True
             plan = kind(self._model_for(caller, request.model), request)
             with Generation(plan, call, self._context) as generation:
                 size = self._size_of_work(plan.model, request)
@@ -169,7 +176,16 @@ class Service:
                     yield await generation.next_chunk()
 
 
+def _describe(model: ServedModel, request: GetModelRequest) -> Model:
+    if not request.return_tokenizer_config:
+        return model.description
+    description = Model(tokenizer=TokenizerInfo(config=model.tokenizer_config))
+    description.MergeFrom(model.description)
+    return description
+
+
 def _check_name(model: ServedModel, name: str) -> None:
-    if name and name != model.facts.name:
-        problem = f"{name[:100]!r} is not served here; this server has {model.facts.name!r}"
+    if name and name != model.facts.name and name not in model.facts.other_names:
+        served = ", ".join(map(repr, [model.facts.name, *model.facts.other_names]))
+        problem = f"{name[:100]!r} is not served here; this server has {served}"
         raise ModelNotFoundError(problem, field="model")

@@ -49,7 +49,7 @@ def tokenize(model: ServedModel, request: pb.TokenizeRequest) -> pb.TokenizeResp
         model.require(
             Capability.OFFSETS, "return_offsets" if request.return_offsets else "max_tokens"
         )
-    tokenizer, response = model.tokenizer, pb.TokenizeResponse()
+    tokenizer, response = model.tokenizer, pb.TokenizeResponse(context_length=model.context_length)
     options = EncodeOptions.of(request, tokenizer)._asdict()
     for index, text in enumerate(request.texts):
         result = response.results.add()
@@ -70,7 +70,7 @@ def tokenize_chat(model: ServedModel, request: pb.TokenizeChatRequest) -> pb.Tok
     model.require(Capability.TOKENIZE_CHAT)
     _check_count_only(request)
     prompt, reuse = render(model, read_conversation(model, request))
-    response = pb.TokenizeChatResponse(token_reuse=reuse)
+    response = pb.TokenizeChatResponse(token_reuse=reuse, context_length=model.context_length)
     _describe(response.result, prompt.ids, request, model.tokenizer)
     return response
 

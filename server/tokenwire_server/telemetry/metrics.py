@@ -46,8 +46,9 @@ class HttpMetrics(Collector):
 
 
 class Metrics(HttpMetrics):
-    def __init__(self) -> None:
+    def __init__(self, model_name: str) -> None:
         super().__init__()
+        self._model_name = model_name
         self.calls: Counter[tuple[str, str]] = Counter()
         self.tokens = dict.fromkeys(("prompt", "cached", "completion", "unknown"), 0)
         self.duration: defaultdict[str, Histogram] = defaultdict(Histogram)
@@ -60,6 +61,12 @@ class Metrics(HttpMetrics):
         self._gauges.append((name, help, read))
 
     def collect(self) -> Iterator[Metric]:
+        for family in self._families():
+            for sample in family.samples:
+                sample.labels["model_name"] = self._model_name
+            yield family
+
+    def _families(self) -> Iterator[Metric]:
         yield from super().collect()
         yield _counter("calls", "Finished calls.", self.calls, "method", "status")
         yield _counter("tokens", "Tokens by kind.", self.tokens, "kind")

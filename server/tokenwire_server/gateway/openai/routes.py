@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from tokenwire.v1.model_pb2 import GetModelRequest, Model
-from tokenwire.v1.tokenizer_pb2 import TokenizeRequest
+from tokenwire.v1.tokenizer_pb2 import TokenizeChatResponse, TokenizeRequest, TokenizeResponse
 from tokenwire_server.gateway.backend import Backend
 from tokenwire_server.gateway.exchange import Exchange
 from tokenwire_server.gateway.openai import chat, requests
@@ -31,6 +31,7 @@ class OpenAiApi:
             _MODEL_PREFIX: Route(self._model, send_error),
             "/tokenize": post(self._tokenize),
             "/detokenize": post(self._detokenize),
+            "/tokenizer_info": Route(self._tokenizer_info, send_error),
         }
 
     async def _chat(self, exchange: Exchange) -> None:
@@ -60,15 +61,17 @@ class OpenAiApi:
 
     async def _tokenize(self, exchange: Exchange) -> None:
         request = await exchange.read_request(requests.tokenize)
+        response: TokenizeResponse | TokenizeChatResponse
         if isinstance(request, TokenizeRequest):
-            result = (await self._backend.tokenize(request, exchange.caller)).results[0]
+            response = await self._backend.tokenize(request, exchange.caller)
+            result = response.results[0]
         else:
-            result = (await self._backend.tokenize_chat(request, exchange.caller)).result
-        model = await self._backend.get_model(GetModelRequest(), exchange.caller)
+            response = await self._backend.tokenize_chat(request, exchange.caller)
+            result = response.result
         await exchange.respond_json(
             {
                 "count": result.count,
-                "max_model_len": model.context_length or None,
+                "max_model_len": response.context_length or None,
                 "tokens": result.token_ids[:],
                 "token_strs": result.spellings[:] if request.return_spellings else None,
             }
@@ -79,19 +82,24 @@ class OpenAiApi:
         response = await self._backend.detokenize(request, exchange.caller)
         await exchange.respond_json({"prompt": response.texts[0]})
 
+    async def _tokenizer_info(self, exchange: Exchange) -> None:
+        request = GetModelRequest(return_tokenizer_config=True)
+        model = await self._backend.get_model(request, exchange.caller)
+        await exchange.respond(200, model.tokenizer.config.encode())
+
     async def _models(self, exchange: Exchange) -> None:
         model = await self._backend.get_model(GetModelRequest(), exchange.caller)
-        await exchange.respond_json({"object": "list", "data": [self._card(model)]})
+        cards = [self._card(model, name) for name in (model.name, *model.other_names)]
+        await exchange.respond_json({"object": "list", "data": cards})
 
     async def _model(self, exchange: Exchange) -> None:
-        request = GetModelRequest(model=exchange.path.removeprefix(_MODEL_PREFIX))
-        await exchange.respond_json(
-            self._card(await self._backend.get_model(request, exchange.caller))
-        )
+        name = exchange.path.removeprefix(_MODEL_PREFIX)
+        model = await self._backend.get_model(GetModelRequest(model=name), exchange.caller)
+        await exchange.respond_json(self._card(model, name))
 
-    def _card(self, model: Model) -> dict[str, Any]:
+    def _card(self, model: Model, name: str) -> dict[str, Any]:
         return {
-            "id": model.name,
+            "id": name,
             "object": "model",
             "created": self._created,
             "owned_by": "tokenwire",
