@@ -9,10 +9,9 @@ from tokenwire_server.chat.capability import Capability
 from tokenwire_server.chat.conversation import Conversation, Message, Part, Text
 from tokenwire_server.chat.probes import PROBE_CALL, PROBE_TOOL
 from tokenwire_server.chat.prompt import Prompt
-from tokenwire_server.prompts.encoding import PromptEncoder
-from tokenwire_server.prompts.markers import MarkerGuard, control_tokens
 from tokenwire_server.prompts.template import GLOBAL_NAMES, Template
 from tokenwire_server.prompts.template_input import openai_message, template_variables
+from tokenwire_server.prompts.text_prompts import TextPrompts
 from tokenwire_server.startup import StartupError
 from tokenwire_server.tokenizers.base import Tokenizer
 
@@ -138,11 +137,8 @@ class JinjaRenderer:
         if not self._with_tools.shows_tools:
             self.missing[Capability.TOOLS] = "the model's chat template does not show tools"
         literals = self._plain.template.literals | self._with_tools.template.literals
-        controls = control_tokens(tokenizer, literals)
-        self._controls = controls.pattern
-        self._encoder = PromptEncoder(tokenizer, controls, literals, cache_bytes)
-        self.cache = self._encoder.cache
-        self._guard = MarkerGuard(tokenizer, controls, literals) if protect_markers else None
+        self._prompts = TextPrompts(tokenizer, literals, protect_markers, cache_bytes)
+        self.cache = self._prompts.cache
         if not protect_markers:
             self.missing[Capability.MARKER_PROTECTION] = (
                 "the server runs with --no-marker-protection"
@@ -157,11 +153,7 @@ class JinjaRenderer:
                 "the model's chat template has no such setting",
                 field="template_options.reasoning_effort",
             )
-        if self._guard:
-            parts = self._guard.split(conversation, chosen.render)
-        else:
-            parts = self._controls.split(chosen.render(conversation))
-        return Prompt(self._encoder.encode(parts, conversation.cache_salt))
+        return self._prompts.build(conversation, chosen.render)
 
 
 def check_variables(conversation: Conversation, reserved: frozenset[str]) -> None:

@@ -1,0 +1,32 @@
+"""From a renderer that writes text to a prompt, with only that renderer's own control tokens."""
+
+from collections.abc import Callable, Collection
+
+from tokenwire_server.chat.conversation import Conversation
+from tokenwire_server.chat.prompt import Prompt
+from tokenwire_server.prompts.encoding import PromptEncoder
+from tokenwire_server.prompts.markers import MarkerGuard, control_tokens
+from tokenwire_server.tokenizers.base import Tokenizer
+
+
+class TextPrompts:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        literals: Collection[str],
+        protect_markers: bool,
+        cache_bytes: int,
+    ) -> None:
+        """`literals` are the texts that the renderer itself writes or looks for."""
+        controls = control_tokens(tokenizer, literals)
+        self._controls = controls.pattern
+        self._encoder = PromptEncoder(tokenizer, controls, literals, cache_bytes)
+        self._guard = MarkerGuard(tokenizer, controls, literals) if protect_markers else None
+        self.cache = self._encoder.cache
+
+    def build(self, conversation: Conversation, write: Callable[[Conversation], str]) -> Prompt:
+        if self._guard:
+            parts = self._guard.split(conversation, write)
+        else:
+            parts = self._controls.split(write(conversation))
+        return Prompt(self._encoder.encode(parts, conversation.cache_salt))
