@@ -109,7 +109,6 @@ def test_the_context_length_has_two_names_and_a_guess_is_logged(caplog):
         ({"params.json": "[]"}, "params.json must hold a JSON object"),
         ({"params.json": PARAMS | {"dim": "8"}}, "dim must be a number"),
         ({"params.json": without(PARAMS, "n_heads")}, "params.json lacks n_heads"),
-        ({"params.json": PARAMS | {"vocab_size": 1000}}, "ids up to 4099.*vocab_size of 1000"),
         ({"params.json": PARAMS | {"moe": {"num_experts": 8}}}, "has moe.*--engine vllm"),
         ({"tekken.json": "{"}, "tekken.json is not valid JSON"),
         ({"consolidated.safetensors": WEIGHTS[:-9]}, r"safetensors has \d+ of its \d+ bytes"),

@@ -91,3 +91,13 @@ def test_failures_are_one_line_that_says_what_to_do(start):
     assert "'x' is not a token id" in refusal(
         "detokenize", "1", "x", *target, "--api-key", "sesame"
     )
+
+
+@pytest.mark.parametrize("encoding", ["ascii", "cp1252"])
+def test_a_terminal_that_is_not_utf8_gets_escapes(server, command, encoding):
+    env, text = {"PYTHONIOENCODING": encoding}, "東\n🦩"
+    assert command("tokenize", text, env=env).startswith("\\u6771\\u21b5\n\\U0001f9a9\n")
+    shown = json.loads(command("tokenize", "--json", text, env=env))
+    assert shown == json.loads(command("tokenize", "--json", text))
+    ids = map(str, server.ids(text))
+    assert json.loads(command("detokenize", "--json", *ids, env=env)) == {"text": text}

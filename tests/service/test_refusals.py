@@ -10,8 +10,16 @@ from grpc_status import rpc_status
 from tests.support import bad_input, files
 from tests.support.examples import PING, user
 from tests.support.server import COMPLETIONS, HI
-from tokenwire import Client, InvalidRequestError, ModelNotFoundError, TooLargeError
+from tokenwire import (
+    Client,
+    InvalidRequestError,
+    ModelNotFoundError,
+    OverloadedError,
+    TooLargeError,
+)
 from tokenwire.v1.chat_pb2 import ChatRequest
+from tokenwire_server.service.admission import Admission
+from tokenwire_server.telemetry.metrics import Metrics
 
 
 @pytest.mark.parametrize("name", bad_input.CASES)
@@ -82,3 +90,22 @@ def test_large_messages_pass_and_too_large_is_not_overloaded(start):
     with pytest.raises(TooLargeError):
         server.client.chat(too_large)
     assert server.post(messages=too_large).status_code == 413
+
+
+def test_tokenize_chat_blames_the_flag_that_turned_chat_off(start):
+    with pytest.raises(InvalidRequestError, match="--endpoint-types leaves out chat"):
+        start(endpoint_types="completions").client.tokenize_chat(HI)
+
+
+def test_a_model_without_a_template_names_both_ways_to_get_chat(start):
+    with pytest.raises(InvalidRequestError, match=r"--chat-template.*--use-vllm-tokenizer"):
+        start(files.hub_files(files.GPT2)).client.chat(HI)
+
+
+@pytest.mark.parametrize(("fixed", "limit"), [(None, 16384), (100, 100)])
+def test_the_queue_grows_with_the_engine_unless_the_operator_fixed_it(fixed, limit):
+    admission = Admission(fixed, Metrics("test"))
+    admission.fit_to(8 * 1024)
+    admission.admit(limit)
+    with pytest.raises(OverloadedError):
+        admission.admit(1)

@@ -8,7 +8,7 @@ import pytest
 
 from tests.support import files
 from tests.support.examples import NOTE, PAY, user
-from tests.support.server import COMPLETIONS, HI, events
+from tests.support.server import COMPLETIONS, HI, events, load
 from tokenwire import ContextLengthError, InternalError, UnsupportedError
 from tokenwire_server.chat.job import Score, Step
 
@@ -171,3 +171,58 @@ def test_a_model_with_no_template_completes_and_refuses_chat(start, backend):
 def test_an_endpoint_that_is_turned_off_is_refused_by_name(start):
     with pytest.raises(UnsupportedError, match=r"completions is not supported.*--endpoint-types"):
         start(endpoint_types="chat").client.complete("Hi")
+
+
+def test_every_default_that_vllm_takes_from_the_model_is_taken(start, job_for):
+    values = {"presence_penalty": 1.5, "frequency_penalty": 0.25, "repetition_penalty": 1.25}
+    server = start(with_generation_config(**values, max_new_tokens=1, skip_special_tokens=False))
+    assert values.items() <= asdict(job_for(server).sampling).items()
+    assert server.client.get_model().default_sampling.skip_special_tokens is False
+
+
+def test_the_models_defaults_can_be_left_out_or_replaced(start):
+    folder, other = with_generation_config(top_k=7), with_generation_config(top_k=9)
+    for source, top_k in (("vllm", 0), (str(other), 9)):
+        assert start(folder, generation_config=source).model.defaults.top_k == top_k
+
+
+@pytest.mark.parametrize(
+    ("options", "thinks"),
+    [
+        ({}, False),
+        ({"chat_template_kwargs": {"enable_thinking": None}}, False),
+        ({"chat_template_kwargs": {"enable_thinking": True}}, True),
+        ({"reasoning_effort": "high"}, True),
+    ],
+)
+def test_default_template_variables_yield_to_the_request(start, options, thinks):
+    server = start(default_chat_template_kwargs='{"enable_thinking": false}')
+    ids = server.client.tokenize_chat(HI, **options).token_ids
+    assert ("</think>" not in server.client.detokenize(ids)) is thinks
+
+
+def test_a_default_effort_reaches_a_mistral_chat(start):
+    path = files.mistral_file(15)
+    plain, told = (
+        start(path),
+        start(path, default_chat_template_kwargs='{"reasoning_effort":"high"}'),
+    )
+    expected = plain.client.tokenize_chat(HI, reasoning_effort="high").token_ids
+    assert (
+        told.client.tokenize_chat(HI).token_ids
+        == expected
+        != plain.client.tokenize_chat(HI).token_ids
+    )
+
+
+def test_a_template_can_be_given_as_text(start):
+    llm = start(chat_template="{{ messages[0].content }}/there").client
+    assert llm.detokenize(llm.tokenize_chat(HI).token_ids) == "Hi/there"
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"), [("qwen3_coder", "qwen3_xml"), ("qwen3_json", "hermes")]
+)
+def test_vllms_names_for_our_parsers_work(given, expected):
+    facts = load(files.qwen_folder(), tool_call_parser=given, reasoning_parser="qwen3").facts
+    assert (facts.tool_call_parser, facts.reasoning_parser) == (expected, "think")

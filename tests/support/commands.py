@@ -3,9 +3,13 @@
 import os
 import subprocess
 import sys
+from unittest.mock import patch
+
+import pytest
 
 from harness.processes import BIN, ROOT, VLLM_ON_CPU, Tokenwire
 from tests.support import files
+from tokenwire_server.cli.commands import run
 
 SCRIPTED = (sys.executable, "-m", "tests.support.scripted")
 
@@ -31,9 +35,18 @@ def refusal(*arguments, **options):
     return lines[-1]
 
 
-def scripted_server(*options, pace=0.01):
+def parsed(*words):
+    """The settings and the sorted line that `tokenwire serve` would run with."""
+    with patch("tokenwire_server.cli.servers.serve") as serve, patch.dict(os.environ):
+        with pytest.raises(SystemExit) as end:
+            run(["serve", *map(str, words)])
+        assert end.value.code == 0, end.value.code
+    return serve.call_args.args
+
+
+def scripted_server(*options, pace=0.01, env=None):
     """`tokenwire serve`, whose engine says one word over and over."""
-    env = {"PYTHONPATH": str(ROOT), "SCRIPTED_PACE": str(pace)}
+    env = {"PYTHONPATH": str(ROOT), "SCRIPTED_PACE": str(pace), **(env or {})}
     command = ("serve", files.qwen_folder(), "--engine", "none", "--served-model-name", "test")
     return Tokenwire(*command, *options, env=env, program=SCRIPTED)
 
@@ -43,3 +56,7 @@ def real_server(engine, model, *options, flags=(), env=None):
     own = ["--stall-timeout", 300, "--", "--enforce-eager", *flags] if engine == "vllm" else []
     command = ("serve", model, "--engine", engine, "--dtype", "float32", *options, *own)
     return Tokenwire(*command, env=VLLM_ON_CPU | (env or {}))
+
+
+def is_alive(process):
+    return process.is_running() and process.status() != "zombie"

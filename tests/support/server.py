@@ -42,9 +42,10 @@ def load(path, **settings):
     if path.is_file():
         settings = {"tokenizer": str(path), **settings}
     folder = str(path.parent if path.is_file() else path)
-    return load_model(
-        ServeSettings(model=folder, engine="none", served_model_name="test", **settings), []
-    )
+    if "chat_template" in settings:
+        settings["chat_template"] = str(settings["chat_template"])
+    settings = {"engine": "none", "served_model_name": ["test"], **settings}
+    return load_model(ServeSettings(model=folder, **settings), [])
 
 
 class Server(Endpoint):
@@ -58,7 +59,7 @@ class Server(Endpoint):
         self._stack.callback(self.client.close)
 
     async def _start(self, options):
-        self.service = service = Service(**options)
+        self.service = service = Service(model_name=self.model.facts.name, **options)
         service.serve(self.model)
         self._stack.callback(service.close)
         rpc = make_server(service)

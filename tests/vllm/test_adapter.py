@@ -1,7 +1,9 @@
 """The vLLM adapter on the official wheel's real AsyncLLM, with the paced core behind it."""
 
 import asyncio
+import os
 import signal
+import time
 from itertools import cycle, islice
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -12,18 +14,29 @@ from vllm.v1.engine.output_processor import RequestState
 
 from harness.paced_core import REPLY
 from harness.processes import SMOLLM2, on_paced_core, running_paced_core, wait_for
+from tests.support import files
 from tests.support.server import CHAT, HI, events
 from tokenwire import Client, UnavailableError, UnsupportedError
+from tokenwire_server.app.loading import load_model
+from tokenwire_server.app.settings import ServeSettings
 from tokenwire_server.chat.job import Job, Sampling
 from tokenwire_server.chat.prompt import Prompt
 from tokenwire_server.engines.vllm import patches
 from tokenwire_server.engines.vllm.arguments import engine_arguments, parse_flags
 from tokenwire_server.engines.vllm.engine import VllmEngine
 
+PARAMS = {
+    "dim": 128, "n_layers": 1, "head_dim": 32, "hidden_dim": 128, "n_heads": 4, "n_kv_heads": 4,
+    "norm_eps": 1e-5, "vocab_size": 32768, "max_position_embeddings": 8192,
+}  # fmt: skip
+
 
 @pytest.fixture(scope="module")
 def processes():
-    with on_paced_core("--stall-timeout", 1, step_ms=2) as pair:
+    with (
+        patch.dict(os.environ, {"VLLM_LOG_STATS_INTERVAL": "0.5"}),
+        on_paced_core("--stall-timeout", 1, step_ms=2, prefill_chunk=4) as pair,
+    ):
         yield pair
 
 
@@ -95,6 +108,28 @@ def test_the_core_is_told_to_abort(processes, llm, way):
         assert llm.chat(HI, stop=" lamp").text == REPLY.partition(" lamp")[0]
     wait_for(lambda: core.output.count("aborted") == before + 1, "the abort", seconds=10)
     assert server.metric("tokenwire_engine_jobs") == server.metric("tokenwire_active_calls") == 0
+
+
+def test_vllms_statistics_are_logged_on_its_interval(processes, llm):
+    llm.chat(HI, max_tokens=5)
+    wait_for(lambda: "Avg generation throughput" in processes[0].output, "the log line")
+
+
+def test_a_prompt_that_takes_longer_than_the_stall_timeout_is_progress(processes, llm):
+    started = time.monotonic()
+    llm.complete([5] * 8000, max_tokens=1)
+    assert time.monotonic() - started > 3  # Three times the timeout, or this proves nothing.
+    assert "has made no progress" not in processes[0].output
+
+
+def test_grammars_are_offered_only_where_vllm_has_them():
+    content = {"params.json": PARAMS, "tokenizer.model.v3": files.MISTRAL_V3}
+    folder = files.new_folder(content | {"consolidated.safetensors": files.NO_WEIGHTS})
+    with running_paced_core() as (_, flags):
+        settings = ServeSettings(model=str(folder), engine="vllm", use_vllm_tokenizer=True)
+        model = load_model(settings, flags)
+        model.engine.close()
+    assert "SentencePiece" in model.missing["structured_output"]
 
 
 def test_a_frozen_engine_turns_unready_recovers_and_at_last_ends_the_server(processes, llm):

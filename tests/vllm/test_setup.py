@@ -1,15 +1,22 @@
 """What we tell vLLM, as judged by vLLM's own config."""
 
-import numpy as np
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
-from safetensors.numpy import save
+from vllm import envs
 from vllm.transformers_utils.config import get_config
 
+from harness.processes import SMOLLM2
 from tests.support import files
 from tokenwire_server.app.settings import ServeSettings
-from tokenwire_server.app.sources import ModelSources
-from tokenwire_server.app.vllm_setup import VllmSetup
+from tokenwire_server.app.sources import ModelSources, find_sources
+from tokenwire_server.app.vllm_setup import VllmSetup, read_engine_flags
 from tokenwire_server.checkpoint import resolve
+from tokenwire_server.checkpoint.views import is_view
 from tokenwire_server.engines.vllm.arguments import parse_flags
 from tokenwire_server.startup import StartupError
 
@@ -42,11 +49,10 @@ VISION = {
 STATED = DENSE | {"max_position_embeddings": 131072}
 
 
-def sharded(params):
-    shard = save({"w": np.zeros(1, np.float16)})
-    content = {f"consolidated-0000{n}-of-00002.safetensors": shard for n in (1, 2)}
+def sharded(params, **more):
+    content = {f"consolidated-0000{n}-of-00002.safetensors": files.NO_WEIGHTS for n in (1, 2)}
     content |= {"params.json": params, "tekken.json": files.MISTRAL_DATA / "tekken_240911.json"}
-    return resolve(str(files.new_folder(content)))
+    return resolve(str(files.new_folder(content | more)))
 
 
 @pytest.mark.parametrize(
@@ -70,7 +76,7 @@ def test_vllm_accepts_mistral_params_and_agrees_on_the_context(params, architect
     config = setup.model_config
     assert config.architectures == [architecture]
     assert config.max_model_len == found.context_length == context
-    assert config.config_format == config.tokenizer_mode == setup.values["load_format"] == "mistral"
+    assert setup.tokenizer.is_tekken
 
 
 def test_vllm_reads_params_with_a_vision_encoder():
@@ -93,12 +99,66 @@ def test_engine_flags_pass_through_and_nothing_else_is_set():
 @pytest.mark.parametrize(
     ("flags", "problem"),
     [
-        (["--dtype", "auto"], "Use --dtype, before the `--`"),
-        (["--max_model_len=9"], "Use --max-model-len"),
-        (["--load-format", "mistral"], "Use --checkpoint-format"),
+        (["--max-model-l=9"], "Write --max-model-len in full"),
         (["--no-such-flag"], "unrecognized arguments: --no-such-flag"),
+        (["--enforce-eager", "yes"], "'yes' is not the value of any flag"),
     ],
 )
 def test_a_flag_that_is_ours_or_unknown_stops_start_up(flags, problem):
     with pytest.raises(StartupError, match=problem):
-        parse_flags(flags)
+        read_engine_flags(flags)
+
+
+def setup_for(model, flags=None, **settings):
+    settings = ServeSettings(model=str(model), **settings)
+    return VllmSetup(settings, find_sources(settings, None, weights=True), flags or {})
+
+
+def test_vllm_and_we_take_the_length_from_config_json_if_params_lack_it():
+    found = sharded(
+        DENSE, **{"config.json": {"model_type": "mistral", "max_position_embeddings": 999}}
+    )
+    assert setup_for(found.original).model_config.max_model_len == found.context_length == 999
+
+
+def test_a_hub_model_keeps_its_name_which_every_node_can_resolve():
+    values = setup_for(SMOLLM2).values
+    assert (values["model"], values["revision"]) == (SMOLLM2, files.hub_files(SMOLLM2).name)
+    assert "tokenizer" not in values
+
+
+def test_repaired_files_get_the_same_lasting_folder_at_each_start(tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path))
+    envs.disable_envs_cache()
+    folder = sharded(json.dumps(STATED).encode("utf-8-sig")).original
+    (name,) = {setup_for(folder).values["model"] for _ in range(2)}
+    assert Path(name).is_relative_to(tmp_path)
+    assert not any(is_view(entry.resolve().parent) for entry in Path(name).iterdir())
+    assert setup_for(folder).model_config.max_model_len == 131072
+    (folder / "params.json").write_text(json.dumps(STATED | {"dim": 4096}), "utf-8-sig")
+    assert setup_for(folder).values["model"] != name
+
+
+def test_a_dual_folder_is_read_by_vllm_in_the_format_that_was_chosen(tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path))
+    envs.disable_envs_cache()
+    other = {path.name: path for path in files.hub_files(SMOLLM2).glob("*.json")}
+    folder = sharded(STATED, **other, **{"model.safetensors": files.NO_WEIGHTS}).original
+    for format, architecture in (("auto", "Mistral"), ("huggingface", "Llama")):
+        setup = setup_for(folder, checkpoint_format=format)
+        assert setup.model_config.architectures == [f"{architecture}ForCausalLM"]
+        assert hasattr(setup.tokenizer, "is_tekken") is (format == "auto")
+
+
+def test_the_environments_programs_are_found_without_activating_it():
+    code = "from tokenwire_server.engines.vllm.arguments import has_device; has_device()\n"
+    code += "import subprocess; subprocess.run(['ninja', '--version'], check=True)"
+    subprocess.run([sys.executable, "-c", code], env={**os.environ, "PATH": "/none"}, check=True)
+
+
+@pytest.mark.parametrize("trusted", [True, False])
+def test_vllm_loads_a_tokenizer_with_its_own_code_only_if_that_is_trusted(trusted):
+    """A parser borrowed from vLLM, such as Kimi's, needs it."""
+    folder = files.tiny_llama(64, files.kimi_files("", 1000))
+    values = setup_for(folder, {"trust_remote_code": trusted}).values
+    assert values["skip_tokenizer_init"] is not trusted

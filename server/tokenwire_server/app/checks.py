@@ -1,36 +1,46 @@
 """Refuses options that contradict each other, before anything is downloaded or loaded."""
 
 import json
+import logging
 import os
+from dataclasses import fields
+from difflib import get_close_matches
 from typing import Any
 
 from tokenwire.errors import InvalidRequestError
 from tokenwire_server.app.engines import ENGINES
-from tokenwire_server.app.settings import ServeSettings
+from tokenwire_server.app.settings import ServeSettings, flag_of
 from tokenwire_server.checkpoint import read_text
 from tokenwire_server.engines.vllm import arguments as vllm_arguments
-from tokenwire_server.formats.registry import BORROWED, check_parser_names
+from tokenwire_server.formats.registry import BORROWED, thinking_name, tool_format_name
+from tokenwire_server.service.limits import load_json_object
 from tokenwire_server.service.sampling import DEFAULTABLE, default_sampling
 from tokenwire_server.startup import StartupError
 from tokenwire_server.tokenizers.registry import VLLM_BACKEND, traits_of
 from tokenwire_server.tokenizers.traits import Traits
+
+log = logging.getLogger(__name__)
 
 _ENDPOINTS = ("chat", "completions")
 _GET_VLLM = "Install Tokenwire with its vllm extra: pip install '.[vllm]' in its source folder."
 
 
 def check_options(settings: ServeSettings, engine_flags: list[str]) -> None:
-    check_parser_names(settings.tool_call_parser, settings.reasoning_parser)
+    if settings.chat_template == "":
+        raise StartupError("--chat-template is empty. Give it a file, or drop it.")
+    if "" in settings.names:
+        raise StartupError("--served-model-name is empty. Give it a name, or drop it.")
+    template_defaults(settings)
     operator_sampling(settings)
     tokenizer_options(settings)
     backend = named_backend(settings)
     traits = traits_of(backend) if backend else Traits()
     engine = ENGINES.get(settings.engine)  # None until `auto` has been decided.
     parsers = {
-        f"{flag} {name}": name
-        for flag, name in (
-            ("--tool-call-parser", settings.tool_call_parser),
-            ("--reasoning-parser", settings.reasoning_parser),
+        f"{flag} {name}": resolve(name)
+        for flag, name, resolve in (
+            ("--tool-call-parser", settings.tool_call_parser, tool_format_name),
+            ("--reasoning-parser", settings.reasoning_parser, thinking_name),
         )
         if name not in ("auto", "none")
     }
@@ -39,6 +49,7 @@ def check_options(settings: ServeSettings, engine_flags: list[str]) -> None:
             "--endpoint-types": settings.endpoint_types,
             "--dtype": settings.dtype != "auto",
             "--default-sampling": settings.default_sampling,
+            "--generation-config": settings.generation_config != "auto",
             "--clamp-max-tokens": settings.clamp_max_tokens,
             **parsers,
         }
@@ -47,23 +58,47 @@ def check_options(settings: ServeSettings, engine_flags: list[str]) -> None:
                 f"{flag} has no effect with --engine {engine.name}. Drop one of them."
             )
     if "chat" not in endpoint_types(settings):
-        for flag in parsers:
+        defaults = (
+            ["--default-chat-template-kwargs"] if settings.default_chat_template_kwargs else []
+        )
+        for flag in (*parsers, *defaults):
             raise StartupError(f"{flag} is for chat, which --endpoint-types leaves out.")
     if not traits.reads_files and settings.tokenizer:
         raise StartupError(f"--tokenizer-backend {backend} reads no file. Drop --tokenizer.")
     if not traits.encodes_text and settings.chat_template:
         raise StartupError(f"--tokenizer-backend {backend} cannot encode a --chat-template's text.")
-    if engine_flags and engine and not engine.uses_vllm and not traits.loads_through_vllm:
-        raise StartupError(f"The flags after `--` are vLLM's, and --engine is {settings.engine}.")
+    if engine and not engine.uses_vllm:
+        if settings.headless:
+            raise StartupError(f"--headless is for vLLM, and --engine is {engine.name}.")
+        if engine_flags and not traits.loads_through_vllm:
+            raise StartupError(
+                f"{_foreign(engine_flags[0])} It may be vLLM's, but --engine is {engine.name}."
+            )
+    if vllm_arguments.is_installed():
+        return
+    if engine_flags:
+        raise StartupError(
+            f"{_foreign(engine_flags[0])} If it is vLLM's it needs vLLM, which is not installed. "
+            + _GET_VLLM
+        )
     needing_vllm = {
         f"--engine {settings.engine}": engine and engine.uses_vllm,
+        "--headless": settings.headless,
         f"The {backend} tokenizer backend": traits.loads_through_vllm,
-        "A flag after `--`": bool(engine_flags),
-        **{flag: name.startswith(BORROWED) for flag, name in parsers.items()},
+        **{
+            f"{flag} is not one of Tokenwire's own parsers, so it": name.startswith(BORROWED)
+            for flag, name in parsers.items()
+        },
     }
-    if not vllm_arguments.is_installed():
-        for what in filter(needing_vllm.get, needing_vllm):
-            raise StartupError(f"{what} needs vLLM, which is not installed. {_GET_VLLM}")
+    for what in filter(needing_vllm.get, needing_vllm):
+        raise StartupError(f"{what} needs vLLM, which is not installed. {_GET_VLLM}")
+
+
+def _foreign(word: str) -> str:
+    flag = word.partition("=")[0]
+    own = [flag_of(field.name) for field in fields(ServeSettings)]
+    similar = "".join(f" (did you mean {near}?)" for near in get_close_matches(flag, own, 1, 0.85))
+    return f"{flag} is not a flag of Tokenwire's{similar}."
 
 
 def named_backend(settings: ServeSettings) -> str | None:
@@ -101,6 +136,14 @@ def operator_sampling(settings: ServeSettings) -> dict[str, Any]:
     return {key: value for key, value in values.items() if value is not None}
 
 
+def template_defaults(settings: ServeSettings) -> dict[str, Any]:
+    flag = "--default-chat-template-kwargs"
+    try:
+        return load_json_object(settings.default_chat_template_kwargs or "{}", flag)
+    except InvalidRequestError as error:
+        raise StartupError(f"{flag} {error.problem}.") from None
+
+
 def api_keys(settings: ServeSettings) -> list[str]:
     keys = list(settings.api_key or ())
     if settings.api_key_file:
@@ -111,6 +154,11 @@ def api_keys(settings: ServeSettings) -> list[str]:
     # An empty variable usually means a secret that failed to load, not a wish for no key.
     if not keys and "TOKENWIRE_API_KEY" in os.environ:
         raise StartupError("TOKENWIRE_API_KEY is set but empty. Give it a key, or unset it.")
+    if not keys and "VLLM_API_KEY" in os.environ:
+        if key := os.environ["VLLM_API_KEY"]:
+            keys = [key]
+        else:  # Compose files for vLLM often pass it on unset, and vLLM then needs no key.
+            log.warning("VLLM_API_KEY is set but empty, so this server demands no key")
     if not all(key and key.isascii() and key.isprintable() and " " not in key for key in keys):
         raise StartupError("An API key must be printable ASCII, not empty and without spaces.")
     return keys

@@ -46,7 +46,7 @@ def _torch_obstacle() -> str:
 
 
 def _load_torch(inputs: EngineInputs) -> Generator:
-    own, asked = inputs.checkpoint.context_length, inputs.settings.max_model_len
+    own, asked = inputs.checkpoint.context_length, inputs.settings.stated_length
     if own and asked and asked > own:
         raise StartupError(f"--max-model-len is {asked}, but the model's context length is {own}.")
     if not (context_length := asked or own):

@@ -9,14 +9,12 @@ from tokenwire_server.app.settings import GatewaySettings
 from tokenwire_server.gateway import Gateway, RemoteBackend
 from tokenwire_server.rpc import loop
 from tokenwire_server.service.lifecycle import State, until_empty
-from tokenwire_server.telemetry.logs import configure_logs
 from tokenwire_server.telemetry.metrics import HttpMetrics
 from tokenwire_server.telemetry.tracing import Tracer
 
 
 def gateway(settings: GatewaySettings, announce: Callable[[str], None]) -> None:
     """`announce` gets the gateway's URL once it listens."""
-    configure_logs(settings.log_level, settings.log_format == "json")
     loop.run(_serve(settings, announce))
 
 
@@ -24,6 +22,7 @@ async def _serve(settings: GatewaySettings, announce: Callable[[str], None]) -> 
     scheme = "https" if network.server_credentials(settings) else "http"
     credentials = network.channel_credentials(settings)
     signals = network.stop_requested()
+    network.raise_open_file_limit()
     listener = network.listen(settings.host, settings.http_port, "--http-port")
     tracer = Tracer(settings.otlp_endpoint) if settings.otlp_endpoint else None
     async with AsyncClient(settings.target, credentials=credentials) as client:

@@ -1,25 +1,30 @@
 """Loads everything that a served model is made of, cheapest checks first."""
 
 import logging
+from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from tokenwire.errors import InvalidRequestError
+from tokenwire.v1.conversation_pb2 import Message
 from tokenwire.v1.generation_pb2 import SamplingParams
 from tokenwire.v1.model_pb2 import Model, TokenizerInfo
+from tokenwire.v1.tokenizer_pb2 import TokenizeChatRequest
 from tokenwire_server.app import checks
 from tokenwire_server.app.engines import EngineInputs, choose_engine
-from tokenwire_server.app.renderers import load_renderer
+from tokenwire_server.app.renderers import describe_tokenizer, load_renderer
 from tokenwire_server.app.settings import ServeSettings
 from tokenwire_server.app.sources import find_sources
-from tokenwire_server.app.vllm_setup import VllmSetup
-from tokenwire_server.chat.capability import Capability
-from tokenwire_server.engines.vllm import arguments as vllm_arguments
+from tokenwire_server.app.vllm_setup import VllmSetup, read_engine_flags
+from tokenwire_server.chat.capability import Capability, Missing
+from tokenwire_server.checkpoint import read_json
 from tokenwire_server.formats import registry as parsers
 from tokenwire_server.formats.detection import detect_thinking, detect_tool_format
 from tokenwire_server.prompts.base import Renderer
 from tokenwire_server.service import ServedModel
 from tokenwire_server.service.sampling import default_sampling, model_defaults
+from tokenwire_server.service.tokenizing import tokenize_chat
 from tokenwire_server.startup import StartupError
 from tokenwire_server.tokenizers.base import Tokenizer, TokenizerSource
 from tokenwire_server.tokenizers.registry import load_tokenizer
@@ -36,7 +41,7 @@ class _Loader:
         self._settings = settings
         self._engine, reason = choose_engine(settings.engine, bool(engine_flags))
         log.info("Engine: %s (%s)", self._engine.name, reason)
-        flags = vllm_arguments.parse_flags(engine_flags)
+        flags = read_engine_flags(engine_flags)
         backend = checks.named_backend(settings)
         self._sources = find_sources(settings, backend, weights=bool(self._engine.load))
         self._vllm = VllmSetup(settings, self._sources, flags)
@@ -44,15 +49,15 @@ class _Loader:
     def load(self) -> ServedModel:
         settings, sources, found = self._settings, self._sources, self._sources.checkpoint
         tokenizer = self._load_tokenizer()
-        renderer = load_renderer(settings, sources, tokenizer, self._vllm)
+        renderer = load_renderer(settings, sources, tokenizer, self._vllm, self._engine)
         tool_parser, reasoning_parser = self._parser_names(renderer, tokenizer)
-        endpoints = checks.endpoint_types(settings)
         eos_ids = {*found.eos_token_ids, tokenizer.eos_token_id} - {None}
         size = found.vocab_size or tokenizer.vocab_size
         model = ServedModel(
             facts=Model(
-                name=settings.served_model_name or settings.model,
-                context_length=settings.max_model_len or found.context_length,
+                name=settings.names[0],
+                other_names=settings.names[1:],
+                context_length=settings.stated_length or found.context_length,
                 checkpoint_format=found.format,
                 checkpoint_format_reason=found.reason,
                 tokenizer=TokenizerInfo(
@@ -72,12 +77,12 @@ class _Loader:
             thinking=parsers.load_thinking(
                 reasoning_parser, tokenizer, lambda: self._vllm.tokenizer
             ),
+            template_defaults=checks.template_defaults(settings),
+            tokenizer_config=describe_tokenizer(sources, tokenizer, renderer),
             clamp_max_tokens=settings.clamp_max_tokens,
-            disabled=dict.fromkeys(
-                {Capability.CHAT, Capability.COMPLETIONS} - endpoints,
-                "--endpoint-types leaves it out",
-            ),
+            disabled=_disabled(settings, renderer),
         )
+        _check_template_defaults(model)
         if self._engine.load:
             inputs = EngineInputs(settings, found, tokenizer, model.eos_ids, self._vllm)
             model = replace(model, engine=self._engine.load(inputs))
@@ -98,21 +103,19 @@ class _Loader:
             source = VllmSource(source.path, source.options, size, self._vllm.model_config)
         tokenizer = load_tokenizer(sources.backend, source)
         if self._engine.load and size and tokenizer.vocab_size > size:
-            path = (
-                sources.tokenizer_path if self._settings.tokenizer else sources.checkpoint.original
-            )
-            advice = "Drop --tokenizer" if self._settings.tokenizer else "Put the model's own there"
-            raise StartupError(
-                f"The {sources.backend} tokenizer in {path} has ids up to "
-                f"{tokenizer.vocab_size - 1}, but {sources.checkpoint.format.config_file} has a "
-                f"vocab_size of {size}. {advice}, or only tokenize, with --engine none."
+            log.warning(
+                "The tokenizer has ids up to %d, but the model only up to %d. A prompt that holds "
+                "a higher one will be refused.",
+                tokenizer.vocab_size - 1,
+                size - 1,
             )
         return tokenizer
 
     def _parser_names(self, renderer: Renderer | None, tokenizer: Tokenizer) -> tuple[str, str]:
         if not renderer:
             return "none", "none"
-        tools, reasoning = self._settings.tool_call_parser, self._settings.reasoning_parser
+        tools = parsers.tool_format_name(self._settings.tool_call_parser)
+        reasoning = parsers.thinking_name(self._settings.reasoning_parser)
         if why := renderer.missing.get(Capability.TOOLS):
             if tools not in ("auto", "none"):
                 raise StartupError(
@@ -127,10 +130,42 @@ class _Loader:
         return tools, reasoning
 
     def _default_sampling(self) -> SamplingParams:
-        values: dict[str, Any] = model_defaults(self._sources.checkpoint.generation_config)
+        values: dict[str, Any] = model_defaults(self._generation_config())
         try:
             return default_sampling(values | checks.operator_sampling(self._settings))
         except InvalidRequestError as error:
             raise StartupError(
                 f"generation_config.json: {error}. Override it with --default-sampling."
+            ) from None
+
+    def _generation_config(self) -> Mapping[str, Any]:
+        source = self._settings.generation_config
+        if source == "auto":
+            return self._sources.checkpoint.generation_config
+        if source == "vllm":
+            return {}
+        if not (path := Path(source).expanduser() / "generation_config.json").is_file():
+            raise StartupError(
+                f"--generation-config must be auto, vllm, or a folder; there is no {path}."
+            )
+        return read_json(path)
+
+
+def _disabled(settings: ServeSettings, renderer: Renderer | None) -> Missing:
+    left_out = {Capability.CHAT, Capability.COMPLETIONS} - checks.endpoint_types(settings)
+    disabled = dict.fromkeys(left_out, "--endpoint-types leaves it out")
+    if Capability.CHAT in left_out and not renderer:  # The template was not even looked for.
+        needing_template = (Capability.TOKENIZE_CHAT, Capability.TOOLS)
+        disabled |= dict.fromkeys(needing_template, "--endpoint-types leaves out chat")
+    return disabled
+
+
+def _check_template_defaults(model: ServedModel) -> None:
+    """A default that the renderer refuses would fail every chat."""
+    if model.template_defaults:
+        try:
+            tokenize_chat(model, TokenizeChatRequest(messages=[Message(role="user", content="Hi")]))
+        except InvalidRequestError as error:
+            raise StartupError(
+                f"--default-chat-template-kwargs cannot be used: {error.problem}."
             ) from None

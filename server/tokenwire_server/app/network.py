@@ -2,6 +2,8 @@
 
 import asyncio
 import ipaddress
+import logging
+import resource
 import signal
 import socket
 import ssl
@@ -17,6 +19,22 @@ from starlette.middleware.cors import CORSMiddleware
 from tokenwire_server.app.settings import ListenSettings, TargetSettings
 from tokenwire_server.checkpoint.files import read_text
 from tokenwire_server.startup import StartupError
+
+log = logging.getLogger(__name__)
+
+
+_OPEN_FILES = 65535  # What `vllm serve` asks for.
+
+
+def raise_open_file_limit() -> None:
+    """Each connection is an open file, and a shell's usual 1,024 is less than one GPU's batch."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(_OPEN_FILES, hard)
+    if 0 <= soft < wanted:
+        try:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+        except (ValueError, OSError) as error:
+            log.warning("The limit on open files stays at %d: %s", soft, error)
 
 
 def listen(host: str, port: int, flag: str) -> socket.socket:

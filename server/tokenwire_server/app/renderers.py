@@ -1,9 +1,14 @@
 """Chooses what turns conversations into prompts."""
 
+import json
 import logging
+import os
+from pathlib import Path
+from typing import Any
 
 from tokenwire_server import checkpoint
 from tokenwire_server.app import checks
+from tokenwire_server.app.engines import EngineKind
 from tokenwire_server.app.settings import ServeSettings
 from tokenwire_server.app.sources import ModelSources
 from tokenwire_server.app.vllm_setup import VllmSetup
@@ -19,14 +24,24 @@ log = logging.getLogger(__name__)
 
 
 def load_renderer(
-    settings: ServeSettings, sources: ModelSources, tokenizer: Tokenizer, vllm: VllmSetup
+    settings: ServeSettings,
+    sources: ModelSources,
+    tokenizer: Tokenizer,
+    vllm: VllmSetup,
+    engine: EngineKind,
 ) -> Renderer | None:
     """None if there is no way to render chats, and no flag asks for one."""
-    only_completions = "chat" not in checks.endpoint_types(settings) and not settings.chat_template
-    renderer = None if only_completions else _make_renderer(settings, sources, tokenizer, vllm)
+    if "chat" not in checks.endpoint_types(settings) and not settings.chat_template:
+        return None
+    renderer = _make_renderer(settings, sources, tokenizer, vllm)
+    may_borrow = engine.uses_vllm and sources.traits.rendering is ChatRendering.TEMPLATE
+    if not renderer and may_borrow and sources.traits.reads_files and vllm.has_own_renderer:
+        log.info("The model has no chat template, so vLLM's own code renders its chats")
+        renderer = vllm.renderer(tokenizer, None)
     needs_chat = {
-        "--endpoint-types": settings.endpoint_types and not only_completions,
+        "--endpoint-types": settings.endpoint_types,
         "--chat-template": settings.chat_template,
+        "--default-chat-template-kwargs": settings.default_chat_template_kwargs,
         "--tool-call-parser": settings.tool_call_parser not in ("auto", "none"),
         "--reasoning-parser": settings.reasoning_parser not in ("auto", "none"),
     }
@@ -34,8 +49,8 @@ def load_renderer(
         for flag in filter(needs_chat.get, needs_chat):
             raise StartupError(
                 f"{flag} asks for chat, but there is no chat template that the {sources.backend} "
-                "backend can use. Give one with --chat-template, or use "
-                "--endpoint-types completions."
+                "backend can use. Give one with --chat-template, let vLLM render chats with "
+                "--use-vllm-tokenizer, or use --endpoint-types completions."
             )
         log.info("There is no chat template, so chat is not served")
     return renderer
@@ -44,7 +59,7 @@ def load_renderer(
 def _make_renderer(
     settings: ServeSettings, sources: ModelSources, tokenizer: Tokenizer, vllm: VllmSetup
 ) -> Renderer | None:
-    template = checkpoint.read_text(settings.chat_template) if settings.chat_template else None
+    template = _read_template(settings.chat_template) if settings.chat_template else None
     cache_bytes = settings.prompt_cache_mib << 20
     if sources.traits.rendering is ChatRendering.VLLM:
         return vllm.renderer(tokenizer, template)
@@ -67,10 +82,35 @@ def _make_renderer(
     )
 
 
+def _read_template(given: str) -> str:
+    """As in vLLM, --chat-template is a file's name or the template itself."""
+    is_text = ("{{" in given or "{%" in given) and not os.path.exists(given)  # noqa: PTH110
+    template = given if is_text else checkpoint.read_text(Path(given))
+    if not template.strip():
+        raise StartupError(f"--chat-template {given} is an empty file.")
+    return template
+
+
+def describe_tokenizer(
+    sources: ModelSources, tokenizer: Tokenizer, renderer: Renderer | None
+) -> str:
+    """tokenizer_config.json as JSON text, with the tokens and the template that are in use."""
+    config = {"tokenizer_class": type(tokenizer).__name__.lstrip("_"), **_own_config(sources)}
+    config |= _template_tokens(sources, tokenizer)
+    config.pop("chat_template", None)
+    if renderer and renderer.source:
+        config["chat_template"] = renderer.source
+    return json.dumps(config)
+
+
+def _own_config(sources: ModelSources) -> dict[str, Any]:
+    is_own = sources.traits.uses_tokenizer_config and sources.traits.reads_files
+    return read_tokenizer_config(sources.tokenizer_folder) if is_own else {}
+
+
 def _template_tokens(sources: ModelSources, tokenizer: Tokenizer) -> dict[str, str]:
     """The spellings of bos_token and its like, from tokenizer_config.json where it has them."""
-    uses_config = sources.traits.uses_tokenizer_config
-    config = read_tokenizer_config(sources.tokenizer_folder) if uses_config else {}
+    config = _own_config(sources)
     tokens = named_tokens(config)
     for name in {"bos_token", "eos_token"} - config.keys():
         own = getattr(tokenizer, f"{name}_id")

@@ -12,6 +12,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 
 from tokenwire_server.app import checks, network
+from tokenwire_server.app.headless import join_engine
 from tokenwire_server.app.loading import load_model
 from tokenwire_server.app.settings import ServeSettings
 from tokenwire_server.checkpoint.views import remove_views
@@ -19,7 +20,6 @@ from tokenwire_server.gateway import Gateway
 from tokenwire_server.rpc import loop, make_server
 from tokenwire_server.service import ServedModel, Service, State
 from tokenwire_server.startup import StartupError
-from tokenwire_server.telemetry.logs import configure_logs
 from tokenwire_server.telemetry.tracing import Tracer
 
 log = logging.getLogger(__name__)
@@ -38,8 +38,10 @@ class Listening:
 def serve(
     settings: ServeSettings, engine_flags: list[str], announce: Callable[[Listening], None]
 ) -> None:
-    configure_logs(settings.log_level, settings.log_format == "json")
     checks.check_options(settings, engine_flags)
+    if settings.headless:
+        join_engine(settings, engine_flags)
+        return
     loop.run(_serve(settings, lambda: load_model(settings, engine_flags), announce))
 
 
@@ -48,6 +50,7 @@ async def _serve(
 ) -> None:
     keys, credentials = checks.api_keys(settings), network.server_credentials(settings)
     signals = network.stop_requested()
+    network.raise_open_file_limit()
     http_listener = network.listen(settings.host, settings.http_port, "--http-port")
     # gRPC cannot adopt a socket, and its own report of a taken port is many unclear lines.
     with network.listen(settings.host, settings.grpc_port, "--grpc-port") as trial:
@@ -55,7 +58,12 @@ async def _serve(
     if network.is_exposed(http_listener) and not keys and not settings.tls_client_ca:
         log.warning("Anyone who can reach %s can use this server. Set --api-key.", settings.host)
     tracer = Tracer(settings.otlp_endpoint) if settings.otlp_endpoint else None
-    service = Service(api_keys=keys, max_sequences=settings.max_sequences, tracer=tracer)
+    service = Service(
+        model_name=settings.names[0],
+        api_keys=keys,
+        max_sequences=settings.max_sequences,
+        tracer=tracer,
+    )
     rpc = make_server(service, settings.max_connection_age)
     if credentials:
         rpc.add_secure_port(grpc_address, credentials)

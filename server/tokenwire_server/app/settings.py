@@ -1,10 +1,13 @@
 """The settings of `tokenwire serve` and `tokenwire gateway`."""
 
+import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal
 
 MODEL, GENERATION, NETWORK, OPERATIONS = "Model", "Generation", "Network and access", "Operations"
+FIT_IN_MEMORY = -1  # vLLM's value for --max-model-len auto.
 
 
 @dataclass(frozen=True)
@@ -16,6 +19,8 @@ class Flag:
     metavar: str | None = None
     min: float | None = None
     max: float | None = None
+    parse: Callable[[str], object] | None = None
+    """Reads the value, or raises ValueError. Without it, the field's type decides."""
 
 
 def flag_of(field: str) -> str:
@@ -28,6 +33,24 @@ class Positional:
 
     help: str
     reads_variable: bool = False
+
+
+def parse_length(text: str) -> int:
+    """As in vLLM, k, m and g are powers of 1000, and K, M and G are powers of 1024."""
+    if text.strip().lower() in ("auto", "-1"):
+        return FIT_IN_MEMORY
+    if found := re.fullmatch(r"(\d+(?:\.\d+)?)([kmg])|(\d+)([KMG])", text.strip()):
+        number, unit = found[1] or found[3], found[2] or found[4]
+        power = "kmg".index(unit.lower()) + 1
+        length = int(float(number) * (1000 if unit.islower() else 1024) ** power)
+    else:
+        try:
+            length = int(text)
+        except ValueError:
+            raise ValueError(f"{text!r} is not a length such as 8192, 32k, 32K or auto.") from None
+    if length < 2:
+        raise ValueError("it must be at least 2.")
+    return length
 
 
 @dataclass(kw_only=True)
@@ -70,7 +93,7 @@ class ListenSettings:
 
 @dataclass(kw_only=True)
 class ServeSettings(ListenSettings):
-    """Serve a model over gRPC and REST. Flags after `--` go to the vLLM engine."""
+    """Serve a model over gRPC and REST. The flags of `vllm serve` work too, --config included."""
 
     model: Annotated[str, Positional("A Hugging Face hub name or a folder.", reads_variable=True)]
     engine: Annotated[
@@ -78,13 +101,21 @@ class ServeSettings(ListenSettings):
         Flag("auto: vLLM if it has a device, else torch. none: only tokenize.", MODEL),
     ] = "auto"
     dtype: Annotated[
-        Literal["auto", "float32", "float16", "bfloat16"], Flag("The weights' precision.", MODEL)
+        Literal["auto", "float32", "float16", "bfloat16", "float", "half"],
+        Flag("The weights' precision.", MODEL),
     ] = "auto"
     max_model_len: Annotated[
-        int | None, Flag("A context length below the model's own.", MODEL, min=2)
+        int | None,
+        Flag(
+            "A context length such as 8192 or 32k, or auto: the most that fits in memory.",
+            MODEL,
+            metavar="LENGTH",
+            parse=parse_length,
+        ),
     ] = None
     served_model_name: Annotated[
-        str | None, Flag("The name in requests. Default: MODEL.", MODEL)
+        list[str] | None,
+        Flag("One or more names for requests. Default: MODEL.", MODEL, metavar="NAME"),
     ] = None
     revision: Annotated[str | None, Flag("A hub branch, tag or commit.", MODEL)] = None
     checkpoint_format: Annotated[
@@ -108,8 +139,15 @@ class ServeSettings(ListenSettings):
         list[str] | None, Flag("A setting of the backend. Repeatable.", MODEL, metavar="KEY=VALUE")
     ] = None
     chat_template: Annotated[
-        Path | None, Flag("A Jinja template to use.", MODEL, metavar="FILE")
+        str | None, Flag("A Jinja template to use: a file, or its text.", MODEL, metavar="FILE")
     ] = None
+    default_chat_template_kwargs: Annotated[
+        str | None,
+        Flag("Template variables for requests that do not set them.", MODEL, metavar="JSON"),
+    ] = None
+    headless: Annotated[
+        bool, Flag("Only run this node's share of a vLLM engine that another node serves.", MODEL)
+    ] = False
     endpoint_types: Annotated[
         str | None,
         Flag("chat, completions, or chat,completions. Default: all that work.", GENERATION),
@@ -117,18 +155,29 @@ class ServeSettings(ListenSettings):
     tool_call_parser: Annotated[
         str,
         Flag(
-            "auto, none, mistral, hermes, qwen3_xml, llama3_json, or vllm:NAME.",
+            "auto, none, mistral, hermes, qwen3_xml, llama3_json, or the name of one of vLLM's.",
             GENERATION,
             metavar="NAME",
         ),
     ] = "auto"
     reasoning_parser: Annotated[
-        str, Flag("auto, none, think, mistral, or vllm:NAME.", GENERATION, metavar="NAME")
+        str,
+        Flag(
+            "auto, none, think, mistral, or the name of one of vLLM's.", GENERATION, metavar="NAME"
+        ),
     ] = "auto"
     default_sampling: Annotated[
         str | None,
         Flag('Values for unset fields: {"temperature": 0.2}.', GENERATION, metavar="JSON"),
     ] = None
+    generation_config: Annotated[
+        str,
+        Flag(
+            "The generation_config.json to use: auto (the model's), vllm (none), or a folder's.",
+            GENERATION,
+            metavar="SOURCE",
+        ),
+    ] = "auto"
     clamp_max_tokens: Annotated[
         bool, Flag("Lower a max_tokens that does not fit; do not refuse it.", GENERATION)
     ] = False
@@ -142,7 +191,8 @@ class ServeSettings(ListenSettings):
         int, Flag("The gRPC port; 0 picks a free one.", NETWORK, min=0, max=65535)
     ] = 50051
     api_key: Annotated[
-        list[str] | None, Flag("Demand this key. Repeatable.", NETWORK, metavar="KEY")
+        list[str] | None,
+        Flag("Demand one of these keys. Default: VLLM_API_KEY.", NETWORK, metavar="KEY"),
     ] = None
     api_key_file: Annotated[
         Path | None,
@@ -152,11 +202,26 @@ class ServeSettings(ListenSettings):
         float | None, Flag("Seconds until a gRPC client is asked to reconnect.", NETWORK, min=1)
     ] = None
     max_sequences: Annotated[
-        int, Flag("Choices that may be queued or generating at once.", OPERATIONS, min=1)
-    ] = 1024
+        int | None,
+        Flag(
+            "Choices queued or generating at once. Default: twice the engine's batch, or 1024.",
+            OPERATIONS,
+            min=1,
+        ),
+    ] = None
     stall_timeout: Annotated[
         float, Flag("Seconds without progress until unready.", OPERATIONS, min=0.1)
     ] = 30
+
+    @property
+    def names(self) -> list[str]:
+        """The names that requests may use. Replies carry the first."""
+        return list(dict.fromkeys(self.served_model_name or [self.model]))
+
+    @property
+    def stated_length(self) -> int | None:
+        """--max-model-len, if it is a number."""
+        return None if self.max_model_len == FIT_IN_MEMORY else self.max_model_len
 
 
 @dataclass(kw_only=True)

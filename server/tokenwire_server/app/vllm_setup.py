@@ -1,22 +1,42 @@
-"""Tells vLLM what we decided about formats and tokenizers, so that it guesses at nothing."""
+"""Turns the settings, and what was decided about the model's files, into vLLM's arguments."""
 
 import logging
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from tokenwire.errors import InvalidRequestError
-from tokenwire_server.app.settings import ServeSettings
+from tokenwire_server.app.settings import ServeSettings, flag_of
 from tokenwire_server.app.sources import ModelSources
 from tokenwire_server.checkpoint import Format, mistral_tokenizer_file
-from tokenwire_server.checkpoint.views import clean_folder
+from tokenwire_server.checkpoint.formats import weight_files
+from tokenwire_server.checkpoint.sources import Address
+from tokenwire_server.checkpoint.views import clean_folder, is_view, lasting_copy
 from tokenwire_server.engines.base import Generator
 from tokenwire_server.engines.vllm import arguments as vllm_arguments
 from tokenwire_server.prompts.base import Renderer
 from tokenwire_server.startup import StartupError, one_line
 from tokenwire_server.tokenizers.base import Tokenizer
+from tokenwire_server.tokenizers.config import read_tokenizer_config
 
 log = logging.getLogger(__name__)
+
+# Engine arguments that follow from our own settings. Only an abbreviated flag can reach them.
+_OURS = {
+    *("model", "revision", "dtype", "max_model_len", "served_model_name", "config_format"),
+    *("tokenizer", "tokenizer_revision", "skip_tokenizer_init", "reasoning_parser"),
+    *("generation_config", "override_generation_config", "download_dir", "hf_token"),
+}
+
+
+def read_engine_flags(words: Sequence[str]) -> dict[str, Any]:
+    flags = vllm_arguments.parse_flags(words)
+    if "model_tag" in flags:
+        raise StartupError(f"{flags['model_tag']!r} is not the value of any flag.")
+    for name in sorted(_OURS & flags.keys()):
+        raise StartupError(f"Write {flag_of(name)} in full.")
+    return flags
 
 
 class VllmSetup:
@@ -31,49 +51,70 @@ class VllmSetup:
 
     @cached_property
     def values(self) -> dict[str, Any]:
-        """The fields of vLLM's engine arguments."""
+        """The engine arguments. Wherever vLLM's own guess is right, they are left to it.
+
+        That matters for formats, because a speculative draft model inherits whichever is named.
+        """
         settings, checkpoint = self._settings, self._sources.checkpoint
-        is_mistral = checkpoint.format is Format.MISTRAL
-        names = [entry.name for entry in self._tokenizer_folder.iterdir()]
-        mode = self._sources.traits.vllm_mode
-        if mode not in ("hf", "mistral") and mistral_tokenizer_file(names):
-            mode = "mistral" if is_mistral or "tokenizer.json" not in names else "hf"
-        elif not mode or not mistral_tokenizer_file(names):
-            mode = "auto" if mode == "auto" else "hf"
-        return {
-            "model": str(checkpoint.folder),
-            "served_model_name": [settings.served_model_name or settings.model],
+        values = {
+            "model": self._address.name,
+            "revision": self._address.revision,
+            "served_model_name": settings.names,
             "dtype": settings.dtype,
             "max_model_len": settings.max_model_len,
-            "config_format": "mistral" if is_mistral else "hf",
-            "load_format": "mistral" if is_mistral else "hf",
-            "tokenizer": str(self._tokenizer_folder),
-            "tokenizer_mode": mode,
-            "skip_tokenizer_init": not self._sources.traits.loads_through_vllm
-            and mode != "mistral"
-            and "tokenizer.json" not in names,
-            **self._flags,
+            "generation_config": settings.generation_config,
+            **self._tokenizer_values(),
         }
+        if checkpoint.format is Format.MISTRAL and not checkpoint.weights:
+            values["config_format"] = "mistral"  # vLLM would go by the weights.
+        return values | self._flags
 
     @cached_property
-    def _tokenizer_folder(self) -> Path:
-        # Where vLLM cannot load our tokenizer it gets the model's own, which some models need.
-        mode = self._sources.traits.vllm_mode
-        return (
-            _as_folder(self._sources.tokenizer_path, mode)
-            if mode
-            else self._sources.checkpoint.folder
-        )
+    def _address(self) -> Address:
+        """The published name if possible, which every node resolves and which never changes."""
+        checkpoint = self._sources.checkpoint
+        # Any other loader than the default would read a dual repository's Hugging Face weights.
+        may_stray = "load_format" in self._flags and checkpoint.format is Format.MISTRAL
+        if checkpoint.address and not may_stray:
+            return checkpoint.address
+        return Address(_lasting(checkpoint.folder))
 
-    @property
-    def _no_grammars_because(self) -> str:
-        mode = self._sources.traits.vllm_mode
-        if not mode:
-            return f"vLLM cannot load the {self._sources.backend} backend's vocabulary"
-        file = mistral_tokenizer_file([entry.name for entry in self._tokenizer_folder.iterdir()])
-        if mode == "mistral" and not (file or "").endswith(".json"):
-            return "vLLM has no grammars for Mistral's SentencePiece tokenizers"
-        return ""
+    def _tokenizer_values(self) -> dict[str, Any]:
+        checkpoint, folder = self._sources.checkpoint, self._tokenizer_folder()
+        names = [entry.name for entry in folder.iterdir()]
+        mode = self._tokenizer_mode(names)
+        is_loadable = (
+            mode == "mistral"
+            or "tokenizer.json" in names
+            or self._sources.traits.loads_through_vllm
+            or (
+                self._flags.get("trust_remote_code") and "auto_map" in read_tokenizer_config(folder)
+            )
+        )
+        values = {
+            "tokenizer_mode": "auto" if mode == _guessed_mode(names) else mode,
+            "skip_tokenizer_init": not is_loadable,
+        }
+        # Unless it is told otherwise, vLLM reads the tokenizer where it reads the model.
+        is_published = self._address == checkpoint.address
+        if folder != checkpoint.folder and not (is_published and folder == checkpoint.original):
+            values["tokenizer"] = _lasting(folder)
+        return values
+
+    def _tokenizer_folder(self) -> Path:
+        """Our tokenizer's, if vLLM can load it. If not, the model's own, which some models need."""
+        sources = self._sources
+        if sources.traits.vllm_mode and sources.tokenizer_path != sources.checkpoint.folder:
+            return _as_folder(sources.tokenizer_path, sources.traits.vllm_mode)
+        return sources.checkpoint.folder
+
+    def _tokenizer_mode(self, names: list[str]) -> str:
+        """The kind of tokenizer that vLLM should load from a folder with these files."""
+        own = self._sources.traits.vllm_mode
+        if own == "hf" or not mistral_tokenizer_file(names):
+            return "hf"
+        prefers_mistral = own == "mistral" or self._sources.checkpoint.format is Format.MISTRAL
+        return "mistral" if prefers_mistral or "tokenizer.json" not in names else "hf"
 
     @cached_property
     def model_config(self) -> Any:
@@ -88,19 +129,31 @@ class VllmSetup:
 
         if self.values["skip_tokenizer_init"]:
             raise StartupError(
-                "A vllm: parser needs a tokenizer.json or tekken.json in the model's folder."
+                "A parser of vLLM's needs its tokenizer: a tokenizer.json or tekken.json in the "
+                "model's folder, or the model's own code, with --trust-remote-code."
             )
         return vllm_tokenizer(self.model_config)
+
+    @property
+    def has_own_renderer(self) -> bool:
+        """Whether vLLM renders this model's chats with code of its own, as it does DeepSeek's."""
+        if self.values["skip_tokenizer_init"]:
+            return False
+        return self.model_config.tokenizer_mode not in ("auto", "hf", "mistral")
 
     def renderer(self, tokenizer: Tokenizer, template: str | None) -> Renderer | None:
         from tokenwire_server.prompts.vllm import VllmRenderer
 
-        if template and self.values["tokenizer_mode"] == "mistral":
+        if template and hasattr(self.tokenizer, "mistral"):
             raise StartupError(
                 "vLLM's Mistral tokenizer takes no --chat-template. Drop one of them."
             )
+        # The vllm backend exists to give vLLM's very ids, typed markers included.
+        protect = not (
+            self._sources.traits.loads_through_vllm or self._settings.no_marker_protection
+        )
         try:
-            return VllmRenderer(self.model_config, tokenizer, template)
+            return VllmRenderer(self.model_config, tokenizer, template, protect_markers=protect)
         except InvalidRequestError as error:
             log.warning("%s", error.problem)
             return None
@@ -109,7 +162,32 @@ class VllmSetup:
         arguments = vllm_arguments.engine_arguments(self.values)
         from tokenwire_server.engines.vllm.engine import VllmEngine
 
-        return VllmEngine(arguments, self._no_grammars_because)
+        if self._sources.traits.vllm_mode:
+            return VllmEngine(arguments)
+        why = f"vLLM cannot load the {self._sources.backend} backend's vocabulary"
+        return VllmEngine(arguments, no_grammars_because=why)
+
+
+def _guessed_mode(names: list[str]) -> str:
+    """What vLLM's mode `auto` means for a folder, unless the model has a mode of its own."""
+    has_tokenizer = any(
+        name == "tekken.json" or name.startswith("tokenizer.model.v") for name in names
+    )
+    return "mistral" if has_tokenizer and weight_files(names, Format.MISTRAL) else "hf"
+
+
+def _lasting(folder: Path) -> str:
+    """A view's name is random, so vLLM gets a copy with a stable one, in its own cache."""
+    if not is_view(folder):
+        return str(folder)
+    vllm_arguments.import_vllm()
+    from vllm import envs
+
+    try:
+        return str(lasting_copy(folder, Path(envs.VLLM_CACHE_ROOT) / "tokenwire"))
+    except OSError as error:
+        log.warning("vLLM will compile anew at each start, as its cache is not writable: %s", error)
+        return str(folder)
 
 
 def _as_folder(path: Path, mode: str) -> Path:

@@ -1,7 +1,11 @@
 """Parses the command line. A command's code is imported only when it runs, to keep --help quick."""
 
 import inspect
+import io
+import os
 import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from typing import Annotated, Any, get_type_hints
 
@@ -9,6 +13,7 @@ import typer
 
 from tokenwire_server.app.settings import Flag, GatewaySettings, Positional, ServeSettings, flag_of
 from tokenwire_server.cli import missing_extra, settings
+from tokenwire_server.cli.serve_line import ServeLine, read_serve_line
 from tokenwire_server.startup import StartupError
 
 _COMMANDS: dict[str, tuple[type, str]] = {
@@ -22,15 +27,35 @@ _COMMANDS: dict[str, tuple[type, str]] = {
 
 
 def run(arguments: list[str]) -> None:
-    engine_flags: list[str] = []
-    if arguments[:1] == ["serve"] and "--" in arguments:
-        split = arguments.index("--")
-        arguments, engine_flags = arguments[:split], arguments[split + 1 :]
+    if isinstance(sys.stdout, io.TextIOWrapper):  # It may lack characters, if it is not UTF-8.
+        sys.stdout.reconfigure(errors="backslashreplace")
+    line = ServeLine()
+    if arguments[:1] == ["serve"]:
+        with _reporting_errors():
+            line = read_serve_line(arguments[1:])
+        os.environ.update(line.variables)
+        arguments = ["serve", *line.own]
     app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
     app.callback()(_root)
     for name in _COMMANDS:
-        app.command(name)(_command(name, [engine_flags] if name == "serve" else []))
+        app.command(name)(_command(name, [line] if name == "serve" else []))
     app(arguments, prog_name="tokenwire")
+
+
+@contextmanager
+def _reporting_errors() -> Iterator[None]:
+    """Ends the command with one line for an error that the user can act on."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        sys.exit(missing_extra(error, "server"))
+    except Exception as error:
+        from tokenwire.errors import TokenwireError
+        from tokenwire_server.cli.terminal import printable
+
+        if not isinstance(error, StartupError | TokenwireError):
+            raise
+        sys.exit(f"tokenwire: {printable(str(error))}")
 
 
 def _print_version(wanted: bool) -> None:
@@ -57,15 +82,8 @@ def _command(name: str, more: list[Any]) -> Any:
     kind, module = _COMMANDS[name]
 
     def invoke(**values: Any) -> None:
-        from tokenwire.errors import TokenwireError
-        from tokenwire_server.cli.terminal import printable
-
-        try:
+        with _reporting_errors():
             getattr(import_module(f"{__package__}.{module}"), name)(kind(**values), *more)
-        except (StartupError, TokenwireError) as error:
-            sys.exit(f"tokenwire: {printable(str(error))}")
-        except ModuleNotFoundError as error:
-            sys.exit(missing_extra(error, "server"))
 
     invoke.__doc__ = kind.__doc__
     invoke.__annotations__ = {
@@ -95,4 +113,12 @@ def _parameter(field: str, offer: Flag | Positional) -> Any:
         metavar=offer.metavar,
         min=offer.min,
         max=offer.max,
+        parser=offer.parse and (lambda text: _parse_value(offer.parse, text)),
     )
+
+
+def _parse_value(parse: Callable[[str], object], text: str) -> object:
+    try:
+        return parse(text)
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from None

@@ -19,6 +19,7 @@ def info(settings: InfoSettings) -> None:
     defaults = (f"{field.name}={value}" for field, value in model.default_sampling.ListFields())
     rows = {
         "model": model.name,
+        "other names": ", ".join(model.other_names),
         "engine": model.engine,
         "context": f"{model.context_length} tokens" if model.context_length else "not stated",
         "format": f"{model.checkpoint_format} ({model.checkpoint_format_reason})",

@@ -1,17 +1,27 @@
-"""`tokenwire serve` and `tokenwire gateway`: what they print once they are ready."""
+"""`tokenwire serve` and `tokenwire gateway`: their logs, and what they print once ready."""
+
+import logging
 
 from tokenwire_server.app.gateway import gateway as run_gateway
 from tokenwire_server.app.serve import Listening
 from tokenwire_server.app.serve import serve as run_server
 from tokenwire_server.app.settings import GatewaySettings, ServeSettings
 from tokenwire_server.chat.capability import Capability
+from tokenwire_server.cli.serve_line import ServeLine
+from tokenwire_server.telemetry.logs import configure_logs
+
+log = logging.getLogger(__name__)
 
 
-def serve(settings: ServeSettings, engine_flags: list[str]) -> None:
-    run_server(settings, engine_flags, lambda server: print(_banner(server), flush=True))
+def serve(settings: ServeSettings, line: ServeLine) -> None:
+    configure_logs(settings.log_level, settings.log_format == "json")
+    for note in line.notes:
+        log.info("%s", note)
+    run_server(settings, line.engine_flags, lambda server: print(_banner(server), flush=True))
 
 
 def gateway(settings: GatewaySettings) -> None:
+    configure_logs(settings.log_level, settings.log_format == "json")
     title = f"Tokenwire's gateway to {settings.target}"
     run_gateway(settings, lambda url: print(f"{title}\n  REST  {url}/v1", flush=True))
 

@@ -1,5 +1,6 @@
 """What the terminal commands share: a connection, their input, and output that stays text."""
 
+import codecs
 import json
 import re
 import sys
@@ -20,7 +21,7 @@ def printable(text: str) -> str:
 
 
 def print_json(data: object) -> None:
-    text = json.dumps(data, ensure_ascii=False)
+    text = json.dumps(data, ensure_ascii=codecs.lookup(sys.stdout.encoding).name != "utf-8")
     print(_UNSAFE.sub(lambda found: f"\\u{ord(found[0]):04x}", text))
 
 

@@ -1,6 +1,6 @@
 """The formats of tool calls and reasoning, by the names that the operator's flags take."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from tokenwire_server.formats.base import ToolFormat
@@ -9,7 +9,6 @@ from tokenwire_server.formats.llama3_json import Llama3JsonFormat
 from tokenwire_server.formats.mistral import MistralFormat
 from tokenwire_server.formats.qwen3_xml import Qwen3XmlFormat
 from tokenwire_server.formats.reasoning import ThinkingBlock
-from tokenwire_server.startup import StartupError
 from tokenwire_server.tokenizers.base import Tokenizer
 
 TOOL_FORMATS: dict[str, Callable[[Tokenizer], ToolFormat]] = {
@@ -20,6 +19,19 @@ TOOL_FORMATS: dict[str, Callable[[Tokenizer], ToolFormat]] = {
 }
 THINKING_MARKERS = {"think": ("<think>", "</think>"), "mistral": ("[THINK]", "[/THINK]")}
 BORROWED = "vllm:"
+# vLLM's other names for the same formats.
+_VLLM_TOOL_NAMES = {
+    "qwen3_json": "hermes",
+    "qwen3_coder": "qwen3_xml",
+    "llama4_json": "llama3_json",
+}
+_VLLM_THINKING_NAMES = dict.fromkeys(
+    (
+        *("deepseek_r1", "deepseek_v3", "glm45", "glm47", "holo2"),
+        *("kimi_k2", "nemotron_v3", "qwen3", "step5"),
+    ),
+    "think",
+)
 
 
 def load_tool_format(
@@ -46,13 +58,16 @@ def load_thinking(
     return ThinkingBlock(tokenizer, *THINKING_MARKERS[name], padded=name == "think")
 
 
-def check_parser_names(tool_call_parser: str, reasoning_parser: str) -> None:
-    for flag, name, known in (
-        ("--tool-call-parser", tool_call_parser, TOOL_FORMATS),
-        ("--reasoning-parser", reasoning_parser, THINKING_MARKERS),
-    ):
-        if name not in ("auto", "none", *known) and not name.startswith(BORROWED):
-            raise StartupError(
-                f"{flag} must be auto, none, {', '.join(known)}, or one of vLLM's parsers, "
-                f"as in {flag} {BORROWED}{name}."
-            )
+def tool_format_name(given: str) -> str:
+    return _own_name(given, TOOL_FORMATS, _VLLM_TOOL_NAMES)
+
+
+def thinking_name(given: str) -> str:
+    return _own_name(given, THINKING_MARKERS, _VLLM_THINKING_NAMES)
+
+
+def _own_name(given: str, own: Collection[str], synonyms: Mapping[str, str]) -> str:
+    """Ours if we read the format that was named. Any other is borrowed from vLLM."""
+    if given in ("auto", "none", *own) or given.startswith(BORROWED):
+        return given
+    return synonyms.get(given, BORROWED + given)

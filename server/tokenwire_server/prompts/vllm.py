@@ -10,16 +10,34 @@ from vllm.renderers import ChatParams, renderer_from_config
 from tokenwire.errors import InvalidRequestError
 from tokenwire_server.chat.capability import Capability
 from tokenwire_server.chat.conversation import Conversation, Message
-from tokenwire_server.chat.probes import PROBE_TOOL
+from tokenwire_server.chat.probes import PROBE_CALL, PROBE_TOOL
 from tokenwire_server.chat.prompt import Prompt
 from tokenwire_server.prompts.cache import IdCache
 from tokenwire_server.prompts.jinja import RESERVED_VARIABLES, check_variables
 from tokenwire_server.prompts.template_input import openai_message, template_variables
+from tokenwire_server.prompts.text_prompts import TextPrompts
 from tokenwire_server.tokenizers.base import Tokenizer
+
+_TOOL_ROUND = [
+    Message("system", "Be brief."),
+    Message("user", "Hi"),
+    Message("assistant", "Wait.", calls=[PROBE_CALL], reasoning="Hm."),
+    Message("tool", "Done", call_id=PROBE_CALL.id),
+]
+_SAMPLES = [
+    Conversation(_TOOL_ROUND, [PROBE_TOOL], reasoning_effort=effort) for effort in (None, "high")
+]
 
 
 class VllmRenderer:
-    def __init__(self, model_config: Any, tokenizer: Tokenizer, template: str | None) -> None:
+    def __init__(
+        self,
+        model_config: Any,
+        tokenizer: Tokenizer,
+        template: str | None,
+        *,
+        protect_markers: bool,
+    ) -> None:
         """Raises InvalidRequestError if vLLM has no way to render this model's chats."""
         # The model is set afterwards, as a config that is built around one needs its device.
         config = VllmConfig(device_config=DeviceConfig(device="cpu"))
@@ -30,21 +48,38 @@ class VllmRenderer:
         self._is_mistral = hasattr(self._renderer.tokenizer, "mistral")
         self._lock = threading.Lock()  # transformers' tokenizers change state on every call.
         self.source = template or str(getattr(self._renderer.tokenizer, "chat_template", "") or "")
-        self.missing = {
-            Capability.MARKER_PROTECTION: "vLLM's renderer reads markers in message text"
-        }
+        self.missing: dict[Capability, str] = {}
         self.cache: IdCache | None = None
         greeting = Conversation([Message("user", "Hi")])
-        plain = self.render(greeting)
-        try:
-            shows_tools = self.render(replace(greeting, tools=[PROBE_TOOL])) != plain
-        except InvalidRequestError:
-            shows_tools = False
-        if not shows_tools:
+        plain = self._write(greeting)
+        if self._try(replace(greeting, tools=[PROBE_TOOL])) in (None, plain):
             self.missing[Capability.TOOLS] = "the model's chat template does not show tools"
+        self._protected: TextPrompts | None = None
+        if protect_markers and isinstance(plain, str):
+            # There is no template to read the markers from, so samples of the output show them.
+            literals = [plain, *(str(self._try(sample) or "") for sample in _SAMPLES)]
+            self._protected = TextPrompts(tokenizer, literals, True, cache_bytes=0)
+        else:
+            self.missing[Capability.MARKER_PROTECTION] = (
+                "vLLM's renderer reads markers in message text"
+            )
 
     def render(self, conversation: Conversation) -> Prompt:
         check_variables(conversation, RESERVED_VARIABLES)
+        if self._protected:
+            return self._protected.build(conversation, lambda own: str(self._write(own)))
+        written = self._write(conversation)
+        if isinstance(written, str):
+            return Prompt(self._tokenizer.encode(written, add_special=False, parse_special=True))
+        return Prompt(written)
+
+    def _try(self, conversation: Conversation) -> str | list[int] | None:
+        try:
+            return self._write(conversation)
+        except InvalidRequestError:
+            return None
+
+    def _write(self, conversation: Conversation) -> str | list[int]:
         options = {
             **template_variables(conversation),
             "add_generation_prompt": conversation.add_generation_prompt,
@@ -60,10 +95,10 @@ class VllmRenderer:
         except Exception as error:  # It wraps whatever a template raises.
             problem = f"vLLM's renderer rejects this conversation: {error}"
             raise InvalidRequestError(problem, field="messages") from None
-        if "prompt_token_ids" in prompt:
-            return Prompt(list(prompt["prompt_token_ids"]))
-        return Prompt(
-            self._tokenizer.encode(prompt["prompt"], add_special=False, parse_special=True)
+        return (
+            list(prompt["prompt_token_ids"])
+            if "prompt_token_ids" in prompt
+            else str(prompt["prompt"])
         )
 
     def _message(self, message: Message) -> dict[str, Any]:

@@ -1,0 +1,174 @@
+"""Sorts a `serve` command line into our own flags and those for vLLM's engine.
+
+It takes whatever `vllm serve` does, so that moving over means changing one word.
+"""
+
+import json
+import os
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from tokenwire_server.cli import vllm_flags
+from tokenwire_server.cli.serve_words import SWITCHES, TAKES_SEVERAL, Given, group, read_config
+from tokenwire_server.engines.vllm import arguments as vllm_arguments
+from tokenwire_server.startup import StartupError
+
+_FORMATS = {"hf": "huggingface", "mistral": "mistral"}
+_JSON_FLAGS = ("--default-sampling", "--default-chat-template-kwargs")
+
+
+@dataclass
+class ServeLine:
+    own: list[str] = field(default_factory=list)
+    """The arguments for our own parser."""
+    engine_flags: list[str] = field(default_factory=list)
+    variables: dict[str, str] = field(default_factory=dict)
+    """Environment variables to set before anything is loaded."""
+    notes: list[str] = field(default_factory=list)
+    """For the log: why some flags change nothing."""
+
+
+def read_serve_line(words: list[str]) -> ServeLine:
+    split = words.index("--") if "--" in words else len(words)
+    models, flags = group(words[:split])
+    loose, later = group(words[split + 1 :])
+    for given in later:
+        if given.flag == "--log-level":  # Both programs have one, and after `--` it is vLLM's.
+            given.is_engines = True
+    typed = flags + later
+    configs = [_value(given) for given in typed if given.flag == "--config"]
+    # The engine's parser lets the last of a flag win. Of ours, the typed one replaces the file's.
+    replaced = {given.flag for given in typed if not (given.is_engines or given.key)}
+    saved = [own for path in configs for own in read_config(Path(path)) if own.flag not in replaced]
+    models += loose
+    models = models or [_value(given) for given in saved + typed if given.flag == "--model"][-1:]
+    line = _Translation(saved + typed, models or _take_model(flags)).line
+    # typer would split a list's variable at spaces, and a name may have some.
+    name = os.environ.get("TOKENWIRE_SERVED_MODEL_NAME")
+    if name and not any(given.flag == "--served-model-name" for given in saved + typed):
+        line.own.append(f"--served-model-name={name}")
+    return line
+
+
+def _take_model(flags: list[Given]) -> list[str]:
+    """Finds a model that follows a flag, where it looked like one more value."""
+    engines = [given for given in flags if given.is_engines]
+    if any(given.values for given in engines) and vllm_arguments.is_installed():
+        words = [word for given in engines for word in given.words]
+        if model := vllm_arguments.parse_flags(words).get("model_tag"):
+            next(given for given in engines[::-1] if given.words[-1] == model).words.pop()
+            return [model]
+    for given in flags[::-1]:
+        if given.flag in TAKES_SEVERAL and len(given.values) > 1:
+            return [given.values.pop()]
+    if engines and not vllm_arguments.is_installed():  # Start-up will refuse the flag by name.
+        return [word for given in engines for word in given.values][-1:]
+    return []
+
+
+class _Translation:
+    def __init__(self, flags: list[Given], models: list[str]) -> None:
+        self.line = ServeLine(own=list(models))
+        self._implied: dict[str, tuple[str, str]] = {}  # Our flag: its value, and what implies it.
+        self._json: dict[str, Any] = {}
+        self._by_flag = {given.flag: given for given in flags}
+        for given in flags:
+            if not given.is_negated:  # Off is every switch's default.
+                self._translate(given)
+        for flag, (value, source) in self._implied.items():
+            if flag in self._by_flag and self._by_flag[flag].values not in ([value], ["auto"]):
+                raise StartupError(f"{source} contradicts {' '.join(self._by_flag[flag].words)}.")
+            self.line.own.append(f"{flag}={value}")
+        self.line.own += [f"{flag}={json.dumps(value)}" for flag, value in self._json.items()]
+
+    def _translate(self, given: Given) -> None:
+        flag, line = vllm_flags.RENAMED.get(given.flag, given.flag), self.line
+        if given.is_engines:
+            line.engine_flags += given.words
+        elif given.key:
+            self._set_json_entry(flag, given)
+        elif flag in vllm_flags.REFUSED:
+            if given.values != [vllm_flags.HARMLESS_VALUES.get(flag)]:
+                raise StartupError(f"{flag} is not supported. {vllm_flags.REFUSED[flag]}")
+        elif flag in vllm_flags.NOT_NEEDED:
+            line.notes.append(f"{flag} is not needed: {vllm_flags.NOT_NEEDED[flag]}")
+        elif flag in vllm_flags.VARIABLES:
+            line.variables[vllm_flags.VARIABLES[flag]] = _value(given)
+        elif flag in vllm_flags.TRANSLATED:
+            self._translate_by_value(given)
+        elif flag == "--log-level":
+            line.own.append(f"{flag}={_value(given).lower().replace('critical', 'error')}")
+        elif given.values:
+            line.own += [f"{flag}={value}" for value in given.values]
+        else:
+            line.own.append(flag if flag in SWITCHES else f"{flag}={_value(given)}")
+
+    def _translate_by_value(self, given: Given) -> None:
+        flag = given.flag
+        if flag == "--skip-tokenizer-init":
+            self._imply("--tokenizer-backend", "null", given)
+            return
+        value = _value(given)
+        if flag in ("--config-format", "--load-format") and value in _FORMATS:
+            self._imply("--checkpoint-format", _FORMATS[value], given)
+        elif flag == "--config-format" and value != "auto":
+            raise StartupError("--config-format must be auto, hf or mistral.")
+        elif flag == "--load-format" and value != "auto":
+            self.line.engine_flags += given.words
+        elif flag == "--tokenizer-mode" and value in _FORMATS:
+            self._imply("--tokenizer-backend", _FORMATS[value], given)
+        elif flag == "--tokenizer-mode" and value != "auto":
+            self._imply("--tokenizer-backend", "vllm", given)
+            self.line.engine_flags += given.words
+        elif flag == "--allowed-origins":
+            self.line.own += [f"--cors-origin={origin}" for origin in _origins(value)]
+        elif flag in ("--ssl-ca-certs", "--ssl-cert-reqs"):
+            self._translate_client_certificates(given)
+
+    def _translate_client_certificates(self, given: Given) -> None:
+        """vLLM uses the CA only as --ssl-cert-reqs says: 0 not at all, 1 optionally, 2 always."""
+        reqs, authority = map(self._by_flag.get, ("--ssl-cert-reqs", "--ssl-ca-certs"))
+        level = _value(reqs) if reqs else "0"
+        if level == "2" and authority:
+            self._imply("--tls-client-ca", _value(authority), authority)
+        elif level != "0":
+            raise StartupError("--ssl-cert-reqs must be 0, or 2 together with --ssl-ca-certs.")
+        elif given is authority:
+            self.line.notes.append("--ssl-ca-certs has no effect without --ssl-cert-reqs 2")
+
+    def _imply(self, flag: str, value: str, given: Given) -> None:
+        source = " ".join(given.words)
+        earlier, earlier_source = self._implied.setdefault(flag, (value, source))
+        if earlier != value:
+            raise StartupError(f"{source} contradicts {earlier_source}.")
+
+    def _set_json_entry(self, flag: str, given: Given) -> None:
+        if flag not in _JSON_FLAGS:
+            raise StartupError(f"{given.flag} does not take JSON, so it has no .{given.key}.")
+        if any(word.startswith(f"{flag}=") for word in self.line.own):
+            raise StartupError(f"Give {given.flag} either as JSON or key by key, not both.")
+        *path, last = given.key.split(".")
+        entry = self._json.setdefault(flag, {})
+        for key in path:
+            entry = entry.setdefault(key, {})
+        try:
+            entry[last] = json.loads(_value(given))
+        except ValueError:
+            entry[last] = _value(given)
+
+
+def _value(given: Given) -> str:
+    if len(given.values) != 1:
+        raise StartupError(f"{given.flag} needs a value.")
+    return given.values[0]
+
+
+def _origins(text: str) -> list[str]:
+    with suppress(ValueError):
+        if isinstance(origins := json.loads(text), list):
+            return list(map(str, origins))
+    raise StartupError(
+        """--allowed-origins must be a JSON list, as in '["https://app.example"]'."""
+    )
