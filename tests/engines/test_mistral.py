@@ -7,10 +7,10 @@ import pytest
 
 from harness.processes import wait_for
 from tests.support import files, parity
-from tests.support.commands import real_server
+from tests.support.commands import is_alive, real_server
 from tests.support.examples import result, tool, user
 from tests.support.server import HI
-from tokenwire import Client, UnavailableError
+from tokenwire import UnavailableError
 
 RECORDED = parity.cases("tiny-mistral")
 
@@ -53,14 +53,20 @@ class Checks:
 class TestOwnTokenizer(Checks):
     options = ()
 
-    def test_sigterm_lets_a_stream_finish_and_leaves_no_child(self, served, llm):
+    def test_a_signal_to_every_process_lets_a_stream_finish_and_leaves_no_child(
+        self, engine, served, llm
+    ):
+        """As Ctrl-C and systemd send it."""
         tree, stream = served.tree(), llm.chat_stream(HI, max_tokens=100, ignore_eos=True)
         for number, _ in enumerate(stream):
             if not number:
-                served.popen.send_signal(signal.SIGTERM)
+                for process in tree:
+                    process.send_signal(signal.SIGINT)
         assert stream.reply().usage.completion_tokens == 100
         assert served.popen.wait(60) == 0
         wait_for(lambda: not any(map(is_alive, tree)), "the children to end", seconds=10)
+        if engine == "vllm":  # The server's own signal got through, so the engine could clean up.
+            assert "EngineCore: trigger received signal=SIGTERM" in served.output
 
 
 @pytest.mark.vllm_cpu
@@ -76,22 +82,3 @@ class TestVllmTokenizer(Checks):
             list(chunks)
         assert served.popen.wait(60) == 1
         wait_for(lambda: not any(map(is_alive, tree)), "the children to end", seconds=30)
-
-
-@pytest.mark.vllm_cpu
-def test_two_data_parallel_ranks_both_serve():
-    flags, env = ("--data-parallel-size", 2), {"VLLM_CPU_OMP_THREADS_BIND": "nobind"}
-    with (
-        real_server("vllm", files.tiny_mistral(), flags=flags, env=env) as server,
-        Client(server.target) as llm,
-    ):
-        case = RECORDED["chat-plain"]
-        reply = llm.chat(case["body"]["messages"], temperature=0, max_tokens=6, n=32)
-        texts = {choice.message.content for choice in reply.response.choices}
-        assert texts == {case["expect"]["choices"][0]["text"]}
-        for rank in "01":
-            assert server.metric("vllm:generation_tokens_total", engine=rank) > 0
-
-
-def is_alive(process):
-    return process.is_running() and process.status() != "zombie"

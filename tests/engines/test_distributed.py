@@ -1,0 +1,65 @@
+"""vLLM's own parallelism on CPU ranks over loopback. The expected reply was recorded from one."""
+
+import signal
+
+import pytest
+
+from harness.processes import BIN, VLLM_ON_CPU, Process, free_port, wait_for
+from tests.support import files, parity
+from tests.support.commands import is_alive, real_server
+from tests.support.server import HI
+from tokenwire import Client
+
+pytestmark = pytest.mark.vllm_cpu
+CASE = parity.cases("tiny-mistral")["chat-plain"]
+SHARED_CORES = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "1"}
+
+
+def assert_replies_as_one_rank(llm):
+    reply = llm.chat(CASE["body"]["messages"], temperature=0, max_tokens=6, n=32)
+    texts = {choice.message.content for choice in reply.response.choices}
+    assert texts == {CASE["expect"]["choices"][0]["text"]}
+
+
+def test_two_tensor_parallel_ranks_serve_and_outlast_a_signal_to_them_all():
+    with (
+        real_server("vllm", files.tiny_mistral(), "-tp", 2, env=SHARED_CORES) as server,
+        Client(server.target) as llm,
+    ):
+        tree = server.tree()
+        assert sum("Worker_TP" in " ".join(process.cmdline()) for process in tree) == 2
+        assert_replies_as_one_rank(llm)
+        stream = llm.chat_stream(HI, max_tokens=100, ignore_eos=True)
+        for number, _ in enumerate(stream):
+            if not number:
+                for process in tree:
+                    process.send_signal(signal.SIGTERM)
+        assert stream.reply().usage.completion_tokens == 100
+        assert server.popen.wait(60) == 0
+        wait_for(lambda: not any(map(is_alive, tree)), "the workers to end")
+
+
+def test_a_headless_node_serves_the_second_data_parallel_rank():
+    flags = ["--data-parallel-size", 2, "--data-parallel-size-local", 1]
+    flags += ["--data-parallel-address", "127.0.0.1", "--data-parallel-rpc-port", free_port()]
+    command = [BIN / "tokenwire", "serve", files.tiny_mistral(), "--dtype", "float32", "--"]
+    command += ["--enforce-eager", *flags, "--headless", "--data-parallel-start-rank", 1]
+    with (
+        Process(*command, env=VLLM_ON_CPU | SHARED_CORES) as second,
+        real_server("vllm", files.tiny_mistral(), flags=flags, env=SHARED_CORES) as first,
+        Client(first.target) as llm,
+    ):
+        assert_replies_as_one_rank(llm)
+        for rank in "01":
+            assert first.metric("vllm:generation_tokens_total", engine=rank) > 0
+        # A server that is killed outright must not leave its engine holding a device.
+        (core,) = [own for own in first.tree() if "EngineCore" in " ".join(own.cmdline())]
+        tree = first.tree() + second.tree()
+        first.popen.kill()
+        second.popen.terminate()
+        try:
+            wait_for(lambda: not is_alive(core), "the orphaned engine to end", seconds=60)
+            assert second.popen.wait(60) == 0
+        finally:
+            for process in filter(is_alive, tree):
+                process.kill()
