@@ -6,8 +6,11 @@ COPY pyproject.toml README.md LICENSE /src/
 COPY protos /src/protos
 COPY client /src/client
 COPY server /src/server
-# The image has vLLM already. Naming its extra makes pip keep to vLLM's own pins.
-RUN python3 -m pip install --no-cache-dir '/src[vllm]' && rm -r /src
+# Add only what the image lacks. It overrides some of torch's pins, such as NCCL's, so naming the
+# vllm extra here would downgrade them. The constraints fail the build before anything is replaced.
+RUN uv pip list --system --format freeze > /src/image.txt \
+    && uv pip install --system --no-cache --constraints /src/image.txt '/src[server]' \
+    && rm -r /src
 
 ENV TOKENWIRE_HOST=0.0.0.0 TOKENWIRE_ENGINE=vllm TOKENWIRE_LOG_FORMAT=json
 EXPOSE 50051 8000

@@ -1,5 +1,5 @@
 # Two replicas with a GPU each. Push the image of deploy/Dockerfile and name it below, then:
-#   kubectl create secret generic tokenwire --from-literal=api-key=...
+#   kubectl create secret generic tokenwire --from-literal=api-key=... --from-literal=hf-token=...
 #   kubectl apply -f deploy/kubernetes.yaml
 apiVersion: apps/v1
 kind: Deployment
@@ -7,6 +7,10 @@ metadata:
   name: tokenwire
 spec:
   replicas: 2
+  # Stop an old pod before starting a new one, so that a rollout needs no spare GPU.
+  strategy:
+    rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
+  progressDeadlineSeconds: 2400 # Longer than the startup probe allows for a download.
   selector:
     matchLabels: {app: tokenwire}
   template:
@@ -17,6 +21,8 @@ spec:
       enableServiceLinks: false
       # The drain's delay and grace, and time for the engine to stop.
       terminationGracePeriodSeconds: 90
+      tolerations:
+        - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
       containers:
         - name: tokenwire
           image: tokenwire:latest
@@ -29,6 +35,11 @@ spec:
             - name: TOKENWIRE_API_KEY
               valueFrom:
                 secretKeyRef: {name: tokenwire, key: api-key}
+            - name: HF_TOKEN # Only a private or gated model needs it.
+              valueFrom:
+                secretKeyRef: {name: tokenwire, key: hf-token, optional: true}
+            - {name: HF_HOME, value: /cache/huggingface}
+            - {name: VLLM_CACHE_ROOT, value: /cache/vllm}
           ports:
             - {name: grpc, containerPort: 50051}
             - {name: http, containerPort: 8000}
@@ -48,12 +59,28 @@ spec:
             timeoutSeconds: 5
             failureThreshold: 6
           resources:
+            # Shared memory counts as the pod's memory. Raise both for a large model.
+            requests: {cpu: "4", memory: 24Gi}
             limits: {nvidia.com/gpu: 1}
           volumeMounts:
             - {name: shared-memory, mountPath: /dev/shm}
+            - {name: cache, mountPath: /cache}
       volumes:
         - name: shared-memory # vLLM's workers talk through it.
-          emptyDir: {medium: Memory}
+          emptyDir: {medium: Memory, sizeLimit: 8Gi}
+        - name: cache
+          persistentVolumeClaim: {claimName: tokenwire-cache}
+---
+# Weights and compiled kernels, so that a restart neither downloads nor compiles. Replicas on
+# different nodes share it, so name a storage class that allows that. With none, use a hostPath.
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  name: tokenwire-cache
+spec:
+  accessModes: [ReadWriteMany]
+  resources:
+    requests: {storage: 100Gi}
 ---
 # Headless, so that gRPC clients see every replica: Client("dns:///tokenwire-grpc:50051").
 apiVersion: v1

@@ -1,0 +1,77 @@
+"""The files in deploy/, as far as they can be checked without Docker or a cluster."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+
+import kubernetes_validate
+import pytest
+import yaml
+
+from harness.processes import BIN, ROOT
+from tokenwire_server.cli.serve_line import read_serve_line
+
+KUBERNETES = "1.34"
+
+
+@pytest.fixture
+def objects():
+    return list(yaml.safe_load_all((ROOT / "deploy/kubernetes.yaml").read_text()))
+
+
+def test_the_manifests_fit_the_schema_and_a_misspelled_key_would_not(objects):
+    for own in objects:
+        kubernetes_validate.validate(own, KUBERNETES, strict=True)
+    objects[0]["spec"]["template"]["spec"]["volume"] = []
+    with pytest.raises(kubernetes_validate.ValidationError):
+        kubernetes_validate.validate(objects[0], KUBERNETES, strict=True)
+
+
+def test_the_deployment_suits_a_full_cluster(objects):
+    deployment = objects[0]["spec"]
+    pod = deployment["template"]["spec"]
+    (container,) = pod["containers"]
+    assert deployment["strategy"]["rollingUpdate"]["maxSurge"] == 0
+    assert "memory" in container["resources"]["requests"]
+    assert read_serve_line(container["args"]).engine_flags == []
+    variables = {entry["name"]: entry.get("value") for entry in container["env"]}
+    assert "HF_TOKEN" in variables
+    (cache,) = [
+        m for m in container["volumeMounts"] if variables["HF_HOME"].startswith(m["mountPath"])
+    ]
+    (volume,) = [own for own in pod["volumes"] if own["name"] == cache["name"]]
+    claims = [own["metadata"]["name"] for own in objects if own["kind"] == "PersistentVolumeClaim"]
+    assert volume["persistentVolumeClaim"]["claimName"] in claims
+
+
+def test_the_dockerfile_changes_no_package_of_the_image(tmp_path):
+    """Runs its RUN line in an environment that, like vLLM's image, overrides a pin of torch's."""
+    image, source = tmp_path / "image", tmp_path / "src"
+    subprocess.run([sys.executable, "-m", "venv", image], check=True)
+    (site,) = image.glob("lib/*/site-packages")
+    for name, version, needs in (
+        ("vllm", "0.35.0", "torch"),
+        ("torch", "2.14.0", "six==1.16.0"),
+        ("six", "1.17.0", ""),  # A small package in the place of NCCL.
+    ):
+        (info := site / f"{name}-{version}.dist-info").mkdir()
+        (info / "RECORD").write_text(f"{info.name}/METADATA,,\n{info.name}/RECORD,,\n")
+        metadata = f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n"
+        (info / "METADATA").write_text(metadata + (f"Requires-Dist: {needs}\n" if needs else ""))
+    source.mkdir()
+    dockerfile = (ROOT / "deploy/Dockerfile").read_text().replace("\\\n", "")
+    for name in re.findall(r"\S+", " ".join(re.findall(r"(?m)^COPY (.*) \S+$", dockerfile))):
+        (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, source / name)
+    before = {path.name for path in site.glob("*.dist-info")}
+    (command,) = re.findall(r"(?m)^RUN (.*)", dockerfile)
+    path = os.pathsep.join([str(image / "bin"), str(BIN), os.environ["PATH"]])
+    subprocess.run(
+        command.replace("/src", str(source)).replace("--system", f"--python {image}/bin/python"),
+        shell=True,
+        check=True,
+        env={**os.environ, "PATH": path},
+    )
+    assert before < {path.name for path in site.glob("*.dist-info")}
+    assert b"--headless" in subprocess.check_output([image / "bin/tokenwire", "serve", "--help"])
