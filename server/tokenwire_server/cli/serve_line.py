@@ -152,7 +152,8 @@ class _Translation:
         *path, last = given.key.split(".")
         entry = self._json.setdefault(flag, {})
         for key in path:
-            entry = entry.setdefault(key, {})
+            if not isinstance(entry := entry.setdefault(key, {}), dict):
+                raise StartupError(f"{given.flag} gives {key} both a value and keys of its own.")
         try:
             entry[last] = json.loads(_value(given))
         except ValueError:
