@@ -16,6 +16,16 @@ def test_grpcs_wake_ups_are_drained(server):
     assert drained.called
 
 
+def test_start_up_warns_only_if_grpcs_reader_was_not_found(server, caplog):
+    async def check():
+        loop.check_grpc_patch()
+
+    run(check())
+    assert caplog.text == ""
+    loop.run(check())  # A new loop, which gRPC has never seen.
+    assert "will be slow" in caplog.text
+
+
 def test_streams_are_served_in_order_and_a_crowd_leaves_room_for_other_work():
     scheduler, order = ChunkScheduler(), []
 

@@ -27,6 +27,7 @@ async def _serve(settings: GatewaySettings, announce: Callable[[str], None]) -> 
     tracer = Tracer(settings.otlp_endpoint) if settings.otlp_endpoint else None
     async with AsyncClient(settings.target, credentials=credentials) as client:
         backend = RemoteBackend(client)
+        loop.check_grpc_patch()
         app = Gateway(backend, HttpMetrics(), tracer)
         address = network.address_of(listener)
         async with network.serving_http(app, listener, settings, grace=0.1):

@@ -70,6 +70,7 @@ async def _serve(
     else:
         rpc.add_insecure_port(grpc_address)
     await rpc.start()
+    loop.check_grpc_patch()
     http_address = network.address_of(http_listener)
     try:
         gateway = Gateway(service, service.metrics, tracer)

@@ -62,6 +62,7 @@ class VllmEngine:
         except Exception as error:
             raise StartupError(f"vLLM failed to start: {one_line(error)}") from error
         envs.enable_envs_cache()  # Otherwise vLLM reads its variables anew for each request.
+        patches.remember_eos_id(self._llm)
         self._can_bypass = patches.can_bypass_collector(config)
         self.context_length: int = config.model_config.max_model_len
         self.vocab_size: int = config.model_config.get_vocab_size()
@@ -107,7 +108,8 @@ class VllmEngine:
         except BaseException as error:
             self._abort(request_id)
             raise translate_error(error) if isinstance(error, Exception) else error from None
-        relay = self._spawn(self._relay(request_id, collector, job, outbox))
+        # The collector keeps this task alive, for as long as it waits there.
+        relay = asyncio.create_task(self._relay(request_id, collector, job, outbox))
 
         def abort() -> None:
             if not relay.done():

@@ -1,12 +1,11 @@
-"""The one place that changes an object of vLLM's.
+"""The one place that changes objects of vLLM's. docs/performance.md has what each change saves.
 
-For each token vLLM builds two output objects and wakes a task to read them. Between a request's
-first output and its last only the ids matter, so we take those before they are wrapped.
-docs/performance.md has what that saves.
+Each is made only on a release that it is known to fit. On any other, vLLM runs as it is.
 """
 
 import inspect
 import logging
+from functools import cache
 from typing import Any
 
 import vllm
@@ -18,6 +17,13 @@ from tokenwire_server.engines.vllm.arguments import is_supported_release
 log = logging.getLogger(__name__)
 
 _EXPECTED_PARAMETERS = ["self", "new_token_ids", "pooling_output", "finish_reason"]
+
+
+def remember_eos_id(llm: Any) -> None:
+    """vLLM asks its tokenizer for the EOS id on every request, and transformers is slow to say."""
+    ask = getattr(llm.renderer, "get_eos_token_id", None)
+    if ask and is_supported_release():
+        llm.renderer.get_eos_token_id = cache(ask)
 
 
 def can_bypass_collector(config: Any) -> bool:
@@ -37,7 +43,10 @@ def can_bypass_collector(config: Any) -> bool:
 
 
 def bypass_collector(llm: Any, request_id: str, outbox: Outbox) -> None:
-    """Sends a request's ids straight to the outbox. Its last output still goes to the collector."""
+    """Sends a request's ids straight to the outbox. Its last output still goes to the collector.
+
+    For each token, vLLM would build two output objects and wake a task to read them.
+    """
     state = llm.output_processor.request_states.get(request_id)
 
     def make_output(
