@@ -11,7 +11,6 @@ from pathlib import Path
 import numpy as np
 import tokenizers
 from huggingface_hub import snapshot_download
-from safetensors.numpy import save, save_file
 
 GPT2, T5 = "openai-community/gpt2", "google-t5/t5-small"
 BERT, XLMR = "google-bert/bert-base-uncased", "FacebookAI/xlm-roberta-base"
@@ -21,8 +20,6 @@ MISTRAL_V3 = MISTRAL_DATA / "mistral_instruct_tokenizer_240323.model.v3"
 MISTRAL_V7 = MISTRAL_DATA / "mistral_instruct_tokenizer_241114.model.v7"
 DATA = Path(__file__).parent.parent / "data"
 SMALL_VOCABULARY = 4000
-NO_WEIGHTS = save({"w": np.zeros(1, np.float16)})
-"""A valid weights file, for what reads only a model's configuration."""
 
 _SCRATCH = tempfile.TemporaryDirectory(prefix="tokenwire-tests-")
 _TEKKEN_SPECIAL_TOKENS = [
@@ -154,6 +151,8 @@ def tiny_mistral():
     Its answers are nonsense, but they change if a tensor's name or rotary layout is mishandled.
     tiny-mistral.jsonl was recorded on these very numbers, so keep the order of the draws.
     """
+    from safetensors.numpy import save_file
+
     dim, hidden, heads, kv_heads, head_dim, layers, vocabulary = 128, 256, 4, 2, 32, 2, 131072
     draw = np.random.RandomState(7).standard_normal
 
@@ -190,6 +189,13 @@ def tiny_mistral():
     named = {f"{name}.weight": tensor for name, tensor in weights.items()}
     save_file(named, folder / "consolidated.safetensors")
     return folder
+
+
+def no_weights():
+    """A valid weights file, for what reads only a model's configuration."""
+    from safetensors.numpy import save
+
+    return save({"w": np.zeros(1, np.float16)})
 
 
 def tiny_llama(vocab_size, content):

@@ -124,7 +124,7 @@ def test_a_prompt_that_takes_longer_than_the_stall_timeout_is_progress(processes
 
 def test_grammars_are_offered_only_where_vllm_has_them():
     content = {"params.json": PARAMS, "tokenizer.model.v3": files.MISTRAL_V3}
-    folder = files.new_folder(content | {"consolidated.safetensors": files.NO_WEIGHTS})
+    folder = files.new_folder(content | {"consolidated.safetensors": files.no_weights()})
     with running_paced_core() as (_, flags):
         settings = ServeSettings(model=str(folder), engine="vllm", use_vllm_tokenizer=True)
         model = load_model(settings, flags)

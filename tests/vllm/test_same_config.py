@@ -33,7 +33,7 @@ def qwen_moe():
     config = Qwen3MoeConfig(architectures=["Qwen3MoeForCausalLM"], dtype="bfloat16").to_dict()
     content = {path.name: path for path in files.qwen_folder().iterdir()}
     return files.new_folder(
-        content | {"config.json": config, "model.safetensors": files.NO_WEIGHTS}
+        content | {"config.json": config, "model.safetensors": files.no_weights()}
     )
 
 

@@ -50,7 +50,7 @@ STATED = DENSE | {"max_position_embeddings": 131072}
 
 
 def sharded(params, **more):
-    content = {f"consolidated-0000{n}-of-00002.safetensors": files.NO_WEIGHTS for n in (1, 2)}
+    content = {f"consolidated-0000{n}-of-00002.safetensors": files.no_weights() for n in (1, 2)}
     content |= {"params.json": params, "tekken.json": files.MISTRAL_DATA / "tekken_240911.json"}
     return resolve(str(files.new_folder(content | more)))
 
@@ -143,7 +143,7 @@ def test_a_dual_folder_is_read_by_vllm_in_the_format_that_was_chosen(tmp_path, m
     monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path))
     envs.disable_envs_cache()
     other = {path.name: path for path in files.hub_files(SMOLLM2).glob("*.json")}
-    folder = sharded(STATED, **other, **{"model.safetensors": files.NO_WEIGHTS}).original
+    folder = sharded(STATED, **other, **{"model.safetensors": files.no_weights()}).original
     for format, architecture in (("auto", "Mistral"), ("huggingface", "Llama")):
         setup = setup_for(folder, checkpoint_format=format)
         assert setup.model_config.architectures == [f"{architecture}ForCausalLM"]

@@ -59,7 +59,7 @@ def deepseek():
     return files.new_folder(
         {
             "config.json": config | {"model_type": "deepseek_v32", "index_topk": 2048},
-            "model.safetensors": files.NO_WEIGHTS,
+            "model.safetensors": files.no_weights(),
             "tokenizer.json": files.small_tokenizer(ends, markers).to_str(),
             "tokenizer_config.json": {"bos_token": ends[0], "eos_token": ends[1]},
         }
