@@ -1,13 +1,19 @@
 """The manual keeps up with the code."""
 
 import re
-from dataclasses import fields
+from dataclasses import fields, replace
+from unittest.mock import patch
 
 import pytest
 
 from harness.processes import ROOT
+from tests.support import files
+from tests.support.replies import parsed_calls, read, written
+from tests.support.scripted import ScriptedEngine
+from tests.support.server import load
 from tokenwire_server.app.settings import GatewaySettings, ServeSettings, flag_of
 from tokenwire_server.cli import settings
+from tokenwire_server.formats import registry
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -30,3 +36,25 @@ def test_every_link_leads_somewhere(page):
         if anchor:
             headings = re.findall(r"(?m)^#+ (.*)", target.read_text())
             assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+
+
+@patch.dict(registry.TOOL_FORMATS)
+def test_the_recipe_for_a_format_works():
+    recipe = {}
+    exec(
+        re.search(r"```python\n(.*?)```", (ROOT / "docs/contributing.md").read_text(), re.S)[1],
+        recipe,
+    )
+    formats = registry.TOOL_FORMATS
+    formats |= {"granite": recipe["GraniteFormat"], "llama3_json": formats.pop("llama3_json")}
+    template = (
+        "{{ tools | tojson }}{% for m in messages %}{{ m.role }}\n{{ m.content }}"
+        "{% if m.tool_calls %}<|tool_call|>"
+        "{{ m.tool_calls | map(attribute='function') | list | tojson }}{% endif %}<|im_end|>"
+        "{% endfor %}{% if add_generation_prompt %}assistant\n{% endif %}"
+    )
+    model = load(files.folder_for_template(template))
+    model = replace(model, engine=ScriptedEngine(model.tokenizer))
+    assert model.facts.tool_call_parser == "granite"
+    calls = [("note", {"s": "é"}), ("ping", {})]
+    assert parsed_calls(read(model, [written(model, calls=calls)], tool_choice="required")) == calls
