@@ -9,7 +9,7 @@ from transformers import PreTrainedTokenizerFast
 
 from tests.support import files
 from tests.support.examples import PAY, PING, TOOL_ROUND, assistant, call, result, tool, user
-from tests.support.prompts import prompt_ids
+from tests.support.prompts import prompt_ids, spelled
 from tests.support.server import load
 from tokenwire import InvalidRequestError, UnsupportedError
 
@@ -24,6 +24,18 @@ CHATS = {
 }
 # These loop over content parts and lose or reject a plain string, so they are given parts.
 NEED_PARTS = ("idefics", "llava_next", "smolvlm")
+# Under transformers, these leave the call of TOOL_ROUND out.
+LOSE_THE_CALL = {
+    name + variant
+    for name in (
+        "lfm2",
+        "lfm2_v3",
+        "deepseek_r1_distill",
+        "deepseek_r1_distill_v2",
+        "deepseekv3_v3",
+    )
+    for variant in ("", "_training")
+}
 every_template = pytest.mark.parametrize("name", files.trl_templates())
 
 
@@ -67,6 +79,13 @@ def test_prompts_are_those_of_transformers(name):
                 prompt_ids(model, messages, **options)
             options = {}
             expected = reference_text(name, messages, options)
+        # Where the template loses or refuses a text, test_history.py says what must happen instead.
+        if label == "history" and SYSTEM["content"] not in (expected or ""):
+            continue
+        if label == "tool round" and name in LOSE_THE_CALL:
+            assert expected.count("Zürich") == 1
+            assert spelled(model, prompt_ids(model, messages, **options)).count("Zürich") == 2
+            continue
         if expected is None:
             with pytest.raises(InvalidRequestError):
                 prompt_ids(model, messages, **options)

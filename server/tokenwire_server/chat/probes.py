@@ -1,6 +1,6 @@
-"""A tool and a call of it, which start-up renders to find out what a chat template does."""
+"""A tool and calls of it, which start-up renders to find out what a chat template does."""
 
-from tokenwire_server.chat.conversation import Call, Function
+from tokenwire_server.chat.conversation import Call, Conversation, Function, Message
 
 PROBE_TOOL = Function(
     "probe_tool",
@@ -8,3 +8,15 @@ PROBE_TOOL = Function(
     {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}},
 )
 PROBE_CALL = Call("probe0001", PROBE_TOOL.name, {"key": "value"}, '{"key": "value"}')
+
+
+def probe_call(number: int) -> Call:
+    """A call whose argument is a text that nothing else in a prompt spells."""
+    value = f"probe-value-{number}"
+    return Call(f"probe000{number}", PROBE_TOOL.name, {"key": value}, f'{{"key": "{value}"}}')
+
+
+def probe_round(calling: Message) -> Conversation:
+    """A question, the assistant's message, and a result for each of its calls."""
+    results = [Message("tool", "Done", call_id=call.id) for call in calling.calls]
+    return Conversation([Message("user", "Hi"), calling, *results], [PROBE_TOOL])

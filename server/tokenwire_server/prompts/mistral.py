@@ -6,6 +6,7 @@ import string
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 from mistral_common.exceptions import MistralCommonException
@@ -18,10 +19,13 @@ from tokenwire.errors import InvalidRequestError, UnsupportedError
 from tokenwire_server.chat.capability import Capability
 from tokenwire_server.chat.conversation import Conversation, Message
 from tokenwire_server.chat.prompt import Prompt
+from tokenwire_server.prompts.history import HistoryFitter
 from tokenwire_server.prompts.mistral_patches import CachingEncoder
+from tokenwire_server.tokenizers.decoding import decode
 from tokenwire_server.tokenizers.mistral import MistralTokenizer
 
 _NATIVE_CALL_ID = re.compile(r"[a-zA-Z0-9]{9}")
+_NOT_IN_NAMES = re.compile(r"[^a-zA-Z0-9_-]")
 _ALPHANUMERICS = string.ascii_letters + string.digits
 _REFUSALS = (MistralCommonException, ValueError, AssertionError)
 
@@ -34,6 +38,8 @@ class MistralRenderer:
         self._thinks = self._version >= 13 and "[THINK]" in tokenizer.special_tokens
         self._encoder = CachingEncoder(tokenizer, cache_bytes)
         self.cache = self._encoder.cache
+        self._tokenizer = tokenizer
+        self._history = HistoryFitter(self._write)
         self.missing: dict[Capability, str] = {}
         if self._version < 2:
             self.missing[Capability.TOOLS] = "version 1 of Mistral's tokenizer has no tools"
@@ -41,7 +47,7 @@ class MistralRenderer:
     def render(self, conversation: Conversation) -> Prompt:
         self._check_options(conversation)
         try:
-            return Prompt(self._encode(conversation))
+            return Prompt(self._encode(self._history.fit(conversation)))
         except _REFUSALS as error:
             problem = f"Mistral's v{self._version} format does not allow this: {error}"
             raise InvalidRequestError(problem, field=self._blame(conversation)) from None
@@ -61,10 +67,42 @@ class MistralRenderer:
                 field=f"messages[{len(conversation.messages) - 1}].role",
             )
 
+    def _write(self, conversation: Conversation) -> str:
+        try:
+            ids = self._encode(conversation)
+        except _REFUSALS:
+            return ""
+        return decode(self._tokenizer.decoder(skip_special=False), ids)
+
     def _encode(self, conversation: Conversation) -> list[int]:
+        """Before version 7 the library refuses text before a call, though models write it.
+
+        So it gets the calls alone, and the text's ids are put where the model sampled them.
+        """
+        messages = conversation.messages
+        calling = [message for message in messages if message.calls]
+        needs_splice = self._version < 7 and any(any(message.texts) for message in calling)
+        # The library merges neighbouring turns, and then their calls could not be told apart.
+        if not needs_splice or any(a.calls and b.calls for a, b in pairwise(messages)):
+            return self._encode_natively(conversation)
+        bare = [replace(own, content="") if own.calls else own for own in messages]
+        ids = self._encode_natively(replace(conversation, messages=bare))
+        opener = self._tokenizer.token_id("[TOOL_CALLS]")
+        spliced: list[int] = []
+        # Counted from the end, because version 2 leaves out the calls of earlier rounds.
+        texts = iter(
+            ["\n".join(own.texts) for own in calling[len(calling) - ids.count(opener or -1) :]]
+        )
+        for token_id in ids:
+            if token_id == opener and (text := next(texts)):
+                spliced += self._tokenizer.encode_text(text)
+            spliced.append(token_id)
+        return spliced
+
+    def _encode_natively(self, conversation: Conversation) -> list[int]:
         messages = conversation.messages
         ids = _native_call_ids(messages) if self._version < 13 else {}
-        names = {call.id: call.name for message in messages for call in message.calls}
+        names = {call.id: _native_name(call.name) for message in messages for call in message.calls}
         # An assistant turn with nothing in it is left out: the format has no way to write one.
         converted = [
             self._message(message, ids, names)
@@ -103,7 +141,9 @@ class MistralRenderer:
         calls = [
             tool_calls.ToolCall(
                 id=ids.get(call.id, call.id),
-                function=tool_calls.FunctionCall(name=call.name, arguments=call.arguments_text),
+                function=tool_calls.FunctionCall(
+                    name=_native_name(call.name), arguments=call.arguments_text
+                ),
             )
             for call in message.calls
         ]
@@ -114,7 +154,8 @@ class MistralRenderer:
 
         def refused(messages: Sequence[Message]) -> bool:
             try:
-                self._encode(replace(conversation, messages=messages, continue_final=False))
+                start = replace(conversation, messages=messages, continue_final=False)
+                self._encode(self._history.fit(start))
             except _REFUSALS:
                 return True
             return False
@@ -142,6 +183,11 @@ def _native_call_ids(messages: Sequence[Message]) -> dict[str, str]:
             taken.add(fitted)
             mapping[call_id] = fitted
     return mapping
+
+
+def _native_name(name: str) -> str:
+    """A model may call a name that the format forbids. Refusing it would block the conversation."""
+    return _NOT_IN_NAMES.sub("_", name)[:64]
 
 
 def _hash(text: str) -> str:

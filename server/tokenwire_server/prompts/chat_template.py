@@ -1,0 +1,131 @@
+"""Finds out which shapes of input a chat template takes, and gives it conversations in those."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from itertools import product
+from typing import Any
+
+from tokenwire.errors import InvalidRequestError
+from tokenwire_server.chat.conversation import Conversation, Function, Message, Part, Text
+from tokenwire_server.chat.probes import PROBE_CALL, PROBE_TOOL, probe_call, probe_round
+from tokenwire_server.prompts.history import HistoryFitter
+from tokenwire_server.prompts.template import Template
+from tokenwire_server.prompts.template_input import openai_message, template_variables
+
+_OPEN_END = "TOKENWIREOPENEND "  # The space shows whether the template trims the content.
+_PROBE_PARTS = [Text("probe-one"), Text("probe-two")]
+
+
+class ChatTemplate:
+    """A template, with the shapes of input that it was found to take."""
+
+    def __init__(self, source: str, named_tokens: Mapping[str, str], max_length: int) -> None:
+        self.template = Template(source, max_length)
+        self._named_tokens = named_tokens
+        self._knows_developer = "developer" in self.template.literals
+        self._takes_parts: set[str] = set()
+        self._needs_parts: set[str] = set()
+        self._parsed_arguments = True
+        self._content_beside_calls: str | None = ""
+        self._tool_defaults: dict[str, Any] = {}
+        self._probe_content("user")
+        self._probe_calls()
+        for role in ("system", "developer", "assistant", "tool"):
+            self._probe_content(role)
+        self.shows_tools = self._shows_tool(PROBE_TOOL)
+        if self.shows_tools and not self._shows_tool(replace(PROBE_TOOL, description=None)):
+            self._tool_defaults["description"] = ""
+        if self.shows_tools and not self._shows_tool(replace(PROBE_TOOL, parameters=None)):
+            self._tool_defaults["parameters"] = {"type": "object", "properties": {}}
+        self.history = HistoryFitter(self._try)
+
+    def render(self, conversation: Conversation) -> str:
+        messages = conversation.messages
+        if conversation.continue_final:
+            *parts, last = messages[-1].texts
+            last += _OPEN_END
+            content = list(map(Text, [*parts, last])) if parts else last
+            messages = [*messages[:-1], replace(messages[-1], content=content)]
+        text = self.template.render(
+            {
+                "documents": None,
+                **template_variables(conversation),
+                **self._named_tokens,
+                "messages": [self._message(message) for message in messages],
+                "tools": [self._tool(tool) for tool in conversation.tools] or None,
+                "add_generation_prompt": conversation.add_generation_prompt,
+            }
+        )
+        return _cut_at_open_end(text) if conversation.continue_final else text
+
+    def _message(self, message: Message) -> dict[str, Any]:
+        as_parts = isinstance(message.content, list) and message.role in self._takes_parts
+        shaped = openai_message(message, parts=as_parts, parsed_arguments=self._parsed_arguments)
+        if not as_parts and message.role in self._needs_parts:
+            shaped["content"] = [{"type": "text", "text": shaped["content"]}]
+        if message.calls and self._content_beside_calls is None and not any(message.texts):
+            shaped["content"] = None
+        if message.role == "developer" and not self._knows_developer:
+            shaped["role"] = "system"
+        return shaped
+
+    def _tool(self, tool: Function) -> dict[str, Any]:
+        """Description and parameters are optional, but some templates fail without them."""
+        lacking = {k: empty for k, empty in self._tool_defaults.items() if getattr(tool, k) is None}
+        return (replace(tool, **lacking) if lacking else tool).as_openai_tool()
+
+    def _shows_tool(self, tool: Function) -> bool:
+        return tool.name in self._try(Conversation([Message("user", "Hi")], [tool]))
+
+    def _probe_calls(self) -> None:
+        """Chooses the forms of a call's arguments, and of no content, with which the call shows."""
+        call = probe_call(1)
+        sample = probe_round(Message("assistant", "", calls=[call]))
+        forms = list(product(("", None), (True, False)))
+        # If no form shows the call, the first that the template at least accepts is used.
+        for conversation, wanted in (
+            (sample, call.arguments["key"]),
+            (replace(sample, messages=sample.messages[:2]), ""),
+        ):
+            for self._content_beside_calls, self._parsed_arguments in forms:
+                if (text := self._try(conversation)) and wanted in text:
+                    return
+        self._content_beside_calls, self._parsed_arguments = forms[0]
+
+    def _probe_content(self, role: str) -> None:
+        def shows(content: str | list[Part]) -> bool:
+            message, user = Message(role, content), Message("user", "Hi")
+            if role == "tool":
+                call = Message("assistant", "", calls=[PROBE_CALL])
+                messages = [user, call, replace(message, call_id=PROBE_CALL.id)]
+            else:
+                messages = {"user": [message], "assistant": [user, message, user]}.get(
+                    role, [message, user]
+                )
+            text = self._try(Conversation(messages))
+            # A template that does not know parts prints the list itself, with quotes.
+            return all(
+                p in text and f"{p}'" not in text and f'{p}"' not in text for p in message.texts
+            )
+
+        self._takes_parts.add(role)
+        if not shows(_PROBE_PARTS[0].text) and shows(_PROBE_PARTS[:1]):
+            self._needs_parts.add(role)
+        if not shows(_PROBE_PARTS):
+            self._takes_parts.remove(role)
+
+    def _try(self, conversation: Conversation) -> str:
+        try:
+            return self.render(conversation)
+        except InvalidRequestError:
+            return ""
+
+
+def _cut_at_open_end(text: str) -> str:
+    before, found, after = text.rpartition(_OPEN_END.strip())
+    if not found:
+        raise InvalidRequestError(
+            "the chat template does not show the last message",
+            field="template_options.continue_final_message",
+        )
+    return before if after.startswith(" ") else before.rstrip()
