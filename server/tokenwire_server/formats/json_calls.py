@@ -101,7 +101,7 @@ class JsonCall:
                     self._sink.arguments("{}")
             case (_Expect.KEY, '"') | (_Expect.VALUE, _):
                 self._value, self._parts = ValueEnd(), []
-                self._streaming = self.named and self._in_arguments and character != '"'
+                self._streaming = self.named and self._in_arguments and character not in '"n'
                 return index
             case _:
                 self.done = True
@@ -124,7 +124,7 @@ class JsonCall:
             self._key, self._expect = _string(raw), _Expect.COLON
             return end
         if self._in_arguments:
-            self._arguments = _string(raw) or raw  # Some models quote the whole object.
+            self._arguments = "" if self._streaming else _arguments_text(raw)
             if self.named:
                 self._sink.arguments(self._arguments)
         elif self._key == "name" and not self.named:
@@ -139,6 +139,12 @@ class JsonCall:
         self.named = True
         self._sink.begin_call(name)
         self._sink.arguments(self._arguments or "")
+
+
+def _arguments_text(raw: str) -> str:
+    """Some models quote the whole object, and some write "" or null where there is none."""
+    text = raw if (quoted := _string(raw)) is None else quoted
+    return "{}" if text.strip() in ("", "null") else text
 
 
 def _string(raw: str) -> str | None:

@@ -46,6 +46,7 @@ class Reply:
         self._layout = Trimmer(" \n\r\t", start=False) if new_call_id else None
         self._answered = False
         self._events: list[Event] = []
+        self._call_ids: set[str] = set()
         self._dropping = False
         self.call_count = 0
         self.may_stop = True
@@ -76,7 +77,10 @@ class Reply:
         if self._stops:
             self._show(self._stops.flush())
         self._layout = Trimmer(" \n\r\t", start=not self._answered)
-        self._events.append(CallStart(self.call_count, call_id or self._new_call_id(), name))
+        if not call_id or call_id in self._call_ids:  # A result must be able to name its call.
+            call_id = self._new_call_id()
+        self._call_ids.add(call_id)
+        self._events.append(CallStart(self.call_count, call_id, name))
         self.call_count += 1
 
     def arguments(self, text: str) -> None:
