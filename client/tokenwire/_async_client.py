@@ -89,6 +89,15 @@ class AsyncClient(Connection[grpc.aio.Channel]):
         """Returns the text that the ids spell."""
         return await self._unary(calls.detokenize(token_ids, options))
 
+    async def detokenize_chat(
+        self,
+        messages: o.Messages,
+        token_ids: Sequence[int],
+        **options: Unpack[o.DetokenizeChatOptions],
+    ) -> ChatReply:
+        """Reads ids that were sampled elsewhere as the reply that `chat` would have returned."""
+        return await self._unary(calls.detokenize_chat(messages, token_ids, options))
+
     async def get_model(self, **options: Unpack[o.CallOptions]) -> Model:
         """Describes the served model."""
         return await self._unary(calls.get_model(options))

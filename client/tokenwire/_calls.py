@@ -132,6 +132,15 @@ def detokenize(token_ids: Sequence[int], given: Options) -> Call[str]:
     return Call("tokenizer", "Detokenize", request, given, lambda reply: reply.texts[0])
 
 
+def detokenize_chat(
+    messages: options.Messages, token_ids: Sequence[int], given: Options
+) -> Call[ChatReply]:
+    body = _fields(given, options.DetokenizeChatOptions, messages=messages, token_ids=token_ids)
+    return Call(
+        "tokenizer", "DetokenizeChat", requests.detokenize_chat_request(body), given, ChatReply
+    )
+
+
 def get_model(given: Options) -> Call[Model]:
     _fields(given, options.CallOptions)
     return Call("model", "GetModel", GetModelRequest(), given, lambda model: model)

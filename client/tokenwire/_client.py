@@ -85,6 +85,15 @@ class Client(Connection[grpc.Channel]):
         """Returns the text that the ids spell."""
         return self._unary(calls.detokenize(token_ids, options))
 
+    def detokenize_chat(
+        self,
+        messages: o.Messages,
+        token_ids: Sequence[int],
+        **options: Unpack[o.DetokenizeChatOptions],
+    ) -> ChatReply:
+        """Reads ids that were sampled elsewhere as the reply that `chat` would have returned."""
+        return self._unary(calls.detokenize_chat(messages, token_ids, options))
+
     def get_model(self, **options: Unpack[o.CallOptions]) -> Model:
         """Describes the served model."""
         return self._unary(calls.get_model(options))

@@ -13,6 +13,7 @@ __all__ = [
     "CallOptions",
     "ChatOptions",
     "CompletionOptions",
+    "DetokenizeChatOptions",
     "DetokenizeOptions",
     "EncodeOptions",
     "Messages",
@@ -94,6 +95,10 @@ class TokenizeOptions(EncodeOptions, _TokenDetails, total=False):
 
 class TokenizeChatOptions(_Conversation, _TokenDetails, total=False):
     pass
+
+
+class DetokenizeChatOptions(_Conversation, total=False):
+    return_token_ids: bool | None
 
 
 class DetokenizeOptions(CallOptions, total=False):

@@ -269,6 +269,60 @@ class TokenizeChatResponse(_message.Message):
 Global___TokenizeChatResponse: _TypeAlias = TokenizeChatResponse  # noqa: Y015
 
 @_typing.final
+class DetokenizeChatRequest(_message.Message):
+    """The ids of a reply, and the conversation that it answers."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: _builtins.int
+    MESSAGES_FIELD_NUMBER: _builtins.int
+    TOOLS_FIELD_NUMBER: _builtins.int
+    TEMPLATE_OPTIONS_FIELD_NUMBER: _builtins.int
+    TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    RETURN_TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    model: _builtins.str
+    """The served model's name. Default: whichever model this server has."""
+    return_token_ids: _builtins.bool
+    """Also return the prompt's ids, and put the reply's in its message, so that a later prompt keeps
+    them. Default: false.
+    """
+    @_builtins.property
+    def messages(self) -> _containers.RepeatedCompositeFieldContainer[_conversation_pb2.Message]:
+        """The conversation before the reply, as it was given to TokenizeChat. At least one message."""
+
+    @_builtins.property
+    def tools(self) -> _containers.RepeatedCompositeFieldContainer[_conversation_pb2.Tool]:
+        """The functions that the model could call. Without any, no call is read."""
+
+    @_builtins.property
+    def template_options(self) -> _conversation_pb2.TemplateOptions:
+        """How the conversation became a prompt."""
+
+    @_builtins.property
+    def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The reply's ids, at least one. If the last is none of the model's `eos_token_ids`, the reply
+        was cut off, and finishes with FINISH_REASON_LENGTH. Ids that break the format become text.
+        """
+
+    def __init__(
+        self,
+        *,
+        model: _builtins.str | None = ...,
+        messages: _abc.Iterable[_conversation_pb2.Message] | None = ...,
+        tools: _abc.Iterable[_conversation_pb2.Tool] | None = ...,
+        template_options: _conversation_pb2.TemplateOptions | None = ...,
+        token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        return_token_ids: _builtins.bool | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["template_options", b"template_options"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["messages", b"messages", "model", b"model", "return_token_ids", b"return_token_ids", "template_options", b"template_options", "token_ids", b"token_ids", "tools", b"tools"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DetokenizeChatRequest: _TypeAlias = DetokenizeChatRequest  # noqa: Y015
+
+@_typing.final
 class DetokenizeRequest(_message.Message):
     """Id sequences to decode."""
 

@@ -3,6 +3,7 @@
 import grpc
 import warnings
 
+from tokenwire.v1 import chat_pb2 as tokenwire_dot_v1_dot_chat__pb2
 from tokenwire.v1 import tokenizer_pb2 as tokenwire_dot_v1_dot_tokenizer__pb2
 
 GRPC_GENERATED_VERSION = '1.71.2'
@@ -50,6 +51,11 @@ class TokenizerServiceStub(object):
                 request_serializer=tokenwire_dot_v1_dot_tokenizer__pb2.DetokenizeRequest.SerializeToString,
                 response_deserializer=tokenwire_dot_v1_dot_tokenizer__pb2.DetokenizeResponse.FromString,
                 _registered_method=True)
+        self.DetokenizeChat = channel.unary_unary(
+                '/tokenwire.v1.TokenizerService/DetokenizeChat',
+                request_serializer=tokenwire_dot_v1_dot_tokenizer__pb2.DetokenizeChatRequest.SerializeToString,
+                response_deserializer=tokenwire_dot_v1_dot_chat__pb2.ChatResponse.FromString,
+                _registered_method=True)
         self.DetokenizeStream = channel.stream_stream(
                 '/tokenwire.v1.TokenizerService/DetokenizeStream',
                 request_serializer=tokenwire_dot_v1_dot_tokenizer__pb2.DetokenizeStreamRequest.SerializeToString,
@@ -82,6 +88,14 @@ class TokenizerServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def DetokenizeChat(self, request, context):
+        """Reads ids that were sampled elsewhere as the reply that ChatService would have made of them:
+        its text, reasoning and tool calls. It is the inverse of TokenizeChat, and needs no engine.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def DetokenizeStream(self, request_iterator, context):
         """Decodes one sequence that arrives in pieces. Each request gets one response; one more follows
         if the sequence ends inside a character. Joined, the texts equal Detokenize's.
@@ -107,6 +121,11 @@ def add_TokenizerServiceServicer_to_server(servicer, server):
                     servicer.Detokenize,
                     request_deserializer=tokenwire_dot_v1_dot_tokenizer__pb2.DetokenizeRequest.FromString,
                     response_serializer=tokenwire_dot_v1_dot_tokenizer__pb2.DetokenizeResponse.SerializeToString,
+            ),
+            'DetokenizeChat': grpc.unary_unary_rpc_method_handler(
+                    servicer.DetokenizeChat,
+                    request_deserializer=tokenwire_dot_v1_dot_tokenizer__pb2.DetokenizeChatRequest.FromString,
+                    response_serializer=tokenwire_dot_v1_dot_chat__pb2.ChatResponse.SerializeToString,
             ),
             'DetokenizeStream': grpc.stream_stream_rpc_method_handler(
                     servicer.DetokenizeStream,
@@ -196,6 +215,33 @@ class TokenizerService(object):
             '/tokenwire.v1.TokenizerService/Detokenize',
             tokenwire_dot_v1_dot_tokenizer__pb2.DetokenizeRequest.SerializeToString,
             tokenwire_dot_v1_dot_tokenizer__pb2.DetokenizeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DetokenizeChat(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tokenwire.v1.TokenizerService/DetokenizeChat',
+            tokenwire_dot_v1_dot_tokenizer__pb2.DetokenizeChatRequest.SerializeToString,
+            tokenwire_dot_v1_dot_chat__pb2.ChatResponse.FromString,
             options,
             channel_credentials,
             insecure,

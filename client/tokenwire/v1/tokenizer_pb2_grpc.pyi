@@ -5,6 +5,7 @@ isort:skip_file
 
 from collections import abc as _abc
 from grpc import aio as _aio
+from tokenwire.v1 import chat_pb2 as _chat_pb2
 from tokenwire.v1 import tokenizer_pb2 as _tokenizer_pb2
 import abc as _abc_1
 import grpc as _grpc
@@ -39,6 +40,10 @@ class TokenizerServiceStub:
     """Returns exactly the prompt that ChatService would use for a conversation."""
     Detokenize: _grpc.UnaryUnaryMultiCallable[_tokenizer_pb2.DetokenizeRequest, _tokenizer_pb2.DetokenizeResponse]
     """Decodes a batch of id sequences. Bytes that are not UTF-8 become U+FFFD."""
+    DetokenizeChat: _grpc.UnaryUnaryMultiCallable[_tokenizer_pb2.DetokenizeChatRequest, _chat_pb2.ChatResponse]
+    """Reads ids that were sampled elsewhere as the reply that ChatService would have made of them:
+    its text, reasoning and tool calls. It is the inverse of TokenizeChat, and needs no engine.
+    """
     DetokenizeStream: _grpc.StreamStreamMultiCallable[_tokenizer_pb2.DetokenizeStreamRequest, _tokenizer_pb2.DetokenizeStreamResponse]
     """Decodes one sequence that arrives in pieces. Each request gets one response; one more follows
     if the sequence ends inside a character. Joined, the texts equal Detokenize's.
@@ -55,6 +60,10 @@ class TokenizerServiceAsyncStub(TokenizerServiceStub):
     """Returns exactly the prompt that ChatService would use for a conversation."""
     Detokenize: _aio.UnaryUnaryMultiCallable[_tokenizer_pb2.DetokenizeRequest, _tokenizer_pb2.DetokenizeResponse]  # type: ignore[assignment]
     """Decodes a batch of id sequences. Bytes that are not UTF-8 become U+FFFD."""
+    DetokenizeChat: _aio.UnaryUnaryMultiCallable[_tokenizer_pb2.DetokenizeChatRequest, _chat_pb2.ChatResponse]  # type: ignore[assignment]
+    """Reads ids that were sampled elsewhere as the reply that ChatService would have made of them:
+    its text, reasoning and tool calls. It is the inverse of TokenizeChat, and needs no engine.
+    """
     DetokenizeStream: _aio.StreamStreamMultiCallable[_tokenizer_pb2.DetokenizeStreamRequest, _tokenizer_pb2.DetokenizeStreamResponse]  # type: ignore[assignment]
     """Decodes one sequence that arrives in pieces. Each request gets one response; one more follows
     if the sequence ends inside a character. Joined, the texts equal Detokenize's.
@@ -86,6 +95,16 @@ class TokenizerServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_tokenizer_pb2.DetokenizeResponse, _abc.Awaitable[_tokenizer_pb2.DetokenizeResponse]]:
         """Decodes a batch of id sequences. Bytes that are not UTF-8 become U+FFFD."""
+
+    @_abc_1.abstractmethod
+    def DetokenizeChat(
+        self,
+        request: _tokenizer_pb2.DetokenizeChatRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_chat_pb2.ChatResponse, _abc.Awaitable[_chat_pb2.ChatResponse]]:
+        """Reads ids that were sampled elsewhere as the reply that ChatService would have made of them:
+        its text, reasoning and tool calls. It is the inverse of TokenizeChat, and needs no engine.
+        """
 
     @_abc_1.abstractmethod
     def DetokenizeStream(

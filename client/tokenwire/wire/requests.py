@@ -10,7 +10,7 @@ from tokenwire.v1.chat_pb2 import ChatRequest, ToolChoice
 from tokenwire.v1.completion_pb2 import CompletionRequest, Prompt
 from tokenwire.v1.conversation_pb2 import TemplateOptions
 from tokenwire.v1.generation_pb2 import OutputFormat, SamplingParams, TextChoice
-from tokenwire.v1.tokenizer_pb2 import TokenizeChatRequest, TokenizeRequest
+from tokenwire.v1.tokenizer_pb2 import DetokenizeChatRequest, TokenizeChatRequest, TokenizeRequest
 from tokenwire.wire.fields import Fields, as_integer, as_list, as_number, as_string, as_token_ids
 from tokenwire.wire.messages import function_of, read_message, read_tool
 
@@ -63,6 +63,14 @@ def tokenize_request(body: Fields, texts: list[str]) -> TokenizeRequest:
 
 def tokenize_chat_request(body: Fields) -> TokenizeChatRequest:
     return TokenizeChatRequest(**_conversation(body), **_token_details(body))
+
+
+def detokenize_chat_request(body: Fields) -> DetokenizeChatRequest:
+    return DetokenizeChatRequest(
+        **_conversation(body),
+        token_ids=body.token_ids("token_ids"),
+        return_token_ids=body.boolean("return_token_ids"),
+    )
 
 
 def sampling_params(body: Fields, logprobs: int | None = None) -> SamplingParams:

@@ -51,7 +51,6 @@ def check_options(settings: ServeSettings, engine_flags: list[str]) -> None:
             "--default-sampling": settings.default_sampling,
             "--generation-config": settings.generation_config != "auto",
             "--clamp-max-tokens": settings.clamp_max_tokens,
-            **parsers,
         }
         for flag in filter(generation_only.get, generation_only):
             raise StartupError(

@@ -1,4 +1,4 @@
-"""Checks a request's messages and tools, and renders them. Chat and TokenizeChat both do."""
+"""Checks a request's messages and tools, and renders them, for every RPC that takes a chat."""
 
 import logging
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from tokenwire.errors import InvalidRequestError, UnsupportedError
 from tokenwire.v1 import conversation_pb2 as pb
 from tokenwire.v1.chat_pb2 import ChatRequest
-from tokenwire.v1.tokenizer_pb2 import TokenizeChatRequest
+from tokenwire.v1.tokenizer_pb2 import DetokenizeChatRequest, TokenizeChatRequest
 from tokenwire_server.chat.capability import Capability
 from tokenwire_server.chat.conversation import Call, Conversation, Function, Message, Part, Text
 from tokenwire_server.chat.prompt import Prompt
@@ -28,7 +28,9 @@ _ONLY_FOR = {
 
 
 def read_conversation(
-    model: ServedModel, request: ChatRequest | TokenizeChatRequest, cache_salt: str = ""
+    model: ServedModel,
+    request: ChatRequest | TokenizeChatRequest | DetokenizeChatRequest,
+    cache_salt: str = "",
 ) -> Conversation:
     limits.check_count(request.messages, "messages", LIMITS.max_messages, required=True)
     limits.check_count(request.tools, "tools", LIMITS.max_tools)
@@ -102,7 +104,7 @@ def _message(model: ServedModel, message: pb.Message, index: int) -> Message:
             raise InvalidRequestError(f"is only for {role} messages", field=f"{path}.{field.name}")
     if message.role == "tool" and not message.HasField("tool_call_id"):
         raise InvalidRequestError("is required in a tool message", field=f"{path}.tool_call_id")
-    limits.check_ids(message.token_ids, f"{path}.token_ids", _vocab_size(model))
+    limits.check_ids(message.token_ids, f"{path}.token_ids", model.id_limit)
     limits.check_count(message.tool_calls, f"{path}.tool_calls", LIMITS.max_tools)
     return Message(
         message.role,
@@ -113,10 +115,6 @@ def _message(model: ServedModel, message: pb.Message, index: int) -> Message:
         reasoning=message.reasoning or None,
         token_ids=list(message.token_ids),
     )
-
-
-def _vocab_size(model: ServedModel) -> int:
-    return model.engine.vocab_size if model.engine else model.tokenizer.vocab_size
 
 
 def _content(message: pb.Message, path: str) -> str | list[Part]:

@@ -88,6 +88,11 @@ class ServedModel:
     def context_length(self) -> int | None:
         return self.description.context_length or None
 
+    @property
+    def id_limit(self) -> int:
+        """One more than the highest id that the model can have sampled."""
+        return self.engine.vocab_size if self.engine else self.tokenizer.vocab_size
+
     def require(self, capability: Capability, field: str = "") -> None:
         if why := self.missing.get(capability):
             raise UnsupportedError(f"{capability} is not supported: {why}", field=field)

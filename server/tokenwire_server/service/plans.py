@@ -5,31 +5,32 @@ from collections.abc import Sequence
 from typing import Any, Generic, TypeVar
 
 from tokenwire.errors import InvalidRequestError
-from tokenwire.v1 import completion_pb2, generation_pb2
+from tokenwire.v1 import completion_pb2
 from tokenwire.v1.chat_pb2 import ChatChunk, ChatRequest
 from tokenwire.v1.completion_pb2 import CompletionChunk, CompletionRequest
 from tokenwire.v1.generation_pb2 import TokenLogprob, Usage
 from tokenwire_server.chat.capability import Capability
-from tokenwire_server.chat.events import Arguments, CallStart, Event, Reasoning, Text
+from tokenwire_server.chat.events import Text
 from tokenwire_server.chat.job import Score
 from tokenwire_server.chat.prompt import Prompt
 from tokenwire_server.output.choice import Choice
-from tokenwire_server.output.reply import Delta, Finish
+from tokenwire_server.output.reply import Delta
 from tokenwire_server.service import constraints
 from tokenwire_server.service.conversation import read_conversation, render
 from tokenwire_server.service.limits import LIMITS, check_count, check_ids, check_range
 from tokenwire_server.service.model import ServedModel
+from tokenwire_server.service.replies import (
+    FINISH_REASONS,
+    chat_chunk,
+    new_chat_id,
+    start_from_prompt,
+    text_of,
+)
 from tokenwire_server.service.sampling import SamplingOptions
 from tokenwire_server.service.tokenizing import EncodeOptions, blamed_on
 from tokenwire_server.tokenizers.decoding import decode
 
 Chunk = TypeVar("Chunk", ChatChunk, CompletionChunk)
-
-_FINISH_REASONS = {
-    Finish.STOP: generation_pb2.FINISH_REASON_STOP,
-    Finish.LENGTH: generation_pb2.FINISH_REASON_LENGTH,
-    Finish.TOOL_CALLS: generation_pb2.FINISH_REASON_TOOL_CALLS,
-}
 
 
 class Plan(Generic[Chunk]):
@@ -72,7 +73,7 @@ class Plan(Generic[Chunk]):
         if delta.scores:
             chunk.logprobs.extend(map(self._scored, delta.scores))
         if delta.finish:
-            chunk.finish_reason = _FINISH_REASONS[delta.finish]
+            chunk.finish_reason = FINISH_REASONS[delta.finish]
             if isinstance(delta.stop, str):
                 chunk.stop_string = delta.stop
             elif delta.stop is not None:
@@ -103,20 +104,14 @@ class ChatPlan(Plan[ChatChunk]):
         conversation = read_conversation(model, request, request.cache_salt)
         prompt, reuse = render(model, conversation)
         output = self._sampling.output_options()
-        continued = (
-            "".join(conversation.messages[-1].texts) if conversation.continue_final else None
-        )
-        output.continues_text = bool(continued)
-        if model.thinking:
-            output.thinking = model.thinking
-            output.phase = model.thinking.phase_after(prompt.ids, continued)
+        start_from_prompt(output, model, conversation, prompt)
         grammar = constraints.chat_grammar(model, request, conversation.tools, output)
         jobs = self._sampling.jobs(prompt, "messages", grammar)
         self.choices = [
             Choice(index, job, output, model.tokenizer) for index, job in enumerate(jobs)
         ]
         self._opening = ChatChunk(
-            id=f"chatcmpl-{secrets.token_hex(12)}",
+            id=new_chat_id(),
             model=model.facts.name,
             prompt_token_ids=prompt.ids if request.return_token_ids else None,
             token_reuse=reuse,
@@ -127,7 +122,7 @@ class ChatPlan(Plan[ChatChunk]):
         if len(events) == 1 and type(events[0]) is Text:  # By far the commonest delta.
             chunk = ChatChunk(index=delta.index, text=events[0].text)
         else:
-            chunk = _chat_chunk(delta.index, events)
+            chunk = chat_chunk(delta.index, events)
         if self._return_token_ids or delta.scores or delta.finish:
             self._add_details(chunk, delta)
         elif not events:
@@ -175,7 +170,7 @@ class CompletionPlan(Plan[CompletionChunk]):
                 self.choices.append(Choice(len(self.choices), job, output, tokenizer))
 
     def chunk(self, delta: Delta) -> CompletionChunk | None:
-        chunk = CompletionChunk(index=delta.index, text=_text_of(delta.events))
+        chunk = CompletionChunk(index=delta.index, text=text_of(delta.events))
         is_first = delta.index in self._echoes
         if is_first:
             self._open(chunk, delta.prompt_scores)
@@ -206,20 +201,3 @@ class CompletionPlan(Plan[CompletionChunk]):
         ids = list(prompt.token_ids)
         check_ids(ids, f"{field}.token_ids", self._vocab_size)
         return ids
-
-
-def _text_of(events: Sequence[Event]) -> str:
-    return "".join([event.text for event in events if type(event) is Text])
-
-
-def _chat_chunk(index: int, events: Sequence[Event]) -> ChatChunk:
-    chunk = ChatChunk(index=index, text=_text_of(events))
-    calls = chunk.tool_calls
-    for event in events:
-        if type(event) is Reasoning:
-            chunk.reasoning += event.text
-        elif type(event) is CallStart:
-            calls.add(index=event.index, id=event.id, name=event.name)
-        elif type(event) is Arguments:
-            (calls[-1] if calls else calls.add(index=event.index)).arguments += event.text
-    return chunk

@@ -14,6 +14,7 @@ from tokenwire_server.service import tokenizing
 from tokenwire_server.service.admission import Admission
 from tokenwire_server.service.calls import Caller, Keys, OpenCall
 from tokenwire_server.service.chunk_scheduler import ChunkScheduler
+from tokenwire_server.service.detokenize_chat import detokenize_chat
 from tokenwire_server.service.generation import Generation, GenerationContext
 from tokenwire_server.service.lifecycle import Lifecycle, State
 from tokenwire_server.service.model import ServedModel
@@ -96,6 +97,11 @@ class Service:
         self, request: pb.DetokenizeRequest, caller: Caller
     ) -> pb.DetokenizeResponse:
         return await self._unary("Detokenize", request, caller, tokenizing.detokenize)
+
+    async def detokenize_chat(
+        self, request: pb.DetokenizeChatRequest, caller: Caller
+    ) -> ChatResponse:
+        return await self._unary("DetokenizeChat", request, caller, detokenize_chat)
 
     async def detokenize_stream(
         self, requests: AsyncIterable[pb.DetokenizeStreamRequest], caller: Caller

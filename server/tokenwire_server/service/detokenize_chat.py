@@ -1,0 +1,67 @@
+"""DetokenizeChat: the caller's ids go through the same reader as an engine's."""
+
+from collections.abc import Iterator
+
+from tokenwire.errors import InvalidRequestError
+from tokenwire.v1.chat_pb2 import ChatResponse
+from tokenwire.v1.generation_pb2 import Usage
+from tokenwire.v1.tokenizer_pb2 import DetokenizeChatRequest
+from tokenwire.wire.fold import fold_chat
+from tokenwire_server.chat.capability import Capability
+from tokenwire_server.chat.job import Job, Sampling, Step
+from tokenwire_server.output.choice import Choice, OutputOptions
+from tokenwire_server.output.reply import Delta
+from tokenwire_server.service.conversation import read_conversation, render
+from tokenwire_server.service.limits import check_ids
+from tokenwire_server.service.model import ServedModel
+from tokenwire_server.service.replies import (
+    FINISH_REASONS,
+    chat_chunk,
+    new_chat_id,
+    start_from_prompt,
+)
+
+_STEP = 256  # A chunk joins its events one by one, which is quick only while they are few.
+
+
+def detokenize_chat(model: ServedModel, request: DetokenizeChatRequest) -> ChatResponse:
+    model.require(Capability.TOKENIZE_CHAT)
+    if not (ids := list(request.token_ids)):
+        raise InvalidRequestError("must not be empty", field="token_ids")
+    check_ids(ids, "token_ids", model.id_limit)
+    conversation = read_conversation(model, request)
+    prompt, reuse = render(model, conversation)
+    output = OutputOptions(skip_special=model.defaults.skip_special_tokens)
+    start_from_prompt(output, model, conversation, prompt)
+    if conversation.tools:
+        model.require(Capability.AUTO_TOOL_CHOICE, "tools")
+        output.tool_format, output.tools = model.tool_format, conversation.tools
+    choice = Choice(0, Job(prompt, Sampling(max_tokens=len(ids))), output, model.tokenizer)
+    chunks = []
+    for delta in _deltas(choice, ids, model.eos_ids):
+        chunks.append(chunk := chat_chunk(0, delta.events))
+        if delta.finish:
+            chunk.finish_reason = FINISH_REASONS[delta.finish]
+    response = fold_chat(chunks)
+    usage = Usage(
+        prompt_tokens=len(prompt.ids),
+        completion_tokens=len(ids),
+        total_tokens=len(prompt.ids) + len(ids),
+        reasoning_tokens=choice.reasoning_tokens,
+    )
+    response.MergeFrom(
+        ChatResponse(id=new_chat_id(), model=model.facts.name, usage=usage, token_reuse=reuse)
+    )
+    if request.return_token_ids:
+        response.prompt_token_ids.extend(prompt.ids)
+        response.choices[0].message.token_ids.extend(ids)
+    return response
+
+
+def _deltas(choice: Choice, ids: list[int], eos_ids: frozenset[int]) -> Iterator[Delta]:
+    """Only the last id may end the reply. If an earlier one did, the rest would be dropped."""
+    *body, last = ids
+    for start in range(0, len(body), _STEP):
+        yield choice.feed(Step(body[start : start + _STEP]))
+    choice.job.sampling.stop_ids = eos_ids
+    yield choice.feed(Step([last]))

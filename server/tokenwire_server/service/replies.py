@@ -1,0 +1,51 @@
+"""What turning ids into a reply takes, whether an engine sampled them or the caller sent them."""
+
+import secrets
+from collections.abc import Sequence
+
+from tokenwire.v1 import generation_pb2
+from tokenwire.v1.chat_pb2 import ChatChunk
+from tokenwire_server.chat.conversation import Conversation
+from tokenwire_server.chat.events import Arguments, CallStart, Event, Reasoning, Text
+from tokenwire_server.chat.prompt import Prompt
+from tokenwire_server.output.choice import OutputOptions
+from tokenwire_server.output.reply import Finish
+from tokenwire_server.service.model import ServedModel
+
+FINISH_REASONS = {
+    Finish.STOP: generation_pb2.FINISH_REASON_STOP,
+    Finish.LENGTH: generation_pb2.FINISH_REASON_LENGTH,
+    Finish.TOOL_CALLS: generation_pb2.FINISH_REASON_TOOL_CALLS,
+}
+
+
+def new_chat_id() -> str:
+    return f"chatcmpl-{secrets.token_hex(12)}"
+
+
+def start_from_prompt(
+    output: OutputOptions, model: ServedModel, conversation: Conversation, prompt: Prompt
+) -> None:
+    """Sets where the reply begins: the prompt may end inside a text or a thinking block."""
+    continued = "".join(conversation.messages[-1].texts) if conversation.continue_final else None
+    output.continues_text = bool(continued)
+    if model.thinking:
+        output.thinking = model.thinking
+        output.phase = model.thinking.phase_after(prompt.ids, continued)
+
+
+def text_of(events: Sequence[Event]) -> str:
+    return "".join([event.text for event in events if type(event) is Text])
+
+
+def chat_chunk(index: int, events: Sequence[Event]) -> ChatChunk:
+    chunk = ChatChunk(index=index, text=text_of(events))
+    calls = chunk.tool_calls
+    for event in events:
+        if type(event) is Reasoning:
+            chunk.reasoning += event.text
+        elif type(event) is CallStart:
+            calls.add(index=event.index, id=event.id, name=event.name)
+        elif type(event) is Arguments:
+            (calls[-1] if calls else calls.add(index=event.index)).arguments += event.text
+    return chunk
