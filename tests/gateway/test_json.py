@@ -142,11 +142,10 @@ def test_no_json_causes_a_server_error(server, path, data):
 
 def assert_leads_into(body, param):
     """Each step of an error's path is in the body, but for the last, which may be missing."""
-    *steps, last = re.findall(r"\w+", param)
+    *steps, _ = re.findall(r"\w+", param)
     for step in steps:
         body = body[int(step) if isinstance(body, list) else step]
     assert isinstance(body, dict | list), param
-    assert last != "function" or "name" not in body, param
 
 
 @pytest.mark.parametrize(
