@@ -10,6 +10,7 @@ from tests.support import files
 from tests.support.examples import NOTE, assistant, call, result, user
 from tests.support.prompts import prompt_ids, spelled
 from tests.support.server import load
+from tokenwire import InvalidRequestError
 
 MISTRAL = {f"mistral-v{version}": version for version in (3, 7, 11, 13, 15)}
 FORMATS = [*files.trl_templates(), *MISTRAL]
@@ -128,3 +129,19 @@ def test_mistral_takes_back_a_name_that_its_format_forbids(name):
     text = text_of(name, history)
     assert "Checking.[TOOL_CALLS]" in text
     assert "get_time" in text
+
+
+def test_text_beside_a_call_does_not_cost_the_reasoning_of_the_tool_loop():
+    history = [user("Hi"), assistant(None, note("a"), reasoning="First."), answer("1", "a")]
+    history += [assistant("Wait.", note("b"), reasoning="Second."), answer("2", "b")]
+    text = text_of("gptoss", history, tools=[NOTE])
+    assert "First." in text
+    assert "Second.\n\nWait." in text
+
+
+def test_calls_without_results_are_all_shown_in_the_last_turn_and_refused_before_it():
+    history = [user("Hi"), assistant(None, note("Oslo"), note("Cairo"))]
+    text = text_of("gptoss", history, add_generation_prompt=False)
+    assert text.index("Oslo") < text.index("Cairo")
+    with pytest.raises(InvalidRequestError, match="2 calls and 1 results"):
+        text_of("gptoss", [*history, answer("cold", "Oslo"), user("And?")])

@@ -9,14 +9,17 @@ import re
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from itertools import takewhile
+from itertools import chain, takewhile
 
+from tokenwire.errors import InvalidRequestError
 from tokenwire_server.chat.conversation import Call, Conversation, Message
 from tokenwire_server.chat.probes import PROBE_TOOL, probe_call, probe_round
 
 Messages = Sequence[Message]
+Repair = Callable[[Messages], Messages]
+"""Rewrites an assistant's message with calls, together with the results that follow it."""
 _INSTRUCTIONS = ("system", "developer")
-_TEXT = "probe-text"
+_TEXT, _THOUGHT = "probe-text", "probe-thought"
 _LABEL = re.compile(r"probe-\d+-text")
 
 
@@ -33,23 +36,27 @@ class HistoryFitter:
             )
         }
         first, second = probe_call(1), probe_call(2)
+        calling = Message("assistant", "", calls=[first])
         offers_tools = PROBE_TOOL.name in write(Conversation([Message("user", "Hi")], [PROBE_TOOL]))
-        self._calls_as_text = offers_tools and self._needs(
-            _calls_as_text, Message("assistant", "", calls=[first])
-        )
-        both = Message("assistant", "", calls=[first, second])
-        self._one_call_to_a_turn = self._needs(_one_call_to_a_turn, both)
-        self._text_apart = {
-            bool(reasoning): self._needs(
-                _text_apart, Message("assistant", _TEXT, calls=[first], reasoning=reasoning)
-            )
-            for reasoning in (None, "Hm.")
-        }
+        self._calls_as_text = offers_tools and self._repair(calling, _calls_as_text)
+        both = replace(calling, calls=[first, second])
+        self._split_answered = self._repair(both, _one_call_to_a_turn)
+        self._split_unanswered = self._repair(both, _one_call_to_a_turn, answered=False)
+        # Some formats never show reasoning, and that is by design.
+        self._shows_reasoning = _THOUGHT in write(probe_round(replace(calling, reasoning=_THOUGHT)))
+        talking = replace(calling, content=_TEXT)
+        self._text_repair = self._repair(talking, _text_apart)
+        thinking = replace(talking, reasoning=_THOUGHT)
+        self._thinking_text_repair = self._repair(thinking, _text_apart, _text_as_reasoning)
 
     def fit(self, conversation: Conversation) -> Conversation:
         messages = conversation.messages
         if any(message.calls for message in messages):
-            messages = [own for turn in _turns(messages) for own in self._fit_calls(turn)]
+            turns = list(_turns(messages))
+            fitted = (
+                self._fit_calls(own, own is turns[-1]) if own[0].calls else own for own in turns
+            )
+            messages = list(chain.from_iterable(fitted))
             conversation = replace(conversation, messages=messages)
         places = [index for index, own in enumerate(messages) if own.role in _INSTRUCTIONS]
         is_usual = (
@@ -62,26 +69,38 @@ class HistoryFitter:
         # If none works, the fault is elsewhere, and the format's own refusal will say where.
         return next(filter(self._shows_instructions, options), conversation)
 
-    def _fit_calls(self, turn: Messages) -> Messages:
-        if not turn[0].calls:
-            return turn
-        turn = _results_in_call_order(turn)
+    def _fit_calls(self, turn: Messages, is_last: bool) -> Messages:
+        calling, *results = turn = _results_in_call_order(turn)
         if self._calls_as_text:
-            return _calls_as_text(turn)
-        if self._one_call_to_a_turn:
-            turn = _one_call_to_a_turn(turn)
-        return _text_apart(turn) if self._text_apart[bool(turn[0].reasoning)] else turn
+            return self._calls_as_text(turn)
+        split = self._split_answered if results else self._split_unanswered
+        if split and len(calling.calls) > 1:
+            # This also keeps the number of messages within twice what the caller sent.
+            if len(results) < len(calling.calls) and not is_last:
+                raise InvalidRequestError(
+                    f"has a turn with {len(calling.calls)} calls and {len(results)} results; the "
+                    "model's format can show several calls only with a result for each",
+                    field="messages",
+                )
+            turn = split(turn)
+        repair = self._thinking_text_repair if calling.reasoning else self._text_repair
+        return repair(turn) if repair and any(calling.texts) else turn
 
-    def _needs(self, repair: Callable[[Messages], Messages], sample: Message) -> bool:
-        """Whether the format loses a part of the sample turn, and loses none after the repair."""
-        question, *turn = probe_round(sample).messages
+    def _repair(self, sample: Message, *repairs: Repair, answered: bool = True) -> Repair | None:
+        """If the format loses a part of the sample, the first repair after which it loses none."""
+        question, *turn = probe_round(sample).messages[: None if answered else 2]
         parts = [*sample.texts, *(call.arguments["key"] for call in sample.calls)]
+        if sample.reasoning and self._shows_reasoning:
+            parts.append(sample.reasoning)
 
         def shows(messages: Messages) -> bool:
-            text = self._write(Conversation([question, *messages], [PROBE_TOOL]))
+            own = Conversation([question, *messages], [PROBE_TOOL], add_generation_prompt=answered)
+            text = self._write(own)
             return all(part in text for part in parts)
 
-        return not shows(turn) and shows(repair(turn))
+        if shows(turn):
+            return None
+        return next((repair for repair in repairs if shows(repair(turn))), None)
 
     def _shows_instructions(self, conversation: Conversation) -> bool:
         """Renders the conversation's outline, with a short label in the place of each text."""
@@ -136,8 +155,6 @@ def _results_in_call_order(turn: Messages) -> Messages:
 def _one_call_to_a_turn(turn: Messages) -> Messages:
     """Makes a turn of each call, followed by its result. The first keeps the text."""
     calling, *results = turn
-    if len(calling.calls) < 2 or not results:
-        return turn
     by_position = dict(zip(_answered_calls(turn) or range(len(results)), results, strict=True))
     split = []
     for position, call in enumerate(calling.calls):
@@ -150,9 +167,14 @@ def _one_call_to_a_turn(turn: Messages) -> Messages:
 def _text_apart(turn: Messages) -> Messages:
     """Makes the text before the calls a message of its own."""
     calling, *rest = turn
-    if not any(calling.texts):
-        return turn
     return [replace(calling, calls=()), Message("assistant", "", calls=calling.calls), *rest]
+
+
+def _text_as_reasoning(turn: Messages) -> Messages:
+    """For a format in which a text of its own would end the turn, and so drop its reasoning."""
+    calling, *rest = turn
+    reasoning = "\n\n".join([calling.reasoning or "", *calling.texts])
+    return [replace(calling, content="", reasoning=reasoning), *rest]
 
 
 def _calls_as_text(turn: Messages) -> Messages:

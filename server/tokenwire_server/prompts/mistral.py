@@ -156,7 +156,7 @@ class MistralRenderer:
             try:
                 start = replace(conversation, messages=messages, continue_final=False)
                 self._encode(self._history.fit(start))
-            except _REFUSALS:
+            except (*_REFUSALS, InvalidRequestError):
                 return True
             return False
 
