@@ -1,9 +1,11 @@
 """Someone who runs `vllm serve` changes one word."""
 
 import json
+import os
 import resource
 from importlib.metadata import version
 from pathlib import Path
+from unittest.mock import patch
 
 import httpx
 import pytest
@@ -125,6 +127,8 @@ def test_a_config_file_gives_flags_and_the_command_line_wins(tmp_path, encoding)
         ("a: [", "not valid YAML"),
         ("- port", "a line such as"),
         ("headless: 3", "headless cannot be 3"),
+        ("api-key:", "api-key is empty"),
+        ("revision: 2024-13-45", "not valid YAML"),
     ],
 )
 def test_a_broken_config_file_is_named(tmp_path, text, problem):
@@ -139,8 +143,38 @@ def test_a_name_from_the_environment_stays_whole(monkeypatch):
 
 
 def test_where_to_download_and_with_which_token_become_the_hubs_variables():
-    line = read_serve_line(["m", "--download-dir", "/data", "--hf-token", "t"])
-    assert line.variables == {"HF_HUB_CACHE": "/data", "HF_TOKEN": "t"}
+    with patch.dict(os.environ):
+        read_serve_line(["m", "--download-dir", "/data", "--hf-token", "t"])
+        assert (os.environ["HF_HUB_CACHE"], os.environ["HF_TOKEN"]) == ("/data", "t")
+
+
+@pytest.mark.parametrize(
+    ("saved", "typed", "expected"),
+    [
+        ('allowed-origins: ["*"]', "--cors-origin a", {"cors_origin": ["a"]}),
+        ("tokenizer-mode: mistral", "--tokenizer-backend byte", {"tokenizer_backend": "byte"}),
+        ("tokenizer-backend: null", "", {"tokenizer_backend": "null"}),
+        ("clamp-max-tokens: false", "", {"clamp_max_tokens": False}),
+        ("", "--clamp-max-tokens --no-clamp-max-tokens", {"clamp_max_tokens": False}),
+        ("", "--api-server-count 0", {"headless": True, "clamp_max_tokens": True}),
+    ],
+)
+def test_the_line_beats_the_file_and_the_file_beats_variables(
+    tmp_path, monkeypatch, saved, typed, expected
+):
+    monkeypatch.setenv("TOKENWIRE_CLAMP_MAX_TOKENS", "1")
+    (path := tmp_path / "serve.yaml").write_text(saved)
+    settings, _ = parsed("m", "--config", path, *typed.split())
+    assert {name: getattr(settings, name) for name in expected} == expected
+
+
+def test_with_the_model_in_a_variable_a_name_or_a_key_is_not_taken_for_it(monkeypatch):
+    monkeypatch.setenv("TOKENWIRE_MODEL", "m")
+    settings, _ = parsed("--served-model-name", "a", "b")
+    assert (settings.model, settings.names) == ("m", ["a", "b"])
+    assert parsed("--api-key", "k", "org/other")[0].model == "org/other"
+    with pytest.raises(StartupError, match=r"^With TOKENWIRE_MODEL set, give each key"):
+        read_serve_line(["--api-key", "first", "second"])
 
 
 KEY = {"authorization": "Bearer from-vllm"}

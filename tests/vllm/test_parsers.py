@@ -10,6 +10,7 @@ from tests.support import files
 from tests.support.replies import gist, parsed_calls, plan_for, read, written
 from tests.support.scripted import ScriptedEngine
 from tests.support.server import load
+from tokenwire_server.app.vllm_setup import read_engine_flags
 from tokenwire_server.startup import StartupError
 
 CALLS = [("note", {"s": "it's é"}), ("pay", {"zone": "Graz", "amount": 5})]
@@ -51,3 +52,21 @@ def test_reasoning_is_read_back():
 def test_a_name_that_vllm_lacks_stops_start_up():
     with pytest.raises(StartupError, match="vLLM cannot provide --tool-call-parser vllm:nope"):
         borrowing("qwen3", "<|im_end|>", tool_call_parser="vllm:nope")
+
+
+PLUGIN = """
+from vllm.reasoning import ReasoningParserManager
+from vllm.reasoning.deepseek_r1_reasoning_parser import DeepSeekR1ReasoningParser
+
+@ReasoningParserManager.register_module("plugged_in")
+class Parser(DeepSeekR1ReasoningParser):
+    pass
+"""
+
+
+def test_a_reasoning_parser_from_a_plugin_can_be_named():
+    plugin = files.new_folder({"my_parser.py": PLUGIN}) / "my_parser.py"
+    read_engine_flags(["--reasoning-parser-plugin", str(plugin)])
+    model = borrowing("qwen3", "<|im_end|>", reasoning_parser="plugged_in")
+    choice = read(model, [written(model, "See.", reasoning="Hm.")])
+    assert [text.strip() for text in gist(choice)[:2]] == ["Hm.", "See."]

@@ -17,7 +17,7 @@ from tokenwire_server.app.sources import ModelSources, find_sources
 from tokenwire_server.app.vllm_setup import VllmSetup, read_engine_flags
 from tokenwire_server.checkpoint import resolve
 from tokenwire_server.checkpoint.views import is_view
-from tokenwire_server.engines.vllm.arguments import parse_flags
+from tokenwire_server.engines.vllm.arguments import engine_arguments, parse_flags
 from tokenwire_server.startup import StartupError
 
 LARGE_3 = {
@@ -100,6 +100,7 @@ def test_engine_flags_pass_through_and_nothing_else_is_set():
     ("flags", "problem"),
     [
         (["--max-model-l=9"], "Write --max-model-len in full"),
+        (["-cc.mode"], "-cc.mode needs a value"),
         (["--no-such-flag"], "unrecognized arguments: --no-such-flag"),
         (["--enforce-eager", "yes"], "'yes' is not the value of any flag"),
     ],
@@ -162,3 +163,9 @@ def test_vllm_loads_a_tokenizer_with_its_own_code_only_if_that_is_trusted(truste
     folder = files.tiny_llama(64, files.kimi_files("", 1000))
     values = setup_for(folder, {"trust_remote_code": trusted}).values
     assert values["skip_tokenizer_init"] is not trusted
+
+
+def test_the_engine_gets_no_reasoning_parser_by_the_back_door():
+    flags = read_engine_flags(["--structured-outputs-config.reasoning_parser", "qwen3"])
+    arguments = engine_arguments({"model": SMOLLM2, **flags})
+    assert arguments.structured_outputs_config.reasoning_parser == ""

@@ -36,6 +36,8 @@ def read_engine_flags(words: Sequence[str]) -> dict[str, Any]:
         raise StartupError(f"{flags['model_tag']!r} is not the value of any flag.")
     for name in sorted(_OURS & flags.keys()):
         raise StartupError(f"Write {flag_of(name)} in full.")
+    if plugin := flags.get("reasoning_parser_plugin"):
+        vllm_arguments.import_reasoning_plugin(plugin)
     return flags
 
 

@@ -2,7 +2,6 @@
 
 import inspect
 import io
-import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -33,7 +32,6 @@ def run(arguments: list[str]) -> None:
     if arguments[:1] == ["serve"]:
         with _reporting_errors():
             line = read_serve_line(arguments[1:])
-        os.environ.update(line.variables)
         arguments = ["serve", *line.own]
     app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
     app.callback()(_root)

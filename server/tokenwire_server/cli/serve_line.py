@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from tokenwire_server.cli import vllm_flags
-from tokenwire_server.cli.serve_words import SWITCHES, TAKES_SEVERAL, Given, group, read_config
+from tokenwire_server.cli.serve_words import OWN, SWITCHES, TAKES_SEVERAL, Given, group, read_config
 from tokenwire_server.engines.vllm import arguments as vllm_arguments
 from tokenwire_server.startup import StartupError
 
@@ -24,13 +24,12 @@ class ServeLine:
     own: list[str] = field(default_factory=list)
     """The arguments for our own parser."""
     engine_flags: list[str] = field(default_factory=list)
-    variables: dict[str, str] = field(default_factory=dict)
-    """Environment variables to set before anything is loaded."""
     notes: list[str] = field(default_factory=list)
     """For the log: why some flags change nothing."""
 
 
 def read_serve_line(words: list[str]) -> ServeLine:
+    """Also sets the environment variables that some flags stand for."""
     split = words.index("--") if "--" in words else len(words)
     models, flags = group(words[:split])
     loose, later = group(words[split + 1 :])
@@ -40,8 +39,11 @@ def read_serve_line(words: list[str]) -> ServeLine:
     typed = flags + later
     configs = [_value(given) for given in typed if given.flag == "--config"]
     # The engine's parser lets the last of a flag win. Of ours, the typed one replaces the file's.
-    replaced = {given.flag for given in typed if not (given.is_engines or given.key)}
-    saved = [own for path in configs for own in read_config(Path(path)) if own.flag not in replaced]
+    replaced = {_subject(given) for given in typed if not (given.is_engines or given.key)}
+    saved = [
+        own for path in configs for own in read_config(Path(path)) if _subject(own) not in replaced
+    ]
+    _set_variables(saved + typed)  # Before `_take_model`, which may import what reads them.
     models += loose
     models = models or [_value(given) for given in saved + typed if given.flag == "--model"][-1:]
     line = _Translation(saved + typed, models or _take_model(flags)).line
@@ -52,20 +54,44 @@ def read_serve_line(words: list[str]) -> ServeLine:
     return line
 
 
+def _subject(given: Given) -> str:
+    return vllm_flags.SAME_SUBJECT.get(given.flag, given.flag)
+
+
+def _set_variables(flags: list[Given]) -> None:
+    for given in flags:
+        if given.flag in vllm_flags.VARIABLES:
+            os.environ[vllm_flags.VARIABLES[given.flag]] = _value(given)
+        elif given.is_negated and given.flag in OWN:  # Otherwise its variable would turn it on.
+            os.environ.pop("TOKENWIRE" + given.flag[1:].replace("-", "_").upper(), None)
+
+
 def _take_model(flags: list[Given]) -> list[str]:
     """Finds a model that follows a flag, where it looked like one more value."""
     engines = [given for given in flags if given.is_engines]
-    if any(given.values for given in engines) and vllm_arguments.is_installed():
+    has_values = any(given.values for given in engines)
+    can_ask_vllm = has_values and vllm_arguments.is_installed() and vllm_arguments.has_device()
+    if can_ask_vllm:
         words = [word for given in engines for word in given.words]
         if model := vllm_arguments.parse_flags(words).get("model_tag"):
             next(given for given in engines[::-1] if given.words[-1] == model).words.pop()
             return [model]
     for given in flags[::-1]:
-        if given.flag in TAKES_SEVERAL and len(given.values) > 1:
+        if given.flag in TAKES_SEVERAL and len(given.values) > 1 and _ends_with_model(given):
             return [given.values.pop()]
-    if engines and not vllm_arguments.is_installed():  # Start-up will refuse the flag by name.
+    if has_values and not can_ask_vllm:  # Start-up will then refuse the flag, and say why.
         return [word for given in engines for word in given.values][-1:]
     return []
+
+
+def _ends_with_model(given: Given) -> bool:
+    """A model is needed, unless its variable gives one. Then the word must look like one."""
+    last = given.values[-1]
+    if not os.environ.get("TOKENWIRE_MODEL") or "/" in last or Path(last).is_dir():
+        return True
+    if given.flag == "--api-key":  # A wrong guess would make a key public, or a public name a key.
+        raise StartupError("With TOKENWIRE_MODEL set, give each key an --api-key of its own.")
+    return False
 
 
 class _Translation:
@@ -75,7 +101,9 @@ class _Translation:
         self._json: dict[str, Any] = {}
         self._by_flag = {given.flag: given for given in flags}
         for given in flags:
-            if not given.is_negated:  # Off is every switch's default.
+            if not (
+                given.is_negated or self._by_flag[given.flag].is_negated
+            ):  # Off is every switch's default.
                 self._translate(given)
         for flag, (value, source) in self._implied.items():
             if flag in self._by_flag and self._by_flag[flag].values not in ([value], ["auto"]):
@@ -89,13 +117,15 @@ class _Translation:
             line.engine_flags += given.words
         elif given.key:
             self._set_json_entry(flag, given)
+        elif (flag, given.values) == ("--api-server-count", ["0"]):
+            line.own.append("--headless")
         elif flag in vllm_flags.REFUSED:
             if given.values != [vllm_flags.HARMLESS_VALUES.get(flag)]:
                 raise StartupError(f"{flag} is not supported. {vllm_flags.REFUSED[flag]}")
         elif flag in vllm_flags.NOT_NEEDED:
             line.notes.append(f"{flag} is not needed: {vllm_flags.NOT_NEEDED[flag]}")
         elif flag in vllm_flags.VARIABLES:
-            line.variables[vllm_flags.VARIABLES[flag]] = _value(given)
+            pass  # `_set_variables` has dealt with it.
         elif flag in vllm_flags.TRANSLATED:
             self._translate_by_value(given)
         elif flag == "--log-level":

@@ -83,15 +83,18 @@ def read_config(path: Path) -> list[Given]:
 
     try:
         config = yaml.safe_load(read_text(path)) or {}
-    except yaml.YAMLError as error:
+    except (yaml.YAMLError, ValueError) as error:
         raise StartupError(f"{path} is not valid YAML: {one_line(error)}") from None
     if not isinstance(config, dict):
         raise StartupError(f"{path} must have a line such as `port: 8000` for each flag.")
     flags = []
     for key, value in config.items():
-        loose, own = group(
-            _as_words(str(key).replace("_", "-") if "." not in str(key) else key, value)
-        )
+        name, dot, entry = str(key).partition(".")
+        name = name.replace("_", "-") + dot + entry
+        # An empty key usually means a secret that failed to load, not a wish for no key.
+        if name in ("api-key", "api-key-file") and value in (None, []):
+            raise StartupError(f"{path}: {key} is empty. Give it a value, or remove the line.")
+        loose, own = group(_as_words(name, value))
         if loose or any(given.flag == "--config" for given in own):
             raise StartupError(f"{path}: {key} cannot be {value!r}.")
         flags += own
@@ -100,6 +103,8 @@ def read_config(path: Path) -> list[Given]:
 
 def _as_words(name: str, value: object) -> list[str]:
     flag = f"--{name}"
+    if value is None and name == "tokenizer-backend":  # To YAML, this backend's name is no value.
+        return [flag, "null"]
     if value is None or value == []:
         return []
     if isinstance(value, bool) and "." not in name:
@@ -112,4 +117,9 @@ def _as_words(name: str, value: object) -> list[str]:
 
 
 def _as_text(value: object) -> str:
-    return json.dumps(value, default=str) if isinstance(value, dict | list | bool) else str(value)
+    if not isinstance(value, dict | list | bool):
+        return str(value)
+    try:
+        return json.dumps(value, default=str)
+    except (TypeError, ValueError) as error:
+        raise StartupError(f"The config file has a value that cannot be JSON: {error}.") from None

@@ -17,6 +17,15 @@ TRANSLATED = {
     *("--model", "--config", "--config-format", "--load-format", "--tokenizer-mode"),
     *("--allowed-origins", "--ssl-ca-certs", "--ssl-cert-reqs", "--skip-tokenizer-init"),
 }
+# Flags that decide the same thing as one of ours. Either, if typed, replaces the other in a file.
+SAME_SUBJECT = RENAMED | {
+    "--allowed-origins": "--cors-origin",
+    "--config-format": "--checkpoint-format",
+    "--ssl-ca-certs": "--tls-client-ca",
+    "--skip-tokenizer-init": "--tokenizer-backend",
+    "--tokenizer-mode": "--tokenizer-backend",
+    "--use-vllm-tokenizer": "--tokenizer-backend",
+}
 
 _ALWAYS = "that is always on"
 _CALL_LOG = "each call logs one line, at --log-level info"
@@ -98,5 +107,9 @@ SWITCHES = {
     *("--log-error-stack", "--return-tokens-as-token-ids", "--skip-tokenizer-init"),
     "--data-parallel-multi-port-external-lb",
 }
-SHORT = {"-asc": "--api-server-count", "-dpm": "--data-parallel-multi-port-external-lb"}
+SHORT = {
+    "-h": "--help",
+    "-asc": "--api-server-count",
+    "-dpm": "--data-parallel-multi-port-external-lb",
+}
 KNOWN = {*RENAMED, *VARIABLES, *TRANSLATED, *NOT_NEEDED, *REFUSED}

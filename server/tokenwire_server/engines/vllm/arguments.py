@@ -52,7 +52,10 @@ def parse_flags(flags: Sequence[str]) -> dict[str, Any]:
     # `name: false` in a config file arrives as --no-name. For a plain switch that is the default.
     known = parser._option_string_actions
     plain = {f"--no-{flag[2:]}" for flag, action in known.items() if action.const is True}
-    parsed = parser.parse_args([flag for flag in flags if flag not in plain or flag in known])
+    try:
+        parsed = parser.parse_args([flag for flag in flags if flag not in plain or flag in known])
+    except IndexError:  # vLLM reads past the end of the line.
+        refuse(f"{flags[-1]} needs a value")
     return {name: value for name, value in vars(parsed).items() if value is not _UNSET}
 
 
@@ -69,6 +72,13 @@ def engine_config(arguments: Any) -> Any:
 
     # The context decides the batch sizes: without it, an H100 would run an eighth as much at once.
     return arguments.create_engine_config(usage_context=UsageContext.OPENAI_API_SERVER)
+
+
+def import_reasoning_plugin(path: str) -> None:
+    """Registers the file's parsers with vLLM, so that they can be borrowed by name."""
+    from vllm.reasoning import ReasoningParserManager
+
+    ReasoningParserManager.import_reasoning_parser(path)
 
 
 def run_headless(values: Mapping[str, Any]) -> None:
@@ -97,6 +107,10 @@ def _with_values(parser: Any, values: Mapping[str, Any]) -> Namespace:
     # Our grammars are llguidance's, and 0.32 keeps whichever backend its first request picks.
     if namespace.structured_outputs_config.backend == "auto":
         namespace.structured_outputs_config.backend = "guidance"
+    # With one, the engine would hold back a grammar that itself covers the thinking block.
+    if namespace.structured_outputs_config.reasoning_parser:
+        log.warning("The engine is given no reasoning parser. Name ours with --reasoning-parser.")
+        namespace.structured_outputs_config.reasoning_parser = ""
     return namespace
 
 
