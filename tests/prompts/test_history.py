@@ -145,3 +145,8 @@ def test_calls_without_results_are_all_shown_in_the_last_turn_and_refused_before
     assert text.index("Oslo") < text.index("Cairo")
     with pytest.raises(InvalidRequestError, match="2 calls and 1 results"):
         text_of("gptoss", [*history, answer("cold", "Oslo"), user("And?")])
+
+
+@pytest.mark.parametrize("name", ["lfm2", "lfm2_v3"])
+def test_our_own_way_of_showing_calls_is_not_taken_for_the_models(name):
+    assert model_of(name).facts.tool_call_parser == ""

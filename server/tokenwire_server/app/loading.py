@@ -122,7 +122,10 @@ class _Loader:
                     f"--tool-call-parser is of no use: {why}. Give a --chat-template that does."
                 )
             tools = "none"
-        tools = detect_tool_format(renderer.render, tokenizer) if tools == "auto" else tools
+        if tools == "auto":
+            tools = (
+                detect_tool_format(renderer.render, tokenizer) if renderer.writes_calls else "none"
+            )
         reasoning = (
             detect_thinking(renderer.source, tokenizer) if reasoning == "auto" else reasoning
         )

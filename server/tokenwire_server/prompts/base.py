@@ -12,6 +12,8 @@ class Renderer(Protocol):
     source: str
     """The text of the chat template, if it has one."""
     cache: IdCache | None
+    writes_calls: bool
+    """False if the format has no way to write a call, so that past calls are shown in ours."""
 
     @property
     def missing(self) -> Missing:

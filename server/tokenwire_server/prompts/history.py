@@ -39,6 +39,7 @@ class HistoryFitter:
         calling = Message("assistant", "", calls=[first])
         offers_tools = PROBE_TOOL.name in write(Conversation([Message("user", "Hi")], [PROBE_TOOL]))
         self._calls_as_text = offers_tools and self._repair(calling, _calls_as_text)
+        self.writes_calls = not self._calls_as_text
         both = replace(calling, calls=[first, second])
         self._split_answered = self._repair(both, _one_call_to_a_turn)
         self._split_unanswered = self._repair(both, _one_call_to_a_turn, answered=False)

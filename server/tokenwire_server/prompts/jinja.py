@@ -39,6 +39,7 @@ class JinjaRenderer:
         self._plain = self._with_tools = ChatTemplate(self.source, named_tokens, max_length)
         if "tool_use" in sources:
             self._with_tools = ChatTemplate(sources["tool_use"], named_tokens, max_length)
+        self.writes_calls = self._with_tools.history.writes_calls
         self._reserved = RESERVED_VARIABLES | named_tokens.keys()
         self.missing: dict[Capability, str] = {}
         if not self._with_tools.shows_tools:

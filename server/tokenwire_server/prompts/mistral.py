@@ -32,6 +32,7 @@ _REFUSALS = (MistralCommonException, ValueError, AssertionError)
 
 class MistralRenderer:
     source = ""
+    writes_calls = True
 
     def __init__(self, tokenizer: MistralTokenizer, cache_bytes: int) -> None:
         self._version = tokenizer.version

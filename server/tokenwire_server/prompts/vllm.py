@@ -30,6 +30,8 @@ _SAMPLES = [
 
 
 class VllmRenderer:
+    writes_calls = True  # Its histories are never rearranged.
+
     def __init__(
         self,
         model_config: Any,
