@@ -7,7 +7,6 @@ PROBE_TOOL = Function(
     "Probes.",
     {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}},
 )
-PROBE_CALL = Call("probe0001", PROBE_TOOL.name, {"key": "value"}, '{"key": "value"}')
 
 
 def probe_call(number: int) -> Call:
@@ -16,7 +15,14 @@ def probe_call(number: int) -> Call:
     return Call(f"probe000{number}", PROBE_TOOL.name, {"key": value}, f'{{"key": "{value}"}}')
 
 
+PROBE_CALL = probe_call(1)
+
+
+def probe_question(tool: Function = PROBE_TOOL) -> Conversation:
+    return Conversation([Message("user", "Hi")], [tool])
+
+
 def probe_round(calling: Message) -> Conversation:
     """A question, the assistant's message, and a result for each of its calls."""
     results = [Message("tool", "Done", call_id=call.id) for call in calling.calls]
-    return Conversation([Message("user", "Hi"), calling, *results], [PROBE_TOOL])
+    return Conversation([*probe_question().messages, calling, *results], [PROBE_TOOL])

@@ -5,7 +5,7 @@ from itertools import takewhile
 
 from tokenwire.errors import InvalidRequestError
 from tokenwire_server.chat.conversation import Conversation, Message
-from tokenwire_server.chat.probes import PROBE_CALL, PROBE_TOOL
+from tokenwire_server.chat.probes import PROBE_CALL, PROBE_TOOL, probe_question, probe_round
 from tokenwire_server.chat.prompt import Prompt
 from tokenwire_server.formats.registry import THINKING_MARKERS, TOOL_FORMATS
 from tokenwire_server.tokenizers.base import Tokenizer
@@ -13,13 +13,10 @@ from tokenwire_server.tokenizers.base import Tokenizer
 
 def detect_tool_format(render: Callable[[Conversation], Prompt], tokenizer: Tokenizer) -> str:
     """The first format whose parser reads back a call that the model's own template wrote."""
-    question = Message("user", "Hi")
-    # Some renderers refuse a conversation that ends on a call, so a result follows it.
-    result = Message("tool", "Done", call_id=PROBE_CALL.id)
-    answered = [question, Message("assistant", "", calls=[PROBE_CALL]), result]
     try:
-        prompt = render(Conversation([question], [PROBE_TOOL])).ids
-        whole = render(Conversation(answered, [PROBE_TOOL])).ids
+        prompt = render(probe_question()).ids
+        # Some renderers refuse a conversation that ends on a call, so a result follows it.
+        whole = render(probe_round(Message("assistant", "", calls=[PROBE_CALL]))).ids
     except InvalidRequestError:
         return "none"
     shared = sum(takewhile(bool, map(int.__eq__, prompt, whole)))

@@ -7,7 +7,7 @@ from typing import Any
 
 from tokenwire.errors import InvalidRequestError
 from tokenwire_server.chat.conversation import Conversation, Function, Message, Part, Text
-from tokenwire_server.chat.probes import PROBE_CALL, PROBE_TOOL, probe_call, probe_round
+from tokenwire_server.chat.probes import PROBE_CALL, PROBE_TOOL, probe_question, probe_round
 from tokenwire_server.prompts.history import HistoryFitter
 from tokenwire_server.prompts.template import Template
 from tokenwire_server.prompts.template_input import openai_message, template_variables
@@ -26,7 +26,7 @@ class ChatTemplate:
         self._takes_parts: set[str] = set()
         self._needs_parts: set[str] = set()
         self._parsed_arguments = True
-        self._content_beside_calls: str | None = ""
+        self._null_beside_calls = False
         self._tool_defaults: dict[str, Any] = {}
         self._probe_content("user")
         self._probe_calls()
@@ -63,7 +63,7 @@ class ChatTemplate:
         shaped = openai_message(message, parts=as_parts, parsed_arguments=self._parsed_arguments)
         if not as_parts and message.role in self._needs_parts:
             shaped["content"] = [{"type": "text", "text": shaped["content"]}]
-        if message.calls and self._content_beside_calls is None and not any(message.texts):
+        if message.calls and self._null_beside_calls and not any(message.texts):
             shaped["content"] = None
         if message.role == "developer" and not self._knows_developer:
             shaped["role"] = "system"
@@ -75,22 +75,21 @@ class ChatTemplate:
         return (replace(tool, **lacking) if lacking else tool).as_openai_tool()
 
     def _shows_tool(self, tool: Function) -> bool:
-        return tool.name in self._try(Conversation([Message("user", "Hi")], [tool]))
+        return tool.name in self._try(probe_question(tool))
 
     def _probe_calls(self) -> None:
         """Chooses the forms of a call's arguments, and of no content, with which the call shows."""
-        call = probe_call(1)
-        sample = probe_round(Message("assistant", "", calls=[call]))
-        forms = list(product(("", None), (True, False)))
+        sample = probe_round(Message("assistant", "", calls=[PROBE_CALL]))
+        forms = list(product((False, True), (True, False)))
         # If no form shows the call, the first that the template at least accepts is used.
         for conversation, wanted in (
-            (sample, call.arguments["key"]),
+            (sample, PROBE_CALL.arguments["key"]),
             (replace(sample, messages=sample.messages[:2]), ""),
         ):
-            for self._content_beside_calls, self._parsed_arguments in forms:
+            for self._null_beside_calls, self._parsed_arguments in forms:
                 if (text := self._try(conversation)) and wanted in text:
                     return
-        self._content_beside_calls, self._parsed_arguments = forms[0]
+        self._null_beside_calls, self._parsed_arguments = forms[0]
 
     def _probe_content(self, role: str) -> None:
         def shows(content: str | list[Part]) -> bool:

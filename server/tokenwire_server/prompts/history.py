@@ -13,7 +13,13 @@ from itertools import chain, takewhile
 
 from tokenwire.errors import InvalidRequestError
 from tokenwire_server.chat.conversation import Call, Conversation, Message
-from tokenwire_server.chat.probes import PROBE_TOOL, probe_call, probe_round
+from tokenwire_server.chat.probes import (
+    PROBE_CALL,
+    PROBE_TOOL,
+    probe_call,
+    probe_question,
+    probe_round,
+)
 
 Messages = Sequence[Message]
 Repair = Callable[[Messages], Messages]
@@ -35,12 +41,11 @@ class HistoryFitter:
                 Conversation([Message(role, ""), Message("user", "")], tools)
             )
         }
-        first, second = probe_call(1), probe_call(2)
-        calling = Message("assistant", "", calls=[first])
-        offers_tools = PROBE_TOOL.name in write(Conversation([Message("user", "Hi")], [PROBE_TOOL]))
+        calling = Message("assistant", "", calls=[PROBE_CALL])
+        offers_tools = PROBE_TOOL.name in write(probe_question())
         self._calls_as_text = offers_tools and self._repair(calling, _calls_as_text)
         self.writes_calls = not self._calls_as_text
-        both = replace(calling, calls=[first, second])
+        both = replace(calling, calls=[PROBE_CALL, probe_call(2)])
         self._split_answered = self._repair(both, _one_call_to_a_turn)
         self._split_unanswered = self._repair(both, _one_call_to_a_turn, answered=False)
         # Some formats never show reasoning, and that is by design.
