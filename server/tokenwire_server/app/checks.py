@@ -3,13 +3,12 @@
 import json
 import logging
 import os
-from dataclasses import fields
 from difflib import get_close_matches
 from typing import Any
 
 from tokenwire.errors import InvalidRequestError
 from tokenwire_server.app.engines import ENGINES
-from tokenwire_server.app.settings import ServeSettings, flag_of
+from tokenwire_server.app.settings import SERVE_FLAGS, ServeSettings
 from tokenwire_server.checkpoint import read_text
 from tokenwire_server.engines.vllm import arguments as vllm_arguments
 from tokenwire_server.formats.registry import BORROWED, thinking_name, tool_format_name
@@ -95,8 +94,9 @@ def check_options(settings: ServeSettings, engine_flags: list[str]) -> None:
 
 def _foreign(word: str) -> str:
     flag = word.partition("=")[0]
-    own = [flag_of(field.name) for field in fields(ServeSettings)]
-    similar = "".join(f" (did you mean {near}?)" for near in get_close_matches(flag, own, 1, 0.85))
+    similar = "".join(
+        f" (did you mean {near}?)" for near in get_close_matches(flag, SERVE_FLAGS, 1, 0.85)
+    )
     return f"{flag} is not a flag of Tokenwire's{similar}."
 
 

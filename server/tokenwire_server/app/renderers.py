@@ -4,7 +4,6 @@ import json
 import logging
 import os
 from pathlib import Path
-from typing import Any
 
 from tokenwire_server import checkpoint
 from tokenwire_server.app import checks
@@ -17,7 +16,7 @@ from tokenwire_server.prompts.jinja import JinjaRenderer
 from tokenwire_server.service.limits import LIMITS
 from tokenwire_server.startup import StartupError
 from tokenwire_server.tokenizers.base import Tokenizer
-from tokenwire_server.tokenizers.config import named_tokens, read_tokenizer_config
+from tokenwire_server.tokenizers.config import named_tokens
 from tokenwire_server.tokenizers.traits import ChatRendering
 
 log = logging.getLogger(__name__)
@@ -95,7 +94,7 @@ def describe_tokenizer(
     sources: ModelSources, tokenizer: Tokenizer, renderer: Renderer | None
 ) -> str:
     """tokenizer_config.json as JSON text, with the tokens and the template that are in use."""
-    config = {"tokenizer_class": type(tokenizer).__name__.lstrip("_"), **_own_config(sources)}
+    config = {"tokenizer_class": type(tokenizer).__name__.lstrip("_"), **sources.tokenizer_config}
     config |= _template_tokens(sources, tokenizer)
     config.pop("chat_template", None)
     if renderer and renderer.source:
@@ -103,14 +102,9 @@ def describe_tokenizer(
     return json.dumps(config)
 
 
-def _own_config(sources: ModelSources) -> dict[str, Any]:
-    is_own = sources.traits.uses_tokenizer_config and sources.traits.reads_files
-    return read_tokenizer_config(sources.tokenizer_folder) if is_own else {}
-
-
 def _template_tokens(sources: ModelSources, tokenizer: Tokenizer) -> dict[str, str]:
     """The spellings of bos_token and its like, from tokenizer_config.json where it has them."""
-    config = _own_config(sources)
+    config = sources.tokenizer_config
     tokens = named_tokens(config)
     for name in {"bos_token", "eos_token"} - config.keys():
         own = getattr(tokenizer, f"{name}_id")

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -25,6 +25,10 @@ class Flag:
 
 def flag_of(field: str) -> str:
     return "--" + field.replace("_", "-")
+
+
+def variable_of(flag: str) -> str:
+    return "TOKENWIRE_" + flag.removeprefix("--").replace("-", "_").upper()
 
 
 @dataclass(frozen=True)
@@ -222,6 +226,9 @@ class ServeSettings(ListenSettings):
     def stated_length(self) -> int | None:
         """--max-model-len, if it is a number."""
         return None if self.max_model_len == FIT_IN_MEMORY else self.max_model_len
+
+
+SERVE_FLAGS = frozenset(flag_of(field.name) for field in fields(ServeSettings))
 
 
 @dataclass(kw_only=True)

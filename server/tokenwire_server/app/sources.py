@@ -1,12 +1,16 @@
 """Finds the files of the model and its tokenizer, and the backend that reads the latter."""
 
 import logging
+from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from tokenwire_server import checkpoint
 from tokenwire_server.app.settings import ServeSettings
 from tokenwire_server.checkpoint import Checkpoint, Format
+from tokenwire_server.tokenizers.config import read_tokenizer_config
 from tokenwire_server.tokenizers.registry import detect_backend, traits_of
 from tokenwire_server.tokenizers.traits import Traits
 
@@ -20,13 +24,19 @@ class ModelSources:
     backend: str
     backend_reason: str
 
-    @property
+    @cached_property
     def traits(self) -> Traits:
         return traits_of(self.backend)
 
     @property
     def tokenizer_folder(self) -> Path:
         return self.tokenizer_path if self.tokenizer_path.is_dir() else self.tokenizer_path.parent
+
+    @cached_property
+    def tokenizer_config(self) -> Mapping[str, Any]:
+        """tokenizer_config.json, or nothing if it does not describe this backend's tokens."""
+        is_own = self.traits.uses_tokenizer_config and self.traits.reads_files
+        return read_tokenizer_config(self.tokenizer_folder) if is_own else {}
 
     def chat_templates(self) -> dict[str, str]:
         """The templates beside the tokenizer, else the model's, by name."""

@@ -40,7 +40,7 @@ class Checkpoint:
 
     @property
     def context_length(self) -> int | None:
-        return _context_length(self.config)
+        return min(filter(None, map(self.setting, _CONTEXT_KEYS)), default=None)
 
     @property
     def eos_token_ids(self) -> frozenset[int]:
@@ -154,10 +154,6 @@ def _fetch_weights(source: Source, format: Format) -> list[Path]:
 
 def _setting(config: Mapping[str, Any], key: str) -> int | None:
     return _whole_number((config.get("text_config") or {}).get(key, config.get(key)))
-
-
-def _context_length(config: Mapping[str, Any]) -> int | None:
-    return min(filter(None, (_setting(config, key) for key in _CONTEXT_KEYS)), default=None)
 
 
 def _whole_number(value: object) -> int | None:

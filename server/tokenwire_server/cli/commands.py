@@ -10,7 +10,14 @@ from typing import Annotated, Any, get_type_hints
 
 import typer
 
-from tokenwire_server.app.settings import Flag, GatewaySettings, Positional, ServeSettings, flag_of
+from tokenwire_server.app.settings import (
+    Flag,
+    GatewaySettings,
+    Positional,
+    ServeSettings,
+    flag_of,
+    variable_of,
+)
 from tokenwire_server.cli import missing_extra, settings
 from tokenwire_server.cli.serve_line import ServeLine, read_serve_line
 from tokenwire_server.startup import StartupError
@@ -98,7 +105,7 @@ def _command(name: str, more: list[Any]) -> Any:
 
 
 def _parameter(field: str, offer: Flag | Positional) -> Any:
-    variable = f"TOKENWIRE_{field.upper()}"
+    variable = variable_of(flag_of(field))
     if isinstance(offer, Positional):
         envvar = variable if offer.reads_variable else None
         return typer.Argument(help=offer.help, envvar=envvar, show_envvar=False)

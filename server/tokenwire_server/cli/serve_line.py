@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from tokenwire_server.app.settings import variable_of
 from tokenwire_server.cli import vllm_flags
 from tokenwire_server.cli.serve_words import OWN, SWITCHES, TAKES_SEVERAL, Given, group, read_config
 from tokenwire_server.engines.vllm import arguments as vllm_arguments
@@ -63,7 +64,7 @@ def _set_variables(flags: list[Given]) -> None:
         if given.flag in vllm_flags.VARIABLES:
             os.environ[vllm_flags.VARIABLES[given.flag]] = _value(given)
         elif given.is_negated and given.flag in OWN:  # Otherwise its variable would turn it on.
-            os.environ.pop("TOKENWIRE" + given.flag[1:].replace("-", "_").upper(), None)
+            os.environ.pop(variable_of(given.flag), None)
 
 
 def _take_model(flags: list[Given]) -> list[str]:

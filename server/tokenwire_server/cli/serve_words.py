@@ -2,15 +2,15 @@
 
 import json
 import re
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import get_type_hints
 
-from tokenwire_server.app.settings import ServeSettings, flag_of
+from tokenwire_server.app.settings import SERVE_FLAGS, ServeSettings, flag_of
 from tokenwire_server.cli import vllm_flags
 from tokenwire_server.startup import StartupError, one_line
 
-OWN = {flag_of(own.name) for own in fields(ServeSettings)} | {"--help"}
+OWN = SERVE_FLAGS | {"--help"}
 TAKES_SEVERAL = {"--api-key", "--served-model-name"}
 SWITCHES = {flag_of(name) for name, kind in get_type_hints(ServeSettings).items() if kind is bool}
 SWITCHES |= {"--help", *vllm_flags.SWITCHES}
