@@ -45,8 +45,7 @@ def test_the_recipe_for_a_format_works():
         re.search(r"```python\n(.*?)```", (ROOT / "docs/contributing.md").read_text(), re.S)[1],
         recipe,
     )
-    formats = registry.TOOL_FORMATS
-    formats |= {"granite": recipe["GraniteFormat"], "llama3_json": formats.pop("llama3_json")}
+    registry.TOOL_FORMATS["granite"] = lambda _: recipe["GRANITE"]
     template = (
         "{{ tools | tojson }}{% for m in messages %}{{ m.role }}\n{{ m.content }}"
         "{% if m.tool_calls %}<|tool_call|>"

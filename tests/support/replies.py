@@ -60,8 +60,14 @@ def written(model, text="", calls=(), reasoning=None):
     return [*takewhile(eos.__ne__, ids), eos]
 
 
-def plan_for(model, **options):
-    plan = ChatPlan(model, _calls.chat([user("Hi")], {"tools": TOOLS, **options}).request)
+def plan_for(model, prefill=None, **options):
+    messages = [user("Hi")]
+    if prefill is not None:
+        messages, options = (
+            [*messages, assistant(prefill)],
+            {"continue_final_message": True, **options},
+        )
+    plan = ChatPlan(model, _calls.chat(messages, {"tools": TOOLS, **options}).request)
     plan.prepare()
     return plan
 

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from tokenwire.v1 import generation_pb2 as tokenwire_dot_v1_dot_generation__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18tokenwire/v1/model.proto\x12\x0ctokenwire.v1\x1a\x1dtokenwire/v1/generation.proto\"A\n\x0fGetModelRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x1f\n\x17return_tokenizer_config\x18\x02 \x01(\x08\"\xb0\x03\n\x05Model\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06\x65ngine\x18\x02 \x01(\t\x12\x1b\n\x0e\x63ontext_length\x18\x03 \x01(\x05H\x00\x88\x01\x01\x12\x19\n\x11\x63heckpoint_format\x18\x04 \x01(\t\x12 \n\x18\x63heckpoint_format_reason\x18\x05 \x01(\t\x12.\n\ttokenizer\x18\x06 \x01(\x0b\x32\x1b.tokenwire.v1.TokenizerInfo\x12\x15\n\reos_token_ids\x18\x07 \x03(\x05\x12\x36\n\x10\x64\x65\x66\x61ult_sampling\x18\x08 \x01(\x0b\x32\x1c.tokenwire.v1.SamplingParams\x12$\n\x06limits\x18\t \x01(\x0b\x32\x14.tokenwire.v1.Limits\x12.\n\x0c\x63\x61pabilities\x18\n \x03(\x0b\x32\x18.tokenwire.v1.Capability\x12\x18\n\x10tool_call_parser\x18\x0b \x01(\t\x12\x18\n\x10reasoning_parser\x18\x0c \x01(\t\x12\x13\n\x0bother_names\x18\r \x03(\tB\x11\n\x0f_context_length\"\xc7\x02\n\rTokenizerInfo\x12\x0f\n\x07\x62\x61\x63kend\x18\x01 \x01(\t\x12\x16\n\x0e\x62\x61\x63kend_reason\x18\x02 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x03 \x01(\t\x12\x12\n\nvocab_size\x18\x04 \x01(\x05\x12\x19\n\x0c\x62os_token_id\x18\x05 \x01(\x05H\x00\x88\x01\x01\x12\x19\n\x0c\x65os_token_id\x18\x06 \x01(\x05H\x01\x88\x01\x01\x12\x46\n\x0especial_tokens\x18\x07 \x03(\x0b\x32..tokenwire.v1.TokenizerInfo.SpecialTokensEntry\x12\x0e\n\x06\x63onfig\x18\x08 \x01(\t\x1a\x34\n\x12SpecialTokensEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x05:\x02\x38\x01\x42\x0f\n\r_bos_token_idB\x0f\n\r_eos_token_id\"\x96\x02\n\x06Limits\x12\x19\n\x11max_request_bytes\x18\x01 \x01(\x05\x12\x14\n\x0cmax_messages\x18\x02 \x01(\x05\x12\x11\n\tmax_tools\x18\x03 \x01(\x05\x12\x16\n\x0emax_batch_size\x18\x04 \x01(\x05\x12\x13\n\x0bmax_choices\x18\x05 \x01(\x05\x12\x18\n\x10max_stop_strings\x18\x06 \x01(\x05\x12\x1e\n\x16max_stop_string_length\x18\x07 \x01(\x05\x12\x1a\n\x12max_stop_token_ids\x18\x08 \x01(\x05\x12\x17\n\x0fmax_token_rules\x18\t \x01(\x05\x12\x14\n\x0cmax_logprobs\x18\n \x01(\x05\x12\x16\n\x0emax_json_depth\x18\x0b \x01(\x05\"=\n\nCapability\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\tsupported\x18\x02 \x01(\x08\x12\x0e\n\x06reason\x18\x03 \x01(\t2N\n\x0cModelService\x12>\n\x08GetModel\x12\x1d.tokenwire.v1.GetModelRequest\x1a\x13.tokenwire.v1.Modelb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18tokenwire/v1/model.proto\x12\x0ctokenwire.v1\x1a\x1dtokenwire/v1/generation.proto\"A\n\x0fGetModelRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x1f\n\x17return_tokenizer_config\x18\x02 \x01(\x08\"\x88\x04\n\x05Model\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06\x65ngine\x18\x02 \x01(\t\x12\x1b\n\x0e\x63ontext_length\x18\x03 \x01(\x05H\x00\x88\x01\x01\x12\x19\n\x11\x63heckpoint_format\x18\x04 \x01(\t\x12 \n\x18\x63heckpoint_format_reason\x18\x05 \x01(\t\x12.\n\ttokenizer\x18\x06 \x01(\x0b\x32\x1b.tokenwire.v1.TokenizerInfo\x12\x15\n\reos_token_ids\x18\x07 \x03(\x05\x12\x36\n\x10\x64\x65\x66\x61ult_sampling\x18\x08 \x01(\x0b\x32\x1c.tokenwire.v1.SamplingParams\x12$\n\x06limits\x18\t \x01(\x0b\x32\x14.tokenwire.v1.Limits\x12.\n\x0c\x63\x61pabilities\x18\n \x03(\x0b\x32\x18.tokenwire.v1.Capability\x12\x18\n\x10tool_call_parser\x18\x0b \x01(\t\x12\x18\n\x10reasoning_parser\x18\x0c \x01(\t\x12\x13\n\x0bother_names\x18\r \x03(\t\x12\x1f\n\x17tool_call_parser_reason\x18\x0e \x01(\t\x12\x1f\n\x17reasoning_parser_reason\x18\x0f \x01(\t\x12\x14\n\x0creply_syntax\x18\x10 \x01(\tB\x11\n\x0f_context_length\"\xc7\x02\n\rTokenizerInfo\x12\x0f\n\x07\x62\x61\x63kend\x18\x01 \x01(\t\x12\x16\n\x0e\x62\x61\x63kend_reason\x18\x02 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x03 \x01(\t\x12\x12\n\nvocab_size\x18\x04 \x01(\x05\x12\x19\n\x0c\x62os_token_id\x18\x05 \x01(\x05H\x00\x88\x01\x01\x12\x19\n\x0c\x65os_token_id\x18\x06 \x01(\x05H\x01\x88\x01\x01\x12\x46\n\x0especial_tokens\x18\x07 \x03(\x0b\x32..tokenwire.v1.TokenizerInfo.SpecialTokensEntry\x12\x0e\n\x06\x63onfig\x18\x08 \x01(\t\x1a\x34\n\x12SpecialTokensEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x05:\x02\x38\x01\x42\x0f\n\r_bos_token_idB\x0f\n\r_eos_token_id\"\x96\x02\n\x06Limits\x12\x19\n\x11max_request_bytes\x18\x01 \x01(\x05\x12\x14\n\x0cmax_messages\x18\x02 \x01(\x05\x12\x11\n\tmax_tools\x18\x03 \x01(\x05\x12\x16\n\x0emax_batch_size\x18\x04 \x01(\x05\x12\x13\n\x0bmax_choices\x18\x05 \x01(\x05\x12\x18\n\x10max_stop_strings\x18\x06 \x01(\x05\x12\x1e\n\x16max_stop_string_length\x18\x07 \x01(\x05\x12\x1a\n\x12max_stop_token_ids\x18\x08 \x01(\x05\x12\x17\n\x0fmax_token_rules\x18\t \x01(\x05\x12\x14\n\x0cmax_logprobs\x18\n \x01(\x05\x12\x16\n\x0emax_json_depth\x18\x0b \x01(\x05\"=\n\nCapability\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\tsupported\x18\x02 \x01(\x08\x12\x0e\n\x06reason\x18\x03 \x01(\t2N\n\x0cModelService\x12>\n\x08GetModel\x12\x1d.tokenwire.v1.GetModelRequest\x1a\x13.tokenwire.v1.Modelb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -37,15 +37,15 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_GETMODELREQUEST']._serialized_start=73
   _globals['_GETMODELREQUEST']._serialized_end=138
   _globals['_MODEL']._serialized_start=141
-  _globals['_MODEL']._serialized_end=573
-  _globals['_TOKENIZERINFO']._serialized_start=576
-  _globals['_TOKENIZERINFO']._serialized_end=903
-  _globals['_TOKENIZERINFO_SPECIALTOKENSENTRY']._serialized_start=817
-  _globals['_TOKENIZERINFO_SPECIALTOKENSENTRY']._serialized_end=869
-  _globals['_LIMITS']._serialized_start=906
-  _globals['_LIMITS']._serialized_end=1184
-  _globals['_CAPABILITY']._serialized_start=1186
-  _globals['_CAPABILITY']._serialized_end=1247
-  _globals['_MODELSERVICE']._serialized_start=1249
-  _globals['_MODELSERVICE']._serialized_end=1327
+  _globals['_MODEL']._serialized_end=661
+  _globals['_TOKENIZERINFO']._serialized_start=664
+  _globals['_TOKENIZERINFO']._serialized_end=991
+  _globals['_TOKENIZERINFO_SPECIALTOKENSENTRY']._serialized_start=905
+  _globals['_TOKENIZERINFO_SPECIALTOKENSENTRY']._serialized_end=957
+  _globals['_LIMITS']._serialized_start=994
+  _globals['_LIMITS']._serialized_end=1272
+  _globals['_CAPABILITY']._serialized_start=1274
+  _globals['_CAPABILITY']._serialized_end=1335
+  _globals['_MODELSERVICE']._serialized_start=1337
+  _globals['_MODELSERVICE']._serialized_end=1415
 # @@protoc_insertion_point(module_scope)

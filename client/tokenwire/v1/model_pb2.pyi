@@ -64,6 +64,9 @@ class Model(_message.Message):
     TOOL_CALL_PARSER_FIELD_NUMBER: _builtins.int
     REASONING_PARSER_FIELD_NUMBER: _builtins.int
     OTHER_NAMES_FIELD_NUMBER: _builtins.int
+    TOOL_CALL_PARSER_REASON_FIELD_NUMBER: _builtins.int
+    REASONING_PARSER_REASON_FIELD_NUMBER: _builtins.int
+    REPLY_SYNTAX_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The name that requests use, and that replies carry."""
     engine: _builtins.str
@@ -75,9 +78,17 @@ class Model(_message.Message):
     checkpoint_format_reason: _builtins.str
     """Why that format was chosen, for people to read."""
     tool_call_parser: _builtins.str
-    """The parser that reads tool calls from replies. Empty if there is none."""
+    """The parser that reads tool calls from replies: "derived" for a syntax that was learnt from the
+    chat template and has no name of its own. Empty if there is none.
+    """
     reasoning_parser: _builtins.str
-    """The parser that tells reasoning from the answer. Empty if there is none."""
+    """The parser that tells reasoning from the answer, named in the same way. Empty if there is none."""
+    tool_call_parser_reason: _builtins.str
+    """Why that tool-call parser was chosen, or why there is none, for people to read."""
+    reasoning_parser_reason: _builtins.str
+    """Why that reasoning parser was chosen, or why there is none, for people to read."""
+    reply_syntax: _builtins.str
+    """The markup that replies are read by, in a few lines for people to read. Empty if there is none."""
     @_builtins.property
     def tokenizer(self) -> Global___TokenizerInfo:
         """The tokenizer."""
@@ -118,10 +129,13 @@ class Model(_message.Message):
         tool_call_parser: _builtins.str | None = ...,
         reasoning_parser: _builtins.str | None = ...,
         other_names: _abc.Iterable[_builtins.str] | None = ...,
+        tool_call_parser_reason: _builtins.str | None = ...,
+        reasoning_parser_reason: _builtins.str | None = ...,
+        reply_syntax: _builtins.str | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_context_length", b"_context_length", "context_length", b"context_length", "default_sampling", b"default_sampling", "limits", b"limits", "tokenizer", b"tokenizer"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_context_length", b"_context_length", "capabilities", b"capabilities", "checkpoint_format", b"checkpoint_format", "checkpoint_format_reason", b"checkpoint_format_reason", "context_length", b"context_length", "default_sampling", b"default_sampling", "engine", b"engine", "eos_token_ids", b"eos_token_ids", "limits", b"limits", "name", b"name", "other_names", b"other_names", "reasoning_parser", b"reasoning_parser", "tokenizer", b"tokenizer", "tool_call_parser", b"tool_call_parser"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_context_length", b"_context_length", "capabilities", b"capabilities", "checkpoint_format", b"checkpoint_format", "checkpoint_format_reason", b"checkpoint_format_reason", "context_length", b"context_length", "default_sampling", b"default_sampling", "engine", b"engine", "eos_token_ids", b"eos_token_ids", "limits", b"limits", "name", b"name", "other_names", b"other_names", "reasoning_parser", b"reasoning_parser", "reasoning_parser_reason", b"reasoning_parser_reason", "reply_syntax", b"reply_syntax", "tokenizer", b"tokenizer", "tool_call_parser", b"tool_call_parser", "tool_call_parser_reason", b"tool_call_parser_reason"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__context_length: _TypeAlias = _typing.Literal["context_length"]  # noqa: Y015
     _WhichOneofArgType__context_length: _TypeAlias = _typing.Literal["_context_length", b"_context_length"]  # noqa: Y015

@@ -13,14 +13,13 @@ from tokenwire.v1.model_pb2 import Model, TokenizerInfo
 from tokenwire.v1.tokenizer_pb2 import TokenizeChatRequest
 from tokenwire_server.app import checks
 from tokenwire_server.app.engines import EngineInputs, choose_engine
+from tokenwire_server.app.formats import load_format
 from tokenwire_server.app.renderers import describe_tokenizer, load_renderer
 from tokenwire_server.app.settings import ServeSettings
 from tokenwire_server.app.sources import find_sources
 from tokenwire_server.app.vllm_setup import VllmSetup, read_engine_flags
 from tokenwire_server.chat.capability import Capability, Missing
 from tokenwire_server.checkpoint import read_json
-from tokenwire_server.formats import registry as parsers
-from tokenwire_server.formats.detection import detect_thinking, detect_tool_format
 from tokenwire_server.prompts.base import Renderer
 from tokenwire_server.service import ServedModel
 from tokenwire_server.service.sampling import default_sampling, model_defaults
@@ -50,9 +49,10 @@ class _Loader:
         settings, sources, found = self._settings, self._sources, self._sources.checkpoint
         tokenizer = self._load_tokenizer()
         renderer = load_renderer(settings, sources, tokenizer, self._vllm, self._engine)
-        tool_parser, reasoning_parser = self._parser_names(renderer, tokenizer)
-        eos_ids = {*found.eos_token_ids, tokenizer.eos_token_id} - {None}
         size = found.vocab_size or tokenizer.vocab_size
+        stated = (*found.eos_token_ids, tokenizer.eos_token_id)
+        eos_ids = frozenset(own for own in stated if own is not None and own < size)
+        format, format_facts = load_format(settings, renderer, tokenizer, eos_ids, self._vllm)
         model = ServedModel(
             facts=Model(
                 name=settings.names[0],
@@ -63,25 +63,19 @@ class _Loader:
                 tokenizer=TokenizerInfo(
                     backend=sources.backend, backend_reason=sources.backend_reason
                 ),
-                tool_call_parser="" if tool_parser == "none" else tool_parser,
-                reasoning_parser="" if reasoning_parser == "none" else reasoning_parser,
             ),
             tokenizer=tokenizer,
             renderer=renderer,
             engine=None,
-            eos_ids=frozenset(i for i in eos_ids if i is not None and i < size),
+            eos_ids=eos_ids,
             defaults=self._default_sampling(),
-            tool_format=parsers.load_tool_format(
-                tool_parser, tokenizer, lambda: self._vllm.tokenizer
-            ),
-            thinking=parsers.load_thinking(
-                reasoning_parser, tokenizer, lambda: self._vllm.tokenizer
-            ),
+            format=format,
             template_defaults=checks.template_defaults(settings),
             tokenizer_config=describe_tokenizer(sources, tokenizer, renderer),
             clamp_max_tokens=settings.clamp_max_tokens,
             disabled=_disabled(settings, renderer),
         )
+        model.facts.MergeFrom(format_facts)
         _check_template_defaults(model)
         if self._engine.load:
             inputs = EngineInputs(settings, found, tokenizer, model.eos_ids, self._vllm)
@@ -110,27 +104,6 @@ class _Loader:
                 size - 1,
             )
         return tokenizer
-
-    def _parser_names(self, renderer: Renderer | None, tokenizer: Tokenizer) -> tuple[str, str]:
-        if not renderer:
-            return "none", "none"
-        tools = parsers.tool_format_name(self._settings.tool_call_parser)
-        reasoning = parsers.thinking_name(self._settings.reasoning_parser)
-        if why := renderer.missing.get(Capability.TOOLS):
-            if tools not in ("auto", "none"):
-                raise StartupError(
-                    f"--tool-call-parser is of no use: {why}. Give a --chat-template that does."
-                )
-            tools = "none"
-        if tools == "auto":
-            tools = (
-                detect_tool_format(renderer.render, tokenizer) if renderer.writes_calls else "none"
-            )
-        reasoning = (
-            detect_thinking(renderer.source, tokenizer) if reasoning == "auto" else reasoning
-        )
-        log.info("Tool-call parser: %s. Reasoning parser: %s", tools, reasoning)
-        return tools, reasoning
 
     def _default_sampling(self) -> SamplingParams:
         values: dict[str, Any] = model_defaults(self._generation_config())

@@ -159,16 +159,14 @@ class ServeSettings(ListenSettings):
     tool_call_parser: Annotated[
         str,
         Flag(
-            "auto, none, mistral, hermes, qwen3_xml, llama3_json, or the name of one of vLLM's.",
+            "auto, none, mistral, harmony, hermes, qwen3_xml, llama3_json, or one of vLLM's.",
             GENERATION,
             metavar="NAME",
         ),
     ] = "auto"
     reasoning_parser: Annotated[
         str,
-        Flag(
-            "auto, none, think, mistral, or the name of one of vLLM's.", GENERATION, metavar="NAME"
-        ),
+        Flag("auto, none, think, mistral, harmony, or one of vLLM's.", GENERATION, metavar="NAME"),
     ] = "auto"
     default_sampling: Annotated[
         str | None,

@@ -27,4 +27,10 @@ class Arguments(Struct):
     text: str
 
 
-Event = Text | Reasoning | CallStart | Arguments
+class CallEnd(Struct):
+    """The call's arguments are whole. A call that is cut off or broken has no end."""
+
+    index: int
+
+
+Event = Text | Reasoning | CallStart | Arguments | CallEnd

@@ -27,8 +27,9 @@ def info(settings: InfoSettings) -> None:
         "vocabulary": f"{tokenizer.vocab_size} tokens ({len(tokenizer.special_tokens)} special)",
         "fingerprint": tokenizer.fingerprint,
         "ends at": " ".join(map(str, model.eos_token_ids)) or "no id",
-        "tool calls": model.tool_call_parser,
-        "reasoning": model.reasoning_parser,
+        "tool calls": _parser(model.tool_call_parser, model.tool_call_parser_reason),
+        "reasoning": _parser(model.reasoning_parser, model.reasoning_parser_reason),
+        "syntax": model.reply_syntax,
         "defaults": " ".join(defaults),
         "can": " ".join(item.name for item in model.capabilities if item.supported),
         "cannot": "\n".join(
@@ -40,3 +41,7 @@ def info(settings: InfoSettings) -> None:
         if value:
             table.add_row(Text(name, "bold"), Text(printable(value)))
     Console().print(table)
+
+
+def _parser(name: str, reason: str) -> str:
+    return f"{name or 'none'} ({reason})" if reason else name

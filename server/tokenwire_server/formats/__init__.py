@@ -1,1 +1,1 @@
-"""How a model writes a turn: detecting its format, reading it, and writing its grammar."""
+"""How a model writes a turn: deriving its syntax, reading it, and writing its grammar."""

@@ -1,61 +1,132 @@
-"""Finds out which of the registered formats a model uses, from what its own template writes."""
+"""Finds out how a model writes a turn, from what its own template writes."""
 
-from collections.abc import Callable
-from itertools import takewhile
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
 
-from tokenwire.errors import InvalidRequestError
-from tokenwire_server.chat.conversation import Conversation, Message
-from tokenwire_server.chat.probes import PROBE_CALL, PROBE_TOOL, probe_question, probe_round
-from tokenwire_server.chat.prompt import Prompt
-from tokenwire_server.formats.registry import THINKING_MARKERS, TOOL_FORMATS
+from tokenwire_server.formats.deriving.arguments import Body, derive_body
+from tokenwire_server.formats.deriving.check import misread_turn
+from tokenwire_server.formats.deriving.samples import (
+    ONE,
+    TEXT,
+    THOUGHT,
+    Samples,
+    UnderivableError,
+    Write,
+    turn,
+)
+from tokenwire_server.formats.deriving.turn import TurnDeriver, empty_thought, stripped_thought
+from tokenwire_server.formats.format import Format
+from tokenwire_server.formats.registry import DERIVED, THINKING_FORMATS, TOOL_FORMATS, UNDERIVABLE
+from tokenwire_server.formats.syntax import Syntax
 from tokenwire_server.tokenizers.base import Tokenizer
 
-
-def detect_tool_format(render: Callable[[Conversation], Prompt], tokenizer: Tokenizer) -> str:
-    """The first format whose parser reads back a call that the model's own template wrote."""
-    try:
-        prompt = render(probe_question()).ids
-        # Some renderers refuse a conversation that ends on a call, so a result follows it.
-        whole = render(probe_round(Message("assistant", "", calls=[PROBE_CALL]))).ids
-    except InvalidRequestError:
-        return "none"
-    shared = sum(takewhile(bool, map(int.__eq__, prompt, whole)))
-    for name, kind in TOOL_FORMATS.items():
-        recorder = _CallRecorder()
-        parser = kind(tokenizer).parser(recorder, [PROBE_TOOL])
-        decoder = tokenizer.decoder(skip_special=True)
-        for token_id in whole[shared:]:
-            parser.feed(decoder.push(token_id), token_id)
-        if recorder.calls == [[PROBE_CALL.name, PROBE_CALL.arguments_text.replace(" ", "")]]:
-            return name
-    return "none"
+_FROM_TEMPLATE = "derived from the chat template"
 
 
-def detect_thinking(template: str, tokenizer: Tokenizer) -> str:
-    for name, markers in THINKING_MARKERS.items():
-        if any(marker in template for marker in markers):
-            return name
-    for name, (_, closer) in THINKING_MARKERS.items():
-        if tokenizer.token_id(closer) is not None:
-            return name
-    return "none"
+@dataclass
+class Finding:
+    """One half of a format: that of thoughts and texts, or that of calls."""
+
+    name: str = "none"
+    syntax: Syntax = field(default_factory=Syntax)
+    reason: str = ""
 
 
-class _CallRecorder:
-    """A sink that keeps each call's name and its arguments without spaces, and nothing else."""
+def detect(
+    write: Write, source: str, tokenizer: Tokenizer, end_ids: Collection[int]
+) -> tuple[Finding, Finding]:
+    """The findings for thinking and for calls. `source` is the template's text."""
+    samples = Samples(write, tokenizer, end_ids, effort=None)
+    if not _shows_thoughts(samples):
+        thinking = Samples(write, tokenizer, end_ids, effort="high")
+        samples = thinking if _shows_thoughts(thinking) else samples
+    return _Detector(samples, source, tokenizer).detect()
 
-    def __init__(self) -> None:
-        self.calls: list[list[str]] = []
 
-    def begin_call(self, name: str, call_id: str | None = None) -> None:
-        self.calls.append([name, ""])
+def _shows_thoughts(samples: Samples) -> bool:
+    turns = (turn(TEXT, thought=THOUGHT), turn("", ONE, thought=THOUGHT))
+    return any(map(samples.written, turns))
 
-    def arguments(self, text: str) -> None:
-        if self.calls:
-            self.calls[-1][1] += text.replace(" ", "")
 
-    def feed(self, text: str, token_id: int | None = None) -> None: ...
+class _Detector:
+    def __init__(self, samples: Samples, source: str, tokenizer: Tokenizer) -> None:
+        self._samples = samples
+        self._source = source
+        self._tokenizer = tokenizer
 
-    def reasoning(self, text: str) -> None: ...
+    def detect(self) -> tuple[Finding, Finding]:
+        known = self._known_calls()
+        if known.syntax.thought:
+            return known, known
+        assumed = self._assumed_thought()
+        try:
+            syntax, no_calls = self._derive(derive_body(self._samples), assumed), ""
+        except UnderivableError as error:
+            syntax, no_calls = None, str(error)
+        thinking = self._thinking(syntax, assumed)
+        if known.name in UNDERIVABLE or (known.syntax.calls and not syntax):
+            return thinking, known
+        if not syntax:
+            return thinking, Finding(reason=no_calls)
+        # A named format adds the variants that its models write, and its name, which is shorter.
+        variants = [replace(own, in_grammar=bool(n)) for n, own in enumerate(known.syntax.calls)]
+        syntax = replace(syntax, calls=(*syntax.calls, *variants))
+        name = known.name if variants else DERIVED
+        return thinking, Finding(name, syntax, _FROM_TEMPLATE)
 
-    def finish(self) -> None: ...
+    def _known_calls(self) -> Finding:
+        if not (written := self._samples.written(turn("", ONE))):
+            return Finding()
+        for name, make in TOOL_FORMATS.items():
+            syntax = make(self._tokenizer)
+            units = self._samples.markers.units
+            # Building a format takes time, so first look for the way that its calls begin.
+            starts = [units(own.opener + own.head)[:1] for own in syntax.calls]
+            if any("".join(start) in written for start in starts):
+                format = Format(syntax, self._tokenizer)
+                if not misread_turn(format, self._samples, calls_only=not syntax.thought):
+                    return Finding(
+                        name, syntax, "it reads back the calls that the model's format writes"
+                    )
+        return Finding()
+
+    def _derive(self, body: Body | None, assumed: Finding) -> Syntax:
+        syntax = TurnDeriver(self._samples, body, assumed.syntax).derive()
+        is_checked = syntax.thought or syntax.calls
+        if is_checked and (misread := misread_turn(Format(syntax, self._tokenizer), self._samples)):
+            raise UnderivableError(f"the syntax that the chat template suggests misreads {misread}")
+        return syntax
+
+    def _assumed_thought(self) -> Finding:
+        """The signs of thinking in a template that writes no thought."""
+        if block := empty_thought(self._samples):
+            syntax = Syntax(thought=block, padding="\n")
+            return _named(syntax, "the chat template turns thinking off with an empty block")
+        if block := stripped_thought(self._samples, self._source):
+            syntax = Syntax(thought=block, padding="\n")
+            return _named(syntax, "the chat template removes such blocks from history")
+        named = [(own, own.thought) for own in THINKING_FORMATS.values() if not own.wraps_sections]
+        for syntax, block in named:
+            if block and any(marker in self._source for marker in block):
+                return _named(syntax, "the chat template mentions these markers")
+        for syntax, block in named:
+            if block and self._tokenizer.token_id(block.closer) is not None:
+                return _named(syntax, "the vocabulary has these markers")
+        return Finding(reason="the chat template neither writes thoughts nor removes them")
+
+    def _thinking(self, syntax: Syntax | None, assumed: Finding) -> Finding:
+        try:
+            syntax = syntax or self._derive(None, assumed)
+        except UnderivableError as error:
+            return assumed if assumed.syntax.thought else Finding(reason=str(error))
+        if syntax.thought and _shows_thoughts(self._samples):
+            return _named(syntax, _FROM_TEMPLATE)
+        return replace(assumed, syntax=syntax)
+
+
+def _named(syntax: Syntax, reason: str) -> Finding:
+    for name, known in THINKING_FORMATS.items():
+        if known.thought == tuple(map(str.strip, syntax.thought or ())):
+            padding = "".join(sorted({*syntax.padding, *known.padding}))
+            return Finding(name, replace(syntax, padding=padding), reason)
+    return Finding(DERIVED, syntax, reason)

@@ -1,29 +1,31 @@
-"""The formats of tool calls and reasoning, by the names that the operator's flags take."""
+"""The syntaxes that have names, as the operator's flags take them."""
 
 from collections.abc import Callable, Collection, Mapping
-from typing import Any
 
-from tokenwire_server.formats.base import ToolFormat
-from tokenwire_server.formats.hermes import HermesFormat
-from tokenwire_server.formats.llama3_json import Llama3JsonFormat
-from tokenwire_server.formats.mistral import MistralFormat
-from tokenwire_server.formats.qwen3_xml import Qwen3XmlFormat
-from tokenwire_server.formats.reasoning import ThinkingBlock
+from tokenwire_server.formats.common import HERMES, LLAMA3_JSON, QWEN3_XML, THINK
+from tokenwire_server.formats.harmony import HARMONY
+from tokenwire_server.formats.mistral import MISTRAL_THINKING, mistral_calls
+from tokenwire_server.formats.syntax import Syntax
 from tokenwire_server.tokenizers.base import Tokenizer
 
-TOOL_FORMATS: dict[str, Callable[[Tokenizer], ToolFormat]] = {
-    "mistral": MistralFormat,
-    "hermes": HermesFormat,
-    "qwen3_xml": Qwen3XmlFormat,
-    "llama3_json": Llama3JsonFormat,
+TOOL_FORMATS: dict[str, Callable[[Tokenizer], Syntax]] = {
+    "mistral": mistral_calls,
+    "harmony": lambda _: HARMONY,
+    "hermes": lambda _: HERMES,
+    "qwen3_xml": lambda _: QWEN3_XML,
+    "llama3_json": lambda _: LLAMA3_JSON,
 }
-THINKING_MARKERS = {"think": ("<think>", "</think>"), "mistral": ("[THINK]", "[/THINK]")}
+THINKING_FORMATS = {"think": THINK, "mistral": MISTRAL_THINKING, "harmony": HARMONY}
+UNDERIVABLE = {"mistral", "harmony"}
+"""The families whose models write something else than their templates do."""
+DERIVED = "derived"
 BORROWED = "vllm:"
 # vLLM's other names for the same formats.
 _VLLM_TOOL_NAMES = {
     "qwen3_json": "hermes",
     "qwen3_coder": "qwen3_xml",
     "llama4_json": "llama3_json",
+    "openai": "harmony",
 }
 _VLLM_THINKING_NAMES = dict.fromkeys(
     (
@@ -31,31 +33,7 @@ _VLLM_THINKING_NAMES = dict.fromkeys(
         *("kimi_k2", "nemotron_v3", "qwen3", "step5"),
     ),
     "think",
-)
-
-
-def load_tool_format(
-    name: str, tokenizer: Tokenizer, vllm_tokenizer: Callable[[], Any]
-) -> ToolFormat | None:
-    if name.startswith(BORROWED):
-        borrowed = vllm_tokenizer()
-        from tokenwire_server.formats.vllm import VllmToolFormat
-
-        return VllmToolFormat(name.removeprefix(BORROWED), tokenizer, borrowed)
-    return None if name == "none" else TOOL_FORMATS[name](tokenizer)
-
-
-def load_thinking(
-    name: str, tokenizer: Tokenizer, vllm_tokenizer: Callable[[], Any]
-) -> ThinkingBlock | None:
-    if name.startswith(BORROWED):
-        borrowed = vllm_tokenizer()
-        from tokenwire_server.formats.vllm import VllmThinkingBlock
-
-        return VllmThinkingBlock(name.removeprefix(BORROWED), tokenizer, borrowed)
-    if name == "none":
-        return None
-    return ThinkingBlock(tokenizer, *THINKING_MARKERS[name], padded=name == "think")
+) | {"openai_gptoss": "harmony"}
 
 
 def tool_format_name(given: str) -> str:
@@ -63,7 +41,7 @@ def tool_format_name(given: str) -> str:
 
 
 def thinking_name(given: str) -> str:
-    return _own_name(given, THINKING_MARKERS, _VLLM_THINKING_NAMES)
+    return _own_name(given, THINKING_FORMATS, _VLLM_THINKING_NAMES)
 
 
 def _own_name(given: str, own: Collection[str], synonyms: Mapping[str, str]) -> str:

@@ -1,22 +1,46 @@
-"""The pieces that parsers are made of.
+"""The contracts between the stages that a reply flows through, one token at a time.
 
-A reply flows through stages, one token at a time: reasoning, then tool calls, then the answer.
 Since engine steps are always split into tokens first, their size cannot affect the result.
 """
 
-from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import NamedTuple, Protocol
 
-from tokenwire_server.tokenizers.base import Tokenizer
-from tokenwire_server.tokenizers.spellings import longest_match_pattern
+
+class Phase(Enum):
+    UNDECIDED = auto()
+    """The model may still open a thought."""
+    THINKING = auto()
+    THOUGHT = auto()
+    """The thought is over, and nothing has followed it yet."""
+    WRITING = auto()
+    """In the middle of the answer."""
+    CALLING = auto()
+
+
+class Start(NamedTuple):
+    """Where in its turn the prompt leaves the model."""
+
+    phase: Phase = Phase.UNDECIDED
+    pending: str = ""
+    """In CALLING, what the prompt already has of the call, with markers as symbols."""
 
 
 class Stage(Protocol):
     def feed(self, text: str, token_id: int | None = None) -> None:
         """Takes a token with its text, which is empty if it is hidden, or else loose text."""
 
-    def finish(self) -> None:
-        """Gives up whatever is held back. Nothing is added on the model's behalf."""
+    def finish(self, stopped: bool) -> None:
+        """Gives up whatever is held back. Nothing is added on the model's behalf.
+
+        `stopped`: the model ended its turn, and was not cut off.
+        """
+
+
+class ThinkingStage(Stage, Protocol):
+    @property
+    def thinking(self) -> bool: ...
 
 
 class Sink(Stage, Protocol):
@@ -28,65 +52,42 @@ class Sink(Stage, Protocol):
 
     def arguments(self, text: str) -> None: ...
 
-
-class Piece(NamedTuple):
-    text: str
-    token_id: int | None = None
-    marker: str = ""
-    """The marker's spelling, if this piece is one."""
+    def end_call(self) -> None:
+        """The arguments are whole. A call that is cut off or broken gets no end."""
 
 
-class Markers:
-    """A marker is known by its id if it has one, so that a quoted one is just text."""
-
-    def __init__(self, tokenizer: Tokenizer, spellings: Iterable[str]) -> None:
-        ids = {spelling: tokenizer.token_id(spelling) for spelling in spellings}
-        self.by_id = {token_id: text for text, token_id in ids.items() if token_id is not None}
-        self.textual = [text for text, token_id in ids.items() if token_id is None]
-        self.pattern = longest_match_pattern(self.textual)
+@dataclass
+class RecordedCall:
+    name: str
+    id: str | None
+    arguments: list[str] = field(default_factory=list)
+    is_whole: bool = False
 
 
-def unfinished_from(text: str, words: Iterable[str]) -> int:
-    """Where the longest end of `text` starts that could still become one of the words."""
-    cut = len(text)
-    for word in words:
-        start = text.find(word[0], max(0, len(text) - len(word) + 1))
-        while 0 <= start < cut and not word.startswith(text[start:]):
-            start = text.find(word[0], start + 1)
-        if 0 <= start < cut:
-            cut = start
-    return cut
+class Recorder:
+    """A sink that keeps all that it is given."""
 
+    def __init__(self) -> None:
+        self.texts: list[str] = []
+        self.thoughts: list[str] = []
+        self.calls: list[RecordedCall] = []
 
-class Scanner:
-    """Cuts a reply into markers and texts, holding back what could still become a marker."""
+    def feed(self, text: str, token_id: int | None = None) -> None:
+        self.texts.append(text)
 
-    def __init__(self, markers: Markers) -> None:
-        self._markers = markers
-        self._held = ""
+    def finish(self, stopped: bool) -> None: ...
 
-    def scan(self, text: str, token_id: int | None) -> Iterator[Piece]:
-        markers = self._markers
-        if token_id in markers.by_id:
-            yield from self.flush()
-            yield Piece(text, token_id, markers.by_id[token_id])
-            return
-        *parts, rest = markers.pattern.split(self._held + text)
-        cut = unfinished_from(rest, markers.textual)
-        if not parts and not self._held and cut == len(rest):
-            yield Piece(text, token_id)
-            return
-        self._held = rest[cut:]
-        for index, part in enumerate([*parts, rest[:cut]]):
-            if part:
-                yield Piece(part, None, part if index % 2 else "")
-        if not text:
-            yield Piece("", token_id)
+    def reasoning(self, text: str) -> None:
+        self.thoughts.append(text)
 
-    def flush(self) -> Iterator[Piece]:
-        held, self._held = self._held, ""
-        if held:
-            yield Piece(held)
+    def begin_call(self, name: str, call_id: str | None = None) -> None:
+        self.calls.append(RecordedCall(name, call_id))
+
+    def arguments(self, text: str) -> None:
+        self.calls[-1].arguments.append(text)
+
+    def end_call(self) -> None:
+        self.calls[-1].is_whole = True
 
 
 class Trimmer:
@@ -102,7 +103,7 @@ class Trimmer:
             text = text.lstrip(self._characters)
             self._at_start = not text
         kept = text.rstrip(self._characters)
-        before = self.take_end() if kept else ""
+        before = self.take_end() if kept and self._held else ""
         if len(kept) < len(text):
             self._held.append(text[len(kept) :])
         return before + kept

@@ -6,12 +6,10 @@ from typing import Any
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.parser.parser_manager import ParserManager
 
-from tokenwire.errors import UnsupportedError
 from tokenwire_server.chat.conversation import Function
-from tokenwire_server.formats.base import ToolFormat
-from tokenwire_server.formats.grammar import Grammar
-from tokenwire_server.formats.reasoning import Phase, ReasoningStage, ThinkingBlock
-from tokenwire_server.formats.stages import Sink, Stage
+from tokenwire_server.formats.reading.literals import is_json
+from tokenwire_server.formats.stages import Sink, Stage, ThinkingStage
+from tokenwire_server.formats.syntax import Block
 from tokenwire_server.startup import StartupError, one_line
 from tokenwire_server.tokenizers.base import Tokenizer
 
@@ -27,34 +25,25 @@ class _Borrowed:
             raise StartupError(f"vLLM cannot provide {flag}: {one_line(error)}") from None
 
 
-class VllmToolFormat(ToolFormat):
-    has_grammar = False
-
+class VllmCalls:
     def __init__(self, name: str, tokenizer: Tokenizer, vllm_tokenizer: Any) -> None:
-        super().__init__(tokenizer)
         flag = f"--tool-call-parser vllm:{name}"
         self._borrowed = _Borrowed(flag, tokenizer, vllm_tokenizer, tool_parser_name=name)
 
     def parser(self, sink: Sink, tools: Sequence[Function]) -> Stage:
         return _Adapter(self._borrowed, sink, sink, tools, None)
 
-    def calls(self, grammar: Grammar, tools: Sequence[Function], several: bool) -> str:
-        raise UnsupportedError("a parser borrowed from vLLM has no grammar", field="tools")
 
-
-class VllmThinkingBlock(ThinkingBlock):
+class VllmThinking:
     def __init__(self, name: str, tokenizer: Tokenizer, vllm_tokenizer: Any) -> None:
         flag = f"--reasoning-parser vllm:{name}"
         self._borrowed = _Borrowed(flag, tokenizer, vllm_tokenizer, reasoning_parser_name=name)
         own = self._borrowed.example.reasoning_parser
-        opener, closer = own.reasoning_start_str, own.reasoning_end_str
-        if not opener or not closer:
+        self.block = Block(own.reasoning_start_str, own.reasoning_end_str)
+        if not all(self.block):
             raise StartupError(f"{flag} cannot be used: it has no markers around its reasoning.")
-        super().__init__(tokenizer, opener, closer, padded=True)
 
-    def parser(
-        self, sink: Sink, answer: Stage, phase: Phase, prompt_ids: Sequence[int]
-    ) -> ReasoningStage:
+    def parser(self, sink: Sink, answer: Stage, prompt_ids: Sequence[int]) -> ThinkingStage:
         return _Adapter(self._borrowed, sink, answer, (), list(prompt_ids))
 
 
@@ -76,6 +65,7 @@ class _Adapter:
         self._parser = borrowed.kind(borrowed.vllm_tokenizer, request.tools)
         self._request = self._parser.adjust_request(request)
         self._call_index: int | None = None
+        self._arguments: list[str] = []
         self.thinking = False
 
     def feed(self, text: str, token_id: int | None = None) -> None:
@@ -89,10 +79,17 @@ class _Adapter:
         elif delta:
             self._emit(delta)
 
-    def finish(self) -> None:
+    def finish(self, stopped: bool) -> None:
         if delta := self._parse("", [], finished=True):
             self._emit(delta)
-        self._answer.finish()
+        self._end_call()
+        self._answer.finish(stopped)
+
+    def _end_call(self) -> None:
+        """vLLM's parsers do not say where a call ends, so whole JSON is taken to show it."""
+        if is_json("".join(self._arguments)):
+            self._sink.end_call()
+        self._arguments.clear()
 
     def _parse(self, text: str, token_ids: list[int], finished: bool) -> Any:
         return self._parser.parse_delta(
@@ -108,7 +105,9 @@ class _Adapter:
             self._answer.feed(delta.content)
         for call in delta.tool_calls or ():
             if call.function and call.function.name and call.index != self._call_index:
+                self._end_call()
                 self._call_index = call.index
                 self._sink.begin_call(call.function.name, call.id)
             if call.function and call.function.arguments:
+                self._arguments.append(call.function.arguments)
                 self._sink.arguments(call.function.arguments)

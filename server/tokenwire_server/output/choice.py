@@ -8,9 +8,8 @@ from tokenwire.errors import InternalError
 from tokenwire_server.chat.conversation import Function
 from tokenwire_server.chat.events import Text
 from tokenwire_server.chat.job import Job, Step
-from tokenwire_server.formats.base import ToolFormat
-from tokenwire_server.formats.reasoning import Phase, ReasoningStage, ThinkingBlock
-from tokenwire_server.formats.stages import Stage
+from tokenwire_server.formats.format import Format
+from tokenwire_server.formats.stages import Stage, Start
 from tokenwire_server.output.reply import Delta, Finish, Reply
 from tokenwire_server.output.stops import StopMatcher
 from tokenwire_server.tokenizers.base import Tokenizer
@@ -28,10 +27,10 @@ class OutputOptions:
     stops: Sequence[str] = ()
     own_stop_ids: Collection[int] = ()
     include_stop: bool = False
-    thinking: ThinkingBlock | None = None
-    phase: Phase = Phase.ANSWERING
-    tool_format: ToolFormat | None = None
+    format: Format | None = None
+    start: Start = Start()  # noqa: RUF009 (it is a tuple)
     tools: Sequence[Function] = ()
+    """The tools whose calls are read. Without any, a call is text."""
     several_calls: bool = True
     named_call: bool = False
 
@@ -51,19 +50,16 @@ class Choice:
             skip_special=options.skip_special,
             context=job.prompt.ids if options.continues_text else (),
         ).push
-        tools = options.tool_format
+        format, tools = options.format, options.tools
         self._reply = reply = Reply(
             StopMatcher(options.stops, options.include_stop) if options.stops else None,
-            tools.new_call_id if tools else None,
+            format.new_call_id if format and tools else None,
             options.several_calls,
         )
-        self._first: Stage = tools.parser(reply, options.tools) if tools else reply
-        self._thinker: ReasoningStage | None = None
-        if options.thinking:
-            self._thinker = options.thinking.parser(
-                reply, self._first, options.phase, job.prompt.ids
-            )
-            self._first = self._thinker
+        self._reader = (
+            format.reader(reply, tools, options.start, job.prompt.ids) if format else None
+        )
+        self._first: Stage = self._reader or reply
         self._is_only_decoded = (
             self._first is reply and not options.stops and job.sampling.logprobs is None
         )
@@ -92,7 +88,7 @@ class Choice:
                     stop = token_id if token_id in self._options.own_stop_ids else None
                     break
         if finish:
-            self._first.finish()
+            self._first.finish(stopped=finish is Finish.STOP)
             if self._reply.stopped_by is not None:
                 finish, stop = Finish.STOP, self._reply.stopped_by
             if finish is Finish.STOP and self._reply.call_count and not self._options.named_call:
@@ -106,16 +102,16 @@ class Choice:
         return delta
 
     def _take(self, token_id: int) -> Finish | None:
-        sampling, thinker = self._sampling, self._thinker
+        sampling, reader = self._sampling, self._reader
         self.generated += 1
         self._reply.may_stop = self.generated > sampling.min_tokens
         if token_id >= self._vocab_size:
             self.unknown_tokens += 1
         is_stop = token_id in sampling.stop_ids
         if not is_stop or (self._options.include_stop and token_id in self._options.own_stop_ids):
-            was_thinking = thinker and thinker.thinking
+            was_thinking = reader and reader.thinking
             self._first.feed(self._decode(token_id), token_id)
-            if thinker and (was_thinking or thinker.thinking):
+            if reader and (was_thinking or reader.thinking):
                 self.reasoning_tokens = self.generated
         if is_stop or self._reply.stopped_by is not None:
             return Finish.STOP

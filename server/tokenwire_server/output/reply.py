@@ -5,7 +5,7 @@ from enum import Enum, auto
 
 from msgspec import Struct
 
-from tokenwire_server.chat.events import Arguments, CallStart, Event, Reasoning, Text
+from tokenwire_server.chat.events import Arguments, CallEnd, CallStart, Event, Reasoning, Text
 from tokenwire_server.chat.job import Score
 from tokenwire_server.formats.stages import Trimmer
 from tokenwire_server.output.stops import StopMatcher
@@ -58,7 +58,7 @@ class Reply:
             self.stopped_by = self._stops.matched
         self._show(text)
 
-    def finish(self) -> None:
+    def finish(self, stopped: bool) -> None:
         if self._stops:
             self._show(self._stops.flush())
         if self._layout and not self.call_count and (rest := self._layout.take_end()):
@@ -86,6 +86,10 @@ class Reply:
     def arguments(self, text: str) -> None:
         if text and self.call_count and not self._dropping:
             self._events.append(Arguments(self.call_count - 1, text))
+
+    def end_call(self) -> None:
+        if self.call_count and not self._dropping:
+            self._events.append(CallEnd(self.call_count - 1))
 
     def take_events(self) -> list[Event]:
         events, self._events = self._events, []

@@ -1,8 +1,6 @@
 """Finds stop strings in a text that arrives in pieces."""
 
-from collections.abc import Sequence
-
-from tokenwire_server.formats.stages import unfinished_from
+from collections.abc import Iterable, Sequence
 
 
 class StopMatcher:
@@ -28,10 +26,22 @@ class StopMatcher:
             end, start, self.matched = min(matches)
             self._held = ""
             return text[: end if self._include else start]
-        cut = unfinished_from(text, self._stops)
+        cut = _unfinished_from(text, self._stops)
         self._held = text[cut:]
         return text[:cut]
 
     def flush(self) -> str:
         held, self._held = self._held, ""
         return held
+
+
+def _unfinished_from(text: str, words: Iterable[str]) -> int:
+    """Where the longest end of `text` starts that could still become one of the words."""
+    cut = len(text)
+    for word in words:
+        start = text.find(word[0], max(0, len(text) - len(word) + 1))
+        while 0 <= start < cut and not word.startswith(text[start:]):
+            start = text.find(word[0], start + 1)
+        if 0 <= start < cut:
+            cut = start
+    return cut

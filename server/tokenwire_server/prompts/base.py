@@ -12,8 +12,8 @@ class Renderer(Protocol):
     source: str
     """The text of the chat template, if it has one."""
     cache: IdCache | None
-    writes_calls: bool
-    """False if the format has no way to write a call, so that past calls are shown in ours."""
+    effort_variables: frozenset[str]
+    """The template variables that a conversation's `reasoning_effort` may set."""
 
     @property
     def missing(self) -> Missing:
@@ -21,3 +21,6 @@ class Renderer(Protocol):
 
     def render(self, conversation: Conversation) -> Prompt:
         """Returns the prompt, or raises InvalidRequestError. Called from several threads."""
+
+    def write(self, conversation: Conversation) -> str:
+        """The format's own text, with nothing repaired or protected, or "" if it refuses."""

@@ -8,9 +8,10 @@ from typing import Any
 from tokenwire.errors import InvalidRequestError
 from tokenwire_server.chat.conversation import Conversation, Function, Message, Part, Text
 from tokenwire_server.chat.probes import PROBE_CALL, PROBE_TOOL, probe_question, probe_round
+from tokenwire_server.prompts.effort import EffortMapping
 from tokenwire_server.prompts.history import HistoryFitter
 from tokenwire_server.prompts.template import Template
-from tokenwire_server.prompts.template_input import openai_message, template_variables
+from tokenwire_server.prompts.template_input import openai_message
 
 _OPEN_END = "TOKENWIREOPENEND "  # The space shows whether the template trims the content.
 _PROBE_PARTS = [Text("probe-one"), Text("probe-two")]
@@ -27,8 +28,10 @@ class ChatTemplate:
         self._needs_parts: set[str] = set()
         self._parsed_arguments = True
         self._null_beside_calls = False
+        self._needs_reasoning = False
         self._tool_defaults: dict[str, Any] = {}
         self._probe_content("user")
+        self._probe_reasoning()
         self._probe_calls()
         for role in ("system", "developer", "assistant", "tool"):
             self._probe_content(role)
@@ -37,10 +40,17 @@ class ChatTemplate:
             self._tool_defaults["description"] = ""
         if self.shows_tools and not self._shows_tool(replace(PROBE_TOOL, parameters=None)):
             self._tool_defaults["parameters"] = {"type": "object", "properties": {}}
-        self.history = HistoryFitter(self._try)
+        self.effort = EffortMapping(
+            self.template.variables,
+            self.template.literals,
+            lambda variables: self.write(
+                Conversation([Message("user", "Hi")], variables=variables)
+            ),
+        )
+        self.history = HistoryFitter(self.write)
 
     def render(self, conversation: Conversation) -> str:
-        messages = conversation.messages
+        messages, effort = conversation.messages, conversation.reasoning_effort
         if conversation.continue_final:
             *parts, last = messages[-1].texts
             last += _OPEN_END
@@ -49,7 +59,8 @@ class ChatTemplate:
         text = self.template.render(
             {
                 "documents": None,
-                **template_variables(conversation),
+                **(self.effort.variables_for(effort) if effort else {}),
+                **conversation.variables,
                 **self._named_tokens,
                 "messages": [self._message(message) for message in messages],
                 "tools": [self._tool(tool) for tool in conversation.tools] or None,
@@ -59,6 +70,8 @@ class ChatTemplate:
         return _cut_at_open_end(text) if conversation.continue_final else text
 
     def _message(self, message: Message) -> dict[str, Any]:
+        if self._needs_reasoning and message.role == "assistant" and message.reasoning is None:
+            message = replace(message, reasoning="")
         as_parts = isinstance(message.content, list) and message.role in self._takes_parts
         shaped = openai_message(message, parts=as_parts, parsed_arguments=self._parsed_arguments)
         if not as_parts and message.role in self._needs_parts:
@@ -75,7 +88,16 @@ class ChatTemplate:
         return (replace(tool, **lacking) if lacking else tool).as_openai_tool()
 
     def _shows_tool(self, tool: Function) -> bool:
-        return tool.name in self._try(probe_question(tool))
+        return tool.name in self.write(probe_question(tool))
+
+    def _probe_reasoning(self) -> None:
+        """Some templates refuse an assistant's message that has not even an empty thought."""
+        question = Message("user", "Hi")
+        without, empty = (
+            Conversation([question, Message("assistant", "Yes", reasoning=own), question])
+            for own in (None, "")
+        )
+        self._needs_reasoning = not self.write(without) and bool(self.write(empty))
 
     def _probe_calls(self) -> None:
         """Chooses the forms of a call's arguments, and of no content, with which the call shows."""
@@ -87,7 +109,7 @@ class ChatTemplate:
             (replace(sample, messages=sample.messages[:2]), ""),
         ):
             for self._null_beside_calls, self._parsed_arguments in forms:
-                if (text := self._try(conversation)) and wanted in text:
+                if (text := self.write(conversation)) and wanted in text:
                     return
         self._null_beside_calls, self._parsed_arguments = forms[0]
 
@@ -101,7 +123,7 @@ class ChatTemplate:
                 messages = {"user": [message], "assistant": [user, message, user]}.get(
                     role, [message, user]
                 )
-            text = self._try(Conversation(messages))
+            text = self.write(Conversation(messages))
             # A template that does not know parts prints the list itself, with quotes.
             return all(
                 p in text and f"{p}'" not in text and f'{p}"' not in text for p in message.texts
@@ -113,7 +135,8 @@ class ChatTemplate:
         if not shows(_PROBE_PARTS):
             self._takes_parts.remove(role)
 
-    def _try(self, conversation: Conversation) -> str:
+    def write(self, conversation: Conversation) -> str:
+        """As `render`, but "" if the template refuses the conversation."""
         try:
             return self.render(conversation)
         except InvalidRequestError:

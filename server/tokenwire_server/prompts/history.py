@@ -41,10 +41,14 @@ class HistoryFitter:
                 Conversation([Message(role, ""), Message("user", "")], tools)
             )
         }
+        hi = Message("user", "Hi")
+        silent, blank = (
+            write(Conversation([hi, Message("assistant", own), hi])) for own in ("", " ")
+        )
+        self._refuses_silence = bool(blank) and not silent
         calling = Message("assistant", "", calls=[PROBE_CALL])
         offers_tools = PROBE_TOOL.name in write(probe_question())
         self._calls_as_text = offers_tools and self._repair(calling, _calls_as_text)
-        self.writes_calls = not self._calls_as_text
         both = replace(calling, calls=[PROBE_CALL, probe_call(2)])
         self._split_answered = self._repair(both, _one_call_to_a_turn)
         self._split_unanswered = self._repair(both, _one_call_to_a_turn, answered=False)
@@ -57,6 +61,13 @@ class HistoryFitter:
 
     def fit(self, conversation: Conversation) -> Conversation:
         messages = conversation.messages
+        if self._refuses_silence and any(map(_is_silent, messages[:-1])):
+            # A reply that was cut off while thinking has no text, and must not block the chat.
+            earlier = (
+                replace(own, content=" ") if _is_silent(own) else own for own in messages[:-1]
+            )
+            messages = [*earlier, messages[-1]]
+            conversation = replace(conversation, messages=messages)
         if any(message.calls for message in messages):
             turns = list(_turns(messages))
             fitted = (
@@ -126,6 +137,10 @@ class HistoryFitter:
         return bool(text) and all(
             own.content in shown for own in outline if own.role in _INSTRUCTIONS
         )
+
+
+def _is_silent(message: Message) -> bool:
+    return message.role == "assistant" and not message.calls and not any(message.texts)
 
 
 def _turns(messages: Messages) -> Iterator[list[Message]]:

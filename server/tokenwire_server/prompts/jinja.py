@@ -39,7 +39,7 @@ class JinjaRenderer:
         self._plain = self._with_tools = ChatTemplate(self.source, named_tokens, max_length)
         if "tool_use" in sources:
             self._with_tools = ChatTemplate(sources["tool_use"], named_tokens, max_length)
-        self.writes_calls = self._with_tools.history.writes_calls
+        self.effort_variables = self._plain.effort.variables | self._with_tools.effort.variables
         self._reserved = RESERVED_VARIABLES | named_tokens.keys()
         self.missing: dict[Capability, str] = {}
         if not self._with_tools.shows_tools:
@@ -55,13 +55,15 @@ class JinjaRenderer:
     def render(self, conversation: Conversation) -> Prompt:
         chosen = self._with_tools if conversation.tools else self._plain
         check_variables(conversation, self._reserved)
-        reads_effort = chosen.template.variables & {"reasoning_effort", "enable_thinking"}
-        if conversation.reasoning_effort not in (None, "none") and not reads_effort:
+        if conversation.reasoning_effort not in (None, "none") and not chosen.effort.is_read:
             raise UnsupportedError(
                 "the model's chat template has no such setting",
                 field="template_options.reasoning_effort",
             )
         return self._prompts.build(chosen.history.fit(conversation), chosen.render)
+
+    def write(self, conversation: Conversation) -> str:
+        return (self._with_tools if conversation.tools else self._plain).write(conversation)
 
 
 def check_variables(conversation: Conversation, reserved: frozenset[str]) -> None:

@@ -19,6 +19,7 @@ from tokenwire.errors import InvalidRequestError, UnsupportedError
 from tokenwire_server.chat.capability import Capability
 from tokenwire_server.chat.conversation import Conversation, Message
 from tokenwire_server.chat.prompt import Prompt
+from tokenwire_server.prompts.effort import USUAL_VARIABLES
 from tokenwire_server.prompts.history import HistoryFitter
 from tokenwire_server.prompts.mistral_patches import CachingEncoder
 from tokenwire_server.tokenizers.decoding import decode
@@ -32,7 +33,7 @@ _REFUSALS = (MistralCommonException, ValueError, AssertionError)
 
 class MistralRenderer:
     source = ""
-    writes_calls = True
+    effort_variables = USUAL_VARIABLES
 
     def __init__(self, tokenizer: MistralTokenizer, cache_bytes: int) -> None:
         self._version = tokenizer.version
@@ -40,7 +41,7 @@ class MistralRenderer:
         self._encoder = CachingEncoder(tokenizer, cache_bytes)
         self.cache = self._encoder.cache
         self._tokenizer = tokenizer
-        self._history = HistoryFitter(self._write)
+        self._history = HistoryFitter(self.write)
         self.missing: dict[Capability, str] = {}
         if self._version < 2:
             self.missing[Capability.TOOLS] = "version 1 of Mistral's tokenizer has no tools"
@@ -68,7 +69,7 @@ class MistralRenderer:
                 field=f"messages[{len(conversation.messages) - 1}].role",
             )
 
-    def _write(self, conversation: Conversation) -> str:
+    def write(self, conversation: Conversation) -> str:
         try:
             ids = self._encode(conversation)
         except _REFUSALS:

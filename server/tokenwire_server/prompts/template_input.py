@@ -2,15 +2,7 @@
 
 from typing import Any
 
-from tokenwire_server.chat.conversation import Conversation, Message
-
-
-def template_variables(conversation: Conversation) -> dict[str, Any]:
-    """The caller's variables, with `reasoning_effort` under the names that templates read."""
-    variables = dict(conversation.variables)
-    if (effort := conversation.reasoning_effort) is None:
-        return variables
-    return {"reasoning_effort": effort, "enable_thinking": effort != "none", **variables}
+from tokenwire_server.chat.conversation import Message
 
 
 def openai_message(message: Message, *, parts: bool, parsed_arguments: bool) -> dict[str, Any]:

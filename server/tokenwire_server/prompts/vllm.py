@@ -13,10 +13,12 @@ from tokenwire_server.chat.conversation import Conversation, Message
 from tokenwire_server.chat.probes import PROBE_CALL, PROBE_TOOL
 from tokenwire_server.chat.prompt import Prompt
 from tokenwire_server.prompts.cache import IdCache
+from tokenwire_server.prompts.effort import USUAL_VARIABLES, usual_variables
 from tokenwire_server.prompts.jinja import RESERVED_VARIABLES, check_variables
-from tokenwire_server.prompts.template_input import openai_message, template_variables
+from tokenwire_server.prompts.template_input import openai_message
 from tokenwire_server.prompts.text_prompts import TextPrompts
 from tokenwire_server.tokenizers.base import Tokenizer
+from tokenwire_server.tokenizers.decoding import decode
 
 _TOOL_ROUND = [
     Message("system", "Be brief."),
@@ -30,7 +32,7 @@ _SAMPLES = [
 
 
 class VllmRenderer:
-    writes_calls = True  # Its histories are never rearranged.
+    effort_variables = USUAL_VARIABLES
 
     def __init__(
         self,
@@ -75,6 +77,12 @@ class VllmRenderer:
             return Prompt(self._tokenizer.encode(written, add_special=False, parse_special=True))
         return Prompt(written)
 
+    def write(self, conversation: Conversation) -> str:
+        written = self._try(conversation) or ""
+        if isinstance(written, str):
+            return written
+        return decode(self._tokenizer.decoder(skip_special=False), written)
+
     def _try(self, conversation: Conversation) -> str | list[int] | None:
         try:
             return self._write(conversation)
@@ -82,8 +90,10 @@ class VllmRenderer:
             return None
 
     def _write(self, conversation: Conversation) -> str | list[int]:
+        effort = conversation.reasoning_effort
         options = {
-            **template_variables(conversation),
+            **(usual_variables(effort) if effort else {}),
+            **conversation.variables,
             "add_generation_prompt": conversation.add_generation_prompt,
             "continue_final_message": conversation.continue_final,
             "tools": [tool.as_openai_tool() for tool in conversation.tools] or None,

@@ -1,6 +1,7 @@
 """Turns an output format and a tool choice into one checked grammar."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any
@@ -9,14 +10,17 @@ from tokenwire.errors import InvalidRequestError, UnsupportedError
 from tokenwire.v1.chat_pb2 import ChatRequest, ToolChoice
 from tokenwire.v1.generation_pb2 import OutputFormat
 from tokenwire_server.chat.capability import Capability
-from tokenwire_server.chat.conversation import Function
-from tokenwire_server.formats.grammar import Grammar
-from tokenwire_server.formats.json_calls import JsonArrayFormat
+from tokenwire_server.chat.conversation import Conversation, Function
+from tokenwire_server.formats import schemas
+from tokenwire_server.formats.grammars.builder import Grammar
+from tokenwire_server.formats.grammars.turn import TurnGrammar
+from tokenwire_server.formats.stages import Phase
 from tokenwire_server.output.choice import OutputOptions
 from tokenwire_server.service.limits import load_json_object
 from tokenwire_server.service.model import ServedModel
 
 _MAX_GRAMMAR_LENGTH = 1 << 20  # vLLM validates each grammar on the event loop, so keep it short.
+_PREFILL_CHECKED = 64
 
 
 def has_format(shape: OutputFormat) -> bool:
@@ -35,38 +39,126 @@ def needs_grammar(request: ChatRequest) -> bool:
 def completion_grammar(model: ServedModel, shape: OutputFormat) -> str | None:
     if not has_format(shape):
         return None
-    grammar = Grammar(model.tokenizer)
-    return grammar.build(_answer(model, grammar, shape))
+    grammar = Grammar(model.format.markers)
+    return grammar.build(f"{_answer(model, grammar, shape)} {_ending(model, grammar)}")
 
 
-def chat_grammar(
+def choose_tools(
     model: ServedModel, request: ChatRequest, tools: Sequence[Function], output: OutputOptions
-) -> str | None:
-    """Also sets the tool format in `output`, because the reader must agree with the grammar."""
+) -> None:
+    """Sets in `output` which calls are read, and in what format. The grammar follows it."""
+    output.format = model.format
     if not _is_constrained(request):
-        return None
-    choice, grammar = request.tool_choice, Grammar(model.tokenizer)
-    answer = (
-        _answer(model, grammar, request.output_format)
-        if has_format(request.output_format)
-        else None
-    )
+        return
+    choice = request.tool_choice
+    if choice.mode not in ToolChoice.Mode.values():
+        raise UnsupportedError(f"{choice.mode} is not a known mode", field="tool_choice.mode")
     output.named_call = choice.WhichOneof("kind") == "name"
     output.several_calls = not output.named_call and (
         request.parallel_tool_calls or not request.HasField("parallel_tool_calls")
     )
-    if choice.mode not in ToolChoice.Mode.values():
-        raise UnsupportedError(f"{choice.mode} is not a known mode", field="tool_choice.mode")
     if _is_forced(choice):
-        answer = _forced_calls(model, grammar, _chosen(choice, tools), output)
+        output.format, output.tools = model.format.with_grammar, _chosen(choice, tools)
     elif tools and choice.mode != ToolChoice.MODE_NONE:
-        answer = _optional_calls(model, grammar, tools, output, answer)
-    if answer is None:
+        model.require(Capability.AUTO_TOOL_CHOICE, "tools")
+        output.tools = tools
+
+
+def chat_grammar(
+    model: ServedModel, request: ChatRequest, conversation: Conversation, output: OutputOptions
+) -> str | None:
+    if not _is_constrained(request):
         return None
-    thinking = output.thinking.grammar(grammar, output.phase) if output.thinking else ""
-    text = grammar.build(f"{thinking} {answer}")
-    _check(model, text, "tools" if output.tool_format else "output_format")
+    is_forced, tools = _is_forced(request.tool_choice), output.tools
+    if has_format(request.output_format):
+        _check_format(model, request.output_format)
+    elif not is_forced and not any(tool.strict for tool in tools):
+        return None
+    if tools:
+        model.require(Capability.STRUCTURED_OUTPUT, "tool_choice" if is_forced else "tools")
+    _check_prefill(model, request, conversation, output)
+    if is_forced:
+        with suppress(InvalidRequestError):
+            return _turn(model, request, output, tools)
+        tools = [tool if tool.strict else _enforceable(model, output, tool) for tool in tools]
+    else:
+        tools = [tool if tool.strict else _with_any_arguments(tool) for tool in tools]
+    return _turn(model, request, output, tools)
+
+
+def _turn(
+    model: ServedModel, request: ChatRequest, output: OutputOptions, tools: Sequence[Function]
+) -> str:
+    assert output.format
+    if tools and not output.format.syntax.calls:
+        raise UnsupportedError("a parser borrowed from vLLM has no grammar", field="tools")
+    grammar = Grammar(output.format.markers)
+    turn = TurnGrammar(grammar, output.format.syntax, output.start.phase)
+    if _is_forced(request.tool_choice):
+        body = turn.calls(tools, output.several_calls)
+    elif has_format(request.output_format):
+        body = turn.answer(_expression(grammar, request.output_format))
+        if tools:
+            body = grammar.one_of([body, turn.calls(tools, output.several_calls)])
+    else:
+        body = turn.text_or_calls(tools, output.several_calls)
+    text = grammar.build(f"{turn.thought()} {body} {_ending(model, grammar)}")
+    _check(model, text, "tools" if tools else "output_format")
     return text
+
+
+def _ending(model: ServedModel, grammar: Grammar) -> str:
+    """vLLM lets only the tokenizer's own EOS end a grammar, and many models end with another id."""
+    others = sorted(model.eos_ids - {model.tokenizer.eos_token_id})
+    return f"({' | '.join(map(grammar.token, others))})?" if others else ""
+
+
+def _enforceable(model: ServedModel, output: OutputOptions, tool: Function) -> Function:
+    """A tool that is not strict is never refused: its schema is loosened as far as needed."""
+    assert output.format
+    for own in (tool, replace(tool, parameters=schemas.types_only(tool.parameters or {}))):
+        grammar = Grammar(output.format.markers)
+        with suppress(InvalidRequestError):
+            calls = TurnGrammar(grammar, output.format.syntax, Phase.THOUGHT).calls([own], False)
+            _check(model, grammar.build(calls), "tools")
+            return own
+    return _with_any_arguments(tool)
+
+
+def _with_any_arguments(tool: Function) -> Function:
+    return replace(tool, parameters={"type": "object"})
+
+
+def _check_prefill(
+    model: ServedModel, request: ChatRequest, conversation: Conversation, output: OutputOptions
+) -> None:
+    """An engine starts every grammar from its beginning, so none can go on from a text."""
+    if not conversation.continue_final or output.start.phase in (Phase.THINKING, Phase.THOUGHT):
+        return
+    assert output.format
+    begun = "a tool call" if output.start.phase is Phase.CALLING else ""
+    if has_format(request.output_format) and not _is_forced(request.tool_choice):
+        continued = "".join(conversation.messages[-1].texts)
+        read = output.format.read_spelled(continued, (), Phase.UNDECIDED)
+        grammar = Grammar(output.format.markers)
+        text = grammar.build(_expression(grammar, request.output_format))
+        if _begins(model, text, "".join(read.texts).strip()):
+            begun = "what output_format describes"
+    if begun:
+        raise UnsupportedError(
+            f"the last message has begun {begun}, and a grammar cannot start in the middle; "
+            "leave out that beginning, or the constraint",
+            field="template_options.continue_final_message",
+        )
+
+
+def _begins(model: ServedModel, grammar: str, text: str) -> bool:
+    """Whether the text is the start of something that the grammar allows."""
+    from llguidance import LLMatcher
+
+    vocabulary = _vocabulary(model)
+    ids = vocabulary.tokenize_str(text[:_PREFILL_CHECKED])
+    return bool(ids) and LLMatcher(vocabulary, grammar, log_level=0).validate_tokens(ids) > 0
 
 
 def _is_constrained(request: ChatRequest) -> bool:
@@ -92,53 +184,24 @@ def _chosen(choice: ToolChoice, tools: Sequence[Function]) -> Sequence[Function]
     raise InvalidRequestError(f"{choice.name[:80]!r} is not among the tools", field="tool_choice")
 
 
-def _forced_calls(
-    model: ServedModel, grammar: Grammar, tools: Sequence[Function], output: OutputOptions
-) -> str:
-    model.require(Capability.STRUCTURED_OUTPUT, "tool_choice")
-    own = model.tool_format
-    output.tool_format = own if own and own.has_grammar else JsonArrayFormat(model.tokenizer)
-    output.tools = tools
-    return output.tool_format.calls(grammar, tools, output.several_calls)
-
-
-def _optional_calls(
-    model: ServedModel,
-    grammar: Grammar,
-    tools: Sequence[Function],
-    output: OutputOptions,
-    answer: str | None,
-) -> str | None:
-    model.require(Capability.AUTO_TOOL_CHOICE, "tools")
-    assert model.tool_format
-    output.tool_format, output.tools = model.tool_format, tools
-    if answer is None and not any(tool.strict for tool in tools):
-        return None
-    model.require(Capability.STRUCTURED_OUTPUT, "tools")
-    # The schema of a tool that is not strict may be one that no grammar can express.
-    enforced = [
-        tool
-        if tool.strict or model.tool_format.needs_schemas
-        else replace(tool, parameters={"type": "object"})
-        for tool in tools
-    ]
-    if answer is None:
-        return model.tool_format.calls_or_text(grammar, enforced, output.several_calls)
-    return grammar.one_of(
-        [answer, model.tool_format.calls(grammar, enforced, output.several_calls)]
-    )
-
-
 def _answer(model: ServedModel, grammar: Grammar, shape: OutputFormat) -> str:
-    """Checks the format on its own first, so that an error names the right field."""
-    field = f"output_format.{shape.WhichOneof('kind')}"
-    model.require(Capability.STRUCTURED_OUTPUT, field)
-    alone = Grammar(model.tokenizer)
-    _check(model, alone.build(_expression(alone, shape, field)), field)
-    return _expression(grammar, shape, field)
+    _check_format(model, shape)
+    return _expression(grammar, shape)
 
 
-def _expression(grammar: Grammar, shape: OutputFormat, field: str) -> str:
+def _check_format(model: ServedModel, shape: OutputFormat) -> None:
+    """Checks the format on its own, so that an error names the right field."""
+    model.require(Capability.STRUCTURED_OUTPUT, _field(shape))
+    alone = Grammar(model.format.markers)
+    _check(model, alone.build(_expression(alone, shape)), _field(shape))
+
+
+def _field(shape: OutputFormat) -> str:
+    return f"output_format.{shape.WhichOneof('kind')}"
+
+
+def _expression(grammar: Grammar, shape: OutputFormat) -> str:
+    field = _field(shape)
     match shape.WhichOneof("kind"):
         case "json_schema":
             return grammar.json(load_json_object(shape.json_schema, field))
@@ -157,18 +220,21 @@ def _expression(grammar: Grammar, shape: OutputFormat, field: str) -> str:
 
 
 def _check(model: ServedModel, text: str, field: str) -> None:
-    from tokenwire_server.tokenizers.guidance import guidance_tokenizer
-
-    assert model.engine
     if len(text) > _MAX_GRAMMAR_LENGTH:
         raise InvalidRequestError(
             f"makes a grammar of {len(text)} characters, and the limit is {_MAX_GRAMMAR_LENGTH}",
             field=field,
             numbers={"value": len(text), "limit": _MAX_GRAMMAR_LENGTH},
         )
-    vocabulary = guidance_tokenizer(model.tokenizer, model.engine.vocab_size, model.eos_ids)
-    if problem := _compile(text, vocabulary):
+    if problem := _compile(text, _vocabulary(model)):
         raise InvalidRequestError(f"cannot be enforced: {problem}", field=field)
+
+
+def _vocabulary(model: ServedModel) -> Any:
+    from tokenwire_server.tokenizers.guidance import guidance_tokenizer
+
+    assert model.engine
+    return guidance_tokenizer(model.tokenizer, model.engine.vocab_size, model.eos_ids)
 
 
 @lru_cache(maxsize=64)

@@ -1,15 +1,23 @@
 """Checks a request's messages and tools, and renders them, for every RPC that takes a chat."""
 
 import logging
-from typing import Any
 
 from tokenwire.errors import InvalidRequestError, UnsupportedError
 from tokenwire.v1 import conversation_pb2 as pb
 from tokenwire.v1.chat_pb2 import ChatRequest
 from tokenwire.v1.tokenizer_pb2 import DetokenizeChatRequest, TokenizeChatRequest
 from tokenwire_server.chat.capability import Capability
-from tokenwire_server.chat.conversation import Call, Conversation, Function, Message, Part, Text
+from tokenwire_server.chat.conversation import (
+    EFFORTS,
+    Call,
+    Conversation,
+    Function,
+    Message,
+    Part,
+    Text,
+)
 from tokenwire_server.chat.prompt import Prompt
+from tokenwire_server.prompts.prefill import build_continued_prompt
 from tokenwire_server.prompts.reuse import build_prompt
 from tokenwire_server.service import limits
 from tokenwire_server.service.limits import LIMITS
@@ -18,7 +26,6 @@ from tokenwire_server.service.model import ServedModel
 log = logging.getLogger(__name__)
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
-_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _ONLY_FOR = {
     "tool_calls": "assistant",
     "reasoning": "assistant",
@@ -58,17 +65,22 @@ def read_conversation(
     if options.kwargs:
         conversation.variables = limits.load_json_object(options.kwargs, "template_options.kwargs")
     if options.HasField("reasoning_effort"):
-        _check_one_of(options.reasoning_effort, _EFFORTS, "template_options.reasoning_effort")
+        _check_one_of(options.reasoning_effort, EFFORTS, "template_options.reasoning_effort")
         conversation.reasoning_effort = options.reasoning_effort
     if model.template_defaults:
-        _apply_defaults(conversation, dict(model.template_defaults))
+        _apply_defaults(model, conversation)
     return conversation
 
 
 def render(model: ServedModel, conversation: Conversation) -> tuple[Prompt, pb.TokenReuse | None]:
     assert model.renderer
     try:
-        prompt = build_prompt(conversation, model.renderer, model.tokenizer)
+        if conversation.continue_final:
+            prompt = build_continued_prompt(
+                conversation, model.renderer, model.tokenizer, model.format
+            )
+        else:
+            prompt = build_prompt(conversation, model.renderer, model.tokenizer)
     except InvalidRequestError as error:
         error.field = error.field or "messages"
         raise
@@ -77,17 +89,18 @@ def render(model: ServedModel, conversation: Conversation) -> tuple[Prompt, pb.T
     return prompt, pb.TokenReuse(kept=prompt.kept, reencoded=prompt.reencoded)
 
 
-def _apply_defaults(conversation: Conversation, defaults: dict[str, Any]) -> None:
+def _apply_defaults(model: ServedModel, conversation: Conversation) -> None:
     """Whatever the request says wins, also if it says so through `reasoning_effort`."""
+    defaults = dict(model.template_defaults)
     given = {
         name: value
         for name, value in conversation.variables.items()
         if value is not None or name not in defaults
     }
     if conversation.reasoning_effort is not None:
-        defaults.pop("reasoning_effort", None)
-        defaults.pop("enable_thinking", None)
-    elif defaults.get("reasoning_effort") in _EFFORTS:  # Renderers without variables read it too.
+        assert model.renderer
+        defaults = {k: v for k, v in defaults.items() if k not in model.renderer.effort_variables}
+    elif defaults.get("reasoning_effort") in EFFORTS:  # Renderers without variables read it too.
         conversation.reasoning_effort = defaults.pop("reasoning_effort")
     conversation.variables = defaults | given
 

@@ -31,11 +31,14 @@ def detokenize_chat(model: ServedModel, request: DetokenizeChatRequest) -> ChatR
     check_ids(ids, "token_ids", model.id_limit)
     conversation = read_conversation(model, request)
     prompt, reuse = render(model, conversation)
-    output = OutputOptions(skip_special=model.defaults.skip_special_tokens)
-    start_from_prompt(output, model, conversation, prompt)
     if conversation.tools:
         model.require(Capability.AUTO_TOOL_CHOICE, "tools")
-        output.tool_format, output.tools = model.tool_format, conversation.tools
+    output = OutputOptions(
+        skip_special=model.defaults.skip_special_tokens,
+        format=model.format,
+        tools=conversation.tools,
+    )
+    start_from_prompt(output, conversation, prompt)
     choice = Choice(0, Job(prompt, Sampling(max_tokens=len(ids))), output, model.tokenizer)
     chunks = []
     for delta in _deltas(choice, ids, model.eos_ids):

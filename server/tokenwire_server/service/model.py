@@ -11,8 +11,7 @@ from tokenwire.v1.generation_pb2 import SamplingParams
 from tokenwire.v1.model_pb2 import Limits, Model, TokenizerInfo
 from tokenwire_server.chat.capability import Capability, Missing
 from tokenwire_server.engines.base import Generator
-from tokenwire_server.formats.base import ToolFormat
-from tokenwire_server.formats.reasoning import ThinkingBlock
+from tokenwire_server.formats.format import Format
 from tokenwire_server.prompts.base import Renderer
 from tokenwire_server.service.limits import LIMITS
 from tokenwire_server.tokenizers.base import Tokenizer
@@ -31,8 +30,7 @@ class ServedModel:
     engine: Generator | None
     eos_ids: frozenset[int]
     defaults: SamplingParams
-    tool_format: ToolFormat | None = None
-    thinking: ThinkingBlock | None = None
+    format: Format
     template_defaults: Mapping[str, Any] = field(default_factory=dict)
     """The operator's template variables, for requests that do not set them."""
     tokenizer_config: str = ""
@@ -71,9 +69,10 @@ class ServedModel:
             )
         if Capability.TOOLS in lacks:
             lacks[Capability.AUTO_TOOL_CHOICE] = lacks[Capability.TOOLS]
-        elif not self.tool_format:
+        elif not self.format.reads_calls:
             lacks[Capability.AUTO_TOOL_CHOICE] = (
-                "no parser reads this model's tool calls; the operator can name one with "
+                "no parser reads this model's tool calls, as "
+                f"{self.facts.tool_call_parser_reason}; the operator can name one with "
                 "--tool-call-parser, and required or named calls work without"
             )
         if not self.tokenizer.supports_offsets:

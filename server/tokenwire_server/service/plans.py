@@ -10,7 +10,7 @@ from tokenwire.v1.chat_pb2 import ChatChunk, ChatRequest
 from tokenwire.v1.completion_pb2 import CompletionChunk, CompletionRequest
 from tokenwire.v1.generation_pb2 import TokenLogprob, Usage
 from tokenwire_server.chat.capability import Capability
-from tokenwire_server.chat.events import Text
+from tokenwire_server.chat.events import CallEnd, Text
 from tokenwire_server.chat.job import Score
 from tokenwire_server.chat.prompt import Prompt
 from tokenwire_server.output.choice import Choice
@@ -104,8 +104,9 @@ class ChatPlan(Plan[ChatChunk]):
         conversation = read_conversation(model, request, request.cache_salt)
         prompt, reuse = render(model, conversation)
         output = self._sampling.output_options()
-        start_from_prompt(output, model, conversation, prompt)
-        grammar = constraints.chat_grammar(model, request, conversation.tools, output)
+        constraints.choose_tools(model, request, conversation.tools, output)
+        start_from_prompt(output, conversation, prompt)
+        grammar = constraints.chat_grammar(model, request, conversation, output)
         jobs = self._sampling.jobs(prompt, "messages", grammar)
         self.choices = [
             Choice(index, job, output, model.tokenizer) for index, job in enumerate(jobs)
@@ -125,7 +126,7 @@ class ChatPlan(Plan[ChatChunk]):
             chunk = chat_chunk(delta.index, events)
         if self._return_token_ids or delta.scores or delta.finish:
             self._add_details(chunk, delta)
-        elif not events:
+        elif not events or (len(events) == 1 and type(events[0]) is CallEnd):
             return None
         if self._opening is not None:
             chunk.MergeFrom(self._opening)

@@ -10,7 +10,6 @@ from tokenwire_server.chat.events import Arguments, CallStart, Event, Reasoning,
 from tokenwire_server.chat.prompt import Prompt
 from tokenwire_server.output.choice import OutputOptions
 from tokenwire_server.output.reply import Finish
-from tokenwire_server.service.model import ServedModel
 
 FINISH_REASONS = {
     Finish.STOP: generation_pb2.FINISH_REASON_STOP,
@@ -23,15 +22,12 @@ def new_chat_id() -> str:
     return f"chatcmpl-{secrets.token_hex(12)}"
 
 
-def start_from_prompt(
-    output: OutputOptions, model: ServedModel, conversation: Conversation, prompt: Prompt
-) -> None:
-    """Sets where the reply begins: the prompt may end inside a text or a thinking block."""
-    continued = "".join(conversation.messages[-1].texts) if conversation.continue_final else None
+def start_from_prompt(output: OutputOptions, conversation: Conversation, prompt: Prompt) -> None:
+    """Sets where the reply begins: the prompt may end inside a text, a thought or a call."""
+    assert output.format
+    continued = "".join(conversation.messages[-1].texts) if conversation.continue_final else ""
     output.continues_text = bool(continued)
-    if model.thinking:
-        output.thinking = model.thinking
-        output.phase = model.thinking.phase_after(prompt.ids, continued)
+    output.start = output.format.start(prompt.ids, continued, output.tools)
 
 
 def text_of(events: Sequence[Event]) -> str:

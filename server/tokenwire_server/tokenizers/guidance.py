@@ -5,7 +5,7 @@ from functools import cache
 
 import llguidance
 
-from tokenwire_server.tokenizers.base import Tokenizer
+from tokenwire_server.tokenizers.base import Tokenizer, is_never_text
 
 
 class _Vocabulary:
@@ -15,8 +15,7 @@ class _Vocabulary:
         self.bos_token_id = None
         known = (tokenizer.piece(token_id) for token_id in range(tokenizer.vocab_size))
         self.tokens = [piece or b"" for piece in known] + [b""] * (size - tokenizer.vocab_size)
-        # As in vLLM, a grammar's free text can never yield a token such as </think>.
-        tags = {i for text, i in tokenizer.added_tokens.items() if text[0] + text[-1] == "<>"}
+        tags = {i for text, i in tokenizer.added_tokens.items() if is_never_text(tokenizer, text)}
         self.special_token_ids = sorted(tokenizer.special_ids | tags)
         self._by_piece = {piece: token_id for token_id, piece in enumerate(self.tokens)}
 

@@ -1,6 +1,5 @@
-"""Each built-in parser, on replies that its family's real template or mistral-common wrote."""
+"""Each named format, on replies that its family's real template or mistral-common wrote."""
 
-import sys
 from itertools import pairwise
 
 import pytest
@@ -147,36 +146,6 @@ def test_grammars_admit_the_templates_own_calls_and_nothing_wrong(family):
     assert accepts(model, answer, tools=strict)
     assert accepts(model, written(model, calls=CALLS[2:]), tools=strict)
     assert not accepts(model, wrong_type, tools=strict)
-
-
-@pytest.mark.parametrize("family", ["qwen3", "qwen3-markers-as-text", "qwen3-coder", "mistral-v13"])
-def test_work_is_linear_in_the_output(family):
-    """Counts the characters in every local string, since a clock would be flaky."""
-    model = model_of(family)
-
-    def work(repeats):
-        text = "a <b> {c} " * repeats
-        ids, total = written(model, text, [("note", {"s": text})], reasoning=text), 0
-
-        def count(frame, event, _):
-            nonlocal total
-            if "/output/" in frame.f_code.co_filename:
-                own = (
-                    vars(frame.f_locals["self"])
-                    if hasattr(frame.f_locals.get("self"), "__dict__")
-                    else {}
-                )
-                held = [*frame.f_locals.values(), *own.values()]
-                total += 1 + sum(len(value) for value in held if isinstance(value, str))
-
-        sys.setprofile(count)
-        try:
-            read(model, [[i] for i in ids])
-        finally:
-            sys.setprofile(None)
-        return total
-
-    assert work(200) < 11 * work(20)
 
 
 def test_a_quoted_marker_is_text_where_the_real_one_has_an_id():

@@ -1,0 +1,1 @@
+"""Learns a `Syntax` by comparing the turns that a chat template writes."""

@@ -1,0 +1,169 @@
+"""Probe turns that differ in one thing, and the text in which a template writes each."""
+
+import json
+import re
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
+from typing import Any
+
+from tokenwire_server.chat.conversation import Call, Conversation, Function, Message
+from tokenwire_server.formats import schemas
+from tokenwire_server.formats.markers import Markers
+from tokenwire_server.formats.syntax import ID, NAME
+from tokenwire_server.tokenizers.base import Tokenizer
+
+Write = Callable[[Conversation], str]
+"""Renders a conversation as it is given, or returns "" if the template refuses it."""
+
+THOUGHT, TEXT, VALUE = "probethought", "probetext", "probevalue"
+NAMES = ("probe_first", "probe_second")
+KEYS = ("probea", "probeb")
+_QUESTION, _RESULT = "probequestion", "proberesult"
+_IDS = ("probeidaa", "probeidbb")
+NUMBER_VALUE = 7391
+OF_EACH_TYPE = {
+    "number": NUMBER_VALUE,
+    "boolean": True,
+    "null": None,
+    "array": [VALUE, VALUE],
+    "object": {"probez": VALUE, "probey": NUMBER_VALUE},
+}
+LINES = f"{VALUE} one\n  {VALUE}"
+MIXED = {
+    "probe_text": LINES,
+    "probe_Digits": "0042",
+    "probe_count": -2.5,
+    "probe_flag": False,
+    "probe_nest": {"items": ["é b", 1], "on": True},
+}
+"""Arguments of all types. Their keys are out of order, and sort otherwise if case counts."""
+
+
+def _schema(value: Any) -> dict[str, Any]:
+    schema: dict[str, Any] = {"type": schemas.type_of(value), "description": "A value."}
+    if isinstance(value, dict):
+        schema["properties"] = {key: _schema(own) for key, own in value.items()}
+        schema["required"] = []
+    elif isinstance(value, list):
+        schema["items"] = {"type": "string"}
+    return schema
+
+
+TOOLS = [Function(name, "Probes.", _schema({**dict.fromkeys(KEYS, ""), **MIXED})) for name in NAMES]
+
+
+def turn(text: str = "", *arguments: dict[str, Any], thought: str | None = None) -> Message:
+    """An assistant's message with a call for each of `arguments`."""
+    calls = [
+        Call(call_id, name, own, json.dumps(own, ensure_ascii=False))
+        for call_id, name, own in zip(_IDS, NAMES, arguments, strict=False)
+    ]
+    return Message("assistant", text, calls=calls, reasoning=thought)
+
+
+ONE = {KEYS[0]: VALUE}
+
+
+class Samples:
+    def __init__(
+        self, write: Write, tokenizer: Tokenizer, end_ids: Collection[int], effort: str | None
+    ) -> None:
+        self._write = write
+        self._ends = [tokenizer.pieces[own].decode(errors="replace") for own in end_ids]
+        self._question = Conversation([Message("user", _QUESTION)], TOOLS, reasoning_effort=effort)
+        if not write(self._question):
+            self._question.tools = []
+        self._rendered: dict[str, str] = {}
+        prompt = self._after_question(self._question)
+        self.prompt_without_thinking, self.prompt_with_thinking = (
+            self._after_question(replace(self._question, reasoning_effort=own))
+            for own in ("none", "high")
+        )
+        turns = [turn(TEXT), turn(TEXT, thought=THOUGHT), turn("", ONE, thought=THOUGHT)]
+        turns += [turn("", ONE), turn(TEXT, ONE), turn("", ONE, ONE)]
+        wholes = [self._whole(own) for own in turns]
+        self.markers = Markers(tokenizer, [prompt, self.prompt_without_thinking, *wholes])
+        # Templates are careless about the whitespace in a header, so it is not compared.
+        texts = [prompt, *filter(None, wholes[:4])]
+        marks = _shared(
+            [[own for own in self.markers.atoms(text) if own.strip()] for text in texts]
+        )
+        self._header = re.compile("".join(rf"\s*{re.escape(mark)}" for mark in marks))
+        self._space = self.shared_start(*(self._header.sub("", text, 1) for text in texts))
+        self.opened = self._header.sub("", prompt, 1).removeprefix(self._space)
+        """What the prompt has after the header, such as the opener of a thought."""
+        self.header = prompt.removesuffix(self.opened)
+        """What stands between the question and any turn."""
+
+    def written(self, message: Message) -> str | None:
+        """The turn from the header to its end, or None if a part of it is not there."""
+        text = self._to_end(self._whole(message))
+        return text if text is not None and _shows(text, message) else None
+
+    def written_as_history(self, content: str) -> str:
+        """The same for a turn that another question follows."""
+        messages = [*self._question.messages, turn(content), Message("user", _RESULT)]
+        return self._after_question(replace(self._question, messages=messages))
+
+    def as_pattern(self, text: str) -> str:
+        for hole, sentinels in ((NAME, NAMES), (ID, _IDS)):
+            for sentinel in sentinels:
+                text = text.replace(sentinel, hole)
+        return text
+
+    def needs_short_ids(self) -> bool:
+        message = turn("", ONE)
+        long = replace(message, calls=[replace(message.calls[0], id=f"call_{'0' * 24}")])
+        return bool(self._answered(message)) and not self._answered(long)
+
+    def shared_start(self, *texts: str) -> str:
+        return "".join(_shared([self.markers.atoms(text) for text in texts]))
+
+    def shared_end(self, *texts: str) -> str:
+        return "".join(_shared([self.markers.atoms(text)[::-1] for text in texts])[::-1])
+
+    def _whole(self, message: Message) -> str:
+        if (key := repr(message)) not in self._rendered:
+            messages = [*self._question.messages, message]
+            text = self._after_question(
+                replace(self._question, messages=messages, add_generation_prompt=False)
+            )
+            if message.calls and not _shows(text, message):  # Some need the results to show it.
+                text = self._answered(message)
+            self._rendered[key] = text
+        return self._rendered[key]
+
+    def _answered(self, message: Message) -> str:
+        results = [Message("tool", _RESULT, own.name, call_id=own.id) for own in message.calls]
+        messages = [*self._question.messages, message, *results]
+        return self._after_question(replace(self._question, messages=messages))
+
+    def _after_question(self, conversation: Conversation) -> str:
+        return self._write(conversation).partition(_QUESTION)[2]
+
+    def _to_end(self, whole: str) -> str | None:
+        if not whole or not (header := self._header.match(whole)):
+            return None
+        text = whole[header.end() :].removeprefix(self._space)
+        ends = [text.index(end) for end in self._ends if end and end in text]
+        text = text[: min(ends, default=None)]
+        return None if _RESULT in text or _QUESTION in text else text
+
+
+def _shows(text: str, message: Message) -> bool:
+    parts = [*message.texts, message.reasoning or ""]
+    parts += [part for call in message.calls for part in (call.name, *call.arguments)]
+    return all(part in text for part in parts)
+
+
+def _shared(sequences: Sequence[list[str]]) -> list[str]:
+    shared = []
+    for first, *others in zip(*sequences, strict=False):
+        if any(other != first for other in others):
+            break
+        shared.append(first)
+    return shared
+
+
+class UnderivableError(Exception):
+    """The samples do not show a syntax. The message says why, in words for the operator."""

@@ -1,0 +1,65 @@
+"""A syntax in a few lines, for people to read."""
+
+import json
+from collections.abc import Iterator
+
+from tokenwire_server.formats.syntax import (
+    ARGUMENTS,
+    ArgumentList,
+    Block,
+    Calls,
+    KeyOrder,
+    Notation,
+    Record,
+    Syntax,
+)
+
+
+def describe(syntax: Syntax) -> str:
+    blocks = {"thought": syntax.thought, "answer": syntax.answer, "preamble": syntax.preamble}
+    lines = [f"{name}: {_around(block, 'text')}" for name, block in blocks.items() if block]
+    for calls in [own for own in syntax.calls if own.in_grammar][:1]:
+        lines += _calls(calls)
+    return "\n".join(lines)
+
+
+def _calls(calls: Calls) -> Iterator[str]:
+    body = calls.body
+    inside = body.pattern if isinstance(body, Record) else ARGUMENTS
+    if calls.opener.strip() or calls.closer.strip():
+        yield f"calls: {_around(Block(calls.opener, calls.closer), 'calls')}"
+    yield f"call: {_shown(calls.head + inside + calls.tail)}"
+    if calls.separator is None:
+        yield "one call in a turn"
+    elif calls.separator:
+        yield f"between calls: {_quoted(calls.separator)}"
+    if isinstance(body, ArgumentList):
+        for own in body.spellings:
+            types = ", ".join(own.types) if len(own.types) < 6 else "other"
+            label = "argument" if len(body.spellings) == 1 else f"{types} argument"
+            yield f"{label}: {_around(Block(own.before, own.after), 'value')}"
+        if body.separator:
+            yield f"between arguments: {_quoted(body.separator)}"
+    yield f"values: {_notation(calls.notation)}"
+
+
+def _notation(notation: Notation) -> str:
+    quotes = {'"': "JSON", "'": "Python's"}.get(notation.quote, f"strings in {notation.quote}")
+    traits = {
+        "bare keys": notation.bare_keys,
+        "no spaces": notation.compact,
+        f"keys {notation.key_order.value}": notation.key_order is not KeyOrder.GIVEN,
+    }
+    return ", ".join([quotes, *filter(traits.get, traits)])
+
+
+def _around(block: Block, hole: str) -> str:
+    return _shown(f"{block.opener}‹{hole}›{block.closer}")
+
+
+def _shown(pattern: str) -> str:
+    return pattern.replace("\n", "\\n")
+
+
+def _quoted(pattern: str) -> str:
+    return json.dumps(pattern, ensure_ascii=False)

@@ -1,0 +1,1 @@
+"""The grammar writer, which holds a model to a schema in its own `Syntax`."""

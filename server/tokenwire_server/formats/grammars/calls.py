@@ -1,0 +1,115 @@
+"""The grammar of a run of tool calls."""
+
+import json
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from tokenwire.errors import UnsupportedError
+from tokenwire_server.chat.conversation import Function
+from tokenwire_server.formats import schemas
+from tokenwire_server.formats.grammars.builder import Grammar
+from tokenwire_server.formats.grammars.values import Values
+from tokenwire_server.formats.schemas import InexpressibleError, Schema
+from tokenwire_server.formats.syntax import (
+    ARGUMENTS,
+    ID,
+    KEY,
+    NAME,
+    NUMBER,
+    ArgumentList,
+    Calls,
+    Record,
+)
+
+
+class CallGrammar:
+    def __init__(
+        self, grammar: Grammar, calls: Calls, tools: Sequence[Function], short_ids: bool
+    ) -> None:
+        self._grammar = grammar
+        self._calls = calls
+        self._id = "[A-Za-z0-9]{9}" if short_ids else "[A-Za-z0-9_-]{1,40}"
+        self._bodies = {tool.name: self._body(tool) for tool in tools}
+
+    def run(self, several: bool, written: str = "") -> str:
+        """One call, or one or more. `written` is the start of the run, which is left out."""
+        grammar, calls = self._grammar, self._calls
+        start = calls.opener + calls.head
+        space = "" if written else start.removesuffix(start.lstrip())
+        parts = [grammar.optional_space(space), self._call(start.lstrip().removeprefix(written))]
+        if several and calls.separator is not None:
+            parts.append(f"({self._call(calls.separator + calls.head)})*")
+        closer = calls.closer.rstrip()
+        parts += [grammar.pattern(closer), grammar.optional_space(calls.closer[len(closer) :])]
+        return " ".join(parts)
+
+    def _call(self, head: str) -> str:
+        return self._grammar.one_of(
+            f"{self._filled(head, name)} {body} {self._filled(self._calls.tail, name)}"
+            for name, body in self._bodies.items()
+        )
+
+    def _filled(self, pattern: str, name: str, arguments: str = "") -> str:
+        """Text that is the same for every tool gets a rule of its own, to be written only once."""
+        grammar = self._grammar
+        holes = {NAME: grammar.text(name), ARGUMENTS: arguments}
+        for hole, source in ((ID, self._id), (NUMBER, "[0-9]{1,4}")):
+            if hole in pattern:
+                holes[hole] = grammar.regex(source)
+        return grammar.one_of([grammar.pattern(pattern, holes)])
+
+    def _body(self, tool: Function) -> str:
+        body, schema = self._calls.body, schemas.arguments_schema(tool)
+        values = Values(self._grammar, self._calls.notation, schema)
+        if isinstance(body, Record):
+            name = json.dumps(tool.name, ensure_ascii=False)[1:-1]
+            return self._filled(body.pattern, name, values.json(schema))
+        if not isinstance(body, ArgumentList):
+            return values.json(schema)
+        try:
+            return _ListGrammar(self._grammar, body, values, schema).write()
+        except InexpressibleError as error:
+            problem = f"the schema of {tool.name[:80]!r} {error}, which this model's format"
+            raise UnsupportedError(f"{problem} cannot enforce", field="tools") from None
+
+
+class _ListGrammar:
+    def __init__(self, grammar: Grammar, body: ArgumentList, values: Values, root: Schema) -> None:
+        self._grammar = grammar
+        self._body = body
+        self._values = values
+        self._root = root
+
+    def write(self) -> str:
+        separator = self._grammar.pattern(self._body.separator)
+        options = [
+            self._values.members(branch, self._argument, separator)
+            for branch in self._branches(self._root)
+        ]
+        # Templates that put each argument on a line may write an empty line for none.
+        is_on_lines = "\n" in self._body.spellings[0].after
+        return self._grammar.one_of(options) + ' "\\n"?' * is_on_lines
+
+    def _branches(self, schema: Any) -> list[Schema]:
+        if not (branches := schemas.branches(schema, self._root)):
+            raise InexpressibleError("allows no value for one of its parts")
+        return branches
+
+    def _argument(self, key: str, schema: Any) -> str:
+        options = (own for branch in self._branches(schema) for own in self._spelled(key, branch))
+        return self._grammar.one_of(options)
+
+    def _spelled(self, key: str, branch: Schema) -> Iterator[str]:
+        grammar, kind = self._grammar, branch["type"]
+        if kind == "string" and self._body.escapes:
+            kind = "number"  # With its quotes, such a string stands where any other value does.
+        for spelling in self._body.spellings:
+            before = grammar.pattern(spelling.before, {KEY: key})
+            if kind == "string" and kind in spelling.types and spelling.after.strip():
+                closer = spelling.after
+                text, has_key, rest = closer.partition(KEY)
+                after = grammar.pattern(has_key + rest, {KEY: key})
+                yield f"{before} {self._values.raw_string(branch, text)} {after}"
+            elif kind in spelling.types:
+                after = grammar.pattern(spelling.after, {KEY: key})
+                yield f"{before} {self._values.literal(branch)} {after}"

@@ -1,0 +1,175 @@
+"""Grammars for values that follow a schema, in JSON or in a family's own notation."""
+
+import json
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from tokenwire_server.formats import schemas
+from tokenwire_server.formats.grammars.builder import Grammar
+from tokenwire_server.formats.grammars.strings import string_conditions
+from tokenwire_server.formats.schemas import InexpressibleError, Schema
+from tokenwire_server.formats.syntax import KeyOrder, Notation
+
+ANY_KEY = r"[\w.$@-]{1,64}"
+Member = Callable[[str, Any], str]
+"""Takes a grammar for a key and the schema of its value, and gives a grammar for the two."""
+_PYTHON_WORDS = {True: "True", False: "False", None: "None"}
+_DEFINITIONS = ("$defs", "definitions")
+_MAX_ITEMS = 1000
+_LOGIC = ("allOf", "not", "if")
+_BEYOND_US = {
+    "array": (*_LOGIC, "prefixItems", "contains", "uniqueItems"),
+    "object": (
+        *_LOGIC,
+        *("minProperties", "maxProperties", "patternProperties", "propertyNames"),
+        *("dependentRequired", "dependentSchemas", "dependencies"),
+    ),
+}
+
+
+def check_expressible(branch: Schema) -> None:
+    for keyword in _BEYOND_US.get(branch["type"], _LOGIC):
+        if branch.get(keyword):
+            raise InexpressibleError(f"uses {keyword}")
+
+
+class Values:
+    def __init__(self, grammar: Grammar, notation: Notation, root: Schema) -> None:
+        """`root` is the schema that references lead into."""
+        self._grammar = grammar
+        self._notation = notation
+        self._root = root
+        self._rules: dict[str, str] = {}
+        self._undefined: list[tuple[str, Any]] = []
+
+    def json(self, schema: Schema) -> str:
+        if '"$ref"' in json.dumps(schema):
+            shared = {key: own for key, own in self._root.items() if key in _DEFINITIONS}
+            schema = {**shared, **schema}
+        if self._notation.key_order is not KeyOrder.GIVEN:
+            schema = self._with_sorted_properties(schema)
+        return self._grammar.json(schema, self._notation.compact)
+
+    def literal(self, branch: Schema) -> str:
+        """A value of one type. Its nested values are defined in a loop, as they may be deep."""
+        expression = self._literal(branch)
+        while self._undefined:
+            name, schema = self._undefined.pop()
+            if not (branches := schemas.branches(schema, self._root)):
+                raise InexpressibleError("allows no value for one of its parts")
+            self._grammar.define(name, list(map(self._literal, branches)))
+        return expression
+
+    def raw_string(self, branch: Schema, closer: str) -> str:
+        """A string in which nothing is escaped, and the pattern that ends it."""
+        grammar = self._grammar
+        check_expressible(branch)
+        if (listed := schemas.listed_values(branch)) is not None:
+            return f"{grammar.one_of(map(grammar.text, listed))} {grammar.pattern(closer)}"
+        return grammar.text_through(closer, matching=string_conditions(branch))
+
+    def members(self, branch: Schema, member: Member, separator: str) -> str:
+        """An object's members, in order, with the separator between those that are there."""
+        grammar = self._grammar
+        check_expressible(branch)
+        needed = set(schemas.required(branch))
+        others = branch.get("additionalProperties", True)
+        listed = {**schemas.properties(branch)}
+        listed |= {key: others for key in schemas.required(branch) if key not in listed}
+        if not listed and others is not False:
+            one = member(grammar.regex(ANY_KEY), others)
+            return f"({one} ({separator} {one})*)?"
+        first = rest = '""'  # What is left to write, before and after some member has been.
+        for key in reversed(self._ordered(listed)):
+            if key not in needed and not schemas.branches(listed[key], self._root):
+                continue
+            one = member(grammar.text(key), listed[key])
+            with_it = f"{one} {rest}"
+            first = grammar.one_of([with_it] if key in needed else [with_it, first])
+            rest = grammar.one_of([f"({separator} {one}){'' if key in needed else '?'} {rest}"])
+        return first
+
+    def _literal(self, branch: Schema) -> str:
+        grammar, kind = self._grammar, branch["type"]
+        listed = schemas.listed_values(branch)
+        if kind in ("boolean", "null"):
+            check_expressible(branch)
+            words = listed or ([True, False] if kind == "boolean" else [None])
+            spelled = [text for own in words for text in (json.dumps(own), _PYTHON_WORDS[own])]
+            return grammar.one_of(map(grammar.text, spelled))
+        if self._notation.quote == '"' or kind in ("integer", "number"):
+            return self.json(branch)
+        try:
+            if kind == "string":
+                return self._string(branch)
+            if listed is not None:
+                raise InexpressibleError(f"lists whole {kind}s as its values")
+            return self._array(branch) if kind == "array" else self._object(branch)
+        except InexpressibleError:
+            if self._notation.quote != "'":
+                raise
+            return self.json(branch)  # Python reads that too.
+
+    def _string(self, branch: Schema) -> str:
+        grammar, quote = self._grammar, self._notation.quote
+        if quote != "'":
+            return f"{grammar.pattern(quote)} {self.raw_string(branch, quote)}"
+        check_expressible(branch)
+        if (listed := schemas.listed_values(branch)) is not None:
+            python = [grammar.text(repr(own)) for own in listed if repr(own)[0] == quote]
+        elif conditions := string_conditions(branch):
+            inside = grammar.free_text(matching=[r"[^'\\\n]*", *conditions])
+            python = [f"{grammar.text(quote)} {inside} {grammar.text(quote)}"]
+        else:
+            python = [grammar.regex(r"""'([^'\\\n]|\\[\\'"nrt])*'""")]
+        return grammar.one_of([*python, self.json(branch)])
+
+    def _array(self, branch: Schema) -> str:
+        check_expressible(branch)
+        least, most = branch.get("minItems", 0), branch.get("maxItems")
+        if not all(type(own) is int and 0 <= own <= _MAX_ITEMS for own in (least, most or 0)):
+            raise InexpressibleError(f"has a number of items that is not from 0 to {_MAX_ITEMS}")
+        if most == 0:
+            return '"[" "]"'
+        item = self._nested(branch.get("items", True))
+        counts = f"{{{max(least - 1, 0)},{'' if most is None else most - 1}}}"
+        items = item if most == 1 else f"{item} ({self._spaced(',')} {item}){counts}"
+        return f'"[" ({items}){"" if least else "?"} "]"'
+
+    def _object(self, branch: Schema) -> str:
+        marks = (
+            (self._notation.quote, '"') if self._notation.quote == "'" else (self._notation.quote,)
+        )
+        quotes = ['""'] if self._notation.bare_keys else list(map(self._grammar.pattern, marks))
+
+        def member(key: str, schema: Any) -> str:
+            quoted = self._grammar.one_of(f"{quote} {key} {quote}" for quote in quotes)
+            return f"{quoted} {self._spaced(':')} {self._nested(schema)}"
+
+        return f'"{{" {self.members(branch, member, self._spaced(","))} "}}"'
+
+    def _nested(self, schema: Any) -> str:
+        if (key := json.dumps(schema)) not in self._rules:
+            self._rules[key] = self._grammar.declare()
+            self._undefined.append((self._rules[key], schema))
+        return self._rules[key]
+
+    def _spaced(self, mark: str) -> str:
+        return self._grammar.pattern(mark if self._notation.compact else f"{mark} ")
+
+    def _ordered(self, keys: Iterable[str]) -> list[str]:
+        order = self._notation.key_order
+        if order is KeyOrder.GIVEN:
+            return list(keys)
+        return sorted(keys, key=str.lower if order is KeyOrder.CASELESS else None)
+
+    def _with_sorted_properties(self, schema: Any) -> Any:
+        """llguidance takes an object's members in the order of its properties."""
+        if isinstance(schema, list):
+            return list(map(self._with_sorted_properties, schema))
+        if not isinstance(schema, Mapping):
+            return schema
+        own = {key: self._with_sorted_properties(value) for key, value in schema.items()}
+        if listed := schemas.properties(own):
+            own["properties"] = {key: listed[key] for key in self._ordered(listed)}
+        return own

@@ -1,0 +1,74 @@
+"""Knows which parts of a pattern are tokens, and cuts patterns at their natural joints.
+
+The reader sees each marker token as one lone surrogate, called its symbol. Decoded text never
+holds one, so text that only spells a marker cannot pass for it.
+"""
+
+from collections.abc import Iterable
+
+import regex
+
+from tokenwire_server.formats.syntax import HOLES
+from tokenwire_server.tokenizers.base import Tokenizer, is_never_text
+from tokenwire_server.tokenizers.spellings import longest_match_pattern
+
+STOP, CUT = ENDS = ("\ud800", "\ud801")
+"""One of these symbols follows a reply's last token: the model stopped, or it was cut off."""
+SYMBOLS = "\ud800-\udfff"
+"""All symbols, as a range in a character class."""
+_HOLE = "|".join(HOLES)
+_INSIDE = r"[^\s‹›\p{Ps}\p{Pe}\p{Pi}\p{Pf}]{1,80}"
+_TAG = "|".join(
+    (
+        r"<+[^<>\n‹]{1,80}>+",
+        r"\[+/?[\w|:]+\]+",
+        rf"(?![({{\[‹])[\p{{Ps}}\p{{Pi}}]+{_INSIDE}(?:(?![)}}\]›])[\p{{Pe}}\p{{Pf}}])+",
+        *(rf"{sign}+/?\w+{sign}+" for sign in ("@", "#", "%", "§", "~", r"\$")),
+    )
+)
+"""A word in any kind of brackets, which is one piece of markup even if it is not one token."""
+
+
+class Markers:
+    def __init__(self, tokenizer: Tokenizer, patterns: Iterable[str]) -> None:
+        """Takes the special and added tokens that the patterns spell, but not words or layout."""
+        text = "\0".join(patterns)
+        known = {**tokenizer.added_tokens, **tokenizer.special_tokens}
+        spelled = longest_match_pattern(
+            own for own in known if own in text and len(own.strip()) > 2 and not own.isalnum()
+        )
+        self.ids = {spelling: known[spelling] for spelling in spelled.findall(text)}
+        self.never_text = {own for own in self.ids if is_never_text(tokenizer, own)}
+        self._symbols = {own: chr(ord(CUT) + 1 + number) for number, own in enumerate(self.ids)}
+        self.spellings = {ord(symbol): spelling for spelling, symbol in self._symbols.items()}
+        self.by_id = {self.ids[own]: (own, symbol) for own, symbol in self._symbols.items()}
+        self._token = longest_match_pattern(self.ids)
+        token = self._token.pattern.replace("(", "(?:", 1)
+        self._atom = regex.compile(rf"{token}|{_HOLE}|{_TAG}|[^\W\d]+|\d+|(?s:.)")
+        self._joint = regex.compile(rf"({token}|{_HOLE}|{_TAG}|(?<!\S)[)}}\]]+)|\s+")
+
+    def split(self, pattern: str) -> list[str]:
+        """Texts at even positions, and the spellings of tokens at odd ones."""
+        return self._token.split(pattern)
+
+    def as_symbols(self, text: str) -> str:
+        return self._token.sub(lambda found: self._symbols[found[0]], text)
+
+    def spelled(self, symbols: str) -> str:
+        return symbols if symbols.isascii() else symbols.translate(self.spellings)
+
+    def atoms(self, pattern: str) -> list[str]:
+        """Tokens, holes, tags, words and single characters, which join to the pattern."""
+        return self._atom.findall(pattern)
+
+    def units(self, pattern: str) -> list[str]:
+        """Tokens, holes, tags and the stretches between them, without whitespace."""
+        return list(filter(None, self._joint.split(pattern)))
+
+    def is_marker(self, atom: str) -> bool:
+        return atom in self.ids or bool(regex.fullmatch(_TAG, atom))
+
+    def announces(self, pattern: str) -> bool:
+        """Whether the pattern begins with a token, a tag or a word, not with mere punctuation."""
+        first = next(iter(self.units(pattern)), "")
+        return first not in HOLES and (first in self.ids or any(map(str.isalpha, first)))

@@ -1,0 +1,195 @@
+"""Reads a run of tool calls. JSON arguments are passed on unchanged, as they arrive."""
+
+import json
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from tokenwire_server.formats.markers import SYMBOLS
+from tokenwire_server.formats.reading.argument_list import ListReader, ListRules
+from tokenwire_server.formats.reading.cursor import Cursor, Emit, Found, Reading, Rule
+from tokenwire_server.formats.reading.literals import Literals
+from tokenwire_server.formats.reading.patterns import GAP, Patterns, ahead
+from tokenwire_server.formats.schemas import Schema
+from tokenwire_server.formats.stages import Sink
+from tokenwire_server.formats.syntax import HOLES, ArgumentList, Calls, Record
+
+_MEMBER = Rule(rf"""{GAP},?{GAP}(["'])(?P<key>[^"'{SYMBOLS}]{{0,200}}+)\1{GAP}:""")
+_END_OF_RECORD = Rule(rf"{GAP},?{GAP}\}}")
+_NEXT_RECORD = Rule(rf"{GAP}[,;]?{GAP}\{{")
+_END_OF_ARRAY = Rule(rf"{GAP}\]")
+_PYTHON_DICT = Rule(rf"\{{{GAP}'")
+_OBJECT = Rule(r"\{")
+_SPACE = " \t\r\n"
+
+
+class CallStart(NamedTuple):
+    """The meaning of a rule that starts a call."""
+
+    rules: "CallRules"
+    must_be_offered: bool
+    """Its markup could be prose, so it is a call only if it names one of the request's tools."""
+
+
+class CallRules:
+    def __init__(self, patterns: Patterns, calls: Calls) -> None:
+        self._patterns = patterns
+        self.calls = calls
+        markers, start = patterns.markers, calls.opener + calls.head
+        stops = [
+            patterns.rule(unit)
+            for unit in (*markers.units(start)[:1], *markers.units(calls.tail + calls.closer))
+            if markers.announces(unit) and not unit[0].isalpha()
+        ]
+        self.json = Literals(stops=stops, loose=False)
+        self.python = Literals(stops=stops)
+        self.listed: ListRules | None = None
+        if isinstance(calls.body, ArgumentList):
+            self.listed = ListRules(patterns, calls, calls.body, stops)
+        must_be_offered = calls.must_be_offered or not markers.announces(start)
+        self.starts = [self._start(start, must_be_offered)]
+        self.next = []
+        if calls.separator is not None and calls.head.strip():
+            self.next = [self._start(calls.separator + calls.head, must_be_offered)]
+        if unwrapped := calls.unwrapped_head:
+            self.starts.append(self._start(unwrapped, must_be_offered=True, with_body=True))
+            self.next += self.starts[1:]
+        self.tail = patterns.each_unit(calls.tail)
+        self.closer = patterns.each_unit(calls.closer)
+
+    def _start(self, pattern: str, must_be_offered: bool, with_body: bool = False) -> Rule:
+        patterns = self._patterns
+        if is_record := isinstance(self.calls.body, Record):
+            pattern = pattern.rstrip().removesuffix("[")
+        one_word = not patterns.markers.announces(pattern)
+        source, first = patterns.source(pattern, True, one_word), patterns.first(pattern)
+        if is_record:  # Models put several records in an array, whatever their template does.
+            source, first = rf"{source}{GAP}\[?{GAP}\{{", first or "[{"
+        elif with_body or pattern.rstrip().endswith(HOLES):
+            source += ahead(self.listed.start if self.listed else rf"{GAP}\{{")
+        return Rule(source, CallStart(self, must_be_offered), first)
+
+
+class CallReader:
+    def __init__(
+        self, cursor: Cursor, tools: Mapping[str, Schema], sink: Sink, arguments: Emit, stray: Emit
+    ) -> None:
+        """`arguments` and `stray` take symbols. `stray` gets what proves to be no call."""
+        self._cursor = cursor
+        self._tools = tools
+        self._sink = sink
+        self._arguments = arguments
+        self._stray = stray
+        self.count = 0
+        """How many calls have begun."""
+        self.may_be_over = False
+        """All that was begun has been closed."""
+
+    def accepts(self, found: Found) -> bool:
+        start = found.meaning
+        if not isinstance(start, CallStart) or not start.must_be_offered:
+            return True
+        return not (name := found.hole("name")) or name in self._tools
+
+    def read(self, first: Found) -> Reading[None]:
+        cursor, count = self._cursor, self.count
+        rules: CallRules = first.meaning.rules
+        found: Found | None = first
+        while found:
+            lead, before, self.may_be_over = cursor.take(found), self.count, False
+            if name := found.hole("name"):
+                self._begin(name, found.hole("id"))
+            if isinstance(rules.calls.body, Record):
+                yield from self._records(found.meaning, rules.calls.body, lead, bool(name))
+            elif (yield from self._body(rules, name)):
+                self._sink.end_call()
+            if self.count == before:
+                break
+            yield from cursor.skip(rules.tail)
+            self.may_be_over = not rules.closer
+            found = yield from cursor.choose(rules.next, self.accepts)
+        if self.count > count:
+            yield from cursor.skip(rules.closer)
+
+    def _begin(self, name: str, call_id: str = "") -> None:
+        self.count += 1
+        self._sink.begin_call(name, call_id or None)
+
+    def _body(self, rules: CallRules, name: str) -> Reading[bool]:
+        if not rules.listed:
+            return self._json(rules, self._arguments)
+        schema = self._tools.get(name, {})
+        return ListReader(rules.listed, self._cursor, schema, self._arguments, self._stray).read()
+
+    def _json(self, rules: CallRules, emit: Emit) -> Reading[bool]:
+        """Models also quote the whole object, or write "" or null where there is none."""
+        cursor = self._cursor
+        yield from cursor.skip_all(_SPACE)
+        found = yield from cursor.choose((_PYTHON_DICT, _OBJECT))
+        if found and found.match[0] == "{":
+            return (yield from rules.json.scan(cursor, emit))
+        parts: list[str] = []
+        is_whole = yield from rules.python.scan(cursor, parts.append)
+        text = "".join(parts)
+        if is_whole:
+            text = rules.python.as_json(text) or text
+            text = text if (quoted := _string(text)) is None else quoted
+        emit("{}" if is_whole and text.strip() in ("", "null") else text)
+        return is_whole
+
+    def _records(self, start: CallStart, record: Record, lead: str, named: bool) -> Reading[None]:
+        cursor = self._cursor
+        while (yield from self._record(start, record, lead, named)):
+            if not (found := (yield from cursor.choose((_NEXT_RECORD,)))):
+                yield from cursor.skip((_END_OF_ARRAY,))
+                return
+            lead, named = cursor.take(found), False
+
+    def _record(self, start: CallStart, record: Record, lead: str, named: bool) -> Reading[bool]:
+        """Reads on from the opening brace, and says whether the record was a call."""
+        cursor, rules = self._cursor, start.rules
+        unclaimed = [lead]  # It goes back to the answer if no name comes.
+        if not named:
+            cursor.tapes.append(unclaimed)
+        early: list[str] = []
+        is_whole: bool | None = None  # None until the arguments come.
+        while found := (yield from cursor.choose((_MEMBER, _END_OF_RECORD))):
+            cursor.take(found)
+            if not (key := found.hole("key")):
+                if named and is_whole is None:
+                    self._arguments("{}")
+                    self._sink.end_call()
+                break
+            if is_whole is None and key in (record.arguments_key, "arguments", "parameters"):
+                is_whole = yield from self._json(rules, self._arguments if named else early.append)
+                if named and is_whole:
+                    self._sink.end_call()
+                continue
+            parts: list[str] = []
+            yield from cursor.skip_all(_SPACE)
+            yield from rules.python.scan(cursor, parts.append)
+            if not named and key in (record.name_key, "name"):
+                name = _string(rules.python.as_json("".join(parts)) or "")
+                if not name or (start.must_be_offered and name not in self._tools):
+                    break
+                named = True
+                cursor.tapes.pop()
+                self._begin(name)
+                self._arguments("".join(early))
+                if is_whole:
+                    self._sink.end_call()
+        if not named:
+            self._stray("".join(cursor.tapes.pop()))
+        return named
+
+
+def _string(text: str) -> str | None:
+    with suppress(ValueError):  # Also for half of a surrogate pair, which no reply can carry.
+        if text.startswith('"'):
+            return str(json.loads(text, strict=False)).encode().decode()
+    return None
+
+
+def text_exits(rules: Sequence[CallRules]) -> list[Rule]:
+    """The rules that start a call in the middle of a text."""
+    return [rule for own in rules if own.calls.inside_text for rule in own.starts]

@@ -1,0 +1,215 @@
+"""Reads a whole turn: its thoughts, texts and calls, in the order that the model writes them."""
+
+from collections.abc import Sequence
+from enum import Enum, auto
+from typing import NamedTuple
+
+from tokenwire_server.chat.conversation import Function
+from tokenwire_server.formats.markers import STOP, Markers
+from tokenwire_server.formats.reading.calls import CallReader, CallRules, CallStart, text_exits
+from tokenwire_server.formats.reading.cursor import Cursor, Emit, Exits, Found, Reading, Rule
+from tokenwire_server.formats.reading.patterns import GAP, Patterns, ahead
+from tokenwire_server.formats.stages import Phase, Recorder, Sink, Stage, Start, Trimmer
+from tokenwire_server.formats.syntax import Syntax
+
+_NOTHING_MORE = Rule(GAP + STOP)
+
+
+class _Mark(Enum):
+    THOUGHT = auto()
+    END_OF_TEXT = auto()
+
+
+class _TextStart(NamedTuple):
+    space: list[Rule]
+
+
+class TurnRules:
+    """All the rules for one syntax. They are compiled once, and shared by its readers."""
+
+    def __init__(self, syntax: Syntax, markers: Markers) -> None:
+        patterns = Patterns(markers)
+        self.markers = markers
+        self.padding = syntax.padding
+        calls = [CallRules(patterns, own) for own in syntax.calls]
+        blocks = [block for block in (syntax.answer, syntax.preamble) if block]
+        openers = {block.opener for block in blocks if block.opener.strip()}
+        openers.update(syntax.other_answer_openers if blocks else ())
+        closers = {block.closer for block in blocks if block.closer.strip()}
+        self.section_starts = [rule for own in calls for rule in own.starts]
+        if thought := syntax.thought:
+            self.section_starts.append(patterns.rule(thought.opener, _Mark.THOUGHT))
+            self.end_of_thought = Exits([patterns.rule(thought.closer)])
+            if syntax.wraps_sections:  # Here the same markup leads from any section to the next.
+                closers.add(thought.closer)
+        ends = []
+        if (answer := syntax.answer) and not answer.opener:
+            closers.discard(answer.closer)
+            ends.append(patterns.closer(answer.closer, _Mark.END_OF_TEXT, GAP + ahead(STOP)))
+        ends += [patterns.closer(own, _Mark.END_OF_TEXT) for own in _longest_first(closers)]
+        self.section_starts += [
+            patterns.rule(own, _TextStart(patterns.space_after(own)))
+            for own in _longest_first(openers)
+        ] + ends
+        self.calls_in_text = text_exits(calls)
+        self.start_of_draft = Exits(self.calls_in_text)
+        self.end_of_text = Exits([*self.calls_in_text, *ends])
+
+
+def _longest_first(patterns: set[str]) -> list[str]:
+    return sorted(patterns, key=lambda own: (-len(own), own))
+
+
+class TurnReader:
+    """Whatever breaks the syntax is passed on as text."""
+
+    def __init__(
+        self, rules: TurnRules, sink: Sink, answer: Stage, tools: Sequence[Function], start: Start
+    ) -> None:
+        """The answer's text goes to `answer`, which is the sink unless another parser follows."""
+        self._rules = rules
+        self._sink = sink
+        self._answer = answer
+        self._tools = {tool.name: tool.parameters or {} for tool in tools}
+        self._by_id = rules.markers.by_id
+        self._shown = dict(rules.markers.spellings)  # Each symbol's text, should it be no markup.
+        self._cursor = Cursor()
+        self._calls = CallReader(self._cursor, self._tools, sink, self._arguments, self._say)
+        self._stopped = False
+        self._in_prompt = len(start.pending)
+        self._call_offset = 0
+        self.phase = Phase.UNDECIDED if start.pending else start.phase
+        self._reading: Reading[None] | None = self._turn()
+        self._advance(start.pending, "", None)
+
+    @property
+    def thinking(self) -> bool:
+        return self.phase is Phase.THINKING
+
+    @property
+    def undecided_from(self) -> int:
+        """Where an unfinished run of calls began, or else where the text that is held begins."""
+        is_open = self.phase is Phase.CALLING and not self._calls.may_be_over
+        return self._call_offset if is_open else self._cursor.offset
+
+    def feed(self, text: str, token_id: int | None = None) -> None:
+        if not self._reading:
+            self._answer.feed(text, token_id)
+        elif token_id in self._by_id:
+            spelling, symbol = self._by_id[token_id]
+            self._shown[ord(symbol)] = spelling if text else ""
+            self._advance(text.removesuffix(spelling) + symbol, text, token_id)
+        elif text:
+            self._advance(text, text, token_id)
+        elif not self.thinking:
+            self._answer.feed(text, token_id)
+
+    def finish(self, stopped: bool) -> None:
+        self._stopped = stopped
+        if self._reading:
+            self._cursor.end(stopped)
+            self._advance("", "", None)
+        self._answer.finish(stopped)
+
+    def _advance(self, symbols: str, text: str, token_id: int | None) -> None:
+        assert self._reading
+        self._cursor.push(symbols)
+        if next(self._reading, self) is self:  # From here on, tokens pass straight through.
+            self._reading = None
+            rest = self._cursor.take_all().translate(self._shown)
+            if rest.endswith(text):
+                self._answer.feed(rest.removesuffix(text))
+                self._answer.feed(text, token_id)
+            else:
+                self._answer.feed(rest)
+
+    def _turn(self) -> Reading[None]:
+        cursor, rules = self._cursor, self._rules
+        if self.phase is Phase.THINKING:
+            yield from self._thought()
+        while not cursor.exhausted:
+            if self.phase is not Phase.WRITING:
+                found = yield from cursor.choose(rules.section_starts, self._calls.accepts)
+            elif rules.end_of_text.by_first:
+                found = yield from cursor.until(rules.end_of_text, self._say, self._calls.accepts)
+            else:
+                return
+            if found:
+                yield from self._section(found)
+            else:
+                self.phase = Phase.WRITING
+
+    def _section(self, found: Found) -> Reading[None]:
+        cursor, count = self._cursor, self._calls.count
+        if isinstance(found.meaning, CallStart):
+            self.phase, self._call_offset = Phase.CALLING, cursor.offset
+            yield from self._calls.read(found)
+            self.phase = Phase.THOUGHT if self._calls.count > count else Phase.WRITING
+            return
+        cursor.take(found)
+        if found.meaning is _Mark.THOUGHT:
+            yield from self._thought()
+        elif found.meaning is _Mark.END_OF_TEXT:
+            self.phase = Phase.THOUGHT
+        else:
+            self.phase = Phase.WRITING
+            yield from cursor.skip(found.meaning.space)
+
+    def _thought(self) -> Reading[None]:
+        """A thought that never closes stays one, but for whole calls at its very end."""
+        cursor, rules = self._cursor, self._rules
+        self.phase = Phase.THINKING
+        trimmer, inner = Trimmer(rules.padding), Cursor()
+
+        def think(symbols: str) -> None:
+            text = symbols if symbols.isascii() else symbols.translate(self._shown)
+            self._sink.reasoning(trimmer.feed(text))
+
+        def watch(symbols: str) -> None:
+            inner.push(symbols)
+            next(drafts)
+
+        drafts = self._drafts(inner, think)
+        found = yield from cursor.until(
+            rules.end_of_thought, watch if rules.calls_in_text else think
+        )
+        inner.end(stopped=self._stopped and not found)
+        next(drafts, None)
+        if found:
+            cursor.take(found)
+            self.phase = Phase.THOUGHT
+            yield from cursor.skip_all(rules.padding)
+
+    def _drafts(self, cursor: Cursor, think: Emit) -> Reading[None]:
+        """Holds back the calls in a thought until it is clear whether anything follows them."""
+        draft = Recorder()
+        reader = CallReader(cursor, self._tools, draft, draft.arguments, draft.feed)
+        rules = self._rules
+        while found := (yield from cursor.until(rules.start_of_draft, think, reader.accepts)):
+            cursor.tapes.append([])
+            while found and found.meaning and not draft.texts:
+                yield from reader.read(found)
+                found = yield from cursor.choose(
+                    (_NOTHING_MORE, *rules.calls_in_text), reader.accepts
+                )
+            text = "".join(cursor.tapes.pop())
+            if found and not draft.texts and all(call.is_whole for call in draft.calls):
+                self._replay(draft)
+                return
+            think(text)
+            draft.calls, draft.texts = [], []
+
+    def _replay(self, drafted: Recorder) -> None:
+        for call in drafted.calls:
+            self._sink.begin_call(call.name, call.id)
+            self._arguments("".join(call.arguments))
+            self._sink.end_call()
+
+    def _arguments(self, symbols: str) -> None:
+        self._sink.arguments(self._rules.markers.spelled(symbols))
+
+    def _say(self, symbols: str) -> None:
+        if self._in_prompt and not self._calls.count:  # It looked like a call, and was none.
+            skipped = min(self._in_prompt, len(symbols))
+            symbols, self._in_prompt = symbols[skipped:], self._in_prompt - skipped
+        self._answer.feed(symbols if symbols.isascii() else symbols.translate(self._shown))

@@ -1,0 +1,153 @@
+"""Resolves a tool's JSON schema, for the formats whose arguments are not JSON."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from tokenwire_server.chat.conversation import Function
+from tokenwire_server.formats.syntax import JSON_TYPES
+
+Schema = dict[str, Any]
+_MAX_STEPS = 400  # References can form cycles, and multiply alternatives without bound.
+_PYTHON_TYPES = dict(zip((str, int, float, bool, type(None), list, dict), JSON_TYPES, strict=True))
+_COMBINING = ("$ref", "allOf", "anyOf", "oneOf")
+_ANNOTATIONS = ("title", "description", "default", "examples")
+
+
+class InexpressibleError(Exception):
+    """A schema asks for something that cannot be followed in this format. Says what."""
+
+
+def arguments_schema(tool: Function) -> Schema:
+    """As in OpenAI's API, arguments are an object with only the properties that are listed."""
+    schema = {"type": "object", **(tool.parameters or {"properties": {}})}
+    return {"additionalProperties": False, **schema} if "properties" in schema else schema
+
+
+def type_of(value: Any) -> str:
+    return _PYTHON_TYPES[type(value)]
+
+
+def properties(schema: Mapping[str, Any]) -> Mapping[str, Any]:
+    listed = schema.get("properties")
+    return listed if isinstance(listed, dict) else {}
+
+
+def required(schema: Mapping[str, Any]) -> list[str]:
+    keys = schema.get("required")
+    return [key for key in keys if isinstance(key, str)] if isinstance(keys, list) else []
+
+
+def listed_values(branch: Schema) -> list[Any] | None:
+    """The values of the branch's type that `const` or `enum` allows, or None without either."""
+    values = [branch["const"]] if "const" in branch else branch.get("enum")
+    if not isinstance(values, list):
+        return None
+    return [value for value in values if type_of(value) in _with_subtypes([branch["type"]])]
+
+
+def branches(schema: Any, root: Schema) -> list[Schema]:
+    """The alternatives of a schema, each of one type, with references and `allOf` merged in."""
+    typed = [
+        {**branch, "type": name}
+        for branch in _Resolver(root).expand(schema)
+        for name in _types(branch)
+        if name != "integer" or "number" not in _types(branch)
+    ]
+    return [branch for branch in typed if listed_values(branch) != []]
+
+
+def argument_types(root: Schema, key: str) -> set[str]:
+    """The JSON types that a tool's schema allows for an argument. All, if it does not say."""
+    with suppress(InexpressibleError):
+        types = [
+            branch["type"]
+            for whole in _Resolver(root).expand(root)
+            if key in properties(whole)
+            for branch in branches(properties(whole)[key], root)
+        ]
+        if types:
+            return set(_with_subtypes(types))
+    return set(JSON_TYPES)
+
+
+def argument_keys(root: Schema) -> set[str]:
+    with suppress(InexpressibleError):
+        return {key for whole in _Resolver(root).expand(root) for key in properties(whole)}
+    return set()
+
+
+def types_only(root: Schema) -> Schema:
+    """A looser schema, with only the names and types of the arguments, and which are required."""
+    if not (keys := list(properties(root)) or sorted(argument_keys(root))):
+        return {"type": "object"}
+    listed = {key: {"type": sorted(argument_types(root, key))} for key in keys}
+    return {"properties": listed, "required": [key for key in required(root) if key in listed]}
+
+
+def _types(schema: Schema) -> list[str]:
+    stated = schema.get("type", list(JSON_TYPES))
+    names = stated if isinstance(stated, list) else [stated]
+    if names and not any(name in JSON_TYPES for name in names):  # Such as "int" or "dict".
+        return list(JSON_TYPES)
+    return _with_subtypes([*names, "null"] if schema.get("nullable") is True else names)
+
+
+def _with_subtypes(names: list[Any]) -> list[str]:
+    return [own for own in JSON_TYPES if own in names or (own == "integer" and "number" in names)]
+
+
+class _Resolver:
+    def __init__(self, root: Schema) -> None:
+        self._root = root
+        self._steps = 0
+
+    def expand(self, schema: Any) -> list[Schema]:
+        self._step()
+        if not isinstance(schema, dict):
+            return [] if schema is False else [{}]
+        factors = []
+        if isinstance(reference := schema.get("$ref"), str):
+            factors.append(self.expand(self._follow(reference)))
+        for keyword in _COMBINING[1:]:
+            if isinstance(parts := schema.get(keyword), list):
+                expanded = [self.expand(part) for part in parts]
+                either = [branch for part in expanded for branch in part]
+                factors += expanded if keyword == "allOf" else [either]
+        merged = [{key: value for key, value in schema.items() if key not in _COMBINING}]
+        for factor in factors:
+            merged = [self._merge(first, second) for first in merged for second in factor]
+        return merged
+
+    def _step(self) -> None:
+        self._steps += 1
+        if self._steps > _MAX_STEPS:
+            raise InexpressibleError("has too many alternatives or references")
+
+    def _follow(self, reference: str) -> Any:
+        place, *path = reference.split("/")
+        target: Any = self._root if place == "#" else None
+        for key in path:
+            key = key.replace("~1", "/").replace("~0", "~")
+            target = target.get(key) if isinstance(target, dict) else None
+        if target is None:
+            raise InexpressibleError(f"refers to {reference[:80]!r}, which it does not define")
+        return target
+
+    def _merge(self, first: Schema, second: Schema) -> Schema:
+        """A keyword that both have, and that cannot be merged, stays behind in `allOf`."""
+        if first.keys() - _ANNOTATIONS:
+            self._step()
+        merged = {**second, **first}
+        for key in sorted(first.keys() & second.keys() - set(_ANNOTATIONS)):
+            if key == "type":
+                merged[key] = [name for name in _types(first) if name in _types(second)]
+            elif key == "required":
+                merged[key] = list(dict.fromkeys(required(first) + required(second)))
+            elif key == "properties":
+                ours, theirs = properties(first), properties(second)
+                both = {own: {"allOf": [ours[own], theirs[own]]} for own in ours if own in theirs}
+                merged[key] = {**ours, **theirs, **both}
+            elif first[key] != second[key]:
+                merged["allOf"] = [*merged.get("allOf", ()), {key: second[key]}]
+        return merged

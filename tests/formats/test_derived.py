@@ -1,0 +1,285 @@
+"""Every template's own turns are read back with no flags, whatever its markers are called."""
+
+import json
+from contextlib import suppress
+from itertools import pairwise
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.support import family_table, files
+from tests.support.examples import result, tool, user
+from tests.support.families import (
+    ANSWER,
+    LOG,
+    RENAMINGS,
+    SYNTAXES,
+    THOUGHT,
+    TIDE,
+    TOOLS,
+    Family,
+    Turn,
+    as_turn,
+    assert_read_back,
+    family,
+    strict,
+)
+from tests.support.prompts import prompt_ids, spelled
+from tests.support.replies import gist, plan_for
+from tests.support.server import load
+from tokenwire.v1.generation_pb2 import FINISH_REASON_LENGTH as LENGTH
+from tokenwire_server.chat import events
+from tokenwire_server.chat.job import Step
+
+
+@pytest.fixture(scope="module", params=SYNTAXES)
+def own(request):
+    return family(request.param)
+
+
+def test_every_template_is_read_back_and_the_manual_lists_it():
+    text, count = family_table.table()
+    page = family_table.PAGE.read_text()
+    assert family_table.TABLE.search(page)[0] == text, "Run: make families"
+    assert f"all {count} templates" in page
+
+
+@pytest.mark.parametrize("renaming", list(RENAMINGS)[1:])
+@pytest.mark.parametrize("name", SYNTAXES)
+def test_nothing_depends_on_the_spelling_of_a_marker(name, renaming):
+    renamed = Family(files.trl_templates()[name], renaming)
+    assert renamed.template != family(name).template
+    assert renamed.turns == family(name).turns
+    assert_read_back(renamed)
+
+
+@settings(max_examples=25)
+@given(st.data())
+def test_any_split_of_any_ids_gives_the_same_reply(own, data):
+    ids = own.ids_of(own.turns[-1])
+    cut = data.draw(st.integers(0, len(ids) - 1))
+    noise = data.draw(st.lists(st.sampled_from(ids[:-1]), max_size=12))
+    ids = ids[:cut] + noise + ids[data.draw(st.integers(cut, len(ids) - 1)) :]
+    cuts = sorted({0, len(ids), *data.draw(st.lists(st.integers(0, len(ids))))})
+    steps = [ids[start:end] for start, end in pairwise(cuts)]
+    assert gist(own.read(*steps)) == gist(own.read(ids))
+
+
+def test_text_is_read_the_same_one_byte_at_a_time(own):
+    tokenizer, ids = own.model.tokenizer, own.ids_of(own.turns[-1])
+    single = {tokenizer.pieces[token_id]: token_id for token_id in range(256)}
+    bytewise = []
+    for token_id in ids:
+        is_marker = token_id >= files.SMALL_VOCABULARY
+        piece = tokenizer.pieces[token_id]
+        bytewise += [token_id] if is_marker else [single[bytes([byte])] for byte in piece]
+    assert gist(own.read(bytewise)) == gist(own.read(ids))
+
+
+def events_of(own, ids):
+    plan = plan_for(own.model, tools=own.tools, max_tokens=len(ids))
+    return [event for token_id in ids for event in plan.choices[0].feed(Step([token_id])).events]
+
+
+def test_a_cut_at_any_id_loses_no_text_and_never_looks_complete(own):
+    turn = own.turns[-1]
+    ids = own.ids_of(turn)
+    words = ["tide decides", "look first", "Bring boots", "& all", "São Luís", "06500", "line two"]
+    words += ["get_tide", "add_log", "b c", "-2.5"]
+    for length in range(1, len(ids)):
+        choice = own.read(ids[:length])
+        assert choice.finish_reason == LENGTH
+        written = own.model.tokenizer.decoder(skip_special=False)
+        written = "".join(map(written.push, ids[:length]))
+        reasoning, text, calls, _ = gist(choice)
+        returned = " ".join([reasoning, text, *(" ".join(call) for call in calls)])
+        assert [word for word in words if word in written and word not in returned] == []
+        for (name, arguments), expected in zip(calls, turn.calls, strict=False):
+            with suppress(ValueError):  # Arguments that parse are all there.
+                assert (name, json.loads(arguments)) == expected
+
+
+def test_events_keep_the_models_order(own):
+    turn = own.turns[-1]
+    text = own.text_of(turn)
+    places = {
+        events.Reasoning: [text.find(THOUGHT)] * bool(turn.thought),
+        events.Text: [text.find(ANSWER)] * bool(turn.text),
+        events.CallStart: [text.find(name) for name, _ in turn.calls],
+    }
+    expected = []
+    for _, kind in sorted((at, kind) for kind, found in places.items() for at in found):
+        expected += [kind, events.Arguments, events.CallEnd] if kind is events.CallStart else [kind]
+    kinds = [type(event) for event in events_of(own, own.ids_of(turn))]
+    assert [kind for before, kind in pairwise([None, *kinds]) if kind is not before] == expected
+
+
+def calling(own, *calls):
+    """A turn with these calls, and with a thought if the template cannot write one without."""
+    return next(turn for text in ("", THOUGHT) if own.text_of(turn := Turn(text, "", calls)))
+
+
+def test_a_long_string_streams_and_a_cut_call_has_no_end(own):
+    ids = own.ids_of(calling(own, ("add_log", {"text": "one more word " * 40})))
+    seen = events_of(own, ids[:-30])
+    streamed = [event.text for event in seen if type(event) is events.Arguments]
+    assert len(streamed) > 60
+    assert "".join(streamed).count("one more word") > 25
+    assert events.CallEnd not in map(type, seen)
+
+
+_PIECES = [*'{}[]():,=\\<>/ \n"', "é", "🦩", "word", "1", "null"]
+strings = st.lists(st.sampled_from(_PIECES), max_size=6).map("".join)
+
+
+@settings(max_examples=25)
+@given(strings, st.integers() | st.booleans(), st.lists(st.sampled_from(["a", "é b", "1"])))
+def test_any_value_is_read_back(own, text, scalar, tags):
+    # A template that escapes nothing cannot show where a string with its own quote ends.
+    if own.text_of(calling(own, ("add_log", {"text": '"'}))).count('"""'):
+        text = text.replace('"', "")
+    key = "metric" if isinstance(scalar, bool) else "days"
+    for call in (("add_log", {"text": text, "tags": tags}), ("get_tide", {key: scalar})):
+        turn = calling(own, call)
+        assert as_turn(own.read(own.ids_of(turn))) == turn
+
+
+def test_a_marker_that_is_only_spelled_is_text(own):
+    tokenizer = own.model.tokenizer
+    quoted = " ".join(marker for marker in own.model.format.markers.ids if marker[0] in "<[")
+    turn = next(turn for turn in reversed(own.turns) if turn.text and not turn.calls)
+    text = own.text_of(turn).rstrip()
+    before, _, after = text.partition(ANSWER)
+    added = frozenset(tokenizer.added_tokens.values())
+    spelling = tokenizer.encode_segments([f"See {quoted}."], added)
+    ids = own.encode(before)[:-1] + spelling + own.encode(after)
+    assert as_turn(own.read(ids)) == turn._replace(text=f"See {quoted}.")
+
+
+@pytest.mark.parametrize("renaming", RENAMINGS)
+@pytest.mark.parametrize("name", SYNTAXES)
+def test_the_grammar_accepts_what_the_template_writes_to_its_own_end_id(name, renaming):
+    own = family(name) if renaming == "as released" else Family(family(name).template, renaming)
+    for turn in own.turns if renaming == "as released" else own.turns[-2:]:
+        ids = own.ids_of(turn)
+        assert own.accepts(ids, tools=strict(TOOLS)), own.text_of(turn)
+        assert own.accepts(ids, tool_choice="required") or turn.text, own.text_of(turn)
+        assert turn.calls or not own.accepts(ids, tool_choice="required")
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        ("get_tides", TIDE[1]),
+        ("get_tide", {**TIDE[1], "days": "three"}),
+        ("get_tide", {**TIDE[1], "zone": 1}),
+        ("get_tide", {"port": "Brest"}),
+        ("add_log", {**LOG[1], "tags": [1]}),
+        ("add_log", {**LOG[1], "spot": {"lat": "north"}}),
+    ],
+    ids=["name", "type", "extra", "missing", "item", "member"],
+)
+def test_the_grammar_refuses_a_wrong_call(own, call):
+    ids = own.ids_of(calling(own, call))
+    assert not own.accepts(ids, tool_choice="required")
+    assert not own.accepts(ids, tools=strict(TOOLS))
+
+
+def test_the_grammar_keeps_to_the_named_tool_and_to_one_call(own):
+    named = {"type": "function", "function": {"name": "get_tide"}}
+    assert own.accepts(own.ids_of(calling(own, TIDE)), tool_choice=named)
+    assert not own.accepts(own.ids_of(calling(own, LOG)), tool_choice=named)
+    for turn in [turn for turn in own.turns if len(turn.calls) > 1]:
+        assert not own.accepts(own.ids_of(turn), tools=strict(TOOLS), parallel_tool_calls=False)
+
+
+def test_a_tool_that_is_not_strict_takes_any_arguments_beside_one_that_is(own):
+    tools = [*strict(TOOLS[:1]), tool("add_log")]
+    assert own.accepts(own.ids_of(calling(own, LOG)), tools=tools)
+
+
+def test_structured_output_follows_the_familys_own_thinking(own):
+    shape = {"tools": None, "structured_outputs": {"regex": "[0-9]{3}"}}
+    for thought in {turn.thought for turn in own.turns if not turn.calls}:
+        # A model may be told to leave out the line breaks that its template puts around an answer.
+        good, bad = (own.text_of(Turn(thought, text)) for text in ("739", "seven"))
+        ids = own.encode(good if thought else good.replace("\n739\n", "739"))
+        assert own.accepts(ids, **shape), good
+        assert gist(own.read(ids, **shape))[:2] == (thought, "739")
+        assert not own.accepts(own.encode(bad), **shape)
+
+
+def test_any_reply_cut_anywhere_is_accepted_as_history(own):
+    ids = own.ids_of(own.turns[-1])
+    for length in [*range(1, len(ids), 7), len(ids)]:
+        reasoning, text, calls, _ = gist(choice := own.read(ids[:length]))
+        made = [
+            {"id": sent.id, "type": "function", "function": {"name": name, "arguments": arguments}}
+            for sent, (name, arguments) in zip(choice.message.tool_calls, calls, strict=True)
+        ]
+        reply = {"role": "assistant", "content": text, "reasoning": reasoning, "tool_calls": made}
+        after = [result(f"result {n}", call["id"]) for n, call in enumerate(made)] or [user("Go")]
+        prompt = spelled(own.model, prompt_ids(own.model, [user("Hi"), reply, *after], tools=TOOLS))
+        assert all(message["content"] in prompt for message in after)
+
+
+@pytest.mark.parametrize(
+    ("name", "calls", "reasoning"),
+    [
+        ("qwen3", "hermes", "think"),
+        ("qwen3_coder", "qwen3_xml", ""),
+        ("mistral_large_4", "mistral", "mistral"),
+        ("gptoss", "harmony", "harmony"),
+        ("glm5_1", "derived", "think"),
+        ("gemma4", "derived", "derived"),
+        ("deepseek_r1_distill", "", "think"),
+    ],
+)
+def test_a_known_syntax_is_reported_by_its_name(name, calls, reasoning):
+    facts = family(name).model.description
+    assert (facts.tool_call_parser, facts.reasoning_parser) == (calls, reasoning)
+
+
+def test_the_syntax_is_described():
+    assert family("gemma4").model.description.reply_syntax.splitlines() == [
+        "thought: <|channel>thought‹text›<channel|>",
+        "call: <|tool_call>call:‹name›{‹arguments›}<tool_call|>",
+        'string argument: ‹key›:<|"|>‹value›<|"|>',
+        "other argument: ‹key›:‹value›",
+        'between arguments: ","',
+        'values: strings in <|"|>, bare keys, no spaces, keys sorted without regard to case',
+    ]
+
+
+@pytest.mark.parametrize("name", ["gemma4_v2", "gemma4_v6", "laguna", "qwen3_5_nothink"])
+def test_a_thought_is_found_where_the_template_writes_none_by_default(name):
+    own = family(name)
+    opener, closer = ("<|channel>", "<channel|>") if "gemma" in name else ("<think>", "</think>")
+    opener += "thought\n" * ("gemma" in name)
+    choice = own.read(own.encode(f"{opener}Hm.{closer}Yes."), tools=None)
+    assert (choice.message.reasoning.split()[-1], choice.message.content) == ("Hm.", "Yes.")
+
+
+@pytest.mark.parametrize(
+    ("call", "why"),
+    [
+        ("{{ c.id }}{{ c.function.arguments | tojson }}", "does not write a call's name"),
+        ("{{ c.function.arguments | tojson }}{{ c.function.name }}", "does not name a tool before"),
+        (
+            "{{ c.function.name }}{{ c.function.arguments | tojson | replace('42', '') }}",
+            "misreads",
+        ),
+    ],
+)
+def test_a_syntax_that_cannot_be_read_back_is_refused_with_the_reason(call, why):
+    template = (
+        "{{ tools | tojson }}{% for m in messages %}{{ m.role }}\n{{ m.content }}"
+        f"{{% for c in m.tool_calls %}}<call>{call}</call>{{% endfor %}}<|im_end|>"
+        "{% endfor %}{% if add_generation_prompt %}assistant\n{% endif %}"
+    )
+    model = load(files.folder_for_template(template)).description
+    (auto,) = [item for item in model.capabilities if item.name == "auto_tool_choice"]
+    assert (model.tool_call_parser, auto.supported) == ("", False)
+    assert why in model.tool_call_parser_reason
+    assert why in auto.reason

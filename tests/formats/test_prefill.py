@@ -1,0 +1,77 @@
+"""With continue_final_message, prompt, reader and grammar go on from what is written."""
+
+import pytest
+
+from tests.support.examples import NOTE
+from tests.support.families import Turn, as_turn, family
+from tests.support.prompts import spelled
+from tests.support.replies import gist, plan_for
+from tokenwire.errors import UnsupportedError
+
+NUMBER = {"structured_outputs": {"json": {"type": "object"}}, "tools": None}
+CALL = ("note", {"s": "one two"})
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("qwen3", "assistant\n<think>\nFirst,"),
+        ("qwen3_6", "assistant\n<think>\nFirst,"),
+        ("glm4moe", "<|assistant|>\n<think>\nFirst,"),
+        ("deepseekv4_1_flash", "<｜Assistant｜><think>First,"),
+        ("lfm2_2_5", "assistant\n<think>\nFirst,"),
+    ],
+)
+def test_a_prompt_has_one_open_thought(name, expected):
+    own = family(name)
+    ids = plan_for(own.model, prefill="<think>\nFirst,").choices[0].job.prompt.ids
+    assert spelled(own.model, ids).endswith(expected)
+    assert own.model.tokenizer.token_id("<think>") in ids[-6:]
+    rest = own.encode(" this.</think>{}")
+    assert gist(own.read(rest, prefill="<think>\nFirst,"))[:2] == (" this.", "{}")
+    assert own.accepts(rest, prefill="<think>\nFirst,", **NUMBER)
+
+
+def test_a_thought_cannot_be_opened_while_thinking_is_off():
+    with pytest.raises(UnsupportedError, match="thinking turned off"):
+        plan_for(family("qwen3").model, prefill="<think>\nFirst,", reasoning_effort="none")
+
+
+@pytest.mark.parametrize("name", ["qwen2_5", "qwen3_coder", "llama3_1", "olmo3_instruct"])
+def test_half_a_call_comes_back_whole(name):
+    own = family(name)
+    text = own.text_of(Turn(calls=(CALL,))).rstrip()
+    start = "" if name == "llama3_1" else "Wait."
+    for cut in (text.index("note"), text.index("note") + 2, text.index(" two")):
+        choice = own.read(own.encode(text[cut:]), prefill=start + text[:cut], tools=[NOTE])
+        assert as_turn(choice) == Turn(calls=(CALL,))
+        with pytest.raises(UnsupportedError, match="has begun a tool call") as caught:
+            plan_for(own.model, prefill=text[:cut], tool_choice="required")
+        assert caught.value.field == "template_options.continue_final_message"
+
+
+@pytest.mark.parametrize(
+    ("name", "prefill", "rest"),
+    [("llama3_1", '{"n":', " 4}"), ("qwen3_coder", "So 1 <", " 2."), ("gptoss", "The", " end.")],
+)
+def test_what_is_written_is_not_returned_again(name, prefill, rest):
+    own = family(name)
+    assert gist(own.read(own.encode(rest), prefill=prefill))[:3] == ("", rest, [])
+
+
+def test_a_finished_call_is_not_returned_again():
+    own = family("qwen2_5")
+    text = own.text_of(Turn(calls=(CALL,))).partition("<|im_end|>")[0]
+    assert as_turn(own.read(own.encode(f"\n{text}"), prefill=text)) == Turn(calls=(CALL,))
+    assert own.accepts(own.encode(text), prefill=text, tools=[NOTE], tool_choice="required")
+
+
+@pytest.mark.parametrize("prefill", ["{", '{"n":', '<think>\nHm.</think>\n\n{"n":'])
+def test_a_grammar_that_would_start_again_is_refused(prefill):
+    with pytest.raises(UnsupportedError, match="has begun what output_format describes"):
+        plan_for(family("qwen3").model, prefill=prefill, **NUMBER)
+
+
+def test_a_grammar_starts_after_an_introduction():
+    own = family("qwen3")
+    assert own.accepts(own.encode('{"n": 4}'), prefill="Here it is:\n", **NUMBER)

@@ -1,0 +1,109 @@
+"""Grammars for arguments that are not JSON agree with a JSON Schema validator."""
+
+import jsonschema
+import pytest
+
+from tests.support.examples import tool
+from tests.support.families import Turn, as_turn, family
+from tests.support.replies import plan_for
+from tokenwire.errors import InvalidRequestError
+
+# Tags, tags as tokens, a family's own quote, and Python with and without escapes.
+NAMES = ["qwen3_coder", "glm4moe", "gemma4", "lfm2_v2", "lfm2_2_5"]
+STRING, INTEGER = {"type": "string"}, {"type": "integer"}
+TREE = {
+    "type": "object",
+    "properties": {"kids": {"type": "array", "items": {"$ref": "#/$defs/tree"}}, "n": INTEGER},
+    "required": ["n"],
+    "additionalProperties": False,
+}
+CASES = [
+    (STRING | {"pattern": "^img_"}, ["img_", "img_7", "an img_7", "im"]),
+    (STRING | {"pattern": r"\.png$|^x"}, ["a.png", "a.png.", "xy", "yx"]),
+    (STRING | {"pattern": "b+", "maxLength": 3}, ["abc", "abbc", "ac"]),
+    (STRING | {"minLength": 2, "maxLength": 3}, ["a", "a<b", "éé", "abcd"]),
+    (STRING | {"format": "date"}, ["2026-02-28", "2026-13-01", "2026-04-31", "soon"]),
+    (STRING | {"format": "ipv4"}, ["192.0.2.1", "192.0.2.256"]),
+    ({"enum": ["a", "a b", 3]}, ["a", "a b", "b", 3, 4]),
+    ({"type": ["integer", "null"], "minimum": 2}, [1, 2, None, "x"]),
+    ({"allOf": [INTEGER, {"maximum": 5}]}, [5, 6]),
+    ({"anyOf": [{"const": True}, {"type": "array", "items": INTEGER}]}, [True, False, [1], ["a"]]),
+    (
+        {"type": "array", "items": STRING, "minItems": 1, "maxItems": 2},
+        [[], ["a"], [*"ab"], [*"abc"]],
+    ),
+    ({"type": "array", "items": {"enum": ["a", "b"]}}, [["b", "a"], ["c"]]),
+    ({"$ref": "#/$defs/tree"}, [{"n": 1}, {"kids": [{"n": 2}], "n": 1}, {"kids": [{}], "n": 1}]),
+    ({"type": "object"}, [{}, {"a": [1, {"b": "c"}], "d": 2.5}, 1]),
+]
+
+
+def tool_for(schema, strict=True):
+    own = tool("save", strict=strict, x=schema)
+    own["function"]["parameters"]["$defs"] = {"tree": TREE}
+    return own
+
+
+def call_ids(own, arguments, name="save"):
+    return own.ids_of(Turn(calls=((name, arguments),)))
+
+
+@pytest.mark.parametrize(("schema", "values"), CASES, ids=lambda value: str(value)[:30])
+@pytest.mark.parametrize("name", NAMES)
+def test_a_strict_tool_takes_just_what_its_schema_allows(name, schema, values):
+    own, strict = family(name), tool_for(schema)
+    validator = jsonschema.Draft202012Validator(
+        strict["function"]["parameters"], format_checker=jsonschema.FormatChecker()
+    )
+    verdicts = [validator.is_valid({"x": value}) for value in values]
+    assert set(verdicts) == {True, False}
+    for value, is_valid in zip(values, verdicts, strict=True):
+        ids = call_ids(own, {"x": value})
+        assert own.accepts(ids, tools=[strict]) == is_valid, value
+        if is_valid:
+            assert as_turn(own.read(ids, tools=[strict])).calls == (("save", {"x": value}),)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_optional_arguments_may_be_left_out_anywhere(name):
+    own, strict = family(name), tool("save", strict=True, a=INTEGER, b=INTEGER, c=INTEGER)
+    strict["function"]["parameters"]["required"] = ["b"]
+    for keys in ("", "a", "b", "c", "ab", "ac", "bc", "abc"):
+        assert own.accepts(call_ids(own, dict.fromkeys(keys, 1)), tools=[strict]) == ("b" in keys)
+
+
+LOOKAHEAD = tool_for(STRING | {"pattern": "^(?!tmp).+$"}, strict=False)
+EITHER = tool("save")
+EITHER["function"]["parameters"] = {
+    "anyOf": [{"properties": {key: STRING}, "required": [key]} for key in "xy"]
+}
+BROKEN = tool_for({"$ref": "#/nowhere"}, strict=False)
+
+
+@pytest.mark.parametrize("loose", [LOOKAHEAD, EITHER, BROKEN], ids=["pattern", "anyOf", "$ref"])
+@pytest.mark.parametrize("name", [*NAMES, "qwen2_5"])
+def test_a_tool_that_is_not_strict_is_never_refused(name, loose):
+    own, tools = family(name), [loose, tool("count", strict=True, n=INTEGER)]
+    for choice in ("auto", "required"):
+        assert own.accepts(call_ids(own, {"x": "a"}), tools=tools, tool_choice=choice)
+        assert not own.accepts(call_ids(own, {"n": "a"}, "count"), tools=tools, tool_choice=choice)
+    assert not own.accepts(call_ids(own, {}), tools=tools, tool_choice="required")
+
+
+@pytest.mark.parametrize(
+    ("schema", "why"),
+    [
+        (STRING | {"pattern": "^(?!tmp).+$"}, "look-around"),
+        (STRING | {"not": {"const": "a"}}, "uses not"),
+        ({"type": "array", "uniqueItems": True}, "uses uniqueItems"),
+        ({"$ref": "#/nowhere"}, "does not define"),
+        (
+            {"allOf": [{"anyOf": [{"minLength": 1}, {"maxLength": 9}]}] * 30},
+            "too many alternatives",
+        ),
+    ],
+)
+def test_a_strict_tool_that_cannot_be_enforced_is_refused(schema, why):
+    with pytest.raises(InvalidRequestError, match=why) as caught:
+        plan_for(family("gemma4").model, tools=[tool_for(schema)])
+    assert caught.value.field == "tools"
