@@ -24,10 +24,12 @@ def start():
     """Starts servers around the scripted engine. The default model has Qwen3's template."""
     servers = []
 
-    def start(path=None, *, context_length=8192, api_keys=(), max_sequences=None, **settings):
+    def start(
+        path=None, *, context_length=8192, api_keys=(), max_sequences=None, store=None, **settings
+    ):
         model = load(path or files.qwen_folder(), **settings)
         servers.append(
-            Server(model, context_length, api_keys=api_keys, max_sequences=max_sequences)
+            Server(model, context_length, store, api_keys=api_keys, max_sequences=max_sequences)
         )
         return servers[-1]
 

@@ -1,7 +1,10 @@
 """What the sync and async clients share: channel settings, stubs and starting a call."""
 
+import asyncio
 import json
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any, Generic, TypeVar
 
@@ -19,6 +22,8 @@ MAX_RESPONSE_BYTES = 1 << 30
 _Channel = TypeVar("_Channel", grpc.Channel, grpc.aio.Channel)
 
 
+_HOST = r"(?:localhost|127(?:\.\d+){3}|\[::1\])(?::\d+)?"
+_LOOPBACK = re.compile(rf"(?:dns:/*|ipv[46]:)?{_HOST}(?:,{_HOST})*", re.IGNORECASE)
 _BALANCING = {
     "loadBalancingConfig": [{"round_robin": {}}],
     "healthCheckConfig": {"serviceName": ""},
@@ -75,18 +80,41 @@ class Connection(Generic[_Channel]):
             raise ValueError(f"max_retries must be 0 or more, not {max_retries}")
         # Even gRPC's silent retries can hang a blocking stream; see _attempts.py.
         options = [*_OPTIONS.items(), ("grpc.enable_retries", int(self._grpc is grpc.aio))]
-        self.channel: _Channel = (
-            self._grpc.secure_channel(target, credentials, options)
+        if _LOOPBACK.fullmatch(target):  # A proxy would take it for its own machine.
+            options.append(("grpc.enable_http_proxy", 0))
+        self._open: Callable[[], _Channel] = (
+            partial(self._grpc.secure_channel, target, credentials, options)
             if credentials
-            else self._grpc.insecure_channel(target, options)
+            else partial(self._grpc.insecure_channel, target, options)
         )
-        self.stubs = Stubs(self.channel)
+        self._opened: tuple[_Channel, Stubs] | None = None
+        self._loop: asyncio.AbstractEventLoop | None = None
+        if self._grpc is not grpc.aio:
+            self._connection()
         key = {"authorization": f"Bearer {api_key}"} if api_key else {}
         self.metadata = _pairs({**(metadata or {}), **key})
         self._target = target
         self._model = model
         self._timeout = timeout
         self._max_retries = max_retries
+
+    @property
+    def channel(self) -> _Channel:
+        return self._connection()[0]
+
+    @property
+    def stubs(self) -> Stubs:
+        return self._connection()[1]
+
+    def _connection(self) -> tuple[_Channel, Stubs]:
+        """An async channel belongs to one event loop, so it opens in the one that uses it."""
+        if self._opened is None or (self._loop and self._loop.is_closed()):
+            channel = self._open()
+            self._opened, self._loop = (channel, Stubs(channel)), None
+            if self._grpc is grpc.aio:
+                with suppress(RuntimeError):
+                    self._loop = asyncio.get_running_loop()
+        return self._opened
 
     def _attempts(self, call: Call[Any]) -> Attempts:
         call.request.model = self._model

@@ -58,6 +58,8 @@ class _Generation(CallOptions, total=False):
     skip_special_tokens: bool | None
     n: int | None
     allowed_token_ids: Sequence[int] | None
+    truncate_prompt_tokens: int | None
+    prompt_logprobs: int | None
     response_format: Mapping[str, Any] | None
     structured_outputs: Mapping[str, Any] | None
     return_token_ids: bool | None
@@ -85,7 +87,7 @@ class ChatOptions(_Conversation, _Generation, total=False):
 class CompletionOptions(_Generation, EncodeOptions, total=False):
     echo: bool | None
     logprobs: int | None
-    prompt_logprobs: int | None
+    suffix: str | None
 
 
 class TokenizeOptions(EncodeOptions, _TokenDetails, total=False):

@@ -4,7 +4,9 @@ import json
 import subprocess
 import sys
 
+import anthropic
 import jsonschema
+import openai
 import pytest
 
 from harness.processes import ROOT, SMOLLM2
@@ -65,3 +67,29 @@ def test_the_tool_loop_example(served):
 def test_the_rollout_example(served):
     printed = example(sys.executable, "examples/rollout.py", served.target)
     assert printed.count("extends the last one: True") == 2
+
+
+def test_each_api_gives_the_reply_that_grpc_gives(served, llm):
+    expected = llm.chat(
+        ASKED, temperature=0, max_tokens=12, prompt_logprobs=0, return_token_ids=True
+    )
+    shared = {"model": llm.get_model().name, "extra_body": {"temperature": 0}}
+    theirs = openai.OpenAI(base_url=f"{served.url}/v1", api_key="unused")
+    assert (
+        theirs.responses.create(input=ASKED, max_output_tokens=12, **shared).output_text
+        == expected.text
+    )
+    claude = anthropic.Anthropic(base_url=served.url, api_key="unused")
+    assert (
+        claude.messages.create(messages=ASKED, max_tokens=12, **shared).content[0].text
+        == expected.text
+    )
+    shared["extra_body"] |= {"prompt_logprobs": 0}
+    chat = theirs.chat.completions.create(messages=ASKED, max_tokens=12, **shared)
+    assert chat.choices[0].message.content == expected.text
+    ids = list(expected.response.prompt_token_ids)
+    scores = llm.complete(ids, max_tokens=0, prompt_logprobs=0).response.choices[0].prompt_logprobs
+    pairs = zip(chat.prompt_logprobs[1:], ids[1:], strict=True)
+    assert [own[str(i)]["logprob"] for own, i in pairs] == pytest.approx(
+        [own.logprob for own in scores[1:]], abs=0.01
+    )

@@ -78,7 +78,8 @@ def read(model, steps, **options):
     for ids in steps:
         delta = plan.choices[0].feed(Step(ids))
         if (chunk := plan.chunk(delta)) is not None:
-            chunks.append(chunk)
+            chunks += [*plan.earlier, chunk]
+            plan.earlier.clear()
         if delta.finish:
             break
     return fold_chat(chunks).choices[0]

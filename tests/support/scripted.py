@@ -35,6 +35,8 @@ class ScriptedEngine:
 
         None: one word, over and over.
         """
+        self.script_for = None
+        """If set, a function that gives each job its script."""
         self._tasks = set()
         self._word = tokenizer.encode_text(" 1")[-1]
 
@@ -53,6 +55,8 @@ class ScriptedEngine:
         return abort
 
     async def _play(self, job, outbox):
+        if self.script_for:
+            self.script = self.script_for(job)
         try:
             for item in (
                 [[self._word]] * job.sampling.max_tokens if self.script is None else self.script

@@ -21,6 +21,7 @@ from tokenwire_server.rpc.loop import EventLoop
 from tokenwire_server.service import Service
 
 HI = [{"role": "user", "content": "Hi"}]
+RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 
 
@@ -49,7 +50,8 @@ def load(path, **settings):
 
 
 class Server(Endpoint):
-    def __init__(self, model, context_length=8192, **service_options):
+    def __init__(self, model, context_length=8192, store=None, **service_options):
+        self._store = store
         self.tokenizer = model.tokenizer
         self.engine = ScriptedEngine(model.tokenizer, context_length)
         self.model = replace(model, engine=self.engine)
@@ -68,7 +70,7 @@ class Server(Endpoint):
         self._stack.push_async_callback(rpc.stop, 0)
         listener = network.listen("127.0.0.1", 0, "--http-port")
         self.url = f"http://{network.address_of(listener)}"
-        app = Gateway(service, service.metrics)
+        app = Gateway(service, service.metrics, store=self._store)
         await self._stack.enter_async_context(
             network.serving_http(app, listener, ListenSettings(), grace=0.1)
         )
@@ -93,6 +95,21 @@ class Server(Endpoint):
         self.engine.script = [[token_id] for token_id in ids]
         return ids
 
+    def call_then_answer(self, name, arguments, result):
+        """Scripts a thought and a call, and an answer once the prompt shows the call's result."""
+        call = json.dumps({"name": name, "arguments": arguments})
+
+        def script(job):
+            prompt = b"".join(self.tokenizer.pieces[i] for i in job.prompt.ids).decode()
+            is_answered = result in prompt.partition("<tool_response>")[2]
+            text = f"It is {result}." if is_answered else f"<tool_call>\n{call}\n</tool_call>"
+            return [[i] for i in (*self.ids(f"<think>\nHm.\n</think>\n\n{text}"), self.eos)]
+
+        self.engine.script_for = script
+
+    def last_prompt(self):
+        return self.client.detokenize(self.engine.jobs[-1].prompt.ids)
+
     @property
     def eos(self):
         return self.tokenizer.eos_token_id
@@ -106,5 +123,5 @@ def events(response):
     assert response.headers["content-type"].startswith("text/event-stream"), response.text
     *blocks, rest = response.text.split("\n\n")
     assert rest == ""
-    data = [block.removeprefix("data: ") for block in blocks]
+    data = [block.rpartition("\n")[2].removeprefix("data: ") for block in blocks if block[0] != ":"]
     return [text if text == "[DONE]" else json.loads(text, parse_constant=int) for text in data]

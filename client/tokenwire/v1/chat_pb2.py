@@ -26,27 +26,28 @@ from tokenwire.v1 import conversation_pb2 as tokenwire_dot_v1_dot_conversation__
 from tokenwire.v1 import generation_pb2 as tokenwire_dot_v1_dot_generation__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17tokenwire/v1/chat.proto\x12\x0ctokenwire.v1\x1a\x1ftokenwire/v1/conversation.proto\x1a\x1dtokenwire/v1/generation.proto\"\xad\x03\n\x0b\x43hatRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\'\n\x08messages\x18\x02 \x03(\x0b\x32\x15.tokenwire.v1.Message\x12!\n\x05tools\x18\x03 \x03(\x0b\x32\x12.tokenwire.v1.Tool\x12\x37\n\x10template_options\x18\x04 \x01(\x0b\x32\x1d.tokenwire.v1.TemplateOptions\x12.\n\x08sampling\x18\x05 \x01(\x0b\x32\x1c.tokenwire.v1.SamplingParams\x12\x18\n\x10return_token_ids\x18\x06 \x01(\x08\x12-\n\x0btool_choice\x18\x07 \x01(\x0b\x32\x18.tokenwire.v1.ToolChoice\x12 \n\x13parallel_tool_calls\x18\x08 \x01(\x08H\x00\x88\x01\x01\x12\x31\n\routput_format\x18\t \x01(\x0b\x32\x1a.tokenwire.v1.OutputFormat\x12\x10\n\x08priority\x18\n \x01(\x05\x12\x12\n\ncache_salt\x18\x0b \x01(\tB\x16\n\x14_parallel_tool_calls\"\xa2\x01\n\nToolChoice\x12-\n\x04mode\x18\x01 \x01(\x0e\x32\x1d.tokenwire.v1.ToolChoice.ModeH\x00\x12\x0e\n\x04name\x18\x02 \x01(\tH\x00\"M\n\x04Mode\x12\x14\n\x10MODE_UNSPECIFIED\x10\x00\x12\r\n\tMODE_AUTO\x10\x01\x12\r\n\tMODE_NONE\x10\x02\x12\x11\n\rMODE_REQUIRED\x10\x03\x42\x06\n\x04kind\"\xc1\x01\n\x0c\x43hatResponse\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12)\n\x07\x63hoices\x18\x03 \x03(\x0b\x32\x18.tokenwire.v1.ChatChoice\x12\"\n\x05usage\x18\x04 \x01(\x0b\x32\x13.tokenwire.v1.Usage\x12\x18\n\x10prompt_token_ids\x18\x05 \x03(\x05\x12-\n\x0btoken_reuse\x18\x06 \x01(\x0b\x32\x18.tokenwire.v1.TokenReuse\"\xe3\x01\n\nChatChoice\x12\r\n\x05index\x18\x01 \x01(\x05\x12&\n\x07message\x18\x02 \x01(\x0b\x32\x15.tokenwire.v1.Message\x12\x31\n\rfinish_reason\x18\x03 \x01(\x0e\x32\x1a.tokenwire.v1.FinishReason\x12\x15\n\x0bstop_string\x18\x04 \x01(\tH\x00\x12\x17\n\rstop_token_id\x18\x05 \x01(\x05H\x00\x12,\n\x08logprobs\x18\x06 \x03(\x0b\x32\x1a.tokenwire.v1.TokenLogprobB\r\n\x0bstop_reason\"\xa7\x03\n\tChatChunk\x12\r\n\x05index\x18\x01 \x01(\x05\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x11\n\treasoning\x18\x03 \x01(\t\x12/\n\ntool_calls\x18\x04 \x03(\x0b\x32\x1b.tokenwire.v1.ToolCallDelta\x12\x11\n\ttoken_ids\x18\x05 \x03(\x05\x12,\n\x08logprobs\x18\x06 \x03(\x0b\x32\x1a.tokenwire.v1.TokenLogprob\x12\x31\n\rfinish_reason\x18\x07 \x01(\x0e\x32\x1a.tokenwire.v1.FinishReason\x12\x15\n\x0bstop_string\x18\x08 \x01(\tH\x00\x12\x17\n\rstop_token_id\x18\t \x01(\x05H\x00\x12\"\n\x05usage\x18\n \x01(\x0b\x32\x13.tokenwire.v1.Usage\x12\n\n\x02id\x18\x0b \x01(\t\x12\r\n\x05model\x18\x0c \x01(\t\x12\x18\n\x10prompt_token_ids\x18\r \x03(\x05\x12-\n\x0btoken_reuse\x18\x0e \x01(\x0b\x32\x18.tokenwire.v1.TokenReuseB\r\n\x0bstop_reason\"K\n\rToolCallDelta\x12\r\n\x05index\x18\x01 \x01(\x05\x12\n\n\x02id\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x11\n\targuments\x18\x04 \x01(\t2\x90\x01\n\x0b\x43hatService\x12=\n\x04\x43hat\x12\x19.tokenwire.v1.ChatRequest\x1a\x1a.tokenwire.v1.ChatResponse\x12\x42\n\nChatStream\x12\x19.tokenwire.v1.ChatRequest\x1a\x17.tokenwire.v1.ChatChunk0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17tokenwire/v1/chat.proto\x12\x0ctokenwire.v1\x1a\x1ftokenwire/v1/conversation.proto\x1a\x1dtokenwire/v1/generation.proto\"\xd7\x04\n\x0b\x43hatRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\'\n\x08messages\x18\x02 \x03(\x0b\x32\x15.tokenwire.v1.Message\x12!\n\x05tools\x18\x03 \x03(\x0b\x32\x12.tokenwire.v1.Tool\x12\x37\n\x10template_options\x18\x04 \x01(\x0b\x32\x1d.tokenwire.v1.TemplateOptions\x12.\n\x08sampling\x18\x05 \x01(\x0b\x32\x1c.tokenwire.v1.SamplingParams\x12\x18\n\x10return_token_ids\x18\x06 \x01(\x08\x12-\n\x0btool_choice\x18\x07 \x01(\x0b\x32\x18.tokenwire.v1.ToolChoice\x12 \n\x13parallel_tool_calls\x18\x08 \x01(\x08H\x00\x88\x01\x01\x12\x31\n\routput_format\x18\t \x01(\x0b\x32\x1a.tokenwire.v1.OutputFormat\x12\x10\n\x08priority\x18\n \x01(\x05\x12\x12\n\ncache_salt\x18\x0b \x01(\t\x12#\n\x16truncate_prompt_tokens\x18\x0c \x01(\x05H\x01\x88\x01\x01\x12\x1c\n\x14return_running_usage\x18\r \x01(\x08\x12\x18\n\x10\x63lamp_max_tokens\x18\x0e \x01(\x08\x12\x1c\n\x0fprompt_logprobs\x18\x0f \x01(\x05H\x02\x88\x01\x01\x42\x16\n\x14_parallel_tool_callsB\x19\n\x17_truncate_prompt_tokensB\x12\n\x10_prompt_logprobs\"\xb9\x01\n\nToolChoice\x12-\n\x04mode\x18\x01 \x01(\x0e\x32\x1d.tokenwire.v1.ToolChoice.ModeH\x00\x12\x0e\n\x04name\x18\x02 \x01(\tH\x00\x12\x15\n\rallowed_names\x18\x03 \x03(\t\"M\n\x04Mode\x12\x14\n\x10MODE_UNSPECIFIED\x10\x00\x12\r\n\tMODE_AUTO\x10\x01\x12\r\n\tMODE_NONE\x10\x02\x12\x11\n\rMODE_REQUIRED\x10\x03\x42\x06\n\x04kind\"\x87\x02\n\x0c\x43hatResponse\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12)\n\x07\x63hoices\x18\x03 \x03(\x0b\x32\x18.tokenwire.v1.ChatChoice\x12\"\n\x05usage\x18\x04 \x01(\x0b\x32\x13.tokenwire.v1.Usage\x12\x18\n\x10prompt_token_ids\x18\x05 \x03(\x05\x12-\n\x0btoken_reuse\x18\x06 \x01(\x0b\x32\x18.tokenwire.v1.TokenReuse\x12\x33\n\x0fprompt_logprobs\x18\x07 \x03(\x0b\x32\x1a.tokenwire.v1.TokenLogprob\x12\x0f\n\x07ignored\x18\x08 \x03(\t\"\xe3\x01\n\nChatChoice\x12\r\n\x05index\x18\x01 \x01(\x05\x12&\n\x07message\x18\x02 \x01(\x0b\x32\x15.tokenwire.v1.Message\x12\x31\n\rfinish_reason\x18\x03 \x01(\x0e\x32\x1a.tokenwire.v1.FinishReason\x12\x15\n\x0bstop_string\x18\x04 \x01(\tH\x00\x12\x17\n\rstop_token_id\x18\x05 \x01(\x05H\x00\x12,\n\x08logprobs\x18\x06 \x03(\x0b\x32\x1a.tokenwire.v1.TokenLogprobB\r\n\x0bstop_reason\"\x99\x04\n\tChatChunk\x12\r\n\x05index\x18\x01 \x01(\x05\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x11\n\treasoning\x18\x03 \x01(\t\x12/\n\ntool_calls\x18\x04 \x03(\x0b\x32\x1b.tokenwire.v1.ToolCallDelta\x12\x11\n\ttoken_ids\x18\x05 \x03(\x05\x12,\n\x08logprobs\x18\x06 \x03(\x0b\x32\x1a.tokenwire.v1.TokenLogprob\x12\x31\n\rfinish_reason\x18\x07 \x01(\x0e\x32\x1a.tokenwire.v1.FinishReason\x12\x15\n\x0bstop_string\x18\x08 \x01(\tH\x00\x12\x17\n\rstop_token_id\x18\t \x01(\x05H\x00\x12\"\n\x05usage\x18\n \x01(\x0b\x32\x13.tokenwire.v1.Usage\x12\n\n\x02id\x18\x0b \x01(\t\x12\r\n\x05model\x18\x0c \x01(\t\x12\x18\n\x10prompt_token_ids\x18\r \x03(\x05\x12-\n\x0btoken_reuse\x18\x0e \x01(\x0b\x32\x18.tokenwire.v1.TokenReuse\x12*\n\rrunning_usage\x18\x0f \x01(\x0b\x32\x13.tokenwire.v1.Usage\x12\x33\n\x0fprompt_logprobs\x18\x10 \x03(\x0b\x32\x1a.tokenwire.v1.TokenLogprob\x12\x0f\n\x07ignored\x18\x11 \x03(\tB\r\n\x0bstop_reason\"`\n\rToolCallDelta\x12\r\n\x05index\x18\x01 \x01(\x05\x12\n\n\x02id\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x11\n\targuments\x18\x04 \x01(\t\x12\x13\n\x0bis_complete\x18\x05 \x01(\x08\x32\x90\x01\n\x0b\x43hatService\x12=\n\x04\x43hat\x12\x19.tokenwire.v1.ChatRequest\x1a\x1a.tokenwire.v1.ChatResponse\x12\x42\n\nChatStream\x12\x19.tokenwire.v1.ChatRequest\x1a\x17.tokenwire.v1.ChatChunk0\x01\x42.\n\x0ctokenwire.v1B\x04\x43hatZ\x18tokenwire/v1;tokenwirev1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'tokenwire.v1.chat_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
-  DESCRIPTOR._loaded_options = None
+  _globals['DESCRIPTOR']._loaded_options = None
+  _globals['DESCRIPTOR']._serialized_options = b'\n\014tokenwire.v1B\004ChatZ\030tokenwire/v1;tokenwirev1'
   _globals['_CHATREQUEST']._serialized_start=106
-  _globals['_CHATREQUEST']._serialized_end=535
-  _globals['_TOOLCHOICE']._serialized_start=538
-  _globals['_TOOLCHOICE']._serialized_end=700
-  _globals['_TOOLCHOICE_MODE']._serialized_start=615
-  _globals['_TOOLCHOICE_MODE']._serialized_end=692
-  _globals['_CHATRESPONSE']._serialized_start=703
-  _globals['_CHATRESPONSE']._serialized_end=896
-  _globals['_CHATCHOICE']._serialized_start=899
-  _globals['_CHATCHOICE']._serialized_end=1126
-  _globals['_CHATCHUNK']._serialized_start=1129
-  _globals['_CHATCHUNK']._serialized_end=1552
-  _globals['_TOOLCALLDELTA']._serialized_start=1554
-  _globals['_TOOLCALLDELTA']._serialized_end=1629
-  _globals['_CHATSERVICE']._serialized_start=1632
-  _globals['_CHATSERVICE']._serialized_end=1776
+  _globals['_CHATREQUEST']._serialized_end=705
+  _globals['_TOOLCHOICE']._serialized_start=708
+  _globals['_TOOLCHOICE']._serialized_end=893
+  _globals['_TOOLCHOICE_MODE']._serialized_start=808
+  _globals['_TOOLCHOICE_MODE']._serialized_end=885
+  _globals['_CHATRESPONSE']._serialized_start=896
+  _globals['_CHATRESPONSE']._serialized_end=1159
+  _globals['_CHATCHOICE']._serialized_start=1162
+  _globals['_CHATCHOICE']._serialized_end=1389
+  _globals['_CHATCHUNK']._serialized_start=1392
+  _globals['_CHATCHUNK']._serialized_end=1929
+  _globals['_TOOLCALLDELTA']._serialized_start=1931
+  _globals['_TOOLCALLDELTA']._serialized_end=2027
+  _globals['_CHATSERVICE']._serialized_start=2030
+  _globals['_CHATSERVICE']._serialized_end=2174
 # @@protoc_insertion_point(module_scope)

@@ -38,6 +38,10 @@ class ChatRequest(_message.Message):
     OUTPUT_FORMAT_FIELD_NUMBER: _builtins.int
     PRIORITY_FIELD_NUMBER: _builtins.int
     CACHE_SALT_FIELD_NUMBER: _builtins.int
+    TRUNCATE_PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
+    RETURN_RUNNING_USAGE_FIELD_NUMBER: _builtins.int
+    CLAMP_MAX_TOKENS_FIELD_NUMBER: _builtins.int
+    PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """The served model's name. Default: whichever model this server has."""
     return_token_ids: _builtins.bool
@@ -49,6 +53,20 @@ class ChatRequest(_message.Message):
     cache_salt: _builtins.str
     """Only requests with the same salt share cached prompts. At most 128 characters, without
     "@", "/", "\\" or NUL. Default: share with all unsalted requests.
+    """
+    truncate_prompt_tokens: _builtins.int
+    """Keep only this many tokens, the last, of a longer prompt; -1 keeps as many as leave room for
+    `sampling.max_tokens`. Default: refuse a prompt that does not fit.
+    """
+    return_running_usage: _builtins.bool
+    """Set `running_usage` in every chunk of a stream. Default: false."""
+    clamp_max_tokens: _builtins.bool
+    """Lower `sampling.max_tokens` to what fits the context, in place of refusing. Default: false,
+    unless the server runs with --clamp-max-tokens.
+    """
+    prompt_logprobs: _builtins.int
+    """Return each prompt token's log probability, with this many of the likeliest tokens at its
+    position. Default: return none.
     """
     @_builtins.property
     def messages(self) -> _containers.RepeatedCompositeFieldContainer[_conversation_pb2.Message]:
@@ -88,14 +106,27 @@ class ChatRequest(_message.Message):
         output_format: _generation_pb2.OutputFormat | None = ...,
         priority: _builtins.int | None = ...,
         cache_salt: _builtins.str | None = ...,
+        truncate_prompt_tokens: _builtins.int | None = ...,
+        return_running_usage: _builtins.bool | None = ...,
+        clamp_max_tokens: _builtins.bool | None = ...,
+        prompt_logprobs: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_parallel_tool_calls", b"_parallel_tool_calls", "output_format", b"output_format", "parallel_tool_calls", b"parallel_tool_calls", "sampling", b"sampling", "template_options", b"template_options", "tool_choice", b"tool_choice"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_parallel_tool_calls", b"_parallel_tool_calls", "_prompt_logprobs", b"_prompt_logprobs", "_truncate_prompt_tokens", b"_truncate_prompt_tokens", "output_format", b"output_format", "parallel_tool_calls", b"parallel_tool_calls", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "template_options", b"template_options", "tool_choice", b"tool_choice", "truncate_prompt_tokens", b"truncate_prompt_tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_parallel_tool_calls", b"_parallel_tool_calls", "cache_salt", b"cache_salt", "messages", b"messages", "model", b"model", "output_format", b"output_format", "parallel_tool_calls", b"parallel_tool_calls", "priority", b"priority", "return_token_ids", b"return_token_ids", "sampling", b"sampling", "template_options", b"template_options", "tool_choice", b"tool_choice", "tools", b"tools"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_parallel_tool_calls", b"_parallel_tool_calls", "_prompt_logprobs", b"_prompt_logprobs", "_truncate_prompt_tokens", b"_truncate_prompt_tokens", "cache_salt", b"cache_salt", "clamp_max_tokens", b"clamp_max_tokens", "messages", b"messages", "model", b"model", "output_format", b"output_format", "parallel_tool_calls", b"parallel_tool_calls", "priority", b"priority", "prompt_logprobs", b"prompt_logprobs", "return_running_usage", b"return_running_usage", "return_token_ids", b"return_token_ids", "sampling", b"sampling", "template_options", b"template_options", "tool_choice", b"tool_choice", "tools", b"tools", "truncate_prompt_tokens", b"truncate_prompt_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__parallel_tool_calls: _TypeAlias = _typing.Literal["parallel_tool_calls"]  # noqa: Y015
     _WhichOneofArgType__parallel_tool_calls: _TypeAlias = _typing.Literal["_parallel_tool_calls", b"_parallel_tool_calls"]  # noqa: Y015
+    _WhichOneofReturnType__prompt_logprobs: _TypeAlias = _typing.Literal["prompt_logprobs"]  # noqa: Y015
+    _WhichOneofArgType__prompt_logprobs: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs"]  # noqa: Y015
+    _WhichOneofReturnType__truncate_prompt_tokens: _TypeAlias = _typing.Literal["truncate_prompt_tokens"]  # noqa: Y015
+    _WhichOneofArgType__truncate_prompt_tokens: _TypeAlias = _typing.Literal["_truncate_prompt_tokens", b"_truncate_prompt_tokens"]  # noqa: Y015
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__parallel_tool_calls) -> _WhichOneofReturnType__parallel_tool_calls | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__prompt_logprobs) -> _WhichOneofReturnType__prompt_logprobs | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__truncate_prompt_tokens) -> _WhichOneofReturnType__truncate_prompt_tokens | None: ...
 
 Global___ChatRequest: _TypeAlias = ChatRequest  # noqa: Y015
 
@@ -134,19 +165,27 @@ class ToolChoice(_message.Message):
 
     MODE_FIELD_NUMBER: _builtins.int
     NAME_FIELD_NUMBER: _builtins.int
+    ALLOWED_NAMES_FIELD_NUMBER: _builtins.int
     mode: Global___ToolChoice.Mode.ValueType
     """The rule."""
     name: _builtins.str
     """The model must call this tool, once. Enforced by grammar; finishes with FINISH_REASON_STOP."""
+    @_builtins.property
+    def allowed_names(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """With `mode`, the only tools that may be called, though the prompt shows all. Enforced by
+        grammar. Default: all tools.
+        """
+
     def __init__(
         self,
         *,
         mode: Global___ToolChoice.Mode.ValueType | None = ...,
         name: _builtins.str | None = ...,
+        allowed_names: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "mode", b"mode", "name", b"name"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "mode", b"mode", "name", b"name"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allowed_names", b"allowed_names", "kind", b"kind", "mode", b"mode", "name", b"name"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["mode", "name"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
@@ -166,6 +205,8 @@ class ChatResponse(_message.Message):
     USAGE_FIELD_NUMBER: _builtins.int
     PROMPT_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     TOKEN_REUSE_FIELD_NUMBER: _builtins.int
+    PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
+    IGNORED_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Identifies this reply."""
     model: _builtins.str
@@ -186,6 +227,14 @@ class ChatResponse(_message.Message):
     def token_reuse(self) -> _conversation_pb2.TokenReuse:
         """Set if any message of the request carried `token_ids`."""
 
+    @_builtins.property
+    def prompt_logprobs(self) -> _containers.RepeatedCompositeFieldContainer[_generation_pb2.TokenLogprob]:
+        """One entry for each prompt token, if the request set `prompt_logprobs`."""
+
+    @_builtins.property
+    def ignored(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The request's hints that this model cannot apply, by their field names."""
+
     def __init__(
         self,
         *,
@@ -195,10 +244,12 @@ class ChatResponse(_message.Message):
         usage: _generation_pb2.Usage | None = ...,
         prompt_token_ids: _abc.Iterable[_builtins.int] | None = ...,
         token_reuse: _conversation_pb2.TokenReuse | None = ...,
+        prompt_logprobs: _abc.Iterable[_generation_pb2.TokenLogprob] | None = ...,
+        ignored: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["token_reuse", b"token_reuse", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["choices", b"choices", "id", b"id", "model", b"model", "prompt_token_ids", b"prompt_token_ids", "token_reuse", b"token_reuse", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["choices", b"choices", "id", b"id", "ignored", b"ignored", "model", b"model", "prompt_logprobs", b"prompt_logprobs", "prompt_token_ids", b"prompt_token_ids", "token_reuse", b"token_reuse", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -254,7 +305,10 @@ Global___ChatChoice: _TypeAlias = ChatChoice  # noqa: Y015
 
 @_typing.final
 class ChatChunk(_message.Message):
-    """What is new in one choice. Text never ends inside a character or in part of a stop string."""
+    """What is new in one choice. Text never ends inside a character or in part of a stop string.
+    The model wrote a chunk's parts in this order: the rest of an earlier call, reasoning, text, and
+    new calls.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -272,6 +326,9 @@ class ChatChunk(_message.Message):
     MODEL_FIELD_NUMBER: _builtins.int
     PROMPT_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     TOKEN_REUSE_FIELD_NUMBER: _builtins.int
+    RUNNING_USAGE_FIELD_NUMBER: _builtins.int
+    PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
+    IGNORED_FIELD_NUMBER: _builtins.int
     index: _builtins.int
     """Which choice this continues, from 0."""
     text: _builtins.str
@@ -312,6 +369,18 @@ class ChatChunk(_message.Message):
     def token_reuse(self) -> _conversation_pb2.TokenReuse:
         """Set if any message of the request carried `token_ids`. Only in the first chunk."""
 
+    @_builtins.property
+    def running_usage(self) -> _generation_pb2.Usage:
+        """Token counts so far, if the request set `return_running_usage`."""
+
+    @_builtins.property
+    def prompt_logprobs(self) -> _containers.RepeatedCompositeFieldContainer[_generation_pb2.TokenLogprob]:
+        """One entry for each prompt token, if the request set `prompt_logprobs`. Only in the first chunk."""
+
+    @_builtins.property
+    def ignored(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The request's hints that this model cannot apply. Only in the first chunk."""
+
     def __init__(
         self,
         *,
@@ -329,10 +398,13 @@ class ChatChunk(_message.Message):
         model: _builtins.str | None = ...,
         prompt_token_ids: _abc.Iterable[_builtins.int] | None = ...,
         token_reuse: _conversation_pb2.TokenReuse | None = ...,
+        running_usage: _generation_pb2.Usage | None = ...,
+        prompt_logprobs: _abc.Iterable[_generation_pb2.TokenLogprob] | None = ...,
+        ignored: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["stop_reason", b"stop_reason", "stop_string", b"stop_string", "stop_token_id", b"stop_token_id", "token_reuse", b"token_reuse", "usage", b"usage"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["running_usage", b"running_usage", "stop_reason", b"stop_reason", "stop_string", b"stop_string", "stop_token_id", b"stop_token_id", "token_reuse", b"token_reuse", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["finish_reason", b"finish_reason", "id", b"id", "index", b"index", "logprobs", b"logprobs", "model", b"model", "prompt_token_ids", b"prompt_token_ids", "reasoning", b"reasoning", "stop_reason", b"stop_reason", "stop_string", b"stop_string", "stop_token_id", b"stop_token_id", "text", b"text", "token_ids", b"token_ids", "token_reuse", b"token_reuse", "tool_calls", b"tool_calls", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["finish_reason", b"finish_reason", "id", b"id", "ignored", b"ignored", "index", b"index", "logprobs", b"logprobs", "model", b"model", "prompt_logprobs", b"prompt_logprobs", "prompt_token_ids", b"prompt_token_ids", "reasoning", b"reasoning", "running_usage", b"running_usage", "stop_reason", b"stop_reason", "stop_string", b"stop_string", "stop_token_id", b"stop_token_id", "text", b"text", "token_ids", b"token_ids", "token_reuse", b"token_reuse", "tool_calls", b"tool_calls", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_stop_reason: _TypeAlias = _typing.Literal["stop_string", "stop_token_id"]  # noqa: Y015
     _WhichOneofArgType_stop_reason: _TypeAlias = _typing.Literal["stop_reason", b"stop_reason"]  # noqa: Y015
@@ -350,6 +422,7 @@ class ToolCallDelta(_message.Message):
     ID_FIELD_NUMBER: _builtins.int
     NAME_FIELD_NUMBER: _builtins.int
     ARGUMENTS_FIELD_NUMBER: _builtins.int
+    IS_COMPLETE_FIELD_NUMBER: _builtins.int
     index: _builtins.int
     """Which of the choice's calls this continues, from 0."""
     id: _builtins.str
@@ -358,6 +431,8 @@ class ToolCallDelta(_message.Message):
     """The function's whole name. Only in the call's first delta."""
     arguments: _builtins.str
     """More of the arguments' JSON text."""
+    is_complete: _builtins.bool
+    """The arguments are now whole. Never set for a call that is cut off or broken."""
     def __init__(
         self,
         *,
@@ -365,10 +440,11 @@ class ToolCallDelta(_message.Message):
         id: _builtins.str | None = ...,
         name: _builtins.str | None = ...,
         arguments: _builtins.str | None = ...,
+        is_complete: _builtins.bool | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments", b"arguments", "id", b"id", "index", b"index", "name", b"name"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments", b"arguments", "id", b"id", "index", b"index", "is_complete", b"is_complete", "name", b"name"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -25,23 +25,24 @@ _sym_db = _symbol_database.Default()
 from tokenwire.v1 import generation_pb2 as tokenwire_dot_v1_dot_generation__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dtokenwire/v1/completion.proto\x12\x0ctokenwire.v1\x1a\x1dtokenwire/v1/generation.proto\"\xa0\x03\n\x11\x43ompletionRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12%\n\x07prompts\x18\x02 \x03(\x0b\x32\x14.tokenwire.v1.Prompt\x12.\n\x08sampling\x18\x03 \x01(\x0b\x32\x1c.tokenwire.v1.SamplingParams\x12\x18\n\x10return_token_ids\x18\x04 \x01(\x08\x12\x1f\n\x12\x61\x64\x64_special_tokens\x18\x05 \x01(\x08H\x00\x88\x01\x01\x12!\n\x14parse_special_tokens\x18\x06 \x01(\x08H\x01\x88\x01\x01\x12\x0c\n\x04\x65\x63ho\x18\x07 \x01(\x08\x12\x1c\n\x0fprompt_logprobs\x18\x08 \x01(\x05H\x02\x88\x01\x01\x12\x31\n\routput_format\x18\t \x01(\x0b\x32\x1a.tokenwire.v1.OutputFormat\x12\x10\n\x08priority\x18\n \x01(\x05\x12\x12\n\ncache_salt\x18\x0b \x01(\tB\x15\n\x13_add_special_tokensB\x17\n\x15_parse_special_tokensB\x12\n\x10_prompt_logprobs\"7\n\x06Prompt\x12\x11\n\x04text\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x42\x07\n\x05_text\"\x84\x01\n\x12\x43ompletionResponse\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12/\n\x07\x63hoices\x18\x03 \x03(\x0b\x32\x1e.tokenwire.v1.CompletionChoice\x12\"\n\x05usage\x18\x04 \x01(\x0b\x32\x13.tokenwire.v1.Usage\"\xb1\x02\n\x10\x43ompletionChoice\x12\r\n\x05index\x18\x01 \x01(\x05\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x11\n\ttoken_ids\x18\x03 \x03(\x05\x12,\n\x08logprobs\x18\x04 \x03(\x0b\x32\x1a.tokenwire.v1.TokenLogprob\x12\x31\n\rfinish_reason\x18\x05 \x01(\x0e\x32\x1a.tokenwire.v1.FinishReason\x12\x15\n\x0bstop_string\x18\x06 \x01(\tH\x00\x12\x17\n\rstop_token_id\x18\x07 \x01(\x05H\x00\x12\x18\n\x10prompt_token_ids\x18\x08 \x03(\x05\x12\x33\n\x0fprompt_logprobs\x18\t \x03(\x0b\x32\x1a.tokenwire.v1.TokenLogprobB\r\n\x0bstop_reason\"\xef\x02\n\x0f\x43ompletionChunk\x12\r\n\x05index\x18\x01 \x01(\x05\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x11\n\ttoken_ids\x18\x03 \x03(\x05\x12,\n\x08logprobs\x18\x04 \x03(\x0b\x32\x1a.tokenwire.v1.TokenLogprob\x12\x31\n\rfinish_reason\x18\x05 \x01(\x0e\x32\x1a.tokenwire.v1.FinishReason\x12\x15\n\x0bstop_string\x18\x06 \x01(\tH\x00\x12\x17\n\rstop_token_id\x18\x07 \x01(\x05H\x00\x12\x18\n\x10prompt_token_ids\x18\x08 \x03(\x05\x12\x33\n\x0fprompt_logprobs\x18\t \x03(\x0b\x32\x1a.tokenwire.v1.TokenLogprob\x12\"\n\x05usage\x18\n \x01(\x0b\x32\x13.tokenwire.v1.Usage\x12\n\n\x02id\x18\x0b \x01(\t\x12\r\n\x05model\x18\x0c \x01(\tB\r\n\x0bstop_reason2\xb6\x01\n\x11\x43ompletionService\x12M\n\x08\x43omplete\x12\x1f.tokenwire.v1.CompletionRequest\x1a .tokenwire.v1.CompletionResponse\x12R\n\x0e\x43ompleteStream\x12\x1f.tokenwire.v1.CompletionRequest\x1a\x1d.tokenwire.v1.CompletionChunk0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dtokenwire/v1/completion.proto\x12\x0ctokenwire.v1\x1a\x1dtokenwire/v1/generation.proto\"\x9e\x04\n\x11\x43ompletionRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12%\n\x07prompts\x18\x02 \x03(\x0b\x32\x14.tokenwire.v1.Prompt\x12.\n\x08sampling\x18\x03 \x01(\x0b\x32\x1c.tokenwire.v1.SamplingParams\x12\x18\n\x10return_token_ids\x18\x04 \x01(\x08\x12\x1f\n\x12\x61\x64\x64_special_tokens\x18\x05 \x01(\x08H\x00\x88\x01\x01\x12!\n\x14parse_special_tokens\x18\x06 \x01(\x08H\x01\x88\x01\x01\x12\x0c\n\x04\x65\x63ho\x18\x07 \x01(\x08\x12\x1c\n\x0fprompt_logprobs\x18\x08 \x01(\x05H\x02\x88\x01\x01\x12\x31\n\routput_format\x18\t \x01(\x0b\x32\x1a.tokenwire.v1.OutputFormat\x12\x10\n\x08priority\x18\n \x01(\x05\x12\x12\n\ncache_salt\x18\x0b \x01(\t\x12#\n\x16truncate_prompt_tokens\x18\x0c \x01(\x05H\x03\x88\x01\x01\x12\x1c\n\x14return_running_usage\x18\r \x01(\x08\x12\x13\n\x06suffix\x18\x0e \x01(\tH\x04\x88\x01\x01\x42\x15\n\x13_add_special_tokensB\x17\n\x15_parse_special_tokensB\x12\n\x10_prompt_logprobsB\x19\n\x17_truncate_prompt_tokensB\t\n\x07_suffix\"7\n\x06Prompt\x12\x11\n\x04text\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x42\x07\n\x05_text\"\x84\x01\n\x12\x43ompletionResponse\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12/\n\x07\x63hoices\x18\x03 \x03(\x0b\x32\x1e.tokenwire.v1.CompletionChoice\x12\"\n\x05usage\x18\x04 \x01(\x0b\x32\x13.tokenwire.v1.Usage\"\xb1\x02\n\x10\x43ompletionChoice\x12\r\n\x05index\x18\x01 \x01(\x05\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x11\n\ttoken_ids\x18\x03 \x03(\x05\x12,\n\x08logprobs\x18\x04 \x03(\x0b\x32\x1a.tokenwire.v1.TokenLogprob\x12\x31\n\rfinish_reason\x18\x05 \x01(\x0e\x32\x1a.tokenwire.v1.FinishReason\x12\x15\n\x0bstop_string\x18\x06 \x01(\tH\x00\x12\x17\n\rstop_token_id\x18\x07 \x01(\x05H\x00\x12\x18\n\x10prompt_token_ids\x18\x08 \x03(\x05\x12\x33\n\x0fprompt_logprobs\x18\t \x03(\x0b\x32\x1a.tokenwire.v1.TokenLogprobB\r\n\x0bstop_reason\"\x9b\x03\n\x0f\x43ompletionChunk\x12\r\n\x05index\x18\x01 \x01(\x05\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x11\n\ttoken_ids\x18\x03 \x03(\x05\x12,\n\x08logprobs\x18\x04 \x03(\x0b\x32\x1a.tokenwire.v1.TokenLogprob\x12\x31\n\rfinish_reason\x18\x05 \x01(\x0e\x32\x1a.tokenwire.v1.FinishReason\x12\x15\n\x0bstop_string\x18\x06 \x01(\tH\x00\x12\x17\n\rstop_token_id\x18\x07 \x01(\x05H\x00\x12\x18\n\x10prompt_token_ids\x18\x08 \x03(\x05\x12\x33\n\x0fprompt_logprobs\x18\t \x03(\x0b\x32\x1a.tokenwire.v1.TokenLogprob\x12\"\n\x05usage\x18\n \x01(\x0b\x32\x13.tokenwire.v1.Usage\x12\n\n\x02id\x18\x0b \x01(\t\x12\r\n\x05model\x18\x0c \x01(\t\x12*\n\rrunning_usage\x18\r \x01(\x0b\x32\x13.tokenwire.v1.UsageB\r\n\x0bstop_reason2\xb6\x01\n\x11\x43ompletionService\x12M\n\x08\x43omplete\x12\x1f.tokenwire.v1.CompletionRequest\x1a .tokenwire.v1.CompletionResponse\x12R\n\x0e\x43ompleteStream\x12\x1f.tokenwire.v1.CompletionRequest\x1a\x1d.tokenwire.v1.CompletionChunk0\x01\x42\x34\n\x0ctokenwire.v1B\nCompletionZ\x18tokenwire/v1;tokenwirev1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'tokenwire.v1.completion_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
-  DESCRIPTOR._loaded_options = None
+  _globals['DESCRIPTOR']._loaded_options = None
+  _globals['DESCRIPTOR']._serialized_options = b'\n\014tokenwire.v1B\nCompletionZ\030tokenwire/v1;tokenwirev1'
   _globals['_COMPLETIONREQUEST']._serialized_start=79
-  _globals['_COMPLETIONREQUEST']._serialized_end=495
-  _globals['_PROMPT']._serialized_start=497
-  _globals['_PROMPT']._serialized_end=552
-  _globals['_COMPLETIONRESPONSE']._serialized_start=555
-  _globals['_COMPLETIONRESPONSE']._serialized_end=687
-  _globals['_COMPLETIONCHOICE']._serialized_start=690
-  _globals['_COMPLETIONCHOICE']._serialized_end=995
-  _globals['_COMPLETIONCHUNK']._serialized_start=998
-  _globals['_COMPLETIONCHUNK']._serialized_end=1365
-  _globals['_COMPLETIONSERVICE']._serialized_start=1368
-  _globals['_COMPLETIONSERVICE']._serialized_end=1550
+  _globals['_COMPLETIONREQUEST']._serialized_end=621
+  _globals['_PROMPT']._serialized_start=623
+  _globals['_PROMPT']._serialized_end=678
+  _globals['_COMPLETIONRESPONSE']._serialized_start=681
+  _globals['_COMPLETIONRESPONSE']._serialized_end=813
+  _globals['_COMPLETIONCHOICE']._serialized_start=816
+  _globals['_COMPLETIONCHOICE']._serialized_end=1121
+  _globals['_COMPLETIONCHUNK']._serialized_start=1124
+  _globals['_COMPLETIONCHUNK']._serialized_end=1535
+  _globals['_COMPLETIONSERVICE']._serialized_start=1538
+  _globals['_COMPLETIONSERVICE']._serialized_end=1720
 # @@protoc_insertion_point(module_scope)

@@ -199,6 +199,7 @@ class TemplateOptions(_message.Message):
     CONTINUE_FINAL_MESSAGE_FIELD_NUMBER: _builtins.int
     KWARGS_FIELD_NUMBER: _builtins.int
     REASONING_EFFORT_FIELD_NUMBER: _builtins.int
+    REASONING_EFFORT_IS_HINT_FIELD_NUMBER: _builtins.int
     add_generation_prompt: _builtins.bool
     """End the prompt by opening an assistant turn. Default: true, unless `continue_final_message`."""
     continue_final_message: _builtins.bool
@@ -211,6 +212,10 @@ class TemplateOptions(_message.Message):
     """How hard to think, on models that have such a setting: "none", "minimal", "low", "medium",
     "high", "xhigh" or "max". Default: the model's own.
     """
+    reasoning_effort_is_hint: _builtins.bool
+    """On a model without that setting, name `reasoning_effort` in the reply's `ignored`, in place of
+    refusing it. Default: false.
+    """
     def __init__(
         self,
         *,
@@ -218,10 +223,11 @@ class TemplateOptions(_message.Message):
         continue_final_message: _builtins.bool | None = ...,
         kwargs: _builtins.str | None = ...,
         reasoning_effort: _builtins.str | None = ...,
+        reasoning_effort_is_hint: _builtins.bool | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_add_generation_prompt", b"_add_generation_prompt", "_reasoning_effort", b"_reasoning_effort", "add_generation_prompt", b"add_generation_prompt", "reasoning_effort", b"reasoning_effort"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_generation_prompt", b"_add_generation_prompt", "_reasoning_effort", b"_reasoning_effort", "add_generation_prompt", b"add_generation_prompt", "continue_final_message", b"continue_final_message", "kwargs", b"kwargs", "reasoning_effort", b"reasoning_effort"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_generation_prompt", b"_add_generation_prompt", "_reasoning_effort", b"_reasoning_effort", "add_generation_prompt", b"add_generation_prompt", "continue_final_message", b"continue_final_message", "kwargs", b"kwargs", "reasoning_effort", b"reasoning_effort", "reasoning_effort_is_hint", b"reasoning_effort_is_hint"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__add_generation_prompt: _TypeAlias = _typing.Literal["add_generation_prompt"]  # noqa: Y015
     _WhichOneofArgType__add_generation_prompt: _TypeAlias = _typing.Literal["_add_generation_prompt", b"_add_generation_prompt"]  # noqa: Y015

@@ -297,7 +297,8 @@ class Capability(_message.Message):
     REASON_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """"chat", "completions", "tokenize_chat", "tools", "auto_tool_choice", "structured_output",
-    "priority", "offsets" or "marker_protection". Later releases may add more.
+    "priority", "offsets", "marker_protection", "reasoning_effort" or "fill_in_the_middle". Later
+    releases may add more.
     """
     supported: _builtins.bool
     """Whether this server can do it."""

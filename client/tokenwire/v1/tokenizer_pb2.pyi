@@ -241,6 +241,7 @@ class TokenizeChatResponse(_message.Message):
     RESULT_FIELD_NUMBER: _builtins.int
     TOKEN_REUSE_FIELD_NUMBER: _builtins.int
     CONTEXT_LENGTH_FIELD_NUMBER: _builtins.int
+    IGNORED_FIELD_NUMBER: _builtins.int
     context_length: _builtins.int
     """The model's context length, in tokens, as GetModel reports it. Unset if nothing states it."""
     @_builtins.property
@@ -251,16 +252,21 @@ class TokenizeChatResponse(_message.Message):
     def token_reuse(self) -> _conversation_pb2.TokenReuse:
         """Set if any message of the request carried `token_ids`."""
 
+    @_builtins.property
+    def ignored(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The request's hints that this model cannot apply, by their field names."""
+
     def __init__(
         self,
         *,
         result: Global___Tokenization | None = ...,
         token_reuse: _conversation_pb2.TokenReuse | None = ...,
         context_length: _builtins.int | None = ...,
+        ignored: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_context_length", b"_context_length", "context_length", b"context_length", "result", b"result", "token_reuse", b"token_reuse"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_context_length", b"_context_length", "context_length", b"context_length", "result", b"result", "token_reuse", b"token_reuse"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_context_length", b"_context_length", "context_length", b"context_length", "ignored", b"ignored", "result", b"result", "token_reuse", b"token_reuse"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__context_length: _TypeAlias = _typing.Literal["context_length"]  # noqa: Y015
     _WhichOneofArgType__context_length: _TypeAlias = _typing.Literal["_context_length", b"_context_length"]  # noqa: Y015

@@ -17,6 +17,8 @@ def fold_chat(chunks: Sequence[ChatChunk]) -> ChatResponse:
         model=first.model,
         usage=chunks[-1].usage,
         prompt_token_ids=first.prompt_token_ids,
+        prompt_logprobs=first.prompt_logprobs,
+        ignored=first.ignored,
         token_reuse=first.token_reuse if first.HasField("token_reuse") else None,
     )
     for own in _by_index(chunks):

@@ -1,5 +1,7 @@
 """OpenAI-style messages and tools to their proto messages."""
 
+from collections.abc import Mapping
+
 from tokenwire._replies import ChatReply
 from tokenwire.errors import UnsupportedError
 from tokenwire.v1.conversation_pb2 import ContentPart, Message, Tool, ToolCall
@@ -20,7 +22,7 @@ def read_message(value: object, path: str) -> Message:
         if len(fields.data) == 2:
             return message
     elif isinstance(content, list | tuple):
-        message.parts.extend(_read_part(*item) for item in fields.items("content"))
+        _read_parts(fields, message)
     elif content is not None:
         refuse_type(content, "a string or an array of parts", fields.path("content"))
     elif "refusal" in fields:
@@ -58,6 +60,17 @@ def function_of(wrapper: Fields) -> Fields:
         problem = f"only 'function' is supported, not {kind[:40]!r}"
         raise UnsupportedError(problem, field=wrapper.path("type"))
     return wrapper.require("function").object("function").require("name")
+
+
+def _read_parts(fields: Fields, message: Message) -> None:
+    for part, path in fields.items("content"):
+        if isinstance(part, Mapping) and part.get("type") == "thinking":  # Mistral's shape.
+            texts = (_read_part(*item).text for item in Fields(part, path).items("thinking"))
+            message.reasoning += "".join(texts)
+        else:
+            message.parts.append(_read_part(part, path))
+    if not message.parts and message.role == "tool":  # A tool may have nothing to say.
+        message.content = ""
 
 
 def _read_part(value: object, path: str) -> ContentPart:

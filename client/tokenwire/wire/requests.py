@@ -3,6 +3,7 @@
 Only types are checked here. Values are the server's to judge, and nothing unset is filled in.
 """
 
+from collections.abc import Mapping
 from typing import Any
 
 from tokenwire.errors import InvalidRequestError, UnsupportedError
@@ -18,6 +19,7 @@ _TOOL_MODES = {
     "auto": ToolChoice.MODE_AUTO,
     "none": ToolChoice.MODE_NONE,
     "required": ToolChoice.MODE_REQUIRED,
+    "any": ToolChoice.MODE_REQUIRED,  # Mistral's word for it.
 }
 
 
@@ -31,6 +33,7 @@ def chat_request(body: Fields) -> ChatRequest:
         sampling=sampling_params(body, (top_logprobs or 0) if body.boolean("logprobs") else None),
         tool_choice=_tool_choice(body),
         parallel_tool_calls=body.boolean("parallel_tool_calls"),
+        prompt_logprobs=body.integer("prompt_logprobs"),
     )
 
 
@@ -45,6 +48,7 @@ def completion_request(body: Fields) -> CompletionRequest:
         add_special_tokens=body.boolean("add_special_tokens"),
         parse_special_tokens=body.boolean("parse_special_tokens"),
         echo=echo,
+        suffix=body.string("suffix"),
         prompt_logprobs=logprobs if echo and prompt_logprobs is None else prompt_logprobs,
     )
 
@@ -82,7 +86,7 @@ def sampling_params(body: Fields, logprobs: int | None = None) -> SamplingParams
         top_p=body.number("top_p"),
         top_k=body.integer("top_k"),
         min_p=body.number("min_p"),
-        seed=body.integer("seed", bits=64),
+        seed=body.integer("seed" if "seed" in body else "random_seed", bits=64),
         presence_penalty=body.number("presence_penalty"),
         frequency_penalty=body.number("frequency_penalty"),
         repetition_penalty=body.number("repetition_penalty"),
@@ -120,6 +124,7 @@ def _generation(body: Fields) -> dict[str, Any]:
         "output_format": _output_format(body),
         "priority": body.integer("priority"),
         "cache_salt": body.string("cache_salt"),
+        "truncate_prompt_tokens": body.integer("truncate_prompt_tokens"),
     }
 
 
@@ -158,12 +163,26 @@ def _tool_choice(body: Fields) -> ToolChoice | None:
     choice = body.data.get("tool_choice")
     if choice is None:
         return None
+    if isinstance(choice, Mapping) and choice.get("type") == "allowed_tools":
+        allowed = body.object("tool_choice").require("allowed_tools").object("allowed_tools")
+        names = [function_of(Fields(*item)).string("name") or "" for item in allowed.items("tools")]
+        return allowed_tools(allowed, names)
     if not isinstance(choice, str):
         return ToolChoice(name=function_of(body.object("tool_choice")).string("name"))
     if choice not in _TOOL_MODES:
         problem = f"must be 'auto', 'none', 'required' or a function, not {choice[:40]!r}"
         raise InvalidRequestError(problem, field="tool_choice")
     return ToolChoice(mode=_TOOL_MODES[choice])
+
+
+def allowed_tools(choice: Fields, names: list[str]) -> ToolChoice:
+    """`choice` has the mode in which the named tools may be called."""
+    if (mode := choice.string("mode") or "auto") not in ("auto", "required"):
+        problem = f"must be 'auto' or 'required', not {mode[:40]!r}"
+        raise InvalidRequestError(problem, field=choice.path("mode"))
+    if not names and mode == "required":
+        raise InvalidRequestError("has no tool that can be called", field=choice.path("tools"))
+    return ToolChoice(mode=_TOOL_MODES[mode if names else "none"], allowed_names=names)
 
 
 def _output_format(body: Fields) -> OutputFormat | None:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from tokenwire import AsyncClient
 from tokenwire_server.app import network
 from tokenwire_server.app.settings import GatewaySettings
-from tokenwire_server.gateway import Gateway, RemoteBackend
+from tokenwire_server.gateway import Gateway, RemoteBackend, open_store
 from tokenwire_server.rpc import loop
 from tokenwire_server.service.lifecycle import State, until_empty
 from tokenwire_server.telemetry.metrics import HttpMetrics
@@ -21,6 +21,7 @@ def gateway(settings: GatewaySettings, announce: Callable[[str], None]) -> None:
 async def _serve(settings: GatewaySettings, announce: Callable[[str], None]) -> None:
     scheme = "https" if network.server_credentials(settings) else "http"
     credentials = network.channel_credentials(settings)
+    store = open_store(settings.response_store)
     signals = network.stop_requested()
     network.raise_open_file_limit()
     listener = network.listen(settings.host, settings.http_port, "--http-port")
@@ -28,7 +29,7 @@ async def _serve(settings: GatewaySettings, announce: Callable[[str], None]) -> 
     async with AsyncClient(settings.target, credentials=credentials) as client:
         backend = RemoteBackend(client)
         loop.check_grpc_patch()
-        app = Gateway(backend, HttpMetrics(), tracer)
+        app = Gateway(backend, HttpMetrics(), tracer, store)
         address = network.address_of(listener)
         async with network.serving_http(app, listener, settings, grace=0.1):
             announce(f"{scheme}://{address}")

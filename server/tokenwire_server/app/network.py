@@ -126,9 +126,9 @@ async def serving_http(
         app = CORSMiddleware(
             app,
             allow_origins=settings.cors_origin,
-            allow_methods=["GET", "POST"],
+            allow_methods=["GET", "POST", "DELETE"],
             allow_headers=["*"],
-            expose_headers=["x-request-id", "retry-after"],
+            expose_headers=["x-request-id", "retry-after", "x-tokenwire-ignored"],
         )
     config = uvicorn.Config(
         app,

@@ -16,7 +16,7 @@ from tokenwire_server.app.headless import join_engine
 from tokenwire_server.app.loading import load_model
 from tokenwire_server.app.settings import ServeSettings
 from tokenwire_server.checkpoint.views import remove_views
-from tokenwire_server.gateway import Gateway
+from tokenwire_server.gateway import Gateway, open_store
 from tokenwire_server.rpc import loop, make_server
 from tokenwire_server.service import ServedModel, Service, State
 from tokenwire_server.startup import StartupError
@@ -64,6 +64,7 @@ async def _serve(
         max_sequences=settings.max_sequences,
         tracer=tracer,
     )
+    store = open_store(settings.response_store)
     rpc = make_server(service, settings.max_connection_age)
     if credentials:
         rpc.add_secure_port(grpc_address, credentials)
@@ -73,7 +74,7 @@ async def _serve(
     loop.check_grpc_patch()
     http_address = network.address_of(http_listener)
     try:
-        gateway = Gateway(service, service.metrics, tracer)
+        gateway = Gateway(service, service.metrics, tracer, store)
         async with network.serving_http(gateway, http_listener, settings, grace=1):
             loading = _in_background(load)
             if await network.first_of(loading, signals.get()) == 1:

@@ -77,6 +77,14 @@ class ListenSettings:
     cors_origin: Annotated[
         list[str] | None, Flag("Let this web origin, or *, call REST. Repeatable.", NETWORK)
     ] = None
+    response_store: Annotated[
+        str,
+        Flag(
+            "Where /v1/responses keeps replies: memory, none, or a redis:// URL.",
+            OPERATIONS,
+            metavar="WHERE",
+        ),
+    ] = "memory"
     drain_delay: Annotated[
         float, Flag("Seconds after SIGTERM to go on taking calls while unready.", OPERATIONS, min=0)
     ] = 0

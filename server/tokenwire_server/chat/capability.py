@@ -16,6 +16,8 @@ class Capability(StrEnum):
     PRIORITY = auto()
     OFFSETS = auto()
     MARKER_PROTECTION = auto()
+    REASONING_EFFORT = auto()
+    FILL_IN_THE_MIDDLE = auto()
 
 
 Missing = Mapping[Capability, str]

@@ -6,11 +6,14 @@ import logging
 from starlette.types import Receive, Scope, Send
 
 from tokenwire.errors import InternalError, TokenwireError, UnavailableError
+from tokenwire_server.gateway.anthropic import AnthropicApi
 from tokenwire_server.gateway.backend import Backend
+from tokenwire_server.gateway.errors import MethodError, NotFoundError
 from tokenwire_server.gateway.exchange import Exchange
 from tokenwire_server.gateway.openai import OpenAiApi
-from tokenwire_server.gateway.openai.errors import error_body, send_error
+from tokenwire_server.gateway.openai.errors import send_error
 from tokenwire_server.gateway.operations import OperationsApi
+from tokenwire_server.gateway.responses import ResponsesApi, ResponseStore, open_store
 from tokenwire_server.gateway.routes import Route
 from tokenwire_server.telemetry.metrics import HttpMetrics
 from tokenwire_server.telemetry.tracing import Tracer
@@ -20,13 +23,22 @@ log = logging.getLogger(__name__)
 
 class Gateway:
     def __init__(
-        self, backend: Backend, metrics: HttpMetrics, tracer: Tracer | None = None
+        self,
+        backend: Backend,
+        metrics: HttpMetrics,
+        tracer: Tracer | None = None,
+        store: ResponseStore | None = None,
     ) -> None:
         self._backend = backend
         self._metrics = metrics
         self._tracer = tracer
         self.open_exchanges: set[Exchange] = set()
-        self._routes = OpenAiApi(backend).routes() | OperationsApi(backend, metrics).routes()
+        self._routes = {
+            **OpenAiApi(backend).routes(),
+            **ResponsesApi(backend, store or open_store("memory")).routes(),
+            **AnthropicApi(backend).routes(),
+            **OperationsApi(backend, metrics).routes(),
+        }
         self._prefixes = [path for path in self._routes if path.endswith("/")]
         self._unknown = Route(self._refuse_route, send_error)
 
@@ -69,15 +81,12 @@ class Gateway:
             self._backend.authorize(exchange.caller)
         is_allowed = ("GET" if method == "HEAD" else method) in route.methods
         if not is_allowed and route is not self._unknown:
-            allowed = ", ".join(route.methods)
-            body = error_body(f"this route takes {allowed}", "invalid_request_error")
-            await exchange.respond(405, body, headers=[(b"allow", allowed.encode())])
-        elif route.has_body:
+            raise MethodError(route.methods)
+        if route.has_body:
             await exchange.read_body()
             await exchange.until_disconnect(route.handle(exchange))
         else:
             await route.handle(exchange)
 
     async def _refuse_route(self, exchange: Exchange) -> None:
-        problem = f"there is no such route; this server has {', '.join(self._routes)}"
-        await exchange.respond(404, error_body(problem, "invalid_request_error"))
+        raise NotFoundError(f"there is no such route; this server has {', '.join(self._routes)}")

@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import AsyncGenerator, Callable, Coroutine
+from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable, Sequence
 from contextlib import aclosing
 from typing import Any, TypeVar
 
@@ -13,12 +13,14 @@ from tokenwire.errors import InvalidRequestError, TooLargeError
 from tokenwire.v1.chat_pb2 import ChatChunk
 from tokenwire.v1.completion_pb2 import CompletionChunk
 from tokenwire.wire.fields import HALF_A_CHARACTER, Fields
+from tokenwire_server.gateway.ignored import Ignored
 from tokenwire_server.service import Caller
 from tokenwire_server.service.limits import LIMITS
 
 Headers = list[tuple[bytes, bytes]]
 _Chunk = TypeVar("_Chunk", ChatChunk, CompletionChunk)
 _Request = TypeVar("_Request")
+KEEP_ALIVE_SECONDS = 10.0
 _LARGE_BODY = 256 << 10  # Bytes. A larger one is translated on a thread.
 _JSON = b"application/json"
 _UNCACHED = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
@@ -29,20 +31,29 @@ class Exchange:
         self._receive = receive
         self._send = send
         self._headers: dict[bytes, bytes] = dict(scope["headers"])
+        key = self.header(b"x-api-key")
         self.caller = Caller(
-            *map(self._header, (b"authorization", b"x-request-id", b"traceparent"))
+            self.header(b"authorization") or (key and f"Bearer {key}"),
+            self.header(b"x-request-id"),
+            self.header(b"traceparent"),
         )
+        self.method: str = scope["method"]
         self.path: str = scope["path"]
         self.status = 0
         """0 until the response has begun."""
         self.body = Fields({})
         self.size = 0
-        self.is_translated = False
-        """Once it is, errors name the fields of the proto request, not those of the body."""
+        self.name_in_body: Callable[[str], str] = str
+        """Set once the body is translated, since the service names the proto request's fields."""
+        self.ignored = Ignored()
+        self.failure_events: Callable[[dict[str, Any]], bytes] | None = None
+        """If set, makes the events that end a broken stream from the error's details."""
         self._last_events = b""
+        self._is_quiet = True
+        self._reminder: asyncio.TimerHandle | asyncio.Task[None] | None = None
 
     async def read_body(self) -> None:
-        declared = int(self._header(b"content-length") or 0)
+        declared = int(self.header(b"content-length") or 0)
         parts, more = [], True
         while more:
             if (size := max(declared, self.size)) > LIMITS.max_request_bytes:
@@ -58,14 +69,14 @@ class Exchange:
             more = message.get("more_body", False) or self.size > LIMITS.max_request_bytes
         self.body = _parse(b"".join(parts))
 
-    async def read_request(self, reader: Callable[[Fields], _Request]) -> _Request:
-        """Translates the body to a proto request."""
-        if self.size > _LARGE_BODY:
-            request = await asyncio.to_thread(reader, self.body)
-        else:
-            request = reader(self.body)
-        self.is_translated = True
-        return request
+    async def translate(self, work: Callable[[], _Request], size: int = 0) -> _Request:
+        """Runs what translates the body, and `size` more bytes, to a proto request."""
+        return await asyncio.to_thread(work) if self.size + size > _LARGE_BODY else work()
+
+    def note_ignored(self, fields: Iterable[str]) -> None:
+        """Takes the fields of the proto request that the service did not apply."""
+        for field in fields:
+            self.ignored.add(self.name_in_body(field))
 
     async def until_disconnect(self, work: Coroutine[Any, Any, None]) -> None:
         """Cancels the work if the client goes away, and then raises ConnectionAbortedError."""
@@ -93,7 +104,7 @@ class Exchange:
         await self._begin(
             status, content_type, [(b"content-length", b"%d" % len(body)), *(headers or ())]
         )
-        await self.end(body)
+        await self._end(body)
 
     async def respond_json(self, data: object, status: int = 200) -> None:
         await self.respond(status, msgspec.json.encode(data))
@@ -106,23 +117,76 @@ class Exchange:
         )
 
     async def stream(
-        self, chunks: AsyncGenerator[_Chunk, None], write: Callable[[_Chunk], bytes], ending: bytes
+        self, chunks: AsyncGenerator[_Chunk, None], write: Callable[[_Chunk], bytes]
     ) -> None:
-        """The headers wait for the first chunk, so that a refusal is still an HTTP error."""
+        """Sends each chunk's events. `end_stream` must follow.
+
+        The headers wait for the first chunk, so that a refusal is still an HTTP error. Refusals
+        are quick: if the wait is long, the headers go with the first keep-alive comment.
+        """
+        self._remind_later()
+        is_first = True
+        try:
+            async with aclosing(chunks):
+                async for chunk in chunks:
+                    if is_first:
+                        is_first = False
+                        await self._open_stream(
+                            chunk.ignored if isinstance(chunk, ChatChunk) else ()
+                        )
+                    self._is_quiet = False
+                    if chunk.HasField("usage"):  # The stream ends next, so one write serves both.
+                        self._last_events += write(chunk)
+                    elif events := write(chunk):
+                        body = events if events.isascii() else _on_one_line(events)
+                        await self._send(
+                            {"type": "http.response.body", "body": body, "more_body": True}
+                        )
+        finally:
+            assert self._reminder
+            self._reminder.cancel()
+            self._reminder = None
+
+    async def collect(
+        self, chunks: AsyncGenerator[ChatChunk, None], take: Callable[[ChatChunk], object]
+    ) -> None:
+        """Reads a stream without sending it, for a reply that is built by the same code."""
         async with aclosing(chunks):
             async for chunk in chunks:
-                if not self.status:
-                    await self._begin(200, b"text/event-stream; charset=utf-8", _UNCACHED)
-                if chunk.HasField("usage"):  # The stream ends next, so one write serves both.
-                    self._last_events = write(chunk)
-                else:
-                    await self._send(
-                        {"type": "http.response.body", "body": write(chunk), "more_body": True}
-                    )
-        await self.end(ending)
+                self.note_ignored(chunk.ignored)
+                take(chunk)
 
-    async def end(self, body: bytes) -> None:
-        await self._send({"type": "http.response.body", "body": self._last_events + body})
+    async def end_stream(self, events: bytes) -> None:
+        await self._end(_on_one_line(self._last_events + events))
+
+    async def _open_stream(self, ignored: Sequence[str]) -> None:
+        self.note_ignored(ignored)
+        if not self.status:
+            await self._begin(200, b"text/event-stream; charset=utf-8", _UNCACHED)
+        elif ignored:
+            await self._comment(b"%b: %b" % self.ignored.header())
+
+    def _remind_later(self) -> None:
+        self._reminder = asyncio.get_running_loop().call_later(KEEP_ALIVE_SECONDS, self._remind)
+
+    def _remind(self) -> None:
+        self._reminder = asyncio.create_task(self._keep_alive())
+
+    async def _keep_alive(self) -> None:
+        """Proxies and clients give up on a connection that stays silent."""
+        if self._is_quiet:
+            await self._open_stream(())
+            await self._comment(b"keep-alive")
+        self._is_quiet = True
+        self._remind_later()
+
+    async def _comment(self, text: bytes) -> None:
+        await self._send(
+            {"type": "http.response.body", "body": b": %b\n\n" % text, "more_body": True}
+        )
+
+    async def _end(self, body: bytes) -> None:
+        await self._send({"type": "http.response.body", "body": body})
 
     async def _begin(self, status: int, content_type: bytes, more: Headers) -> None:
         self.status = status
@@ -130,13 +194,22 @@ class Exchange:
             (b"content-type", content_type),
             (b"x-request-id", self.caller.request_id.encode()),
         ]
+        if self.ignored:
+            headers.append(self.ignored.header())
         await self._send(
             {"type": "http.response.start", "status": status, "headers": headers + more}
         )
 
-    def _header(self, name: bytes) -> str | None:
+    def header(self, name: bytes) -> str | None:
         value = self._headers.get(name)
         return None if value is None else value.decode("latin-1")
+
+
+def _on_one_line(events: bytes) -> bytes:
+    """Escapes what JSON allows in a string, but some readers take for the end of a line."""
+    for character in "\u0085\u2028\u2029":
+        events = events.replace(character.encode(), b"\\u%04x" % ord(character))
+    return events
 
 
 def _parse(data: bytes) -> Fields:

@@ -17,7 +17,7 @@ class Renderer(Protocol):
 
     @property
     def missing(self) -> Missing:
-        """Whichever of TOOLS and MARKER_PROTECTION this renderer lacks."""
+        """Whichever of TOOLS, MARKER_PROTECTION and REASONING_EFFORT this renderer lacks."""
 
     def render(self, conversation: Conversation) -> Prompt:
         """Returns the prompt, or raises InvalidRequestError. Called from several threads."""

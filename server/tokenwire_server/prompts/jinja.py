@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from tokenwire.errors import InvalidRequestError, UnsupportedError
+from tokenwire.errors import InvalidRequestError
 from tokenwire_server.chat.capability import Capability
 from tokenwire_server.chat.conversation import Conversation
 from tokenwire_server.chat.prompt import Prompt
@@ -44,6 +44,10 @@ class JinjaRenderer:
         self.missing: dict[Capability, str] = {}
         if not self._with_tools.shows_tools:
             self.missing[Capability.TOOLS] = "the model's chat template does not show tools"
+        if not self._plain.effort.is_read and not self._with_tools.effort.is_read:
+            self.missing[Capability.REASONING_EFFORT] = (
+                "the model's chat template has no such setting"
+            )
         literals = self._plain.template.literals | self._with_tools.template.literals
         self._prompts = TextPrompts(tokenizer, literals, protect_markers, cache_bytes)
         self.cache = self._prompts.cache
@@ -55,11 +59,6 @@ class JinjaRenderer:
     def render(self, conversation: Conversation) -> Prompt:
         chosen = self._with_tools if conversation.tools else self._plain
         check_variables(conversation, self._reserved)
-        if conversation.reasoning_effort not in (None, "none") and not chosen.effort.is_read:
-            raise UnsupportedError(
-                "the model's chat template has no such setting",
-                field="template_options.reasoning_effort",
-            )
         return self._prompts.build(chosen.history.fit(conversation), chosen.render)
 
     def write(self, conversation: Conversation) -> str:

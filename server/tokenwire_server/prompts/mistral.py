@@ -45,6 +45,10 @@ class MistralRenderer:
         self.missing: dict[Capability, str] = {}
         if self._version < 2:
             self.missing[Capability.TOOLS] = "version 1 of Mistral's tokenizer has no tools"
+        if self._version < 15:
+            self.missing[Capability.REASONING_EFFORT] = (
+                f"it needs version 15 of Mistral's tokenizer, and this is {self._version}"
+            )
 
     def render(self, conversation: Conversation) -> Prompt:
         self._check_options(conversation)
@@ -58,9 +62,6 @@ class MistralRenderer:
         if conversation.variables:
             problem = "a Mistral tokenizer has no chat template to take variables"
             raise UnsupportedError(problem, field="template_options.kwargs")
-        if self._version < 15 and conversation.reasoning_effort not in (None, "none"):
-            problem = f"needs version 15 of Mistral's tokenizer, and this is {self._version}"
-            raise UnsupportedError(problem, field="template_options.reasoning_effort")
         last = conversation.messages[-1]
         if conversation.add_generation_prompt and last.role == "assistant":
             raise InvalidRequestError(

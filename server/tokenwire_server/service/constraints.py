@@ -33,6 +33,7 @@ def needs_grammar(request: ChatRequest) -> bool:
         _is_forced(request.tool_choice)
         or has_format(request.output_format)
         or any(tool.strict for tool in request.tools)
+        or bool(request.tool_choice.allowed_names)
     )
 
 
@@ -61,7 +62,7 @@ def choose_tools(
         output.format, output.tools = model.format.with_grammar, _chosen(choice, tools)
     elif tools and choice.mode != ToolChoice.MODE_NONE:
         model.require(Capability.AUTO_TOOL_CHOICE, "tools")
-        output.tools = tools
+        output.tools = _allowed(choice, tools)
 
 
 def chat_grammar(
@@ -72,7 +73,7 @@ def chat_grammar(
     is_forced, tools = _is_forced(request.tool_choice), output.tools
     if has_format(request.output_format):
         _check_format(model, request.output_format)
-    elif not is_forced and not any(tool.strict for tool in tools):
+    elif not is_forced and not (tools and needs_grammar(request)):
         return None
     if tools:
         model.require(Capability.STRUCTURED_OUTPUT, "tool_choice" if is_forced else "tools")
@@ -172,13 +173,22 @@ def _is_forced(choice: ToolChoice) -> bool:
     return choice.HasField("name") or choice.mode == ToolChoice.MODE_REQUIRED
 
 
+def _allowed(choice: ToolChoice, tools: Sequence[Function]) -> Sequence[Function]:
+    allowed = set(choice.allowed_names)
+    for name in sorted(allowed - {tool.name for tool in tools}):
+        raise InvalidRequestError(f"{name[:80]!r} is not among the tools", field="tool_choice")
+    return [tool for tool in tools if tool.name in allowed] if allowed else tools
+
+
 def _chosen(choice: ToolChoice, tools: Sequence[Function]) -> Sequence[Function]:
     if not tools:
         raise InvalidRequestError(
             "demands a call, but the request has no tools", field="tool_choice"
         )
     if choice.WhichOneof("kind") != "name":
-        return tools
+        return _allowed(choice, tools)
+    if choice.allowed_names:
+        raise InvalidRequestError("cannot be set with a name", field="tool_choice.allowed_names")
     if named := [tool for tool in tools if tool.name == choice.name]:
         return named
     raise InvalidRequestError(f"{choice.name[:80]!r} is not among the tools", field="tool_choice")

@@ -26,6 +26,7 @@ from tokenwire_server.service.model import ServedModel
 log = logging.getLogger(__name__)
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
+_EFFORT_FIELD = "template_options.reasoning_effort"
 _ONLY_FOR = {
     "tool_calls": "assistant",
     "reasoning": "assistant",
@@ -65,11 +66,20 @@ def read_conversation(
     if options.kwargs:
         conversation.variables = limits.load_json_object(options.kwargs, "template_options.kwargs")
     if options.HasField("reasoning_effort"):
-        _check_one_of(options.reasoning_effort, EFFORTS, "template_options.reasoning_effort")
+        _check_one_of(options.reasoning_effort, EFFORTS, _EFFORT_FIELD)
         conversation.reasoning_effort = options.reasoning_effort
     if model.template_defaults:
         _apply_defaults(model, conversation)
+    if ignored_hints(model, options):
+        conversation.reasoning_effort = None
+    elif conversation.reasoning_effort not in (None, "none"):
+        model.require(Capability.REASONING_EFFORT, _EFFORT_FIELD)
     return conversation
+
+
+def ignored_hints(model: ServedModel, options: pb.TemplateOptions) -> list[str]:
+    is_hint = options.reasoning_effort_is_hint and options.reasoning_effort not in ("", "none")
+    return [_EFFORT_FIELD] if is_hint and Capability.REASONING_EFFORT in model.missing else []
 
 
 def render(model: ServedModel, conversation: Conversation) -> tuple[Prompt, pb.TokenReuse | None]:

@@ -11,7 +11,7 @@ from tokenwire_server.chat.capability import Capability
 from tokenwire_server.chat.job import Job, Sampling, Step
 from tokenwire_server.output.choice import Choice, OutputOptions
 from tokenwire_server.output.reply import Delta
-from tokenwire_server.service.conversation import read_conversation, render
+from tokenwire_server.service.conversation import ignored_hints, read_conversation, render
 from tokenwire_server.service.limits import check_ids
 from tokenwire_server.service.model import ServedModel
 from tokenwire_server.service.replies import (
@@ -55,6 +55,7 @@ def detokenize_chat(model: ServedModel, request: DetokenizeChatRequest) -> ChatR
     response.MergeFrom(
         ChatResponse(id=new_chat_id(), model=model.facts.name, usage=usage, token_reuse=reuse)
     )
+    response.ignored.extend(ignored_hints(model, request.template_options))
     if request.return_token_ids:
         response.prompt_token_ids.extend(prompt.ids)
         response.choices[0].message.token_ids.extend(ids)

@@ -128,6 +128,10 @@ class Generation(Generic[Chunk]):
         run.last_step_at = now
         delta = run.choice.feed(step)
         chunk = self._plan.chunk(delta)
+        if self._plan.reports_usage and chunk is not None:
+            for own in self._plan.earlier:
+                own.running_usage.CopyFrom(self._plan.usage())
+            chunk.running_usage.CopyFrom(self._plan.usage())
         if delta.finish:
             self.running.pop(index).abort()
             if not self.running:

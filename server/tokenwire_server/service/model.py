@@ -12,9 +12,17 @@ from tokenwire.v1.model_pb2 import Limits, Model, TokenizerInfo
 from tokenwire_server.chat.capability import Capability, Missing
 from tokenwire_server.engines.base import Generator
 from tokenwire_server.formats.format import Format
+from tokenwire_server.prompts import infilling
 from tokenwire_server.prompts.base import Renderer
 from tokenwire_server.service.limits import LIMITS
 from tokenwire_server.tokenizers.base import Tokenizer
+
+_NEEDING_A_TEMPLATE = (
+    Capability.CHAT,
+    Capability.TOKENIZE_CHAT,
+    Capability.TOOLS,
+    Capability.REASONING_EFFORT,
+)
 
 
 def given_values(params: SamplingParams) -> dict[str, Any]:
@@ -63,10 +71,7 @@ class ServedModel:
                 "the model has no chat template; the operator can give one with --chat-template, "
                 "or let vLLM render chats with --use-vllm-tokenizer"
             )
-            lacks = (
-                dict.fromkeys((Capability.CHAT, Capability.TOKENIZE_CHAT, Capability.TOOLS), why)
-                | lacks
-            )
+            lacks = dict.fromkeys(_NEEDING_A_TEMPLATE, why) | lacks
         if Capability.TOOLS in lacks:
             lacks[Capability.AUTO_TOOL_CHOICE] = lacks[Capability.TOOLS]
         elif not self.format.reads_calls:
@@ -75,6 +80,8 @@ class ServedModel:
                 f"{self.facts.tool_call_parser_reason}; the operator can name one with "
                 "--tool-call-parser, and required or named calls work without"
             )
+        if why_not := lacks.get(Capability.COMPLETIONS) or infilling.obstacle(self.tokenizer):
+            lacks[Capability.FILL_IN_THE_MIDDLE] = why_not
         if not self.tokenizer.supports_offsets:
             lacks[Capability.OFFSETS] = f"the {self.facts.tokenizer.backend} backend has no offsets"
         return lacks

@@ -10,18 +10,20 @@ from tokenwire.v1.chat_pb2 import ChatChunk, ChatRequest
 from tokenwire.v1.completion_pb2 import CompletionChunk, CompletionRequest
 from tokenwire.v1.generation_pb2 import TokenLogprob, Usage
 from tokenwire_server.chat.capability import Capability
-from tokenwire_server.chat.events import CallEnd, Text
+from tokenwire_server.chat.events import Text
 from tokenwire_server.chat.job import Score
 from tokenwire_server.chat.prompt import Prompt
 from tokenwire_server.output.choice import Choice
 from tokenwire_server.output.reply import Delta
+from tokenwire_server.prompts.infilling import infilling_ids
 from tokenwire_server.service import constraints
-from tokenwire_server.service.conversation import read_conversation, render
+from tokenwire_server.service.conversation import ignored_hints, read_conversation, render
 from tokenwire_server.service.limits import LIMITS, check_count, check_ids, check_range
 from tokenwire_server.service.model import ServedModel
 from tokenwire_server.service.replies import (
     FINISH_REASONS,
     chat_chunk,
+    in_chunk_order,
     new_chat_id,
     start_from_prompt,
     text_of,
@@ -39,12 +41,16 @@ class Plan(Generic[Chunk]):
     size: int
     """How many choices there will be."""
     needs_grammar: bool
+    reports_usage: bool
+    """Whether every chunk is to carry the usage so far."""
 
     def __init__(
         self, model: ServedModel, sampling: SamplingOptions, return_token_ids: bool
     ) -> None:
         self.model = model
         self.choices: list[Choice] = []
+        self.earlier: list[Chunk] = []
+        """Chunks to send before the one that `chunk` last returned."""
         self._sampling = sampling
         self._return_token_ids = return_token_ids
 
@@ -79,6 +85,12 @@ class Plan(Generic[Chunk]):
             elif delta.stop is not None:
                 chunk.stop_token_id = delta.stop
 
+    def _add_prompt_scores(self, chunk: Chunk, scores: Sequence[Score]) -> None:
+        job = self.choices[chunk.index].job
+        if job.sampling.prompt_logprobs is not None:
+            chunk.prompt_logprobs.append(self._token(job.prompt.ids[0]))
+            chunk.prompt_logprobs.extend(map(self._scored, scores))
+
     def _scored(self, score: Score) -> TokenLogprob:
         top = [self._token(token_id, logprob=logprob) for token_id, logprob in score.top]
         return self._token(score.token_id, logprob=score.logprob, top=top)
@@ -96,6 +108,9 @@ class ChatPlan(Plan[ChatChunk]):
         super().__init__(model, SamplingOptions(model, request), request.return_token_ids)
         self._request = request
         self._opening: ChatChunk | None = None
+        assert model.engine
+        check_range(request.prompt_logprobs, "prompt_logprobs", 0, model.engine.max_logprobs)
+        self.reports_usage = request.return_running_usage
         self.size = self._sampling.params.n
         self.needs_grammar = constraints.needs_grammar(request)
 
@@ -107,7 +122,8 @@ class ChatPlan(Plan[ChatChunk]):
         constraints.choose_tools(model, request, conversation.tools, output)
         start_from_prompt(output, conversation, prompt)
         grammar = constraints.chat_grammar(model, request, conversation, output)
-        jobs = self._sampling.jobs(prompt, "messages", grammar)
+        prompt = self._sampling.truncated(prompt)
+        jobs = self._sampling.jobs(prompt, "messages", grammar, _prompt_logprobs(request))
         self.choices = [
             Choice(index, job, output, model.tokenizer) for index, job in enumerate(jobs)
         ]
@@ -116,6 +132,7 @@ class ChatPlan(Plan[ChatChunk]):
             model=model.facts.name,
             prompt_token_ids=prompt.ids if request.return_token_ids else None,
             token_reuse=reuse,
+            ignored=ignored_hints(model, request.template_options),
         )
 
     def chunk(self, delta: Delta) -> ChatChunk | None:
@@ -123,13 +140,15 @@ class ChatPlan(Plan[ChatChunk]):
         if len(events) == 1 and type(events[0]) is Text:  # By far the commonest delta.
             chunk = ChatChunk(index=delta.index, text=events[0].text)
         else:
-            chunk = chat_chunk(delta.index, events)
+            *self.earlier, chunk = (chat_chunk(delta.index, own) for own in in_chunk_order(events))
         if self._return_token_ids or delta.scores or delta.finish:
             self._add_details(chunk, delta)
-        elif not events or (len(events) == 1 and type(events[0]) is CallEnd):
+        elif not events and not (delta.prompt_scores and self._opening is not None):
             return None
         if self._opening is not None:
-            chunk.MergeFrom(self._opening)
+            first = self.earlier[0] if self.earlier else chunk
+            first.MergeFrom(self._opening)
+            self._add_prompt_scores(first, delta.prompt_scores)
             self._opening = None
         return chunk
 
@@ -143,6 +162,17 @@ class CompletionPlan(Plan[CompletionChunk]):
             model, SamplingOptions(model, request, may_only_score), request.return_token_ids
         )
         self._request = request
+        self.reports_usage = request.return_running_usage
+        if request.HasField("suffix"):
+            model.require(Capability.FILL_IN_THE_MIDDLE, "suffix")
+            for name in (
+                "echo",
+                "add_special_tokens",
+                "parse_special_tokens",
+                "truncate_prompt_tokens",
+            ):
+                if name in {field.name for field, _ in request.ListFields()}:
+                    raise InvalidRequestError("cannot be set together with suffix", field=name)
         self._vocab_size = model.engine.vocab_size
         self._echoes: dict[int, str] = {}  # The text to put first, until a choice has sent it.
         self._id = f"cmpl-{secrets.token_hex(12)}"
@@ -158,11 +188,10 @@ class CompletionPlan(Plan[CompletionChunk]):
         grammar = constraints.completion_grammar(self.model, request.output_format)
         output = self._sampling.output_options()
         output.continues_text = True
-        top = request.prompt_logprobs if request.HasField("prompt_logprobs") else None
         for position, prompt in enumerate(request.prompts):
             field = f"prompts[{position}]"
-            ids = self._prompt_ids(prompt, field)
-            jobs = self._sampling.jobs(Prompt(ids), field, grammar, top)
+            ids = self._sampling.truncated(Prompt(self._prompt_ids(prompt, field))).ids
+            jobs = self._sampling.jobs(Prompt(ids), field, grammar, _prompt_logprobs(request))
             echo = prompt.text if request.echo else ""
             if request.echo and prompt.token_ids:
                 echo = decode(tokenizer.decoder(skip_special=output.skip_special), ids)
@@ -188,11 +217,14 @@ class CompletionPlan(Plan[CompletionChunk]):
         job = self.choices[chunk.index].job
         if self._return_token_ids:
             chunk.prompt_token_ids.extend(job.prompt.ids)
-        if job.sampling.prompt_logprobs is not None:
-            chunk.prompt_logprobs.append(self._token(job.prompt.ids[0]))
-            chunk.prompt_logprobs.extend(map(self._scored, prompt_scores))
+        self._add_prompt_scores(chunk, prompt_scores)
 
     def _prompt_ids(self, prompt: completion_pb2.Prompt, field: str) -> list[int]:
+        if self._request.HasField("suffix"):
+            if prompt.token_ids:
+                raise InvalidRequestError("must be a text if there is a suffix", field=field)
+            with blamed_on(f"{field}.text"):
+                return infilling_ids(self.model.tokenizer, prompt.text, self._request.suffix)
         if not prompt.token_ids:
             with blamed_on(f"{field}.text"):
                 options = EncodeOptions.of(self._request, self.model.tokenizer)
@@ -202,3 +234,7 @@ class CompletionPlan(Plan[CompletionChunk]):
         ids = list(prompt.token_ids)
         check_ids(ids, f"{field}.token_ids", self._vocab_size)
         return ids
+
+
+def _prompt_logprobs(request: ChatRequest | CompletionRequest) -> int | None:
+    return request.prompt_logprobs if request.HasField("prompt_logprobs") else None

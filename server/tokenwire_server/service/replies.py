@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from tokenwire.v1 import generation_pb2
 from tokenwire.v1.chat_pb2 import ChatChunk
 from tokenwire_server.chat.conversation import Conversation
-from tokenwire_server.chat.events import Arguments, CallStart, Event, Reasoning, Text
+from tokenwire_server.chat.events import Arguments, CallEnd, CallStart, Event, Reasoning, Text
 from tokenwire_server.chat.prompt import Prompt
 from tokenwire_server.output.choice import OutputOptions
 from tokenwire_server.output.reply import Finish
@@ -16,6 +16,7 @@ FINISH_REASONS = {
     Finish.LENGTH: generation_pb2.FINISH_REASON_LENGTH,
     Finish.TOOL_CALLS: generation_pb2.FINISH_REASON_TOOL_CALLS,
 }
+_PLACES: dict[type, int] = {Reasoning: 1, Text: 2, CallStart: 3}
 
 
 def new_chat_id() -> str:
@@ -34,6 +35,19 @@ def text_of(events: Sequence[Event]) -> str:
     return "".join([event.text for event in events if type(event) is Text])
 
 
+def in_chunk_order(events: Sequence[Event]) -> list[list[Event]]:
+    """Cuts the events wherever one chunk, whose parts have a fixed order, would rearrange them."""
+    runs: list[list[Event]] = [[]]
+    reached = 0
+    for event in events:
+        place = _PLACES.get(type(event), reached if reached == _PLACES[CallStart] else 0)
+        if place < reached:
+            runs.append([])
+        runs[-1].append(event)
+        reached = place
+    return runs
+
+
 def chat_chunk(index: int, events: Sequence[Event]) -> ChatChunk:
     chunk = ChatChunk(index=index, text=text_of(events))
     calls = chunk.tool_calls
@@ -44,4 +58,6 @@ def chat_chunk(index: int, events: Sequence[Event]) -> ChatChunk:
             calls.add(index=event.index, id=event.id, name=event.name)
         elif type(event) is Arguments:
             (calls[-1] if calls else calls.add(index=event.index)).arguments += event.text
+        elif type(event) is CallEnd:
+            (calls[-1] if calls else calls.add(index=event.index)).is_complete = True
     return chunk

@@ -106,6 +106,18 @@ class SamplingOptions:
             include_stop=params.include_stop_str_in_output,
         )
 
+    def truncated(self, prompt: Prompt) -> Prompt:
+        request = self._request
+        if not request.HasField("truncate_prompt_tokens"):
+            return prompt
+        kept, context = request.truncate_prompt_tokens, self._engine.context_length
+        if kept == -1:
+            kept = max(context - max(self._given.get("max_tokens", 0), 1), 1)
+        elif not 0 < kept <= context:
+            problem = f"must be -1, or from 1 to the context length of {context}, not {kept}"
+            raise InvalidRequestError(problem, field="truncate_prompt_tokens")
+        return replace(prompt, ids=prompt.ids[-kept:])
+
     def jobs(
         self,
         prompt: Prompt,
@@ -163,8 +175,8 @@ class SamplingOptions:
             raise InvalidRequestError("gives a prompt with no tokens", field=field)
         if prompt >= context:
             raise ContextLengthError(
-                f"the prompt has {prompt} tokens, which leaves no room for output in the model's "
-                f"maximum context length of {context} tokens",
+                f"this model's maximum context length is {context} tokens, and the prompt has "
+                f"{prompt}, which leaves no room for output",
                 field=field,
                 numbers=numbers,
             )
@@ -172,10 +184,12 @@ class SamplingOptions:
         if params.max_tokens is not None:
             limit = min(max(params.max_tokens, 1), room)
         asked = self._given.get("max_tokens", 0)
-        if asked > room and not self._model.clamp_max_tokens:
+        clamps = isinstance(self._request, ChatRequest) and self._request.clamp_max_tokens
+        if asked > room and not (clamps or self._model.clamp_max_tokens):
             raise ContextLengthError(
-                f"{asked} tokens after a prompt of {prompt} exceed the model's maximum context "
-                f"length of {context} tokens; at most {room} fit",
+                f"this model's maximum context length is {context} tokens, so at most {room} fit "
+                f"after a prompt of {prompt}, not {asked}; with --clamp-max-tokens the server "
+                "would lower the limit",
                 field="sampling.max_tokens",
                 numbers=numbers | {"max_tokens": asked},
             )

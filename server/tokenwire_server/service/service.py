@@ -179,7 +179,10 @@ class Service:
                 await self._threads.run(size, plan.prepare, plan.needs_grammar)
                 await generation.start()
                 while generation.running:
-                    yield await generation.next_chunk()
+                    chunk = await generation.next_chunk()
+                    while plan.earlier:
+                        yield plan.earlier.pop(0)
+                    yield chunk
 
 
 def _describe(model: ServedModel, request: GetModelRequest) -> Model:

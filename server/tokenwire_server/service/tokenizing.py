@@ -8,7 +8,7 @@ from tokenwire.errors import InvalidRequestError
 from tokenwire.v1 import tokenizer_pb2 as pb
 from tokenwire.v1.completion_pb2 import CompletionRequest
 from tokenwire_server.chat.capability import Capability
-from tokenwire_server.service.conversation import read_conversation, render
+from tokenwire_server.service.conversation import ignored_hints, read_conversation, render
 from tokenwire_server.service.limits import LIMITS, check_count, check_range, unknown_id
 from tokenwire_server.service.model import ServedModel
 from tokenwire_server.tokenizers.base import Tokenizer
@@ -71,6 +71,7 @@ def tokenize_chat(model: ServedModel, request: pb.TokenizeChatRequest) -> pb.Tok
     _check_count_only(request)
     prompt, reuse = render(model, read_conversation(model, request))
     response = pb.TokenizeChatResponse(token_reuse=reuse, context_length=model.context_length)
+    response.ignored.extend(ignored_hints(model, request.template_options))
     _describe(response.result, prompt.ids, request, model.tokenizer)
     return response
 

@@ -37,6 +37,8 @@ def misread_turn(format: Format, samples: Samples, calls_only: bool = False) -> 
         if parsed != [(own.name, own.arguments) for own in message.calls]:
             return description
         text, thought = "".join(read.texts).strip(), "".join(read.thoughts).strip()
+        for own in format.syntax.calls[:1]:  # This may hold an end of turn that is no stop id.
+            text = text.removesuffix(own.closer.strip()) if own.text_follows else text
         content = "".join(message.texts)
         allowed = [(content, message.reasoning or "")]
         if message.calls:  # Some templates write the text beside a call as a thought.

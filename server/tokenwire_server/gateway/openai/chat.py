@@ -1,20 +1,29 @@
 """Chat replies in OpenAI's shapes."""
 
-import time
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import msgspec
 
 from tokenwire.v1.chat_pb2 import ChatChoice, ChatChunk, ChatRequest, ChatResponse, ToolCallDelta
 from tokenwire.v1.generation_pb2 import TokenLogprob
-from tokenwire_server.gateway.openai import shapes
+from tokenwire_server.gateway.openai import mistral, shapes
 from tokenwire_server.gateway.openai.shapes import Json, event
 
 
-def reply(response: ChatResponse) -> Json:
+class Style(NamedTuple):
+    """What a request asks of its reply's shape."""
+
+    shows_reasoning: bool = True
+    prefix: str = ""
+    """Mistral's API starts the reply with the text that it goes on from."""
+    is_mistrals: bool = False
+
+
+def reply(response: ChatResponse, style: Style) -> Json:
     return {
-        **_envelope(response, "chat.completion"),
-        "choices": [_choice(choice) for choice in response.choices],
+        **shapes.envelope(response, "chat.completion"),
+        "choices": [_choice(choice, style) for choice in response.choices],
         "usage": shapes.usage(response.usage),
         **_prompt(response),
     }
@@ -23,9 +32,15 @@ def reply(response: ChatResponse) -> Json:
 class EventWriter:
     """Turns one stream's chunks, in order, into server-sent events."""
 
-    def __init__(self, request: ChatRequest, include_usage: bool) -> None:
+    def __init__(self, request: ChatRequest, include_usage: bool, style: Style) -> None:
+        self._style = style
+        self._whole_calls = mistral.WholeCalls() if style.is_mistrals else None
         self._include_usage = include_usage
-        self._is_plain = not (request.return_token_ids or request.sampling.HasField("logprobs"))
+        self._is_plain = not (
+            request.return_token_ids
+            or request.return_running_usage
+            or request.sampling.HasField("logprobs")
+        )
         self._may_call = bool(request.tools)
         self._envelope: Json = {}
         self._heads: dict[int, bytes] = {}  # For each open choice, its events up to the text.
@@ -36,45 +51,51 @@ class EventWriter:
         if head and self._is_plain and not has_more:  # Nearly every chunk is just text.
             return head + msgspec.json.encode(chunk.text) + b'},"finish_reason":null}]}\n\n'
         data = b"" if head else self._open(chunk)
-        data += event({**self._envelope, "choices": [_delta(chunk)]})
+        calls = self._whole_calls.take(chunk) if self._whole_calls else chunk.tool_calls
+        usage = shapes.running_usage(chunk)
+        if self._style.is_mistrals and chunk.HasField("usage"):
+            usage = {"usage": shapes.usage(chunk.usage)}
+        data += event({**self._envelope, "choices": [_delta(chunk, calls, self._style)], **usage})
         if self._include_usage and chunk.HasField("usage"):
             data += event({**self._envelope, "choices": [], "usage": shapes.usage(chunk.usage)})
         return data
 
     def _open(self, chunk: ChatChunk) -> bytes:
-        envelope = self._envelope = self._envelope or _envelope(chunk, "chat.completion.chunk")
+        envelope = self._envelope = self._envelope or shapes.envelope(
+            chunk, "chat.completion.chunk"
+        )
         self._heads[chunk.index] = (
             event(envelope)[:-3] + b',"choices":[{"index":%d,"delta":{"content":' % chunk.index
         )
         opening = {
             "index": chunk.index,
-            "delta": {"role": "assistant", "content": ""},
+            "delta": {"role": "assistant", "content": self._style.prefix},
             "finish_reason": None,
         }
-        return event({**envelope, "choices": [opening], **_prompt(chunk)})
-
-
-def _envelope(first: ChatResponse | ChatChunk, kind: str) -> Json:
-    return {"id": first.id, "object": kind, "created": int(time.time()), "model": first.model}
+        return event(
+            {**envelope, "choices": [opening], **_prompt(chunk), **shapes.running_usage(chunk)}
+        )
 
 
 def _prompt(first: ChatResponse | ChatChunk) -> Json:
     data: Json = (
         {"prompt_token_ids": list(first.prompt_token_ids)} if first.prompt_token_ids else {}
     )
+    if first.prompt_logprobs:
+        data["prompt_logprobs"] = shapes.prompt_logprobs(first.prompt_logprobs)
     if first.HasField("token_reuse"):
         reuse = first.token_reuse
         data["token_reuse"] = {"kept": list(reuse.kept), "reencoded": list(reuse.reencoded)}
     return data
 
 
-def _choice(choice: ChatChoice) -> Json:
+def _choice(choice: ChatChoice, style: Style) -> Json:
     own = choice.message
     ids = {"token_ids": list(own.token_ids)} if own.token_ids else {}
     message = {
         "role": own.role,
-        "content": own.content if own.HasField("content") else None,
-        **_reasoning(own.reasoning),
+        "content": "" if own.HasField("content") else None,
+        **_texts(own.reasoning, style.prefix + own.content, style),
         **ids,
     }
     if own.tool_calls:
@@ -92,12 +113,10 @@ def _choice(choice: ChatChoice) -> Json:
     }
 
 
-def _delta(chunk: ChatChunk) -> Json:
-    delta = _reasoning(chunk.reasoning)
-    if chunk.text:
-        delta["content"] = chunk.text
-    if chunk.tool_calls:
-        delta["tool_calls"] = [_call_delta(call) for call in chunk.tool_calls]
+def _delta(chunk: ChatChunk, calls: Sequence[ToolCallDelta], style: Style) -> Json:
+    delta = _texts(chunk.reasoning, chunk.text, style)
+    if news := [_call_delta(call) for call in calls if call.name or call.arguments]:
+        delta["tool_calls"] = news
     choice = {"index": chunk.index, "delta": delta, "logprobs": _logprobs(chunk.logprobs)}
     if chunk.token_ids:
         choice["token_ids"] = list(chunk.token_ids)
@@ -111,9 +130,14 @@ def _call_delta(call: ToolCallDelta) -> Json:
     return {"index": call.index, "id": call.id, "type": "function", "function": function}
 
 
-def _reasoning(text: str) -> Json:
-    """Clients are split between the two names."""
-    return {"reasoning": text, "reasoning_content": text} if text else {}
+def _texts(reasoning: str, text: str, style: Style) -> Json:
+    content: Json = {"content": text} if text else {}
+    if not reasoning or not style.shows_reasoning:
+        return content
+    if style.is_mistrals:
+        return {"content": mistral.thinking_content(reasoning, text)}
+    # Clients are split between the two names.
+    return {"reasoning": reasoning, "reasoning_content": reasoning, **content}
 
 
 def _logprobs(tokens: Sequence[TokenLogprob]) -> Json | None:

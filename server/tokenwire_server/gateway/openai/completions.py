@@ -1,6 +1,5 @@
 """Completion replies in OpenAI's shapes."""
 
-import time
 from collections import Counter
 
 from tokenwire.v1.completion_pb2 import (
@@ -28,11 +27,15 @@ class CompletionWriter:
 
     def reply(self, response: CompletionResponse) -> Json:
         choices = [self._choice(choice) for choice in response.choices]
-        return {**_envelope(response), "choices": choices, "usage": shapes.usage(response.usage)}
+        return {
+            **shapes.envelope(response, "text_completion"),
+            "choices": choices,
+            "usage": shapes.usage(response.usage),
+        }
 
     def events(self, chunk: CompletionChunk) -> bytes:
-        envelope = self._envelope = self._envelope or _envelope(chunk)
-        data = event({**envelope, "choices": [self._choice(chunk)]})
+        envelope = self._envelope = self._envelope or shapes.envelope(chunk, "text_completion")
+        data = event({**envelope, "choices": [self._choice(chunk)], **shapes.running_usage(chunk)})
         if self._include_usage and chunk.HasField("usage"):
             data += event({**envelope, "choices": [], "usage": shapes.usage(chunk.usage)})
         return data
@@ -43,7 +46,7 @@ class CompletionWriter:
             tokens = [*(own.prompt_logprobs if self._echo else ()), *own.logprobs]
             choice["logprobs"] = self._columns(own.index, tokens)
         if self._lists_prompt_logprobs and own.prompt_logprobs:
-            choice["prompt_logprobs"] = [_by_id(token) for token in own.prompt_logprobs]
+            choice["prompt_logprobs"] = shapes.prompt_logprobs(own.prompt_logprobs)
         for key in ("token_ids", "prompt_token_ids"):
             if ids := getattr(own, key):
                 choice[key] = list(ids)
@@ -63,15 +66,6 @@ class CompletionWriter:
         }
 
 
-def _envelope(first: CompletionResponse | CompletionChunk) -> Json:
-    return {
-        "id": first.id,
-        "object": "text_completion",
-        "created": int(time.time()),
-        "model": first.model,
-    }
-
-
 def _by_text(token: TokenLogprob) -> Json | None:
     if not token.HasField("logprob"):
         return None
@@ -79,17 +73,3 @@ def _by_text(token: TokenLogprob) -> Json | None:
     for other in (*token.top, token):
         entries.setdefault(other.text, shapes.logprob(other))
     return entries
-
-
-def _by_id(token: TokenLogprob) -> Json | None:
-    if not token.HasField("logprob"):
-        return None
-    ranked = [(token, None), *((other, rank) for rank, other in enumerate(token.top, 1))]
-    return {
-        str(other.token_id): {
-            "logprob": shapes.logprob(other),
-            "rank": rank,
-            "decoded_token": other.text,
-        }
-        for other, rank in ranked
-    }

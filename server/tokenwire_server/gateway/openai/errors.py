@@ -1,26 +1,23 @@
 """Errors in OpenAI's shape, with fields under the names that the REST caller used."""
 
-import math
 import re
-from typing import Any
 
 import msgspec
 
 from tokenwire import errors
 from tokenwire.wire.fields import Fields
-from tokenwire_server.gateway.exchange import Exchange, Headers
+from tokenwire_server.gateway.errors import send, status_of
+from tokenwire_server.gateway.exchange import Exchange
 
-_HTTP: dict[type[errors.TokenwireError], tuple[int, str, str | None]] = {
-    errors.InvalidRequestError: (400, "invalid_request_error", None),
-    errors.ContextLengthError: (400, "invalid_request_error", "context_length_exceeded"),
-    errors.UnsupportedError: (400, "invalid_request_error", "unsupported_parameter"),
-    errors.AuthenticationError: (401, "invalid_request_error", "invalid_api_key"),
-    errors.ModelNotFoundError: (404, "invalid_request_error", "model_not_found"),
-    errors.TooLargeError: (413, "invalid_request_error", "request_too_large"),
-    errors.OverloadedError: (429, "rate_limit_error", "overloaded"),
-    errors.InternalError: (500, "server_error", None),
-    errors.UnavailableError: (503, "server_error", "unavailable"),
-    errors.DeadlineExceededError: (504, "server_error", "timeout"),
+_CODES: dict[type[errors.TokenwireError], str] = {
+    errors.ContextLengthError: "context_length_exceeded",
+    errors.UnsupportedError: "unsupported_parameter",
+    errors.AuthenticationError: "invalid_api_key",
+    errors.ModelNotFoundError: "model_not_found",
+    errors.TooLargeError: "request_too_large",
+    errors.OverloadedError: "overloaded",
+    errors.UnavailableError: "unavailable",
+    errors.DeadlineExceededError: "timeout",
 }
 _RENAMES = (
     (r"^template_options\.kwargs", "chat_template_kwargs"),
@@ -33,28 +30,21 @@ _RENAMES = (
 )
 
 
-def error_body(message: str, kind: str, param: str | None = None, code: str | None = None) -> bytes:
-    error: dict[str, Any] = {"message": message, "type": kind, "param": param, "code": code}
-    return msgspec.json.encode({"error": error})
-
-
 async def send_error(exchange: Exchange, error: errors.TokenwireError) -> None:
-    status, kind, code = _HTTP.get(type(error), _HTTP[errors.InternalError])
-    param = _rest_name(error.field, exchange.body) if exchange.is_translated else error.field
-    body = error_body(
-        f"{param}: {error.problem}" if param else error.problem, kind, param or None, code
-    )
-    if exchange.status:  # Mid-stream. No [DONE] follows, so that it cannot pass for finished.
-        exchange.status = status
-        await exchange.end(b"data: %b\n\n" % body)
-        return
-    headers: Headers = [(b"www-authenticate", b"Bearer")] if status == 401 else []
-    if error.retry_after is not None:
-        headers.append((b"retry-after", b"%d" % math.ceil(error.retry_after)))
-    await exchange.respond(status, body, headers=headers)
+    status, param = status_of(error), exchange.name_in_body(error.field)
+    kind = "invalid_request_error" if status < 500 else "server_error"
+    details = {
+        "message": f"{param}: {error.problem}" if param else error.problem,
+        "type": "rate_limit_error" if status == 429 else kind,
+        "param": param or None,
+        "code": _CODES.get(type(error)),
+    }
+    body = msgspec.json.encode({"error": details})
+    events = exchange.failure_events
+    await send(exchange, error, body, events(details) if events else b"data: %b\n\n" % body)
 
 
-def _rest_name(field: str, body: Fields) -> str:
+def name_in_body(body: Fields, field: str) -> str:
     """The field of the body that a field of the proto request was made from."""
     if field.startswith("output_format"):
         asks = any(body.object("structured_outputs").data.values())
@@ -67,6 +57,8 @@ def _rest_name(field: str, body: Fields) -> str:
         return (
             field if body.data["messages"][int(found[1])].get("reasoning") else f"{field}_content"
         )
+    if field == "template_options.continue_final_message" and "continue_final_message" not in body:
+        return "messages"  # Its last has Mistral's `prefix`.
     if field == "sampling.max_tokens" and "max_completion_tokens" in body:
         return "max_completion_tokens"
     if field == "sampling.logprobs" and "messages" in body:

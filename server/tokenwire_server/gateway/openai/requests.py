@@ -2,9 +2,10 @@
 
 from typing import Any, NamedTuple
 
-from tokenwire.errors import InvalidRequestError, UnsupportedError
+from tokenwire.errors import InvalidRequestError
 from tokenwire.v1.chat_pb2 import ChatRequest
 from tokenwire.v1.completion_pb2 import CompletionRequest
+from tokenwire.v1.generation_pb2 import SamplingParams
 from tokenwire.v1.tokenizer_pb2 import (
     DetokenizeRequest,
     TokenizeChatRequest,
@@ -13,18 +14,18 @@ from tokenwire.v1.tokenizer_pb2 import (
 )
 from tokenwire.wire import requests
 from tokenwire.wire.fields import Fields
+from tokenwire_server.gateway.ignored import Ignored, refuse_unsupported
 
 # Fields of OpenAI's and vLLM's that would change the answer, each with the value that would not.
 _UNSUPPORTED: dict[str, Any] = {
     **dict.fromkeys(("best_of", "length_penalty"), 1),
     "modalities": ["text"],
-    "include_reasoning": True,
+    "truncation_side": "left",
     "function_call": "none",
-    "verbosity": "medium",
     **dict.fromkeys(
         (
-            *("audio", "functions", "web_search_options", "suffix"),
-            *("use_beam_search", "bad_words", "truncate_prompt_tokens", "thinking_token_budget"),
+            *("audio", "functions", "web_search_options"),
+            *("use_beam_search", "bad_words", "thinking_token_budget"),
             *("chat_template", "documents", "prompt_embeds", "logits_processors", "watermarking"),
             *("logprob_token_ids", "return_tokens_as_token_ids", "return_token_offsets"),
             *("return_prompt_text", "repetition_detection", "vllm_xargs", "mm_processor_kwargs"),
@@ -33,9 +34,30 @@ _UNSUPPORTED: dict[str, Any] = {
         )
     ),
 }
-_UNSUPPORTED_IN_CHAT = _UNSUPPORTED | dict.fromkeys(
-    ("echo", "prompt_logprobs", "add_special_tokens")
-)
+_UNSUPPORTED_IN_CHAT = _UNSUPPORTED | dict.fromkeys(("echo", "suffix", "add_special_tokens"))
+_ONLY_FOR_GENERATING = dict.fromkeys(("truncate_prompt_tokens", "prompt_logprobs", "suffix"))
+_READ_BY_BOTH = {
+    *_UNSUPPORTED,
+    *(field.name for field in SamplingParams.DESCRIPTOR.fields),
+    *("model", "stream", "stream_options", "max_completion_tokens", "random_seed"),
+    *("response_format", "structured_outputs", "return_token_ids", "priority", "cache_salt"),
+    *("truncate_prompt_tokens", "prompt_logprobs"),
+}
+_CONVERSATION = {
+    *("model", "messages", "tools", "chat_template_kwargs", "reasoning_effort"),
+    *("add_generation_prompt", "continue_final_message"),
+}
+_READ_BY_CHAT = {
+    *_READ_BY_BOTH,
+    *_CONVERSATION,
+    *("tool_choice", "parallel_tool_calls", "top_logprobs", "include_reasoning"),
+}
+_TOKENIZING = {"model", "prompt", "add_special_tokens", "parse_special_tokens"}
+_READ_BY_COMPLETIONS = {*_READ_BY_BOTH, *_TOKENIZING, "echo", "suffix"}
+_READ_IN_MESSAGES = {
+    *("role", "content", "name", "refusal", "tool_calls", "tool_call_id"),
+    *("reasoning", "reasoning_content", "token_ids", "prefix"),
+}
 _DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's, for /v1/completions alone.
 
 
@@ -44,38 +66,53 @@ class Streaming(NamedTuple):
     include_usage: bool
 
 
-def streaming(body: Fields) -> Streaming:
+def streaming(body: Fields, ignored: Ignored) -> Streaming:
     options = body.object("stream_options")
     if options.data and not body.boolean("stream"):
         raise InvalidRequestError("needs stream to be true", field="stream_options")
-    if options.boolean("continuous_usage_stats"):
-        raise UnsupportedError("is not supported", field=options.path("continuous_usage_stats"))
+    ignored.add_others(options, ("include_usage", "continuous_usage_stats"))
     return Streaming(bool(body.boolean("stream")), bool(options.boolean("include_usage")))
 
 
-def chat(body: Fields) -> ChatRequest:
-    _refuse_unsupported(body, _UNSUPPORTED_IN_CHAT)
-    return requests.chat_request(body)
+def chat(body: Fields, ignored: Ignored) -> ChatRequest:
+    refuse_unsupported(body, _UNSUPPORTED_IN_CHAT)
+    request = requests.chat_request(body)
+    request.return_running_usage = _wants_running_usage(body)
+    _finish_conversation(request, body, ignored)
+    ignored.add_others(body, _READ_BY_CHAT)
+    return request
 
 
-def completion(body: Fields) -> CompletionRequest:
-    _refuse_unsupported(body, _UNSUPPORTED)
-    request = requests.completion_request(body)
+def completion(body: Fields, ignored: Ignored) -> CompletionRequest:
+    request = _completion(body, ignored)
+    if not request.suffix:
+        request.ClearField("suffix")
     if not request.sampling.HasField("max_tokens"):
         request.sampling.max_tokens = _DEFAULT_COMPLETION_TOKENS
     return request
 
 
-def tokenize(body: Fields) -> TokenizeRequest | TokenizeChatRequest:
+def fill_in_the_middle(body: Fields, ignored: Ignored) -> CompletionRequest:
+    """Mistral's route, on which even no suffix is one."""
+    request = _completion(body, ignored)
+    request.suffix = body.string("suffix") or ""
+    return request
+
+
+def tokenize(body: Fields, ignored: Ignored) -> TokenizeRequest | TokenizeChatRequest:
     if ("prompt" in body) == ("messages" in body):
         raise InvalidRequestError("give either prompt or messages", field="prompt")
     spellings = body.boolean("return_token_strs")
+    ignored.add_others(
+        body, {*(_CONVERSATION if "messages" in body else _TOKENIZING), "return_token_strs"}
+    )
     if "messages" in body:
-        _refuse_unsupported(body, _UNSUPPORTED_IN_CHAT)
+        refuse_unsupported(body, _UNSUPPORTED_IN_CHAT | _ONLY_FOR_GENERATING)
         chat = requests.tokenize_chat_request(body)
         chat.count_only, chat.return_pieces, chat.return_spellings = False, False, bool(spellings)
+        _finish_conversation(chat, body, ignored)
         return chat
-    _refuse_unsupported(body, _UNSUPPORTED)
+    refuse_unsupported(body, _UNSUPPORTED | dict.fromkeys(("truncate_prompt_tokens", "suffix")))
     return TokenizeRequest(
         model=body.string("model"),
         texts=[body.string("prompt") or ""],
@@ -85,7 +122,8 @@ def tokenize(body: Fields) -> TokenizeRequest | TokenizeChatRequest:
     )
 
 
-def detokenize(body: Fields) -> DetokenizeRequest:
+def detokenize(body: Fields, ignored: Ignored) -> DetokenizeRequest:
+    ignored.add_others(body, ("model", "tokens", "skip_special_tokens"))
     return DetokenizeRequest(
         model=body.string("model"),
         sequences=[TokenSequence(token_ids=body.require("tokens").token_ids("tokens"))],
@@ -93,9 +131,44 @@ def detokenize(body: Fields) -> DetokenizeRequest:
     )
 
 
-def _refuse_unsupported(body: Fields, neutral: dict[str, Any]) -> None:
-    for key in sorted(neutral.keys() & body.data.keys()):
-        value = body.data[key]
-        is_empty = value is False or value in ([], {}, "")
-        if value is not None and value != neutral[key] and not (is_empty and neutral[key] is None):
-            raise UnsupportedError("is not supported", field=key)
+def prefix(body: Fields) -> bool:
+    """Whether the last message has Mistral's flag, which has the model go on with it."""
+    messages = body.data["messages"]
+    path = f"messages[{len(messages) - 1}]"
+    return bool(messages and Fields(messages[-1], path).boolean("prefix"))
+
+
+def _completion(body: Fields, ignored: Ignored) -> CompletionRequest:
+    refuse_unsupported(body, _UNSUPPORTED)
+    request = requests.completion_request(body)
+    request.return_running_usage = _wants_running_usage(body)
+    ignored.add_others(body, _READ_BY_COMPLETIONS)
+    return request
+
+
+def _wants_running_usage(body: Fields) -> bool:
+    return bool(body.object("stream_options").boolean("continuous_usage_stats"))
+
+
+def _finish_conversation(
+    request: ChatRequest | TokenizeChatRequest, body: Fields, ignored: Ignored
+) -> None:
+    options, messages = request.template_options, body.data["messages"]
+    options.reasoning_effort_is_hint = options.HasField("reasoning_effort")
+    options.continue_final_message |= prefix(body)
+    for index, message in enumerate(messages):
+        if len(message) > 2 or not isinstance(message.get("content"), str):
+            fields = Fields(message, f"messages[{index}]")
+            if index < len(messages) - 1 and fields.boolean("prefix"):
+                raise InvalidRequestError(
+                    "is only for the last message", field=fields.path("prefix")
+                )
+            ignored.add_others(fields, _READ_IN_MESSAGES)
+            for part in fields.items("content") if isinstance(message.get("content"), list) else ():
+                if isinstance(part[0], dict):
+                    ignored.add_others(
+                        Fields(*part), ("type", "text", "refusal", "thinking", "closed")
+                    )
+    for tool in (Fields(*item) for item in body.items("tools")):
+        ignored.add_others(tool, ("type", "function"))
+        ignored.add_others(tool.object("function"), ("name", "description", "parameters", "strict"))

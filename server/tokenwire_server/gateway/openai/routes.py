@@ -1,19 +1,25 @@
 """The handlers of OpenAI's routes."""
 
 import time
+from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
+from tokenwire.v1.completion_pb2 import CompletionRequest
+from tokenwire.v1.conversation_pb2 import Message
 from tokenwire.v1.model_pb2 import GetModelRequest, Model
 from tokenwire.v1.tokenizer_pb2 import TokenizeChatResponse, TokenizeRequest, TokenizeResponse
+from tokenwire.wire.fields import Fields
 from tokenwire_server.gateway.backend import Backend
 from tokenwire_server.gateway.exchange import Exchange
-from tokenwire_server.gateway.openai import chat, requests
+from tokenwire_server.gateway.ignored import Ignored
+from tokenwire_server.gateway.openai import chat, mistral, requests
 from tokenwire_server.gateway.openai.completions import CompletionWriter
-from tokenwire_server.gateway.openai.errors import send_error
+from tokenwire_server.gateway.openai.errors import name_in_body, send_error
 from tokenwire_server.gateway.routes import Route, Routes
 
 _MODEL_PREFIX = "/v1/models/"
+_Request = TypeVar("_Request")
 _DONE = b"data: [DONE]\n\n"
 
 
@@ -27,6 +33,7 @@ class OpenAiApi:
         return {
             "/v1/chat/completions": post(self._chat),
             "/v1/completions": post(self._complete),
+            "/v1/fim/completions": post(self._fill_in_the_middle),
             "/v1/models": Route(self._models, send_error),
             _MODEL_PREFIX: Route(self._model, send_error),
             "/tokenize": post(self._tokenize),
@@ -35,38 +42,59 @@ class OpenAiApi:
         }
 
     async def _chat(self, exchange: Exchange) -> None:
-        stream = requests.streaming(exchange.body)
-        request = await exchange.read_request(requests.chat)
+        body, backend = exchange.body, self._backend
+        stream = requests.streaming(body, exchange.ignored)
+        request = await _read(exchange, requests.chat)
+        last = request.messages[-1] if requests.prefix(body) else Message()
+        style = chat.Style(
+            shows_reasoning=body.boolean("include_reasoning") is not False,
+            prefix=last.content + "".join(part.text for part in last.parts),
+            is_mistrals=mistral.is_its_sdk(exchange.header(b"user-agent")),
+        )
         if stream.on:
-            chunks = self._backend.chat_stream(request, exchange.caller)
-            await exchange.stream(
-                chunks, chat.EventWriter(request, stream.include_usage).events, _DONE
-            )
+            writer = chat.EventWriter(request, stream.include_usage, style)
+            await exchange.stream(backend.chat_stream(request, exchange.caller), writer.events)
+            await exchange.end_stream(_DONE)
         else:
-            await exchange.respond_with(
-                chat.reply, await self._backend.chat(request, exchange.caller)
-            )
+            response = await backend.chat(request, exchange.caller)
+            exchange.note_ignored(response.ignored)
+            await exchange.respond_with(partial(chat.reply, style=style), response)
 
     async def _complete(self, exchange: Exchange) -> None:
-        stream = requests.streaming(exchange.body)
-        request = await exchange.read_request(requests.completion)
+        stream = requests.streaming(exchange.body, exchange.ignored)
+        request = await _read(exchange, requests.completion)
         writer = CompletionWriter(request, "prompt_logprobs" in exchange.body, stream.include_usage)
-        if stream.on:
+        await self._send_completion(exchange, request, stream.on, writer)
+
+    async def _fill_in_the_middle(self, exchange: Exchange) -> None:
+        stream = requests.streaming(exchange.body, exchange.ignored)
+        request = await _read(exchange, requests.fill_in_the_middle)
+        await self._send_completion(exchange, request, stream.on, mistral.InfillWriter())
+
+    async def _send_completion(
+        self,
+        exchange: Exchange,
+        request: CompletionRequest,
+        streams: bool,
+        writer: CompletionWriter | mistral.InfillWriter,
+    ) -> None:
+        if streams:
             chunks = self._backend.complete_stream(request, exchange.caller)
-            await exchange.stream(chunks, writer.events, _DONE)
+            await exchange.stream(chunks, writer.events)
+            await exchange.end_stream(_DONE)
         else:
-            await exchange.respond_with(
-                writer.reply, await self._backend.complete(request, exchange.caller)
-            )
+            response = await self._backend.complete(request, exchange.caller)
+            await exchange.respond_with(writer.reply, response)
 
     async def _tokenize(self, exchange: Exchange) -> None:
-        request = await exchange.read_request(requests.tokenize)
+        request = await _read(exchange, requests.tokenize)
         response: TokenizeResponse | TokenizeChatResponse
         if isinstance(request, TokenizeRequest):
             response = await self._backend.tokenize(request, exchange.caller)
             result = response.results[0]
         else:
             response = await self._backend.tokenize_chat(request, exchange.caller)
+            exchange.note_ignored(response.ignored)
             result = response.result
         await exchange.respond_json(
             {
@@ -78,7 +106,7 @@ class OpenAiApi:
         )
 
     async def _detokenize(self, exchange: Exchange) -> None:
-        request = await exchange.read_request(requests.detokenize)
+        request = await _read(exchange, requests.detokenize)
         response = await self._backend.detokenize(request, exchange.caller)
         await exchange.respond_json({"prompt": response.texts[0]})
 
@@ -104,4 +132,11 @@ class OpenAiApi:
             "created": self._created,
             "owned_by": "tokenwire",
             "max_model_len": model.context_length or None,
+            **mistral.card(model),
         }
+
+
+async def _read(exchange: Exchange, reader: Callable[[Fields, Ignored], _Request]) -> _Request:
+    request = await exchange.translate(partial(reader, exchange.body, exchange.ignored))
+    exchange.name_in_body = partial(name_in_body, exchange.body)
+    return request

@@ -1,5 +1,7 @@
 """The parts that OpenAI's chat and completion replies share."""
 
+import time
+from collections.abc import Iterable
 from typing import Any
 
 import msgspec
@@ -35,4 +37,32 @@ def usage(counts: Usage) -> Json:
         "total_tokens": counts.total_tokens,
         "prompt_tokens_details": {"cached_tokens": counts.cached_tokens},
         "completion_tokens_details": {"reasoning_tokens": counts.reasoning_tokens},
+    }
+
+
+def envelope(first: Any, kind: str) -> Json:
+    """Takes a response, or the first chunk of a stream, of either kind."""
+    return {"id": first.id, "object": kind, "created": int(time.time()), "model": first.model}
+
+
+def running_usage(chunk: Any) -> Json:
+    return {"usage": usage(chunk.running_usage)} if chunk.HasField("running_usage") else {}
+
+
+def prompt_logprobs(tokens: Iterable[TokenLogprob]) -> list[Json | None]:
+    """vLLM's shape."""
+    return list(map(_by_id, tokens))
+
+
+def _by_id(token: TokenLogprob) -> Json | None:
+    if not token.HasField("logprob"):
+        return None
+    ranked = [(token, None), *((other, rank) for rank, other in enumerate(token.top, 1))]
+    return {
+        str(other.token_id): {
+            "logprob": logprob(other),
+            "rank": rank,
+            "decoded_token": other.text,
+        }
+        for other, rank in ranked
     }

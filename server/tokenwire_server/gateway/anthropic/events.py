@@ -1,0 +1,131 @@
+"""A reply as a Message object, and as the events that build it."""
+
+import secrets
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+
+from tokenwire.v1.chat_pb2 import ChatChunk
+from tokenwire.v1.generation_pb2 import FINISH_REASON_LENGTH, Usage
+from tokenwire_server.gateway import thoughts
+from tokenwire_server.gateway.anthropic.requests import Translation
+from tokenwire_server.gateway.blocks import Block, Blocks, Change
+
+Json = dict[str, Any]
+_DELTAS = {
+    "reasoning": ("thinking_delta", "thinking"),
+    "text": ("text_delta", "text"),
+    "call": ("input_json_delta", "partial_json"),
+}
+
+
+class MessageWriter:
+    def __init__(self, translation: Translation) -> None:
+        self._hides_thoughts = translation.hides_thoughts
+        self._max_tokens = translation.request.sampling.max_tokens
+        self._blocks = Blocks()
+        self._opening: Json = {}
+        self._last = ChatChunk()
+
+    def events(self, chunk: ChatChunk) -> bytes:
+        """The events that end the stream are `ending`."""
+        self._last, events = chunk, []
+        if not self._opening:
+            self._opening = {
+                "id": f"msg_{secrets.token_hex(12)}",
+                "type": "message",
+                "role": "assistant",
+                "model": chunk.model,
+                "content": [],
+                "stop_reason": None,
+                "stop_sequence": None,
+                "usage": _usage(chunk.running_usage),
+            }
+            events.append(_event("message_start", message=self._opening))
+        for change, block in self._blocks.follow(chunk):
+            events += self._events_for(change, block)
+        return b"".join(events)
+
+    def ending(self) -> bytes:
+        delta = _event("message_delta", delta=self._stop(), usage=_usage(self._last.usage))
+        return delta + _event("message_stop")
+
+    def message(self) -> Json:
+        content = [self._content(block) for block in self._blocks.all]
+        return {
+            **self._opening,
+            "content": content,
+            **self._stop(),
+            "usage": _usage(self._last.usage),
+        }
+
+    def _stop(self) -> Json:
+        last = self._last
+        if last.finish_reason == FINISH_REASON_LENGTH:
+            was_lowered = last.usage.completion_tokens < self._max_tokens
+            reason = "model_context_window_exceeded" if was_lowered else "max_tokens"
+        elif any(block.kind == "call" for block in self._blocks.all):
+            reason = "tool_use"
+        else:
+            reason = "stop_sequence" if last.stop_string else "end_turn"
+        sequence = last.stop_string if reason == "stop_sequence" else None
+        return {"stop_reason": reason, "stop_sequence": sequence}
+
+    def _events_for(self, change: Change, block: Block) -> Iterator[bytes]:
+        index, is_thought = block.index, block.kind == "reasoning"
+        if change is Change.OPENED:
+            empty = self._content(block) | ({"signature": ""} if is_thought else {})
+            yield _event("content_block_start", index=index, content_block=empty)
+        elif change is Change.CLOSED:
+            if is_thought:
+                delta = {"type": "signature_delta", "signature": self._signature(block)}
+                yield _event("content_block_delta", index=index, delta=delta)
+            yield _event("content_block_stop", index=index)
+        elif not (is_thought and self._hides_thoughts):
+            kind, key = _DELTAS[block.kind]
+            yield _event(
+                "content_block_delta", index=index, delta={"type": kind, key: block.parts[-1]}
+            )
+
+    def _content(self, block: Block) -> Json:
+        if block.kind == "text":
+            return {"type": "text", "text": block.text}
+        if block.kind == "call":
+            return {
+                "type": "tool_use",
+                "id": block.call_id,
+                "name": block.name,
+                "input": _input(block),
+            }
+        thought = "" if self._hides_thoughts else block.text
+        return {"type": "thinking", "thinking": thought, "signature": self._signature(block)}
+
+    def _signature(self, block: Block) -> str:
+        """A thought that is not shown comes back in its signature."""
+        return thoughts.pack(block.text if self._hides_thoughts else "")
+
+
+def _input(call: Block) -> Json:
+    """It must be an object, so arguments that are none are kept whole under a key of ours."""
+    with suppress(msgspec.DecodeError, RecursionError):
+        return msgspec.json.decode(call.text or "{}", type=Json)
+    return {"unreadable_arguments": call.text}
+
+
+def _usage(counts: Usage) -> Json:
+    """Here `input_tokens` leaves out those that came from the cache."""
+    return {
+        "input_tokens": counts.prompt_tokens - counts.cached_tokens,
+        "cache_read_input_tokens": counts.cached_tokens,
+        "cache_creation_input_tokens": 0,
+        "output_tokens": counts.completion_tokens,
+    }
+
+
+def _event(kind: str, **fields: Any) -> bytes:
+    return b"event: %b\ndata: %b\n\n" % (
+        kind.encode(),
+        msgspec.json.encode({"type": kind, **fields}),
+    )

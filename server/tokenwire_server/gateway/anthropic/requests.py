@@ -1,0 +1,181 @@
+"""A Messages body as a ChatRequest."""
+
+from tokenwire.errors import InvalidRequestError, UnsupportedError
+from tokenwire.v1.chat_pb2 import ChatRequest, ToolChoice
+from tokenwire.v1.conversation_pb2 import TemplateOptions, Tool, ToolCall
+from tokenwire.v1.generation_pb2 import OutputFormat
+from tokenwire.wire.fields import Fields, as_string
+from tokenwire_server.gateway import extensions, thoughts
+from tokenwire_server.gateway.history import History
+from tokenwire_server.gateway.ignored import Ignored
+
+_READ = {
+    *extensions.FIELDS,
+    *("model", "messages", "system", "max_tokens", "stream", "stop_sequences"),
+    *("tools", "tool_choice", "thinking", "output_config", "output_format"),
+}
+_READ_IN_BLOCKS = {
+    *("type", "text", "thinking", "signature", "id", "name", "input"),
+    *("tool_use_id", "content", "tool_name"),
+}
+_MODES = {
+    "auto": ToolChoice.MODE_AUTO,
+    "any": ToolChoice.MODE_REQUIRED,
+    "none": ToolChoice.MODE_NONE,
+}
+_EFFORTS = {"disabled": "none", "enabled": "medium"}
+# Claude Code starts its system prompt with such a line, meant for Anthropic's billing. It differs
+# from call to call, so the prefix cache could keep nothing after it.
+_BILLING = "x-anthropic-billing-header:"
+
+
+class Translation:
+    def __init__(self, body: Fields, ignored: Ignored) -> None:
+        self._ignored = ignored
+        thinking, config = body.object("thinking"), body.object("output_config")
+        self.history = History(
+            {
+                "sampling.stop": "stop_sequences",
+                "output_format": "output_config.format" if "format" in config else "output_format",
+                "template_options.reasoning_effort": "output_config.effort"
+                if "effort" in config
+                else "thinking",
+                "template_options.continue_final_message": "messages",
+                **extensions.NAMES,
+            }
+        )
+        self.hides_thoughts = thinking.string("display") == "omitted"
+        self._read_system(body)
+        for item, path in body.require("messages").items("messages"):
+            self._read_message(Fields(item, path), path)
+        hosted = [self._read_tool(Fields(*item), item[1]) for item in body.items("tools")]
+        messages, choice = self.history.messages(), body.object("tool_choice")
+        last = messages[-1] if messages else None
+        is_serial = choice.boolean("disable_parallel_tool_use")
+        self.request = ChatRequest(
+            model=body.string("model"),
+            messages=messages,
+            tools=self.history.tools,
+            tool_choice=_tool_choice(choice, hosted),
+            parallel_tool_calls=False if is_serial else None,
+            output_format=_output_format(
+                config.object("format") if "format" in config else body.object("output_format")
+            ),
+            template_options=TemplateOptions(
+                continue_final_message=bool(last and last.role == "assistant"),
+                reasoning_effort=_effort(thinking, config),
+                reasoning_effort_is_hint=True,
+            ),
+            clamp_max_tokens=True,
+            return_running_usage=True,
+        )
+        extensions.apply(body, self.request, body.integer("max_tokens"))
+        self.request.sampling.stop.extend(body.strings("stop_sequences"))
+        ignored.add_others(body, _READ)
+        ignored.add_others(thinking, ("type", "display"))
+        ignored.add_others(config, ("effort", "format"))
+
+    def _read_system(self, body: Fields) -> None:
+        texts = [self._text(block) for block in self._blocks(body, "system")]
+        if texts and texts[0].startswith(_BILLING) and "\n" not in texts[0].strip():
+            self._ignored.add("system:billing-header")
+            del texts[0]
+        if any(texts):
+            self.history.add("system", texts, "system")
+
+    def _read_message(self, message: Fields, path: str) -> None:
+        role = message.require("role").string("role") or ""
+        blocks = self._blocks(message.require("content"), "content")
+        self._ignored.add_others(message, ("role", "content"))
+        if role == "assistant":
+            self._read_turn(blocks, path)
+            return
+        if role not in ("user", "system"):
+            problem = f"must be 'user', 'assistant' or 'system', not {role[:40]!r}"
+            raise InvalidRequestError(problem, field=message.path("role"))
+        results = [block for block in blocks if block.string("type") == "tool_result"]
+        for result in results:
+            texts = [self._text(block) for block in self._blocks(result, "content")]
+            self.history.add(
+                "tool", texts, path, result.require("tool_use_id").string("tool_use_id")
+            )
+        texts = [self._text(block) for block in blocks if block.string("type") != "tool_result"]
+        if texts or not results:
+            self.history.add(role, texts, path)
+
+    def _read_turn(self, blocks: list[Fields], path: str) -> None:
+        turn = self.history.turn(path)  # The API joins an assistant's messages that are adjacent.
+        for block in blocks:
+            match block.string("type"):
+                case "thinking":
+                    packed = thoughts.unpack(block.string("signature") or "")
+                    turn.thoughts.append(block.string("thinking") or packed or "")
+                case (
+                    "redacted_thinking"
+                ):  # Only Anthropic can read it. Its data is named as ignored.
+                    pass
+                case "tool_use":
+                    name, call_id = (block.require(key).string(key) for key in ("name", "id"))
+                    turn.calls.append(
+                        ToolCall(id=call_id, name=name, arguments=block.json_text("input") or "{}")
+                    )
+                case _:
+                    turn.texts.append(self._text(block))
+
+    def _blocks(self, holder: Fields, key: str) -> list[Fields]:
+        if isinstance(content := holder.data.get(key), str):
+            return [Fields({"type": "text", "text": as_string(content, holder.path(key))})]
+        blocks = [Fields(*item).require("type") for item in holder.items(key)]
+        for block in blocks:
+            self._ignored.add_others(block, _READ_IN_BLOCKS)
+        return blocks
+
+    def _text(self, block: Fields) -> str:
+        """A reference to a tool is its name, since the model is shown all tools from the start."""
+        kind = block.string("type") or ""
+        if not (key := {"text": "text", "tool_reference": "tool_name"}.get(kind)):
+            problem = f"blocks of type {kind[:40]!r} are not supported here"
+            raise UnsupportedError(problem, field=block.path("type"))
+        return block.require(key).string(key) or ""
+
+    def _read_tool(self, tool: Fields, path: str) -> str | None:
+        """Returns the name of a tool that Anthropic defines, which the model is not shown."""
+        if (kind := tool.string("type")) not in (None, "custom"):
+            self._ignored.add(f"tools:{kind}")
+            return tool.string("name")
+        self._ignored.add_others(tool, ("type", "name", "description", "input_schema", "strict"))
+        function = Tool(
+            name=tool.require("name").string("name"),
+            description=tool.string("description"),
+            parameters=tool.json_text("input_schema"),
+            strict=tool.boolean("strict"),
+        )
+        self.history.add_tool(function, path)
+        return None
+
+
+def _effort(thinking: Fields, config: Fields) -> str | None:
+    kind = thinking.string("type") or ""
+    return _EFFORTS[kind] if kind == "disabled" else config.string("effort") or _EFFORTS.get(kind)
+
+
+def _tool_choice(choice: Fields, hosted: list[str | None]) -> ToolChoice | None:
+    if not choice.data:
+        return None
+    if (kind := choice.require("type").string("type") or "") in _MODES:
+        return ToolChoice(mode=_MODES[kind])
+    if kind != "tool":
+        problem = f"must be 'auto', 'any', 'tool' or 'none', not {kind[:40]!r}"
+        raise InvalidRequestError(problem, field=choice.path("type"))
+    if (name := choice.require("name").string("name") or "") in hosted:
+        problem = f"this server has no {name[:40]!r} tool to force; it calls only the caller's own"
+        raise UnsupportedError(problem, field="tool_choice")
+    return ToolChoice(name=name)
+
+
+def _output_format(shape: Fields) -> OutputFormat | None:
+    if not shape.data:
+        return None
+    if shape.string("type") != "json_schema":
+        raise InvalidRequestError("must be 'json_schema'", field=shape.path("type"))
+    return OutputFormat(json_schema=shape.require("schema").json_text("schema"))

@@ -1,0 +1,77 @@
+"""The handlers of the Messages API's routes, and its errors."""
+
+from functools import partial
+
+import msgspec
+
+from tokenwire.errors import ContextLengthError, TokenwireError
+from tokenwire.v1.tokenizer_pb2 import TokenizeChatRequest
+from tokenwire_server.gateway import errors
+from tokenwire_server.gateway.anthropic.events import MessageWriter
+from tokenwire_server.gateway.anthropic.requests import Translation
+from tokenwire_server.gateway.backend import Backend
+from tokenwire_server.gateway.exchange import Exchange
+from tokenwire_server.gateway.routes import Route, Routes
+
+_ERROR_TYPES = {
+    400: "invalid_request_error",
+    401: "authentication_error",
+    404: "not_found_error",
+    405: "invalid_request_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    504: "timeout_error",
+}
+
+
+class AnthropicApi:
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+
+    def routes(self) -> Routes:
+        post = partial(Route, send_error=_send_error, methods=("POST",), has_body=True)
+        return {"/v1/messages": post(self._create), "/v1/messages/count_tokens": post(self._count)}
+
+    async def _create(self, exchange: Exchange) -> None:
+        streams = exchange.body.require("max_tokens").boolean("stream")
+        translation = await _translate(exchange)
+        writer = MessageWriter(translation)
+        chunks = self._backend.chat_stream(translation.request, exchange.caller)
+        if streams:
+            await exchange.stream(chunks, writer.events)
+            await exchange.end_stream(writer.ending())
+        else:
+            await exchange.collect(chunks, writer.events)
+            await exchange.respond_json(writer.message())
+
+    async def _count(self, exchange: Exchange) -> None:
+        chat = (await _translate(exchange)).request
+        request = TokenizeChatRequest(
+            model=chat.model,
+            messages=chat.messages,
+            tools=chat.tools,
+            template_options=chat.template_options,
+            count_only=True,
+        )
+        response = await self._backend.tokenize_chat(request, exchange.caller)
+        exchange.note_ignored(response.ignored)
+        await exchange.respond_json({"input_tokens": response.result.count})
+
+
+async def _translate(exchange: Exchange) -> Translation:
+    translation = await exchange.translate(partial(Translation, exchange.body, exchange.ignored))
+    exchange.name_in_body = translation.history.name_in_body
+    return translation
+
+
+async def _send_error(exchange: Exchange, error: TokenwireError) -> None:
+    field = exchange.name_in_body(error.field)
+    message = f"{field}: {error.problem}" if field else error.problem
+    if isinstance(error, ContextLengthError):  # By these words, clients know to shorten the chat.
+        prompt, context = error.numbers["prompt_tokens"], error.numbers["context_length"]
+        message = f"prompt is too long: {prompt} tokens > {context - 1} maximum"
+    details = {"type": _ERROR_TYPES.get(errors.status_of(error), "api_error"), "message": message}
+    body = msgspec.json.encode(
+        {"type": "error", "error": details, "request_id": exchange.caller.request_id}
+    )
+    await errors.send(exchange, error, body, b"event: error\ndata: %b\n\n" % body)

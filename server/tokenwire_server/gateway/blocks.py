@@ -1,0 +1,97 @@
+"""A reply as a sequence of blocks, for the APIs that give each thought, text and call its own."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Literal
+
+from tokenwire.v1.chat_pb2 import ChatChunk, ToolCallDelta
+from tokenwire.v1.generation_pb2 import FINISH_REASON_LENGTH
+
+Kind = Literal["reasoning", "text", "call"]
+
+
+@dataclass
+class Block:
+    kind: Kind
+    index: int
+    name: str = ""
+    call_id: str = ""
+    parts: list[str] = field(default_factory=list)
+    is_whole: bool = False
+
+    @property
+    def text(self) -> str:
+        """The thought, the text, or the call's arguments."""
+        return "".join(self.parts)
+
+
+class Change(Enum):
+    OPENED = auto()
+    GREW = auto()
+    """By the last of its parts."""
+    CLOSED = auto()
+
+
+Changes = Iterator[tuple[Change, Block]]
+
+
+class Blocks:
+    """Follows the chunks of one choice. Only one block is open at a time."""
+
+    def __init__(self) -> None:
+        self.all: list[Block] = []
+        self._open: Block | None = None
+        self._waiting: list[tuple[Kind, str]] = []  # Stray text from the middle of a call.
+
+    def follow(self, chunk: ChatChunk) -> Changes:
+        calls = chunk.tool_calls
+        for delta in calls:
+            if not delta.name:
+                yield from self._grow_call(delta)
+        if chunk.reasoning:
+            yield from self._write("reasoning", chunk.reasoning)
+        if chunk.text:
+            yield from self._write("text", chunk.text)
+        for delta in calls:
+            if delta.name:
+                yield from self._close_call()
+                yield from self._begin(Block("call", len(self.all), delta.name, delta.id))
+                yield from self._grow_call(delta)
+        if chunk.finish_reason:
+            yield from self._close_call()
+            yield from self._close(is_whole=chunk.finish_reason != FINISH_REASON_LENGTH)
+
+    def _grow_call(self, delta: ToolCallDelta) -> Changes:
+        if (block := self._open) and delta.arguments:
+            block.parts.append(delta.arguments)
+            yield Change.GREW, block
+        if delta.is_complete:
+            yield from self._close_call(is_whole=True)
+
+    def _write(self, kind: Kind, text: str) -> Changes:
+        if self._open and self._open.kind == "call":
+            self._waiting.append((kind, text))
+            return
+        if not self._open or self._open.kind != kind:
+            yield from self._begin(Block(kind, len(self.all)))
+        self.all[-1].parts.append(text)
+        yield Change.GREW, self.all[-1]
+
+    def _begin(self, block: Block) -> Changes:
+        yield from self._close(is_whole=True)
+        self.all.append(block)
+        self._open = block
+        yield Change.OPENED, block
+
+    def _close_call(self, is_whole: bool = False) -> Changes:
+        if self._open and self._open.kind == "call":
+            yield from self._close(is_whole)
+            waiting, self._waiting = self._waiting, []
+            for kind, text in waiting:
+                yield from self._write(kind, text)
+
+    def _close(self, is_whole: bool) -> Changes:
+        if block := self._open:
+            block.is_whole, self._open = is_whole, None
+            yield Change.CLOSED, block

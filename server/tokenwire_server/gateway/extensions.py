@@ -1,0 +1,20 @@
+"""The sampling fields that the Responses and Messages APIs take under Chat Completions' names."""
+
+from tokenwire.v1.chat_pb2 import ChatRequest
+from tokenwire.wire.fields import Fields
+from tokenwire.wire.requests import sampling_params
+
+_SAMPLING = (
+    *("temperature", "top_p", "top_k", "min_p", "seed"),
+    *("presence_penalty", "frequency_penalty", "repetition_penalty"),
+)
+FIELDS = (*_SAMPLING, "chat_template_kwargs", "cache_salt", "priority")
+NAMES = {"template_options.kwargs": "chat_template_kwargs"}
+
+
+def apply(body: Fields, request: ChatRequest, max_tokens: int | None) -> None:
+    values = {key: body.data.get(key) for key in _SAMPLING}
+    request.sampling.MergeFrom(sampling_params(Fields({**values, "max_tokens": max_tokens})))
+    request.template_options.kwargs = body.json_text("chat_template_kwargs") or ""
+    request.cache_salt = body.string("cache_salt") or ""
+    request.priority = body.integer("priority") or 0

@@ -1,0 +1,69 @@
+"""Builds a request's messages and tools, and remembers where in the body each came from."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from tokenwire.v1.conversation_pb2 import ContentPart, Message, Tool, ToolCall
+
+_ELEMENT = re.compile(r"(messages|tools)\[(\d+)\]")
+
+
+@dataclass
+class Turn:
+    """An assistant's thoughts, texts and calls, which the APIs send one by one."""
+
+    thoughts: list[str] = field(default_factory=list)
+    texts: list[str] = field(default_factory=list)
+    calls: list[ToolCall] = field(default_factory=list)
+
+
+class History:
+    def __init__(self, names: Mapping[str, str]) -> None:
+        """`names` gives the body's name for each start of a proto field that it calls otherwise."""
+        self.tools: list[Tool] = []
+        self._messages: list[Message | Turn] = []
+        self._names = names
+        self._origins: dict[str, list[str]] = {"messages": [], "tools": []}
+
+    def add_tool(self, tool: Tool, path: str) -> None:
+        self.tools.append(tool)
+        self._origins["tools"].append(path)
+
+    def add(self, role: str, texts: Sequence[str], path: str, call_id: str | None = None) -> None:
+        """One text is given as a string, so that the prompt is that of Chat Completions."""
+        message = Message(role=role, tool_call_id=call_id)
+        if len(texts) > 1:
+            message.parts.extend(ContentPart(text=text) for text in texts)
+        else:
+            message.content = "".join(texts)
+        self._append(message, path)
+
+    def turn(self, path: str, continues: bool = True) -> Turn:
+        """The assistant's turn that is last, or a new one. One with calls is always continued."""
+        last = self._messages[-1] if self._messages else None
+        if not isinstance(last, Turn) or not (continues or last.calls or not last.texts):
+            self._append(last := Turn(), path)
+        return last
+
+    def messages(self) -> list[Message]:
+        return [own if isinstance(own, Message) else _message(own) for own in self._messages]
+
+    def name_in_body(self, field: str) -> str:
+        if found := _ELEMENT.match(field):
+            return self._origins[found[1]][int(found[2])]
+        own = next((name for start, name in self._names.items() if field.startswith(start)), None)
+        return own or field.removeprefix("sampling.")
+
+    def _append(self, message: Message | Turn, path: str) -> None:
+        self._messages.append(message)
+        self._origins["messages"].append(path)
+
+
+def _message(turn: Turn) -> Message:
+    return Message(
+        role="assistant",
+        content="".join(turn.texts),
+        reasoning="".join(turn.thoughts) or None,
+        tool_calls=turn.calls,
+    )

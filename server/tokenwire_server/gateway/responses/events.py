@@ -1,0 +1,145 @@
+"""A reply as a Response object, and as the events that build it."""
+
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+
+from tokenwire.v1.chat_pb2 import ChatChunk
+from tokenwire.v1.generation_pb2 import FINISH_REASON_LENGTH, Usage
+from tokenwire.wire.fields import Fields
+from tokenwire_server.gateway import thoughts
+from tokenwire_server.gateway.blocks import Block, Blocks, Change
+from tokenwire_server.gateway.responses.memory import Json, item_id, new_response_id
+from tokenwire_server.gateway.responses.requests import Translation
+
+_ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
+_STREAMS = {"reasoning": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
+# The settings that a response repeats, each with what it says if the request does not.
+_REPEATED: Json = {
+    **dict.fromkeys(("instructions", "previous_response_id", "max_output_tokens")),
+    **dict.fromkeys(("temperature", "top_p", "reasoning")),
+    "tool_choice": "auto",
+    "parallel_tool_calls": True,
+    "metadata": {},
+    "text": {"format": {"type": "text"}},
+}
+
+
+class ResponseWriter:
+    def __init__(self, body: Fields, translation: Translation) -> None:
+        self._translation = translation
+        self._blocks = Blocks()
+        self._sent = 0
+        self.response: Json = {
+            "id": new_response_id(),
+            "object": "response",
+            "created_at": int(time.time()),
+            "model": translation.request.model,
+            "status": "in_progress",
+            "output": [],
+            **dict.fromkeys(("error", "incomplete_details", "usage")),
+            **{key: body.data[key] if key in body else own for key, own in _REPEATED.items()},
+            "tools": translation.tools.offered,
+            "store": body.boolean("store") is not False,
+            "background": False,
+            "truncation": "disabled",
+        }
+
+    def events(self, chunk: ChatChunk) -> bytes:
+        """Also brings `response` up to date. The event that ends the stream is `ending`."""
+        events = []
+        if not self._sent:
+            self.response["model"] = chunk.model
+            events += [self._whole(kind) for kind in ("created", "in_progress")]
+        for change, block in self._blocks.follow(chunk):
+            events += self._events_for(change, block)
+        if chunk.finish_reason == FINISH_REASON_LENGTH:
+            self.response |= {
+                "status": "incomplete",
+                "incomplete_details": {"reason": "max_output_tokens"},
+            }
+        elif chunk.finish_reason:
+            self.response["status"] = "completed"
+        if chunk.HasField("usage"):
+            self.response["usage"] = _usage(chunk.usage)
+        return b"".join(events)
+
+    def ending(self) -> bytes:
+        return self._whole(self.response["status"])
+
+    def failure(self, error: Json) -> bytes:
+        """Some clients look for the first of these events, and some for the second."""
+        code = "rate_limit_exceeded" if error["type"] == "rate_limit_error" else "server_error"
+        self.response |= {"status": "failed", "error": {"code": code, "message": error["message"]}}
+        details = {key: error[key] for key in ("code", "message", "param")}
+        return self._event("error", **details, error=error) + self.ending()
+
+    def _events_for(self, change: Change, block: Block) -> Iterator[bytes]:
+        stream, is_call = f"response.{_STREAMS[block.kind]}", block.kind == "call"
+        place: Json = {"item_id": self._id(block), "output_index": block.index}
+        place |= {} if is_call else {"content_index": 0}
+        scores: Json = {"logprobs": []} if block.kind == "text" else {}
+        if change is Change.GREW:
+            yield self._event(f"{stream}.delta", **place, delta=block.parts[-1], **scores)
+            return
+        item = self._item(block, change)
+        if change is Change.OPENED:
+            yield self._event("response.output_item.added", output_index=block.index, item=item)
+            if not is_call:
+                yield self._event("response.content_part.added", **place, part=_part(block))
+            return
+        self.response["output"].append(item)
+        if is_call:
+            yield self._event(f"{stream}.done", **place, name=item["name"], arguments=block.text)
+        else:
+            yield self._event(f"{stream}.done", **place, text=block.text, **scores)
+            yield self._event("response.content_part.done", **place, part=_part(block))
+        yield self._event("response.output_item.done", output_index=block.index, item=item)
+
+    def _item(self, block: Block, change: Change) -> Json:
+        is_open = change is Change.OPENED
+        status = "in_progress" if is_open else "completed" if block.is_whole else "incomplete"
+        item: Json = {"id": self._id(block), "status": status}
+        if block.kind == "call":
+            names = self._translation.tools.in_namespaces.get(block.name, {"name": block.name})
+            return item | {
+                "type": "function_call",
+                "call_id": block.call_id,
+                **names,
+                "arguments": block.text,
+            }
+        item["content"] = [] if is_open else [_part(block)]
+        if block.kind == "text":
+            return item | {"type": "message", "role": "assistant"}
+        if self._translation.packs_thoughts and not is_open:
+            item["encrypted_content"] = thoughts.pack(block.text)
+        return item | {"type": "reasoning", "summary": []}
+
+    def _id(self, block: Block) -> str:
+        return item_id(_ID_PREFIXES[block.kind], self.response["id"], block.index)
+
+    def _whole(self, kind: str) -> bytes:
+        return self._event(f"response.{kind}", response=self.response)
+
+    def _event(self, kind: str, **fields: Any) -> bytes:
+        data = msgspec.json.encode({"type": kind, "sequence_number": self._sent, **fields})
+        self._sent += 1
+        return b"event: %b\ndata: %b\n\n" % (kind.encode(), data)
+
+
+def _part(block: Block) -> Json:
+    if block.kind == "reasoning":
+        return {"type": "reasoning_text", "text": block.text}
+    return {"type": "output_text", "text": block.text, "annotations": [], "logprobs": []}
+
+
+def _usage(counts: Usage) -> Json:
+    return {
+        "input_tokens": counts.prompt_tokens,
+        "input_tokens_details": {"cached_tokens": counts.cached_tokens, "cache_write_tokens": 0},
+        "output_tokens": counts.completion_tokens,
+        "output_tokens_details": {"reasoning_tokens": counts.reasoning_tokens},
+        "total_tokens": counts.total_tokens,
+    }

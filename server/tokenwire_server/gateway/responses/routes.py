@@ -1,0 +1,69 @@
+"""The handlers of the Responses API's routes."""
+
+from functools import partial
+
+from tokenwire.errors import UnavailableError
+from tokenwire_server.gateway.backend import Backend
+from tokenwire_server.gateway.errors import NotFoundError
+from tokenwire_server.gateway.exchange import Exchange
+from tokenwire_server.gateway.openai.errors import send_error
+from tokenwire_server.gateway.responses.events import ResponseWriter
+from tokenwire_server.gateway.responses.memory import Item, Json, Memory
+from tokenwire_server.gateway.responses.requests import Translation
+from tokenwire_server.gateway.responses.store import ResponseStore
+from tokenwire_server.gateway.routes import Route, Routes
+
+_PREFIX = "/v1/responses/"
+
+
+class ResponsesApi:
+    def __init__(self, backend: Backend, store: ResponseStore) -> None:
+        self._backend = backend
+        self._store = store
+
+    def routes(self) -> Routes:
+        return {
+            "/v1/responses": Route(self._create, send_error, ("POST",), has_body=True),
+            _PREFIX: Route(self._stored, send_error, ("GET", "DELETE")),
+        }
+
+    async def _create(self, exchange: Exchange) -> None:
+        body, memory = exchange.body, Memory(self._store, self._backend, exchange.caller)
+        items = await memory.items(body)
+        translate = partial(Translation, body, items, exchange.ignored)
+        translation = await exchange.translate(translate, memory.bytes_used)
+        writer, streams = ResponseWriter(body, translation), body.boolean("stream")
+        exchange.name_in_body = translation.history.name_in_body
+        exchange.failure_events = writer.failure
+        chunks = self._backend.chat_stream(translation.request, exchange.caller)
+        await (exchange.stream if streams else exchange.collect)(chunks, writer.events)
+        await _save(exchange, memory, writer.response, items)
+        await (
+            exchange.end_stream(writer.ending())
+            if streams
+            else exchange.respond_json(writer.response)
+        )
+
+    async def _stored(self, exchange: Exchange) -> None:
+        response_id = exchange.path.removeprefix(_PREFIX).rstrip("/")
+        if "/" in response_id:
+            raise NotFoundError("there is no such route; a response can only be read or deleted")
+        memory = Memory(self._store, self._backend, exchange.caller)
+        if exchange.method == "DELETE":
+            await memory.delete(response_id)
+            await exchange.respond_json({"id": response_id, "object": "response", "deleted": True})
+        else:
+            await exchange.respond_json((await memory.load(response_id)).response)
+
+
+async def _save(exchange: Exchange, memory: Memory, response: Json, items: list[Item]) -> None:
+    """A store that is down fails only a call that asked for it. Others say `store: false`."""
+    is_asked = exchange.body.boolean("store")
+    try:
+        response["store"] = response["store"] and await memory.save(response, items)
+    except UnavailableError:
+        response["store"] = False
+        if is_asked:
+            raise
+    if is_asked and not response["store"]:
+        exchange.ignored.add("store")
