@@ -1,0 +1,3 @@
+module tokenwire
+
+go 1.19
