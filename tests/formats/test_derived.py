@@ -257,7 +257,7 @@ def test_a_thought_is_found_where_the_template_writes_none_by_default(name):
     own = family(name)
     opener, closer = ("<|channel>", "<channel|>") if "gemma" in name else ("<think>", "</think>")
     opener += "thought\n" * ("gemma" in name)
-    choice = own.read(own.encode(f"{opener}Hm.{closer}Yes."), tools=None)
+    choice = own.read(own.encode(f"{opener}Hm.{closer}Yes."), tools=None, reasoning_effort="high")
     assert (choice.message.reasoning.split()[-1], choice.message.content) == ("Hm.", "Yes.")
 
 

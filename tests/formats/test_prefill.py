@@ -32,6 +32,29 @@ def test_a_prompt_has_one_open_thought(name, expected):
     assert own.accepts(rest, prefill="<think>\nFirst,", **NUMBER)
 
 
+@pytest.mark.parametrize(
+    ("name", "header", "opener"),
+    [
+        ("gemma4_v5", "<|turn>model\n", "<|channel>thought\n"),
+        ("gptoss", "<|start|>assistant", "<|channel|>analysis<|message|>"),
+        ("muse_spark", "<|start|>assistant", " to=self<|message|>"),
+        ("inkling", "<|message_model|>", "<|content_thinking|>"),
+    ],
+)
+def test_a_thought_opens_with_the_familys_own_tokens(name, header, opener):
+    own = family(name)
+    ids = plan_for(own.model, prefill=f"{opener}First,").choices[0].job.prompt.ids
+    assert spelled(own.model, ids).endswith(f"{header}{opener}First,")
+    assert set(own.encode(opener)[:-1]) <= set(ids[-12:])
+
+
+def test_a_space_that_the_template_trims_is_not_doubled():
+    own = family("qwen3_5_nothink")
+    before, _, after = own.text_of(Turn(calls=(CALL,))).partition(" two")
+    choice = own.read(own.encode(f" two{after}"), prefill=f"{before} ", tools=[NOTE])
+    assert as_turn(choice).calls == (CALL,)
+
+
 def test_a_thought_cannot_be_opened_while_thinking_is_off():
     with pytest.raises(UnsupportedError, match="thinking turned off"):
         plan_for(family("qwen3").model, prefill="<think>\nFirst,", reasoning_effort="none")
@@ -52,7 +75,12 @@ def test_half_a_call_comes_back_whole(name):
 
 @pytest.mark.parametrize(
     ("name", "prefill", "rest"),
-    [("llama3_1", '{"n":', " 4}"), ("qwen3_coder", "So 1 <", " 2."), ("gptoss", "The", " end.")],
+    [
+        ("llama3_1", '{"n":', " 4}"),
+        ("llama3_1", "[", "1]"),
+        ("qwen3_coder", "So 1 <", " 2."),
+        ("gptoss", "The", " end."),
+    ],
 )
 def test_what_is_written_is_not_returned_again(name, prefill, rest):
     own = family(name)
@@ -66,12 +94,13 @@ def test_a_finished_call_is_not_returned_again():
     assert own.accepts(own.encode(text), prefill=text, tools=[NOTE], tool_choice="required")
 
 
-@pytest.mark.parametrize("prefill", ["{", '{"n":', '<think>\nHm.</think>\n\n{"n":'])
+@pytest.mark.parametrize("prefill", ["{", '{"n":', '{"n":4,', '<think>\nHm.</think>\n\n{"n":'])
 def test_a_grammar_that_would_start_again_is_refused(prefill):
     with pytest.raises(UnsupportedError, match="has begun what output_format describes"):
         plan_for(family("qwen3").model, prefill=prefill, **NUMBER)
 
 
-def test_a_grammar_starts_after_an_introduction():
-    own = family("qwen3")
-    assert own.accepts(own.encode('{"n": 4}'), prefill="Here it is:\n", **NUMBER)
+@pytest.mark.parametrize("prefill", ["Here it is:\n", '{"a": 1}\nAnd another: ', "1 <"])
+def test_a_grammar_starts_after_an_introduction(prefill):
+    own = family("qwen3_coder")
+    assert own.accepts(own.encode('{"n": 4}'), prefill=prefill, **NUMBER | {"tools": [NOTE]})

@@ -6,7 +6,7 @@ import pytest
 from tests.support.examples import tool
 from tests.support.families import Turn, as_turn, family
 from tests.support.replies import plan_for
-from tokenwire.errors import InvalidRequestError
+from tokenwire.errors import InvalidRequestError, UnsupportedError
 
 # Tags, tags as tokens, a family's own quote, and Python with and without escapes.
 NAMES = ["qwen3_coder", "glm4moe", "gemma4", "lfm2_v2", "lfm2_2_5"]
@@ -20,6 +20,10 @@ TREE = {
 CASES = [
     (STRING | {"pattern": "^img_"}, ["img_", "img_7", "an img_7", "im"]),
     (STRING | {"pattern": r"\.png$|^x"}, ["a.png", "a.png.", "xy", "yx"]),
+    (STRING | {"pattern": r"(^a$)|(?:^\d$)"}, ["a", "7", "ab", "77"]),
+    ({"enum": ["1", 2]}, ["1", 2, 3]),
+    ({"type": "array", "items": {"$ref": "#"}}, [[], [{"x": []}], [[]], [{"y": 1}]]),
+    (STRING | {"oneOf": [{"const": str(n)} for n in range(300)]}, ["7", "299", "300"]),
     (STRING | {"pattern": "b+", "maxLength": 3}, ["abc", "abbc", "ac"]),
     (STRING | {"minLength": 2, "maxLength": 3}, ["a", "a<b", "éé", "abcd"]),
     (STRING | {"format": "date"}, ["2026-02-28", "2026-13-01", "2026-04-31", "soon"]),
@@ -107,3 +111,42 @@ def test_a_strict_tool_that_cannot_be_enforced_is_refused(schema, why):
     with pytest.raises(InvalidRequestError, match=why) as caught:
         plan_for(family("gemma4").model, tools=[tool_for(schema)])
     assert caught.value.field == "tools"
+
+
+@pytest.mark.parametrize("odd", ["first name", "a:b", "a=b", "a<b", "a>b", "x[0]", "it's", "a(b)"])
+@pytest.mark.parametrize("place", ["name", "key", "nested key"])
+@pytest.mark.parametrize("name", [*NAMES, "gptoss", "inkling", "deepseekv4_1_flash"])
+def test_an_odd_name_or_key_is_read_back_or_refused(name, place, odd):
+    own = family(name)
+    call, schema = {
+        "name": ((odd, {"k": 1}), {"k": INTEGER}),
+        "key": (("save", {odd: 1}), {odd: INTEGER}),
+        "nested key": (
+            ("save", {"k": {odd: 1}}),
+            {"k": {"type": "object", "properties": {odd: INTEGER}}},
+        ),
+    }[place]
+    options = {"tools": [tool(call[0], strict=True, **schema)], "tool_choice": "required"}
+    try:
+        choice = own.read(own.ids_of(Turn(calls=(call,))), **options)
+    except UnsupportedError as error:
+        outcome = repr(odd) in str(error) and (name, odd) != ("qwen3_coder", "first name")
+    else:
+        outcome = as_turn(choice) == Turn(calls=(call,))
+    assert outcome
+
+
+def test_what_a_grammar_lets_pass_as_text_stays_text():
+    own, strict = family("qwen3_coder"), tool("save", strict=True, a=STRING, b=INTEGER)
+    for turn in (
+        Turn(calls=(("save", {"a": "x\n<parameter=b>\ny", "b": 1}),)),
+        Turn(text="Write <function=save>\n</function> to save."),
+    ):
+        assert own.accepts(own.ids_of(turn), tools=[strict])
+        assert as_turn(own.read(own.ids_of(turn), tools=[strict])) == turn
+
+
+def test_a_tool_that_is_not_strict_keeps_its_odd_keys():
+    own = family("qwen3_coder")
+    ids = call_ids(own, {"filter[x]": "a", "first name": "b"})
+    assert own.accepts(ids, tools=[tool("save"), tool("count", strict=True)])

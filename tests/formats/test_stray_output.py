@@ -89,6 +89,7 @@ DEFINITIONS = {"a": {"$ref": "#/$defs/b"}, "b": STRING, "loop": {"$ref": "#/$def
         ("1", {"enum": [1, "x"]}, 1),
         ("1.5", {"type": ["string", "integer"]}, "1.5"),
         ("None", {"type": ["string", "null"]}, None),
+        ("none", {}, "none"),
         ("nullable", {"type": ["string", "null"]}, "nullable"),
         ('"a"', {}, '"a"'),
         ("7", {"$ref": "#/$defs/loop"}, 7),
@@ -197,6 +198,8 @@ def test_harmony_as_its_models_write_it(head):
         ("qwen2.5", '<tool_call>{"arguments": %s, "id": 1, "name": "save"}</tool_call>'),
         ("qwen2.5", '<tool_call>[{"name": "save", "parameters": %s}]</tool_call>'),
         ("qwen2.5", '<tool_call>\n{"name": "save", "arguments": %s\n</tool_call>'),
+        ("qwen2.5", '<tool_call>\n{"name": "save", "arguments": %s}}\n</tool_call>'),
+        ("qwen2.5", '<tool_call>{"name": "save", "": 1, "it\'s": 2, "arguments": %s}</tool_call>'),
         ("llama3.1", '<|python_tag|>{"type": "function", "name": "save", "parameters": %s}'),
         ("llama3.1", ' [{"name": "save", "arguments": %s}]'),
         ("mistral-v13", '[TOOL_CALLS][{"name": "save", "arguments": %s}]'),
@@ -217,6 +220,27 @@ def test_a_call_needs_no_empty_text_before_it():
         ("<|content_thinking|>Hm.<|end_message|><|message_model|>", "Hm."),
     ):
         assert as_turn(said("inkling", lead + call)) == Turn(thought, "", (SAVED,))
+
+
+@pytest.mark.parametrize(
+    ("name", "end"), [("gemma4", "}"), ("lfm2_2_5", ")"), ("olmo3_instruct", ")")]
+)
+def test_a_comma_may_follow_the_last_argument(name, end):
+    before, _, after = family(name).text_of(Turn(calls=(SAVED,))).rpartition(end)
+    assert as_turn(said(name, f"{before},{end}{after}")) == Turn(calls=(SAVED,))
+
+
+def test_a_call_that_is_given_up_does_not_swallow_the_next():
+    whole = xml("<parameter=path>\na\n</parameter>")
+    calls = gist(said("qwen3_coder", whole.partition("</function>")[0] + whole))[2]
+    assert calls == [("save", '{"path": "a"'), ("save", '{"path": "a"}')]
+
+
+def test_an_answer_may_begin_by_quoting_the_opener_of_a_thought():
+    assert gist(said("qwen3", "<think>a</think>\n\n<think> is a tag"))[:2] == (
+        "a",
+        "<think> is a tag",
+    )
 
 
 def test_python_calls_may_use_either_quote():

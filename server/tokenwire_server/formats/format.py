@@ -10,13 +10,13 @@ from typing import Protocol
 from tokenwire_server.chat.conversation import Function
 from tokenwire_server.formats.common import JSON_ARRAY
 from tokenwire_server.formats.markers import Markers
+from tokenwire_server.formats.reading.cursor import in_pieces
 from tokenwire_server.formats.reading.turn import TurnReader, TurnRules
 from tokenwire_server.formats.stages import Phase, Recorder, Sink, Stage, Start, ThinkingStage
 from tokenwire_server.formats.syntax import Block, Syntax
 from tokenwire_server.tokenizers.base import Tokenizer
 
 _ALPHANUMERICS = string.ascii_letters + string.digits
-_STEP = 1024  # The reader is linear in pieces of bounded size.
 
 
 class BorrowedCalls(Protocol):
@@ -76,7 +76,7 @@ class Format:
         if not (rules.section_starts or borrowed or thinking):
             return None
         if thinking and start.phase is Phase.THINKING:
-            start = Start(Phase.THOUGHT)
+            start = start._replace(phase=Phase.THOUGHT)
         answer = borrowed.parser(sink, tools) if borrowed else sink
         reader = TurnReader(rules, sink, answer, tools, start)
         return thinking.parser(sink, reader, prompt_ids) if thinking else reader
@@ -86,6 +86,10 @@ class Format:
         if self.open_thought(continued) is not None:
             return Start(Phase.THINKING)
         if continued.strip():
+            if not self._tokenizer.pieces[prompt_ids[-1]][
+                -1:
+            ].isspace():  # The template trimmed it.
+                continued = continued.rstrip()
             return self._start_after(self.markers.as_symbols(continued), tools)
         if not self._tail_tokens:
             return Start()
@@ -120,7 +124,10 @@ class Format:
         if reader.thinking:
             return Start(Phase.THINKING)
         if tools and (pending := symbols[reader.undecided_from :]).strip():
-            return Start(Phase.CALLING, pending)
+            is_begun = reader.phase is Phase.CALLING or self.markers.announces(
+                self.markers.spelled(pending)
+            )
+            return Start(Phase.CALLING if is_begun else Phase.WRITING, pending)
         is_between = (
             reader.phase in (Phase.THOUGHT, Phase.CALLING) and not self.syntax.wraps_sections
         )
@@ -131,6 +138,6 @@ class Format:
     ) -> TurnReader:
         rules = self._with_tools if tools else self._plain
         reader = TurnReader(rules, sink, sink, tools, Start(phase))
-        for start in range(0, len(symbols), _STEP):
-            reader.feed(symbols[start : start + _STEP])
+        for piece in in_pieces(symbols):
+            reader.feed(piece)
         return reader

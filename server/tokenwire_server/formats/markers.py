@@ -38,6 +38,7 @@ class Markers:
             own for own in known if own in text and len(own.strip()) > 2 and not own.isalnum()
         )
         self.ids = {spelling: known[spelling] for spelling in spelled.findall(text)}
+        self.special = self.ids.keys() & tokenizer.special_tokens.keys()
         self.never_text = {own for own in self.ids if is_never_text(tokenizer, own)}
         self._symbols = {own: chr(ord(CUT) + 1 + number) for number, own in enumerate(self.ids)}
         self.spellings = {ord(symbol): spelling for spelling, symbol in self._symbols.items()}

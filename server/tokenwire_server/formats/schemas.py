@@ -8,7 +8,8 @@ from tokenwire_server.chat.conversation import Function
 from tokenwire_server.formats.syntax import JSON_TYPES
 
 Schema = dict[str, Any]
-_MAX_STEPS = 400  # References can form cycles, and multiply alternatives without bound.
+# References can form cycles, and multiply alternatives without bound.
+_MAX_DEPTH, _MAX_STEPS = 64, 4000
 _PYTHON_TYPES = dict(zip((str, int, float, bool, type(None), list, dict), JSON_TYPES, strict=True))
 _COMBINING = ("$ref", "allOf", "anyOf", "oneOf")
 _ANNOTATIONS = ("title", "description", "default", "examples")
@@ -48,27 +49,28 @@ def listed_values(branch: Schema) -> list[Any] | None:
 
 def branches(schema: Any, root: Schema) -> list[Schema]:
     """The alternatives of a schema, each of one type, with references and `allOf` merged in."""
-    typed = [
-        {**branch, "type": name}
-        for branch in _Resolver(root).expand(schema)
-        for name in _types(branch)
-        if name != "integer" or "number" not in _types(branch)
-    ]
-    return [branch for branch in typed if listed_values(branch) != []]
+    return _Resolver(root).branches(schema)
 
 
 def argument_types(root: Schema, key: str) -> set[str]:
     """The JSON types that a tool's schema allows for an argument. All, if it does not say."""
+    if types := [branch["type"] for branch in _argument_branches(root, key)]:
+        return set(_with_subtypes(types))
+    stated = properties(root).get(key)
+    return set(_types(stated) if isinstance(stated, dict) else ()) or set(JSON_TYPES)
+
+
+def argument_choices(root: Schema, key: str) -> list[Any]:
+    """The values that `const` and `enum` list for an argument."""
+    return [own for branch in _argument_branches(root, key) for own in listed_values(branch) or ()]
+
+
+def _argument_branches(root: Schema, key: str) -> list[Schema]:
     with suppress(InexpressibleError):
-        types = [
-            branch["type"]
-            for whole in _Resolver(root).expand(root)
-            if key in properties(whole)
-            for branch in branches(properties(whole)[key], root)
-        ]
-        if types:
-            return set(_with_subtypes(types))
-    return set(JSON_TYPES)
+        resolver = _Resolver(root)
+        listed = (properties(whole) for whole in resolver.expand(root))
+        return [branch for own in listed if key in own for branch in resolver.branches(own[key])]
+    return []
 
 
 def argument_keys(root: Schema) -> set[str]:
@@ -102,16 +104,25 @@ class _Resolver:
         self._root = root
         self._steps = 0
 
-    def expand(self, schema: Any) -> list[Schema]:
-        self._step()
+    def branches(self, schema: Any) -> list[Schema]:
+        typed = [
+            {**branch, "type": name}
+            for branch in self.expand(schema)
+            for name in _types(branch)
+            if name != "integer" or "number" not in _types(branch)
+        ]
+        return [branch for branch in typed if listed_values(branch) != []]
+
+    def expand(self, schema: Any, depth: int = 0) -> list[Schema]:
+        self._step(depth)
         if not isinstance(schema, dict):
             return [] if schema is False else [{}]
         factors = []
         if isinstance(reference := schema.get("$ref"), str):
-            factors.append(self.expand(self._follow(reference)))
+            factors.append(self.expand(self._follow(reference), depth + 1))
         for keyword in _COMBINING[1:]:
             if isinstance(parts := schema.get(keyword), list):
-                expanded = [self.expand(part) for part in parts]
+                expanded = [self.expand(part, depth + 1) for part in parts]
                 either = [branch for part in expanded for branch in part]
                 factors += expanded if keyword == "allOf" else [either]
         merged = [{key: value for key, value in schema.items() if key not in _COMBINING}]
@@ -119,9 +130,9 @@ class _Resolver:
             merged = [self._merge(first, second) for first in merged for second in factor]
         return merged
 
-    def _step(self) -> None:
+    def _step(self, depth: int = 0) -> None:
         self._steps += 1
-        if self._steps > _MAX_STEPS:
+        if self._steps > _MAX_STEPS or depth > _MAX_DEPTH:
             raise InexpressibleError("has too many alternatives or references")
 
     def _follow(self, reference: str) -> Any:

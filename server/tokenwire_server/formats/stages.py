@@ -24,7 +24,9 @@ class Start(NamedTuple):
 
     phase: Phase = Phase.UNDECIDED
     pending: str = ""
-    """In CALLING, what the prompt already has of the call, with markers as symbols."""
+    """What the prompt already has of something that may be a call, with markers as symbols."""
+    is_enforced: bool = False
+    """A grammar holds the model from here on."""
 
 
 class Stage(Protocol):

@@ -1,12 +1,13 @@
 """Renders a conversation whose last message opens a thought for the model to go on with.
 
-Many templates put a thought of their own, empty or open, before an assistant's text. The prompt
-would then have two.
+Many templates put a thought of their own, or an answer's header, before an assistant's text. The
+prompt would then have two openers.
 """
 
+from contextlib import suppress
 from dataclasses import replace
 
-from tokenwire.errors import UnsupportedError
+from tokenwire.errors import InvalidRequestError, UnsupportedError
 from tokenwire_server.chat.conversation import Conversation
 from tokenwire_server.chat.prompt import Prompt
 from tokenwire_server.formats.format import Format
@@ -22,15 +23,16 @@ _HEADER_TOKENS = 64
 def build_continued_prompt(
     conversation: Conversation, renderer: Renderer, tokenizer: Tokenizer, format: Format
 ) -> Prompt:
-    prompt = build_prompt(conversation, renderer, tokenizer)
     *earlier, last = conversation.messages
     text, block = "\n".join(last.texts), format.syntax.thought
     if not block or not earlier or (thought := format.open_thought(text)) is None:
-        return prompt
-    tail = prompt.ids[-len(text.encode()) - _HEADER_TOKENS :]
-    before = decode(tokenizer.decoder(skip_special=False), tail).rpartition(text.strip())[0]
-    if format.phase_after(before) not in (Phase.THINKING, Phase.THOUGHT):
-        return prompt
+        return build_prompt(conversation, renderer, tokenizer)
+    with suppress(InvalidRequestError):  # Some templates cut a thought out of the text.
+        prompt = build_prompt(conversation, renderer, tokenizer)
+        tail = prompt.ids[-len(text.encode()) - _HEADER_TOKENS :]
+        before = decode(tokenizer.decoder(skip_special=False), tail).rpartition(text.strip())[0]
+        if format.phase_after(before) is Phase.UNDECIDED:
+            return prompt
     asking = replace(
         conversation, messages=earlier, continue_final=False, add_generation_prompt=True
     )

@@ -20,7 +20,7 @@ from tokenwire_server.service.limits import load_json_object
 from tokenwire_server.service.model import ServedModel
 
 _MAX_GRAMMAR_LENGTH = 1 << 20  # vLLM validates each grammar on the event loop, so keep it short.
-_PREFILL_CHECKED = 64
+_PREFILL_CHECKED = 4096
 
 
 def has_format(shape: OutputFormat) -> bool:
@@ -154,12 +154,14 @@ def _check_prefill(
 
 
 def _begins(model: ServedModel, grammar: str, text: str) -> bool:
-    """Whether the text is the start of something that the grammar allows."""
+    """Whether the text begins what the grammar allows, or such JSON with other spacing."""
     from llguidance import LLMatcher
 
     vocabulary = _vocabulary(model)
     ids = vocabulary.tokenize_str(text[:_PREFILL_CHECKED])
-    return bool(ids) and LLMatcher(vocabulary, grammar, log_level=0).validate_tokens(ids) > 0
+    allowed = LLMatcher(vocabulary, grammar, log_level=0).validate_tokens(ids)
+    is_open = sum(map(text.count, "{[")) > sum(map(text.count, "}]"))
+    return allowed > 0 and (allowed == len(ids) or is_open)
 
 
 def _is_constrained(request: ChatRequest) -> bool:

@@ -122,6 +122,8 @@ class ChatPlan(Plan[ChatChunk]):
         constraints.choose_tools(model, request, conversation.tools, output)
         start_from_prompt(output, conversation, prompt)
         grammar = constraints.chat_grammar(model, request, conversation, output)
+        if grammar:
+            output.start = output.start._replace(is_enforced=True)
         prompt = self._sampling.truncated(prompt)
         jobs = self._sampling.jobs(prompt, "messages", grammar, _prompt_logprobs(request))
         self.choices = [

@@ -89,12 +89,13 @@ class Grammar:
         self._rules.append(f"{name}: {' | '.join(options)}")
 
     def _free(self, without: Iterable[str], matching: Sequence[str]) -> str:
+        conditions = [_regex(own, ascii_classes="dw") for own in matching]  # As in JSON Schema.
         banned = [
             f"~({_ANY_TEXT} {self.text(pattern)} {_ANY_TEXT})"
             for pattern in dict.fromkeys(without)
             if not self._has_control_token(pattern)
         ]
-        return self._named("TEXT", " & ".join([_ANY_TEXT, *map(_regex, matching), *banned]))
+        return self._named("TEXT", " & ".join([_ANY_TEXT, *conditions, *banned]))
 
     def _has_control_token(self, pattern: str) -> bool:
         tokens = self.markers.split(pattern)[1::2]
@@ -108,7 +109,7 @@ class Grammar:
         return self._names[key]
 
 
-def _regex(pattern: str) -> str:
+def _regex(pattern: str, ascii_classes: str = "") -> str:
     from llguidance import regex_to_lark
 
-    return f"/{regex_to_lark(pattern)}/" if pattern else '""'
+    return f"/{regex_to_lark(pattern, ascii_classes)}/" if pattern else '""'

@@ -9,6 +9,7 @@ from tokenwire_server.chat.conversation import Function
 from tokenwire_server.formats import schemas
 from tokenwire_server.formats.grammars.builder import Grammar
 from tokenwire_server.formats.grammars.values import Values
+from tokenwire_server.formats.reading.patterns import Patterns
 from tokenwire_server.formats.schemas import InexpressibleError, Schema
 from tokenwire_server.formats.syntax import (
     ARGUMENTS,
@@ -20,6 +21,8 @@ from tokenwire_server.formats.syntax import (
     Calls,
     Record,
 )
+
+_ANY_KEY = r"[\w$@-][\w.$@ \[\]-]{0,63}"
 
 
 class CallGrammar:
@@ -59,6 +62,9 @@ class CallGrammar:
         return grammar.one_of([grammar.pattern(pattern, holes)])
 
     def _body(self, tool: Function) -> str:
+        if not Patterns(self._grammar.markers).reads(self._calls.head, NAME, tool.name):
+            problem = f"the name {tool.name[:80]!r} has a character that this model's format"
+            raise UnsupportedError(f"{problem} cannot write in a name", field="tools")
         body, schema = self._calls.body, schemas.arguments_schema(tool)
         values = Values(self._grammar, self._calls.notation, schema)
         if isinstance(body, Record):
@@ -81,7 +87,7 @@ class _ListGrammar:
         self._root = root
 
     def write(self) -> str:
-        separator = self._grammar.pattern(self._body.separator)
+        separator = self._body.separator and self._grammar.pattern(self._body.separator)
         options = [
             self._values.members(branch, self._argument, separator)
             for branch in self._branches(self._root)
@@ -95,7 +101,11 @@ class _ListGrammar:
             raise InexpressibleError("allows no value for one of its parts")
         return branches
 
-    def _argument(self, key: str, schema: Any) -> str:
+    def _argument(self, name: str | None, schema: Any) -> str:
+        markers, before = self._grammar.markers, self._body.spellings[0].before
+        if name is not None and not Patterns(markers).reads(before, KEY, name):
+            raise InexpressibleError(f"has the key {name[:80]!r}")
+        key = self._grammar.regex(_ANY_KEY) if name is None else self._grammar.text(name)
         options = (own for branch in self._branches(schema) for own in self._spelled(key, branch))
         return self._grammar.one_of(options)
 

@@ -1,8 +1,9 @@
 """What a schema asks of a string, as regular expressions, for strings that are not JSON's."""
 
 import re
+from itertools import accumulate
 
-from tokenwire_server.formats.schemas import Schema
+from tokenwire_server.formats.schemas import InexpressibleError, Schema
 
 _ANY = "(?s:.)*"
 _DATE = r"[0-9]{4}-((0[1-9]|1[0-2])-(0[1-9]|[12][0-9])|(0[13-9]|1[0-2])-30|(0[13578]|1[02])-31)"
@@ -26,6 +27,7 @@ _FORMATS = {
     "ipv6": rf"{_HEX}{{1,4}}(:{_HEX}{{1,4}}){{7}}|{_GROUPS % 3}::{_GROUPS % 2}",
     "uuid": rf"{_HEX}{{8}}(-{_HEX}{{4}}){{3}}-{_HEX}{{12}}",
 }
+_MAX_GROUPS = 200
 _REGEX_PART = re.compile(r"\\.|\[(?:\\.|[^\]\\])*+\]|.", re.DOTALL)
 
 
@@ -33,7 +35,10 @@ def string_conditions(branch: Schema) -> list[str]:
     """Regular expressions that the whole string must match."""
     conditions = []
     if "pattern" in branch:
-        conditions.append(_matching_anywhere(str(branch["pattern"])))
+        pattern = str(branch["pattern"])
+        if pattern.count("(") > _MAX_GROUPS:
+            raise InexpressibleError(f"has a pattern with more than {_MAX_GROUPS} groups")
+        conditions.append(_matching_anywhere(pattern))
     if branch.keys() & {"minLength", "maxLength"}:
         conditions.append(f"(?s:.){{{branch.get('minLength', 0)},{branch.get('maxLength', '')}}}")
     if str(branch.get("format")) in _FORMATS:
@@ -55,5 +60,11 @@ def _matching_anywhere(pattern: str) -> str:
 
 
 def _whole(parts: list[str]) -> str:
+    depths = list(accumulate((part == "(") - (part == ")") for part in parts))
+    inside = "".join(parts[1:-1]).removeprefix("?:")
+    if (
+        len(parts) > 2 and all(depths[:-1]) and not inside.startswith("?")
+    ):  # One group is all of it.
+        return _matching_anywhere(inside)
     parts = parts[1:] if parts[:1] == ["^"] else [_ANY, *parts]
     return "".join(parts[:-1] if parts[-1:] == ["$"] else [*parts, _ANY])

@@ -48,7 +48,11 @@ class TurnGrammar:
             trigger = self._trigger(calls) if calls.inside_text else ""
             leads = [f"{self._before_calls()} {own.run(several)}"]
             if preamble.closer or trigger:
-                text = grammar.text_through(preamble.closer or trigger, banned, conditions)
+                end = preamble.closer or trigger
+                # A text ends at the first of its closers that is complete.
+                first = answer.closer if answer.closer and end.startswith(answer.closer) else end
+                text = grammar.text_through(first, banned, conditions)
+                text += f" {grammar.pattern(end.removeprefix(first))}"
                 run = own.run(several, written="" if preamble.closer else trigger)
                 leads.append(f"{self._opened(preamble)} {text} {run}")
                 if not preamble.opener:  # Then that text also swallows the answer's opener.
@@ -91,11 +95,7 @@ class TurnGrammar:
         return markers.units(start)[0] if markers.announces(start) else ""
 
     def _banned_in_text(self) -> Iterator[str]:
-        markers = self._grammar.markers
-        for calls in self._syntax.calls:
-            if calls.inside_text:
-                starts = (calls.opener + calls.head, calls.unwrapped_head)
-                yield from (markers.units(own)[0] for own in starts if markers.announces(own))
+        return filter(None, (self._trigger(own) for own in self._syntax.calls if own.inside_text))
 
     def _conditions_on_text(self) -> list[str]:
         """Where nothing announces a call, an answer may not begin as one does."""

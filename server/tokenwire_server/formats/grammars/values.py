@@ -1,6 +1,7 @@
 """Grammars for values that follow a schema, in JSON or in a family's own notation."""
 
 import json
+import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -10,11 +11,11 @@ from tokenwire_server.formats.grammars.strings import string_conditions
 from tokenwire_server.formats.schemas import InexpressibleError, Schema
 from tokenwire_server.formats.syntax import KeyOrder, Notation
 
-ANY_KEY = r"[\w.$@-]{1,64}"
-Member = Callable[[str, Any], str]
-"""Takes a grammar for a key and the schema of its value, and gives a grammar for the two."""
+Member = Callable[[str | None, Any], str]
+"""Takes a key, or None for any, and the schema of its value, and gives a grammar for the two."""
 _PYTHON_WORDS = {True: "True", False: "False", None: "None"}
-_DEFINITIONS = ("$defs", "definitions")
+_ANY_NESTED_KEY = r"[\w.$@-]{1,64}"
+_BARE_KEY = re.compile(r'[^\s,:"\[\]{}][^\n,:"\[\]{}]*')
 _MAX_ITEMS = 1000
 _LOGIC = ("allOf", "not", "if")
 _BEYOND_US = {
@@ -29,7 +30,10 @@ _BEYOND_US = {
 
 def check_expressible(branch: Schema) -> None:
     for keyword in _BEYOND_US.get(branch["type"], _LOGIC):
-        if branch.get(keyword):
+        is_implied = keyword == "minProperties" and branch.get(keyword) in range(
+            len(schemas.required(branch)) + 1
+        )
+        if branch.get(keyword) and not is_implied:
             raise InexpressibleError(f"uses {keyword}")
 
 
@@ -43,9 +47,8 @@ class Values:
         self._undefined: list[tuple[str, Any]] = []
 
     def json(self, schema: Schema) -> str:
-        if '"$ref"' in json.dumps(schema):
-            shared = {key: own for key, own in self._root.items() if key in _DEFINITIONS}
-            schema = {**shared, **schema}
+        if schema is not self._root and '"$ref"' in json.dumps(schema):
+            schema = {**_rerooted(schema), "$defs": {"root": _rerooted(self._root)}}
         if self._notation.key_order is not KeyOrder.GIVEN:
             schema = self._with_sorted_properties(schema)
         return self._grammar.json(schema, self._notation.compact)
@@ -77,13 +80,21 @@ class Values:
         listed = {**schemas.properties(branch)}
         listed |= {key: others for key in schemas.required(branch) if key not in listed}
         if not listed and others is not False:
-            one = member(grammar.regex(ANY_KEY), others)
+            one = member(None, others)
             return f"({one} ({separator} {one})*)?"
+        keys = [
+            key
+            for key in self._ordered(listed)
+            if key in needed or schemas.branches(listed[key], self._root)
+        ]
+        if not separator:  # This form lets llguidance follow more optional members.
+            return (
+                " ".join(f"({member(key, listed[key])}){'?' * (key not in needed)}" for key in keys)
+                or '""'
+            )
         first = rest = '""'  # What is left to write, before and after some member has been.
-        for key in reversed(self._ordered(listed)):
-            if key not in needed and not schemas.branches(listed[key], self._root):
-                continue
-            one = member(grammar.text(key), listed[key])
+        for key in reversed(keys):
+            one = member(key, listed[key])
             with_it = f"{one} {rest}"
             first = grammar.one_of([with_it] if key in needed else [with_it, first])
             rest = grammar.one_of([f"({separator} {one}){'' if key in needed else '?'} {rest}"])
@@ -142,7 +153,10 @@ class Values:
         )
         quotes = ['""'] if self._notation.bare_keys else list(map(self._grammar.pattern, marks))
 
-        def member(key: str, schema: Any) -> str:
+        def member(name: str | None, schema: Any) -> str:
+            if name is not None and self._notation.bare_keys and not _BARE_KEY.fullmatch(name):
+                raise InexpressibleError(f"has the key {name[:80]!r}")
+            key = self._grammar.regex(_ANY_NESTED_KEY) if name is None else self._grammar.text(name)
             quoted = self._grammar.one_of(f"{quote} {key} {quote}" for quote in quotes)
             return f"{quoted} {self._spaced(':')} {self._nested(schema)}"
 
@@ -173,3 +187,15 @@ class Values:
         if listed := schemas.properties(own):
             own["properties"] = {key: listed[key] for key in self._ordered(listed)}
         return own
+
+
+def _rerooted(schema: Any) -> Any:
+    """The schema for use inside another, which has the old root as its definition `root`."""
+    if isinstance(schema, list):
+        return list(map(_rerooted, schema))
+    if not isinstance(schema, dict):
+        return schema
+    own = {key: _rerooted(value) for key, value in schema.items()}
+    if isinstance(reference := own.get("$ref"), str) and reference.startswith("#"):
+        own["$ref"] = f"#/$defs/root{reference[1:]}"
+    return own

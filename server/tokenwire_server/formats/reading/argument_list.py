@@ -55,13 +55,21 @@ class ListRules:
         openings = self._openings()
         argument = either(*(self._opening(before, capture=False) for before, _ in openings))
         ends = self._ends()
-        self.start = either(argument, *(source for source, _ in ends))
+        spare = f"(?:{patterns.source(body.separator)})?"
+        self.start = either(argument, *(spare + source for source, _ in ends))
         """A regular expression for whatever may follow a call's head."""
-        self.after_closer = [Rule(either(self.start, GAP + STOP))]
+        another = (
+            patterns.source(calls.opener + calls.head)
+            if patterns.markers.announces(calls.opener + calls.head)
+            else self.start
+        )
+        self.after_closer = [Rule(self.start), Rule(either(another, GAP + STOP))]
         unclosed = self._unclosed(either(*(self._opening(before) for before, _ in openings)))
         firsts = patterns.first(body.separator) + "".join(first for _, first in ends)
         unquoted = [Rule(ahead(self.start), _Mark.UNCLOSED, firsts)]
-        self.next = [Rule(source, _Mark.END_OF_CALL, first) for source, first in ends]
+        self.next = [
+            Rule(spare + ahead(source), _Mark.END_OF_CALL, first) for source, first in ends
+        ]
         for before, own in openings:
             spelling = _Spelling(patterns, own, unclosed if own.after.strip() else unquoted)
             self.next.append(Rule(self._opening(before), spelling, patterns.first(before)))
@@ -74,7 +82,7 @@ class ListRules:
 
     def _opening(self, before: str, capture: bool = True) -> str:
         patterns = self._patterns
-        source = patterns.source(before, capture, one_word=before.startswith(KEY))
+        source = patterns.source(before, capture, is_bare=before.startswith(KEY))
         lead, _, after_key = before.partition(KEY)
         if len(after_key.strip()) == 1 and "\n" in trailing_space(after_key):
             # Models leave out the bracket after a key, and then the line break ends it.
@@ -97,7 +105,7 @@ class ListRules:
             patterns.source("".join(atoms[:2])),
         ]
         if calls.separator is not None:
-            ends.append(patterns.source(calls.tail + calls.separator + calls.head, one_word=True))
+            ends.append(patterns.source(calls.tail + calls.separator + calls.head, is_bare=True))
         return [(either(*ends), patterns.first(ending))]
 
     def _unclosed(self, argument: str) -> list[Rule]:
@@ -116,8 +124,16 @@ class ListReader:
     """Reads the arguments of one call. Strings are passed on as they come, other values whole."""
 
     def __init__(
-        self, rules: ListRules, cursor: Cursor, schema: schemas.Schema, emit: Emit, stray: Emit
+        self,
+        rules: ListRules,
+        cursor: Cursor,
+        schema: schemas.Schema,
+        emit: Emit,
+        stray: Emit,
+        is_enforced: bool,
     ) -> None:
+        """`is_enforced`: a grammar wrote the call, so no closer is missing."""
+        self._is_enforced = is_enforced
         self._rules = rules
         self._cursor = cursor
         self._schema = schema
@@ -132,6 +148,7 @@ class ListReader:
             found = yield from cursor.choose(rules.next)
             found = found or (yield from cursor.until(rules.after_stray_text, self._stray))
             if found and found.meaning is _Mark.END_OF_CALL:
+                cursor.take(found)
                 self._emit("}" if self._seen else "{}")
                 return True
             if not found or not isinstance(found.meaning, _Spelling):
@@ -165,6 +182,8 @@ class ListReader:
             is_whole = yield from self._rules.literals.scan(self._cursor, parts.append)
         text = "".join(parts)
         is_ambiguous = is_raw and "string" in spelling.types
+        if is_ambiguous and text in schemas.argument_choices(self._schema, key):
+            types = {"string"}
         self._emit(self._typed(text, types if is_ambiguous else set()) if is_whole else text)
         return is_whole
 
@@ -196,6 +215,8 @@ class ListReader:
         return False
 
     def _is_exit(self, found: Found) -> bool:
+        if self._is_enforced and found.meaning is _Mark.UNCLOSED:
+            return False
         key = found.hole("key")
         return not key or (key in self._keys and key not in self._seen)
 

@@ -14,7 +14,8 @@ from tokenwire_server.formats.schemas import Schema
 from tokenwire_server.formats.stages import Sink
 from tokenwire_server.formats.syntax import HOLES, ArgumentList, Calls, Record
 
-_MEMBER = Rule(rf"""{GAP},?{GAP}(["'])(?P<key>[^"'{SYMBOLS}]{{0,200}}+)\1{GAP}:""")
+_KEY = rf"""(?:"(?P<key>[^"{SYMBOLS}]{{0,200}}+)"|'(?P<key>[^'{SYMBOLS}]{{0,200}}+)')"""
+_MEMBER = Rule(rf"{GAP},?{GAP}{_KEY}{GAP}:", "member")
 _END_OF_RECORD = Rule(rf"{GAP},?{GAP}\}}")
 _NEXT_RECORD = Rule(rf"{GAP}[,;]?{GAP}\{{")
 _END_OF_ARRAY = Rule(rf"{GAP}\]")
@@ -29,6 +30,7 @@ class CallStart(NamedTuple):
     rules: "CallRules"
     must_be_offered: bool
     """Its markup could be prose, so it is a call only if it names one of the request's tools."""
+    is_unwrapped: bool = False
 
 
 class CallRules:
@@ -52,29 +54,41 @@ class CallRules:
         if calls.separator is not None and calls.head.strip():
             self.next = [self._start(calls.separator + calls.head, must_be_offered)]
         if unwrapped := calls.unwrapped_head:
-            self.starts.append(self._start(unwrapped, must_be_offered=True, with_body=True))
+            self.starts.append(self._start(unwrapped, must_be_offered=True, is_unwrapped=True))
             self.next += self.starts[1:]
         self.tail = patterns.each_unit(calls.tail)
+        if not self.listed and markers.announces(calls.tail):  # Models miscount their braces.
+            self.tail.insert(0, Rule(rf"{GAP}\}}{ahead(patterns.source(calls.tail))}"))
         self.closer = patterns.each_unit(calls.closer)
 
-    def _start(self, pattern: str, must_be_offered: bool, with_body: bool = False) -> Rule:
+    def _start(self, pattern: str, must_be_offered: bool, is_unwrapped: bool = False) -> Rule:
         patterns = self._patterns
         if is_record := isinstance(self.calls.body, Record):
             pattern = pattern.rstrip().removesuffix("[")
-        one_word = not patterns.markers.announces(pattern)
-        source, first = patterns.source(pattern, True, one_word), patterns.first(pattern)
+        is_bare = not patterns.markers.announces(pattern)
+        source, first = patterns.source(pattern, True, is_bare), patterns.first(pattern)
         if is_record:  # Models put several records in an array, whatever their template does.
             source, first = rf"{source}{GAP}\[?{GAP}\{{", first or "[{"
-        elif with_body or pattern.rstrip().endswith(HOLES):
+        elif is_unwrapped or pattern.rstrip().endswith(HOLES):
             source += ahead(self.listed.start if self.listed else rf"{GAP}\{{")
-        return Rule(source, CallStart(self, must_be_offered), first)
+        return Rule(source, CallStart(self, must_be_offered, is_unwrapped), first)
 
 
 class CallReader:
     def __init__(
-        self, cursor: Cursor, tools: Mapping[str, Schema], sink: Sink, arguments: Emit, stray: Emit
+        self,
+        cursor: Cursor,
+        tools: Mapping[str, Schema],
+        sink: Sink,
+        arguments: Emit,
+        stray: Emit,
+        is_enforced: bool,
     ) -> None:
-        """`arguments` and `stray` take symbols. `stray` gets what proves to be no call."""
+        """`arguments` and `stray` take symbols. `stray` gets what proves to be no call.
+
+        `is_enforced`: a grammar holds the model, so what it let pass as text is never a call.
+        """
+        self._is_enforced = is_enforced
         self._cursor = cursor
         self._tools = tools
         self._sink = sink
@@ -89,6 +103,8 @@ class CallReader:
         start = found.meaning
         if not isinstance(start, CallStart) or not start.must_be_offered:
             return True
+        if start.is_unwrapped and self._is_enforced:
+            return False
         return not (name := found.hole("name")) or name in self._tools
 
     def read(self, first: Found) -> Reading[None]:
@@ -119,7 +135,9 @@ class CallReader:
         if not rules.listed:
             return self._json(rules, self._arguments)
         schema = self._tools.get(name, {})
-        return ListReader(rules.listed, self._cursor, schema, self._arguments, self._stray).read()
+        return ListReader(
+            rules.listed, self._cursor, schema, self._arguments, self._stray, self._is_enforced
+        ).read()
 
     def _json(self, rules: CallRules, emit: Emit) -> Reading[bool]:
         """Models also quote the whole object, or write "" or null where there is none."""
@@ -155,7 +173,8 @@ class CallReader:
         is_whole: bool | None = None  # None until the arguments come.
         while found := (yield from cursor.choose((_MEMBER, _END_OF_RECORD))):
             cursor.take(found)
-            if not (key := found.hole("key")):
+            key = found.hole("key")
+            if not found.meaning:
                 if named and is_whole is None:
                     self._arguments("{}")
                     self._sink.end_call()

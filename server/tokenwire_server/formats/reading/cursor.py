@@ -7,7 +7,7 @@ bounded text, and reading stays linear.
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import regex
@@ -52,6 +52,11 @@ class Exits:
         self.search = re.compile(f"[{re.escape(''.join(self.by_first))}{STOP}{CUT}]").search
 
 
+def in_pieces(text: str) -> Iterator[str]:
+    """Reading is linear only if the text comes in pieces of bounded size."""
+    return (text[start : start + 1024] for start in range(0, len(text), 1024))
+
+
 class Cursor:
     def __init__(self) -> None:
         self._text = ""
@@ -64,6 +69,7 @@ class Cursor:
         """Lists that get a copy of all that is taken."""
 
     def push(self, text: str) -> None:
+        """Takes a token's text, or a piece of `in_pieces`."""
         self._dropped += self._at
         self._text, self._at = self._text[self._at :] + text, 0
 

@@ -12,7 +12,7 @@ ESCAPE = Rule(
     r"\\(?:x[0-9a-fA-F]{2}|U[0-9a-fA-F]{8}|u[0-9a-fA-F]{4}|[^xuU\ud800\ud801])", firsts="\\"
 )
 _ESCAPE = re.compile(r"\\(x[0-9a-fA-F]{2}|U000[0-9a-fA-F]{5}|u[0-9a-fA-F]{4}|[\"'\\/bfnrt])")
-_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null", "none": "null"}
+_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 # Some templates put Python's quotes around a text without escaping the apostrophes in it.
 _AFTER_STRING = r"[,:)\]}]"
 _QUOTED = rf"""(?P<quoted>"(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.|'(?!\s*+(?:{_AFTER_STRING}|\Z)))*+')"""
@@ -59,7 +59,7 @@ class Literals:
         self._own_quote = own_quote
         own = re.escape(own_quote)
         strings = {'"': Exits([ESCAPE, Rule('"', _Mark.CLOSE, '"')])}
-        if loose:
+        if loose and not own:
             strings["'"] = Exits([ESCAPE, Rule(f"'{ahead(GAP + _AFTER_STRING)}", _Mark.CLOSE, "'")])
         if own:
             strings[own_quote] = Exits([Rule(own, _Mark.CLOSE, own_quote[0])])
@@ -68,7 +68,7 @@ class Literals:
         self._nested = Exits([*starts, Rule(r"[\]}]", _Mark.CLOSE, "]}")])
         self._outermost = Exits([*starts, Rule(r"[,)\]}\n]", _Mark.STOP, ",)]}\n")])
         raw = rf"{own}(?P<raw>.*?){own}|" if own else ""
-        bare = rf"(?:(?!{own})[^\s,:\[\]{{}}\"'])" if own else r"[^\s,:\[\]{}\"']"
+        bare = rf"(?:(?!{own})[^\s,:\[\]{{}}\"])" if own else r"[^\s,:\[\]{}\"']"
         others = r"(?P<spare>,(?=\s*+[\]}]))|(?P<unclosed>[\"'].*)|\s++"
         self._part = re.compile(
             rf"{raw}{_QUOTED}|(?P<bare>{bare}(?:{bare}| )*+)(?P<colon>:)?|{others}", re.DOTALL

@@ -31,10 +31,11 @@ class Patterns:
     def __init__(self, markers: Markers) -> None:
         self.markers = markers
 
-    def source(self, pattern: str, capture: bool = False, one_word: bool = False) -> str:
+    def source(self, pattern: str, capture: bool = False, is_bare: bool = False) -> str:
         """A regular expression for the pattern, with any whitespace before it and none after.
 
-        `one_word`: a name or key has no spaces or quotes, so that prose is soon seen to be no call.
+        `is_bare`: no marker announces it. Then a name has no spaces, and a key no quotes, so that
+        other text is soon seen to be neither.
         """
         units = self.markers.units(pattern)
         sources = []
@@ -42,13 +43,22 @@ class Patterns:
             if unit not in HOLES:
                 sources.append(GAP.join(map(self._escaped, self.markers.atoms(unit))))
                 continue
-            barred = SYMBOLS + re.escape(f"\n<>{self.markers.as_symbols(following)[:1]}")
-            barred += {NAME: r'"{(\[', KEY: ""}.get(unit, r"\s")
-            inside = barred + (r"\s'\"" if one_word else "")
-            text = rf"[^\s{barred}][^{inside}]{{0,{_LONGEST_NAME}}}?"
+            barred = SYMBOLS + re.escape(f"\n{self.markers.as_symbols(following)[:1]}")
+            barred += {NAME: '"{', KEY: ""}.get(unit, r"\s")
+            barred += (r"'\"" if unit == KEY else r"\s'") if is_bare else ""
+            text = rf"[^\s<{barred}][^{barred}]{{0,{_LONGEST_NAME}}}?"
             group = {NAME: "?P<name>", KEY: "?P<key>", ID: "?P<id>"}.get(unit) if capture else None
             sources.append(r"\d{1,9}" if unit == NUMBER else f"({group or '?:'}{text})")
         return "".join(GAP + source for source in sources)
+
+    def reads(self, pattern: str, hole: str, text: str) -> bool:
+        """Whether a name or a key would be read back from this hole."""
+        if hole not in pattern or re.fullmatch(r"[\w.-]{1,200}", text):
+            return True
+        rule = Rule(self.source(pattern, True, not self.markers.announces(pattern)) + r"\s*\Z")
+        filled = pattern.replace(ID, "0").replace(NUMBER, "0").replace(hole, text)
+        found = rule.match(self.markers.as_symbols(filled))
+        return bool(found and text in found.groups())
 
     def first(self, pattern: str) -> str:
         """The pattern's first character that is not whitespace, unless a hole comes first."""

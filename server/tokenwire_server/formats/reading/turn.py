@@ -7,7 +7,15 @@ from typing import NamedTuple
 from tokenwire_server.chat.conversation import Function
 from tokenwire_server.formats.markers import STOP, Markers
 from tokenwire_server.formats.reading.calls import CallReader, CallRules, CallStart, text_exits
-from tokenwire_server.formats.reading.cursor import Cursor, Emit, Exits, Found, Reading, Rule
+from tokenwire_server.formats.reading.cursor import (
+    Cursor,
+    Emit,
+    Exits,
+    Found,
+    Reading,
+    Rule,
+    in_pieces,
+)
 from tokenwire_server.formats.reading.patterns import GAP, Patterns, ahead
 from tokenwire_server.formats.stages import Phase, Recorder, Sink, Stage, Start, Trimmer
 from tokenwire_server.formats.syntax import Syntax
@@ -39,6 +47,9 @@ class TurnRules:
         self.section_starts = [rule for own in calls for rule in own.starts]
         if thought := syntax.thought:
             self.section_starts.append(patterns.rule(thought.opener, _Mark.THOUGHT))
+            # After the first thought, an opener that a reader could see is the answer's text.
+            is_hidden = markers.units(thought.opener)[0] in markers.special
+            self.reopens_thoughts = syntax.wraps_sections or is_hidden
             self.end_of_thought = Exits([patterns.rule(thought.closer)])
             if syntax.wraps_sections:  # Here the same markup leads from any section to the next.
                 closers.add(thought.closer)
@@ -74,13 +85,16 @@ class TurnReader:
         self._by_id = rules.markers.by_id
         self._shown = dict(rules.markers.spellings)  # Each symbol's text, should it be no markup.
         self._cursor = Cursor()
-        self._calls = CallReader(self._cursor, self._tools, sink, self._arguments, self._say)
+        self._calls = CallReader(
+            self._cursor, self._tools, sink, self._arguments, self._say, start.is_enforced
+        )
         self._stopped = False
         self._in_prompt = len(start.pending)
         self._call_offset = 0
         self.phase = Phase.UNDECIDED if start.pending else start.phase
         self._reading: Reading[None] | None = self._turn()
-        self._advance(start.pending, "", None)
+        for piece in in_pieces(start.pending):
+            self.feed(piece)
 
     @property
     def thinking(self) -> bool:
@@ -116,7 +130,7 @@ class TurnReader:
         self._cursor.push(symbols)
         if next(self._reading, self) is self:  # From here on, tokens pass straight through.
             self._reading = None
-            rest = self._cursor.take_all().translate(self._shown)
+            rest = self._new(self._cursor.take_all()).translate(self._shown)
             if rest.endswith(text):
                 self._answer.feed(rest.removesuffix(text))
                 self._answer.feed(text, token_id)
@@ -129,7 +143,7 @@ class TurnReader:
             yield from self._thought()
         while not cursor.exhausted:
             if self.phase is not Phase.WRITING:
-                found = yield from cursor.choose(rules.section_starts, self._calls.accepts)
+                found = yield from cursor.choose(rules.section_starts, self._may_start)
             elif rules.end_of_text.by_first:
                 found = yield from cursor.until(rules.end_of_text, self._say, self._calls.accepts)
             else:
@@ -138,6 +152,11 @@ class TurnReader:
                 yield from self._section(found)
             else:
                 self.phase = Phase.WRITING
+
+    def _may_start(self, found: Found) -> bool:
+        if found.meaning is _Mark.THOUGHT:
+            return self.phase is Phase.UNDECIDED or self._rules.reopens_thoughts
+        return self._calls.accepts(found)
 
     def _section(self, found: Found) -> Reading[None]:
         cursor, count = self._cursor, self._calls.count
@@ -183,7 +202,9 @@ class TurnReader:
     def _drafts(self, cursor: Cursor, think: Emit) -> Reading[None]:
         """Holds back the calls in a thought until it is clear whether anything follows them."""
         draft = Recorder()
-        reader = CallReader(cursor, self._tools, draft, draft.arguments, draft.feed)
+        reader = CallReader(
+            cursor, self._tools, draft, draft.arguments, draft.feed, is_enforced=False
+        )
         rules = self._rules
         while found := (yield from cursor.until(rules.start_of_draft, think, reader.accepts)):
             cursor.tapes.append([])
@@ -208,8 +229,13 @@ class TurnReader:
     def _arguments(self, symbols: str) -> None:
         self._sink.arguments(self._rules.markers.spelled(symbols))
 
+    def _new(self, symbols: str) -> str:
+        """Leaves out the part of the prompt that looked like a call, and proved to be text."""
+        skipped = 0 if self._calls.count else min(self._in_prompt, len(symbols))
+        self._in_prompt -= skipped
+        return symbols[skipped:]
+
     def _say(self, symbols: str) -> None:
-        if self._in_prompt and not self._calls.count:  # It looked like a call, and was none.
-            skipped = min(self._in_prompt, len(symbols))
-            symbols, self._in_prompt = symbols[skipped:], self._in_prompt - skipped
+        if self._in_prompt:
+            symbols = self._new(symbols)
         self._answer.feed(symbols if symbols.isascii() else symbols.translate(self._shown))
