@@ -255,8 +255,8 @@ def test_the_syntax_is_described():
 @pytest.mark.parametrize("name", ["gemma4_v2", "gemma4_v6", "laguna", "qwen3_5_nothink"])
 def test_a_thought_is_found_where_the_template_writes_none_by_default(name):
     own = family(name)
-    opener, closer = ("<|channel>", "<channel|>") if "gemma" in name else ("<think>", "</think>")
-    opener += "thought\n" * ("gemma" in name)
+    # With thinking on, Gemma opens the thought itself. The others' prompts open it.
+    opener, closer = ("<|channel>thought\n", "<channel|>") if "gemma" in name else ("", "</think>")
     choice = own.read(own.encode(f"{opener}Hm.{closer}Yes."), tools=None, reasoning_effort="high")
     assert (choice.message.reasoning.split()[-1], choice.message.content) == ("Hm.", "Yes.")
 
