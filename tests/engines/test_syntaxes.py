@@ -1,0 +1,74 @@
+"""A small real model, held by a grammar, makes valid calls in syntaxes that it never learnt.
+
+test_agents.py has the fourth, Hermes's JSON.
+"""
+
+import json
+from pathlib import Path
+
+import jsonschema
+import pytest
+from huggingface_hub import hf_hub_download
+
+from harness.processes import SMOLLM2
+from tests.support import files
+from tests.support.commands import real_server
+from tests.support.examples import tool, user
+from tokenwire import Client
+
+FORECAST = tool(
+    "forecast",
+    strict=True,
+    city={"type": "string", "pattern": "^[A-Z][a-z]{2,8}$", "description": "Where."},
+    days={"type": "integer", "minimum": 1, "maximum": 9, "description": "How long."},
+    units={"type": "array", "items": {"enum": ["C", "F"]}, "minItems": 1, "maxItems": 2},
+)
+# SmolLM2 has special tokens to spare. They take the places of Gemma 4's.
+SPARE = {
+    "<|tool_call>": "<issue_start>",
+    "<tool_call|>": "<issue_comment>",
+    '<|"|>': "<file_sep>",
+    "<|tool_response>": "<issue_closed>",
+    "<turn|>": "<|im_end|>",
+    "<|channel>": "<jupyter_start>",
+}
+
+
+def folder(name):
+    template = files.trl_templates()[name]
+    for marker, spare in SPARE.items():
+        template = template.replace(marker, spare)
+    own = {path.name: path for path in files.hub_files(SMOLLM2).iterdir()}
+    own["model.safetensors"] = Path(hf_hub_download(SMOLLM2, "model.safetensors"))
+    vocabulary = json.loads(own["tokenizer.json"].read_text())["model"]["vocab"]
+    ends = {"eos_token_id": [vocabulary["<|im_end|>"], vocabulary["<issue_closed>"]]}
+    return files.new_folder(own | {"chat_template.jinja": template, "generation_config.json": ends})
+
+
+@pytest.mark.parametrize(
+    ("name", "start"),
+    [
+        ("qwen3_coder", "<tool_call>\n<function=forecast>\n<parameter=city>\n"),
+        ("olmo3_instruct", '<function_calls>forecast(city="'),
+        ("gemma4", "<issue_start>call:forecast{city:<file_sep>"),
+    ],
+    ids=["tags", "python", "own quote"],
+)
+def test_a_forced_call_ends_on_the_models_own_end_id(engine, name, start):
+    with real_server(engine, folder(name)) as server, Client(server.target) as llm:
+        end, thinking = llm.tokenize("<issue_closed><jupyter_start>").token_ids
+        reply = llm.chat(
+            [user("What is the weather in Lyon for 3 days, in C?")],
+            tools=[FORECAST],
+            tool_choice="required",
+            parallel_tool_calls=False,
+            temperature=0,
+            max_tokens=120,
+            logit_bias={end: 100, thinking: -100},  # It would never finish a thought.
+            return_token_ids=True,
+        )
+        assert llm.detokenize(reply.token_ids).lstrip().startswith(start)
+    (made,) = reply.tool_calls
+    assert (made.name, reply.text, reply.finish_reason) == ("forecast", "", "tool_calls")
+    jsonschema.validate(json.loads(made.arguments), FORECAST["function"]["parameters"])
+    assert reply.token_ids[-1] == end
