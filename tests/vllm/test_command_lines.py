@@ -62,4 +62,5 @@ def test_the_names_that_we_take_for_our_parsers_are_vllms():
 
     assert registry._VLLM_THINKING_NAMES.keys() <= set(ReasoningParserManager.list_registered())
     for theirs, ours in registry._VLLM_TOOL_NAMES.items():
-        assert ToolParserManager.get_tool_parser(theirs) is ToolParserManager.get_tool_parser(ours)
+        same = "openai" if ours == "harmony" else ours  # vLLM has only its own name for that.
+        assert ToolParserManager.get_tool_parser(theirs) is ToolParserManager.get_tool_parser(same)

@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import lru_cache
-from typing import Any
 
 from tokenwire.errors import InvalidRequestError, UnsupportedError
 from tokenwire.v1.chat_pb2 import ChatRequest, ToolChoice
@@ -16,11 +14,9 @@ from tokenwire_server.formats.grammars.builder import Grammar
 from tokenwire_server.formats.grammars.turn import TurnGrammar
 from tokenwire_server.formats.stages import Phase
 from tokenwire_server.output.choice import OutputOptions
+from tokenwire_server.service.grammar_checks import begins, check_grammar
 from tokenwire_server.service.limits import load_json_object
 from tokenwire_server.service.model import ServedModel
-
-_MAX_GRAMMAR_LENGTH = 1 << 20  # vLLM validates each grammar on the event loop, so keep it short.
-_PREFILL_CHECKED = 4096
 
 
 def has_format(shape: OutputFormat) -> bool:
@@ -104,7 +100,7 @@ def _turn(
     else:
         body = turn.text_or_calls(tools, output.several_calls)
     text = grammar.build(f"{turn.thought()} {body} {_ending(model, grammar)}")
-    _check(model, text, "tools" if tools else "output_format")
+    check_grammar(model, text, "tools" if tools else "output_format")
     return text
 
 
@@ -121,7 +117,7 @@ def _enforceable(model: ServedModel, output: OutputOptions, tool: Function) -> F
         grammar = Grammar(output.format.markers)
         with suppress(InvalidRequestError):
             calls = TurnGrammar(grammar, output.format.syntax, Phase.THOUGHT).calls([own], False)
-            _check(model, grammar.build(calls), "tools")
+            check_grammar(model, grammar.build(calls), "tools")
             return own
     return _with_any_arguments(tool)
 
@@ -143,7 +139,7 @@ def _check_prefill(
         read = output.format.read_spelled(continued, (), Phase.UNDECIDED)
         grammar = Grammar(output.format.markers)
         text = grammar.build(_expression(grammar, request.output_format))
-        if _begins(model, text, "".join(read.texts).strip()):
+        if begins(model, text, "".join(read.texts).strip()):
             begun = "what output_format describes"
     if begun:
         raise UnsupportedError(
@@ -151,17 +147,6 @@ def _check_prefill(
             "leave out that beginning, or the constraint",
             field="template_options.continue_final_message",
         )
-
-
-def _begins(model: ServedModel, grammar: str, text: str) -> bool:
-    """Whether the text begins what the grammar allows, or such JSON with other spacing."""
-    from llguidance import LLMatcher
-
-    vocabulary = _vocabulary(model)
-    ids = vocabulary.tokenize_str(text[:_PREFILL_CHECKED])
-    allowed = LLMatcher(vocabulary, grammar, log_level=0).validate_tokens(ids)
-    is_open = sum(map(text.count, "{[")) > sum(map(text.count, "}]"))
-    return allowed > 0 and (allowed == len(ids) or is_open)
 
 
 def _is_constrained(request: ChatRequest) -> bool:
@@ -205,7 +190,7 @@ def _check_format(model: ServedModel, shape: OutputFormat) -> None:
     """Checks the format on its own, so that an error names the right field."""
     model.require(Capability.STRUCTURED_OUTPUT, _field(shape))
     alone = Grammar(model.format.markers)
-    _check(model, alone.build(_expression(alone, shape)), _field(shape))
+    check_grammar(model, alone.build(_expression(alone, shape)), _field(shape))
 
 
 def _field(shape: OutputFormat) -> str:
@@ -229,33 +214,3 @@ def _expression(grammar: Grammar, shape: OutputFormat) -> str:
             except Exception as error:
                 raise InvalidRequestError(f"is not a valid grammar: {error}", field=field) from None
     return grammar.json({"type": "object"})
-
-
-def _check(model: ServedModel, text: str, field: str) -> None:
-    if len(text) > _MAX_GRAMMAR_LENGTH:
-        raise InvalidRequestError(
-            f"makes a grammar of {len(text)} characters, and the limit is {_MAX_GRAMMAR_LENGTH}",
-            field=field,
-            numbers={"value": len(text), "limit": _MAX_GRAMMAR_LENGTH},
-        )
-    if problem := _compile(text, _vocabulary(model)):
-        raise InvalidRequestError(f"cannot be enforced: {problem}", field=field)
-
-
-def _vocabulary(model: ServedModel) -> Any:
-    from tokenwire_server.tokenizers.guidance import guidance_tokenizer
-
-    assert model.engine
-    return guidance_tokenizer(model.tokenizer, model.engine.vocab_size, model.eos_ids)
-
-
-@lru_cache(maxsize=64)
-def _compile(text: str, vocabulary: Any) -> str:
-    from llguidance import LLMatcher
-
-    problem = LLMatcher.validate_grammar(text, vocabulary)
-    # The rest of llguidance's message quotes our wrapping of the grammar, not the caller's text.
-    lines = [
-        line.strip() for line in problem.splitlines() if " | " not in line and line.strip(" ^")
-    ]
-    return " ".join(lines).split("): ", 1)[-1]
