@@ -66,6 +66,12 @@ def test_a_prompt_is_truncated_from_the_left_on_request(start):
         )
     server.client.complete([1, 2, 3], truncate_prompt_tokens=2, max_tokens=1)
     assert list(server.engine.jobs[-1].prompt.ids) == [2, 3]
+    echoed = server.post(
+        COMPLETIONS, prompt="a b c", truncate_prompt_tokens=2, echo=True, max_tokens=0
+    )
+    assert echoed.json()["choices"][0]["text"] == " b c"
+    assert server.post(truncation_side="right", max_tokens=1).status_code == 200
+    assert server.post(truncation_side="right", truncate_prompt_tokens=5).status_code == 400
     for asked in (0, -2, 21):
         assert (
             server.post(truncate_prompt_tokens=asked).json()["error"]["param"]

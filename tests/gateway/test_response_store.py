@@ -27,6 +27,7 @@ def test_a_chain_of_responses_is_one_conversation(server):
         -1
     ]["response"]
     assert server.http.get(f"{RESPONSES}/{second['id']}").json() == second
+    assert server.http.get(f"{RESPONSES}/{second['id']}?stream=true").status_code == 400
     assert server.http.delete(f"{RESPONSES}/{first['id']}").json()["deleted"]
     create(server, input="Three.", previous_response_id=second["id"])
     chat = [{"role": role, "content": text} for text in ("One.", "Two.", "Three.")
@@ -114,9 +115,10 @@ def test_version_1_of_the_stored_format_opens(start):
     )
 
 
-def test_a_wrong_url_stops_start_up_without_showing_it():
+@pytest.mark.parametrize("url", ["http://:secret@localhost", "redis://:secret@localhost?typo=1"])
+def test_a_wrong_url_stops_start_up_without_showing_it(url):
     with pytest.raises(StartupError, match="must be memory, none, or a redis://") as caught:
-        open_store("http://:secret@localhost")
+        open_store(url)
     assert "secret" not in str(caught.value)
 
 

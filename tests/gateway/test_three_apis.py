@@ -330,6 +330,7 @@ def test_a_request_shaped_like_claude_codes(server):
         (MESSAGES, {"max_tokens": None}, "max_tokens"),
         (MESSAGES, {"messages": [user([{"type": "image"}])]}, "messages[0].content[0].type"),
         (MESSAGES, {"stop_sequences": [""]}, "stop_sequences"),
+        (MESSAGES, {"thinking": {"type": "disable"}}, "thinking.type"),
         (MESSAGES, {"temperature": 9}, "temperature"),
         (MESSAGES, {"tool_choice": {"type": "tool", "name": "other"}}, "tool_choice"),
     ],
@@ -406,3 +407,49 @@ def test_the_key_may_come_as_x_api_key(start):
         401,
         "authentication_error",
     )
+
+
+def test_an_assistants_parts_are_joined_alike(server):
+    server.say("Yes.")
+    messages = [*HI, assistant([text_block("one"), text_block("two")]), *HI]
+    for path, key in ((CHAT, "messages"), (MESSAGES, "messages"), (RESPONSES, "input")):
+        ask(server, path, **{key: messages})
+        assert "one\ntwo" in server.last_prompt()
+
+
+@pytest.mark.parametrize("arguments", ['{"zone": "Zü', '{"zone": oops}}', "[1]}"])
+def test_a_streamed_message_with_a_broken_call_does_not_finish(server, arguments):
+    server.say(f'<tool_call>{{"name": "pay", "arguments": {arguments}')
+    assert events(ask(server, MESSAGES, stream=True))[-1]["type"] == "error"
+
+
+def test_roles_alternate_for_a_template_that_demands_it(start):
+    server = start(files.folder_for_template(files.trl_templates()["gemma3"]))
+    server.say("")
+    assert server.post(MESSAGES, messages=HI * 2, max_tokens=5).status_code == 200
+    empty = server.post(RESPONSES, input="Hi").json()
+    assert server.post(RESPONSES, input="Hi", previous_response_id=empty["id"]).status_code == 200
+
+
+def test_thinking_that_cannot_be_turned_off_is_named(start):
+    server = start(files.folder_for_template(files.trl_templates()["deepseek_r1_distill"]))
+    server.say("Yes.")
+    response = server.post(MESSAGES, messages=HI, max_tokens=5, thinking={"type": "disabled"})
+    assert ignored(response) == {"thinking"}
+    assert ignored(server.post(enable_thinking=False)) == {"enable_thinking"}
+
+
+def test_a_namespaces_description_is_not_multiplied(server):
+    server.say("Yes.")
+    inner = [{"type": "function", "name": name} for name in "abc"]
+    tools = [{"type": "namespace", "name": "n", "description": "Shared.", "tools": inner}]
+    choice = {"type": "allowed_tools", "tools": [{"type": "namespace", "name": "n"}]}
+    assert ask(server, RESPONSES, tools=tools, tool_choice=choice).status_code == 200
+    assert server.last_prompt().count("Shared.") == 1
+
+
+def test_a_history_that_ends_in_a_call_can_be_counted(server):
+    used = {"type": "tool_use", "id": "call00001", "name": "pay", "input": ARGUMENTS}
+    counted = server.post(f"{MESSAGES}/count_tokens", messages=[*HI, assistant([used])]).json()
+    expected = server.client.tokenize_chat([*HI, assistant("", call("pay", ARGUMENTS))])
+    assert counted == {"input_tokens": len(expected.token_ids)}

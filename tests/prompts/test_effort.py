@@ -27,6 +27,8 @@ def reference(template, **variables):
     [
         ("qwen3", "none", {"enable_thinking": False}),
         ("gptoss", "low", {"reasoning_effort": "low"}),
+        ("gptoss", "none", {"reasoning_effort": "low"}),
+        ("gptoss", "max", {"reasoning_effort": "high"}),
         ("deepseekv3_v5", "high", {"thinking": True}),
         ("deepseekv3_v5", "none", {"thinking": False}),
         ("deepseekv4_1_flash", "none", {"thinking_mode": "chat"}),

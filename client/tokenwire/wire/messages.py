@@ -63,12 +63,14 @@ def function_of(wrapper: Fields) -> Fields:
 
 
 def _read_parts(fields: Fields, message: Message) -> None:
+    thoughts: list[str] = []
     for part, path in fields.items("content"):
         if isinstance(part, Mapping) and part.get("type") == "thinking":  # Mistral's shape.
-            texts = (_read_part(*item).text for item in Fields(part, path).items("thinking"))
-            message.reasoning += "".join(texts)
+            thoughts += (_read_part(*item).text for item in Fields(part, path).items("thinking"))
         else:
             message.parts.append(_read_part(part, path))
+    if thoughts:
+        message.reasoning = "".join(thoughts)
     if not message.parts and message.role == "tool":  # A tool may have nothing to say.
         message.content = ""
 

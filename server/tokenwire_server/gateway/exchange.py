@@ -37,6 +37,7 @@ class Exchange:
             self.header(b"x-request-id"),
             self.header(b"traceparent"),
         )
+        self.query: bytes = scope["query_string"]
         self.method: str = scope["method"]
         self.path: str = scope["path"]
         self.status = 0
@@ -134,10 +135,10 @@ class Exchange:
                         await self._open_stream(
                             chunk.ignored if isinstance(chunk, ChatChunk) else ()
                         )
-                    self._is_quiet = False
                     if chunk.HasField("usage"):  # The stream ends next, so one write serves both.
                         self._last_events += write(chunk)
                     elif events := write(chunk):
+                        self._is_quiet = False
                         body = events if events.isascii() else _on_one_line(events)
                         await self._send(
                             {"type": "http.response.body", "body": body, "more_body": True}

@@ -1,7 +1,7 @@
 """Builds a request's messages and tools, and remembers where in the body each came from."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tokenwire.v1.conversation_pb2 import ContentPart, Message, Tool, ToolCall
@@ -16,6 +16,11 @@ class Turn:
     thoughts: list[str] = field(default_factory=list)
     texts: list[str] = field(default_factory=list)
     calls: list[ToolCall] = field(default_factory=list)
+    later_texts: list[str] = field(default_factory=list)
+    """The rest of a text that calls interrupted."""
+
+    def add_texts(self, texts: Iterable[str]) -> None:
+        (self.later_texts if self.calls else self.texts).extend(texts)
 
 
 class History:
@@ -31,13 +36,7 @@ class History:
         self._origins["tools"].append(path)
 
     def add(self, role: str, texts: Sequence[str], path: str, call_id: str | None = None) -> None:
-        """One text is given as a string, so that the prompt is that of Chat Completions."""
-        message = Message(role=role, tool_call_id=call_id)
-        if len(texts) > 1:
-            message.parts.extend(ContentPart(text=text) for text in texts)
-        else:
-            message.content = "".join(texts)
-        self._append(message, path)
+        self._append(_with_texts(Message(role=role, tool_call_id=call_id), texts), path)
 
     def turn(self, path: str, continues: bool = True) -> Turn:
         """The assistant's turn that is last, or a new one. One with calls is always continued."""
@@ -61,9 +60,16 @@ class History:
 
 
 def _message(turn: Turn) -> Message:
-    return Message(
-        role="assistant",
-        content="".join(turn.texts),
-        reasoning="".join(turn.thoughts) or None,
-        tool_calls=turn.calls,
+    message = Message(
+        role="assistant", reasoning="".join(turn.thoughts) or None, tool_calls=turn.calls
     )
+    return _with_texts(message, [*turn.texts[:-1], "".join(turn.texts[-1:] + turn.later_texts)])
+
+
+def _with_texts(message: Message, texts: Sequence[str]) -> Message:
+    """One text is given as a string, so that the prompt is that of Chat Completions."""
+    if len(texts) > 1:
+        message.parts.extend(ContentPart(text=text) for text in texts)
+    else:
+        message.content = "".join(texts)
+    return message

@@ -21,9 +21,9 @@ class Ignored(dict[str, None]):
             self[quote(_INDEX.sub("[]", path[:1000]), safe="[]:")[:_LONGEST_NAME]] = None
 
     def add_others(self, fields: Fields, applied: Container[str]) -> None:
-        """Adds the keys that are not among `applied`, unless their values ask for nothing."""
+        """Adds the keys that are not among `applied`, unless their values are empty."""
         for key, value in fields.data.items():
-            if key not in applied and value is not False and value not in (None, "", [], {}):
+            if key not in applied and value not in (None, "", [], {}):
                 self.add(fields.path(key))
 
     def header(self) -> tuple[bytes, bytes]:

@@ -13,6 +13,7 @@ _THINKING = "(?:think|thinking|reasoning)"
 _SWITCH = re.compile(rf"(?:enable_|use_)?{_THINKING}(?:_mode|_enabled)?")
 _LEVEL = re.compile(rf"(?:{_THINKING}_)?effort|{_THINKING}_(?:strength|level)")
 _SPELLINGS = {**{level: level for level in EFFORTS}, "no_think": "none"}
+_USUAL_LEVELS = ("low", "medium", "high")
 _OFF_AND_ON = ((False, True), ("disabled", "enabled"), ("chat", "thinking"))
 
 
@@ -64,6 +65,8 @@ def _levels(
     prompts = {own: text for own in spellings if (text := prompt({**others, name: own}))}
     if len(set(prompts.values())) < 2:
         return {}
+    if "unknown" in unknown:  # It prints any value, but its model has learnt only the usual ones.
+        return {_SPELLINGS[own]: own for own in prompts if own in _USUAL_LEVELS or own in literals}
     known = [own for own, text in prompts.items() if text != unknown or own in literals]
     # If other values fall back on a level that the template does not name, it may be any of them.
     if unknown and unknown not in map(prompts.get, known):

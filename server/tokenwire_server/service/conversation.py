@@ -78,8 +78,10 @@ def read_conversation(
 
 
 def ignored_hints(model: ServedModel, options: pb.TemplateOptions) -> list[str]:
-    is_hint = options.reasoning_effort_is_hint and options.reasoning_effort not in ("", "none")
-    return [_EFFORT_FIELD] if is_hint and Capability.REASONING_EFFORT in model.missing else []
+    if not options.reasoning_effort_is_hint or Capability.REASONING_EFFORT not in model.missing:
+        return []
+    already_holds = options.reasoning_effort == "none" and not model.format.syntax.thought
+    return [_EFFORT_FIELD] if options.reasoning_effort and not already_holds else []
 
 
 def render(model: ServedModel, conversation: Conversation) -> tuple[Prompt, pb.TokenReuse | None]:

@@ -192,10 +192,11 @@ class CompletionPlan(Plan[CompletionChunk]):
         output.continues_text = True
         for position, prompt in enumerate(request.prompts):
             field = f"prompts[{position}]"
-            ids = self._sampling.truncated(Prompt(self._prompt_ids(prompt, field))).ids
+            whole = self._prompt_ids(prompt, field)
+            ids = self._sampling.truncated(Prompt(whole)).ids
             jobs = self._sampling.jobs(Prompt(ids), field, grammar, _prompt_logprobs(request))
             echo = prompt.text if request.echo else ""
-            if request.echo and prompt.token_ids:
+            if request.echo and (prompt.token_ids or len(ids) < len(whole)):
                 echo = decode(tokenizer.decoder(skip_special=output.skip_special), ids)
             for job in jobs:
                 self._echoes[len(self.choices)] = echo

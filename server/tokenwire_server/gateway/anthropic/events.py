@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 
+from tokenwire.errors import InternalError
 from tokenwire.v1.chat_pb2 import ChatChunk
 from tokenwire.v1.generation_pb2 import FINISH_REASON_LENGTH, Usage
 from tokenwire_server.gateway import thoughts
@@ -49,6 +50,10 @@ class MessageWriter:
         return b"".join(events)
 
     def ending(self) -> bytes:
+        """Arguments that were streamed cannot be taken back, and SDKs would complete them."""
+        calls = [block for block in self._blocks.all if block.kind == "call"]
+        if self._last.finish_reason != FINISH_REASON_LENGTH and None in map(_object, calls):
+            raise InternalError("the model wrote a tool call whose arguments are no JSON object")
         delta = _event("message_delta", delta=self._stop(), usage=_usage(self._last.usage))
         return delta + _event("message_stop")
 
@@ -107,11 +112,16 @@ class MessageWriter:
         return thoughts.pack(block.text if self._hides_thoughts else "")
 
 
-def _input(call: Block) -> Json:
-    """It must be an object, so arguments that are none are kept whole under a key of ours."""
+def _object(call: Block) -> Json | None:
     with suppress(msgspec.DecodeError, RecursionError):
         return msgspec.json.decode(call.text or "{}", type=Json)
-    return {"unreadable_arguments": call.text}
+    return None
+
+
+def _input(call: Block) -> Json:
+    """It must be an object, so arguments that are none are kept whole under a key of ours."""
+    arguments = _object(call)
+    return {"unreadable_arguments": call.text} if arguments is None else arguments
 
 
 def _usage(counts: Usage) -> Json:

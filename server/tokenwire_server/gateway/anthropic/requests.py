@@ -1,5 +1,8 @@
 """A Messages body as a ChatRequest."""
 
+from collections.abc import Sequence
+from itertools import groupby
+
 from tokenwire.errors import InvalidRequestError, UnsupportedError
 from tokenwire.v1.chat_pb2 import ChatRequest, ToolChoice
 from tokenwire.v1.conversation_pb2 import TemplateOptions, Tool, ToolCall
@@ -23,7 +26,7 @@ _MODES = {
     "any": ToolChoice.MODE_REQUIRED,
     "none": ToolChoice.MODE_NONE,
 }
-_EFFORTS = {"disabled": "none", "enabled": "medium"}
+_EFFORTS = {"disabled": "none", "enabled": "medium", "adaptive": None, "between_tools": None}
 # Claude Code starts its system prompt with such a line, meant for Anthropic's billing. It differs
 # from call to call, so the prefix cache could keep nothing after it.
 _BILLING = "x-anthropic-billing-header:"
@@ -46,8 +49,11 @@ class Translation:
         )
         self.hides_thoughts = thinking.string("display") == "omitted"
         self._read_system(body)
-        for item, path in body.require("messages").items("messages"):
-            self._read_message(Fields(item, path), path)
+        sent = [(Fields(*item), item[1]) for item in body.require("messages").items("messages")]
+        # The API joins messages of one role that follow each other.
+        for role, run in groupby(sent, key=lambda own: own[0].require("role").string("role")):
+            adjacent, paths = zip(*run, strict=True)
+            self._read_messages(role or "", adjacent, paths[0])
         hosted = [self._read_tool(Fields(*item), item[1]) for item in body.items("tools")]
         messages, choice = self.history.messages(), body.object("tool_choice")
         last = messages[-1] if messages else None
@@ -62,7 +68,9 @@ class Translation:
                 config.object("format") if "format" in config else body.object("output_format")
             ),
             template_options=TemplateOptions(
-                continue_final_message=bool(last and last.role == "assistant"),
+                continue_final_message=bool(
+                    last and last.role == "assistant" and not last.tool_calls
+                ),
                 reasoning_effort=_effort(thinking, config),
                 reasoning_effort_is_hint=True,
             ),
@@ -73,6 +81,7 @@ class Translation:
         self.request.sampling.stop.extend(body.strings("stop_sequences"))
         ignored.add_others(body, _READ)
         ignored.add_others(thinking, ("type", "display"))
+        ignored.add_others(choice, ("type", "name", "disable_parallel_tool_use"))
         ignored.add_others(config, ("effort", "format"))
 
     def _read_system(self, body: Fields) -> None:
@@ -83,16 +92,17 @@ class Translation:
         if any(texts):
             self.history.add("system", texts, "system")
 
-    def _read_message(self, message: Fields, path: str) -> None:
-        role = message.require("role").string("role") or ""
-        blocks = self._blocks(message.require("content"), "content")
-        self._ignored.add_others(message, ("role", "content"))
+    def _read_messages(self, role: str, messages: Sequence[Fields], path: str) -> None:
+        blocks = []
+        for message in messages:
+            blocks += self._blocks(message.require("content"), "content")
+            self._ignored.add_others(message, ("role", "content"))
         if role == "assistant":
             self._read_turn(blocks, path)
             return
         if role not in ("user", "system"):
             problem = f"must be 'user', 'assistant' or 'system', not {role[:40]!r}"
-            raise InvalidRequestError(problem, field=message.path("role"))
+            raise InvalidRequestError(problem, field=f"{path}.role")
         results = [block for block in blocks if block.string("type") == "tool_result"]
         for result in results:
             texts = [self._text(block) for block in self._blocks(result, "content")]
@@ -104,7 +114,7 @@ class Translation:
             self.history.add(role, texts, path)
 
     def _read_turn(self, blocks: list[Fields], path: str) -> None:
-        turn = self.history.turn(path)  # The API joins an assistant's messages that are adjacent.
+        turn = self.history.turn(path)
         for block in blocks:
             match block.string("type"):
                 case "thinking":
@@ -120,7 +130,7 @@ class Translation:
                         ToolCall(id=call_id, name=name, arguments=block.json_text("input") or "{}")
                     )
                 case _:
-                    turn.texts.append(self._text(block))
+                    turn.add_texts([self._text(block)])
 
     def _blocks(self, holder: Fields, key: str) -> list[Fields]:
         if isinstance(content := holder.data.get(key), str):
@@ -155,8 +165,10 @@ class Translation:
 
 
 def _effort(thinking: Fields, config: Fields) -> str | None:
-    kind = thinking.string("type") or ""
-    return _EFFORTS[kind] if kind == "disabled" else config.string("effort") or _EFFORTS.get(kind)
+    if (kind := thinking.string("type") or "adaptive") not in _EFFORTS:
+        problem = f"must be one of {', '.join(_EFFORTS)}, not {kind[:40]!r}"
+        raise InvalidRequestError(problem, field=thinking.path("type"))
+    return _EFFORTS[kind] if kind == "disabled" else config.string("effort") or _EFFORTS[kind]
 
 
 def _tool_choice(choice: Fields, hosted: list[str | None]) -> ToolChoice | None:

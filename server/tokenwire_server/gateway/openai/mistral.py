@@ -77,7 +77,11 @@ class InfillWriter:
     def events(self, chunk: CompletionChunk) -> bytes:
         self._envelope = self._envelope or shapes.envelope(chunk, "chat.completion.chunk")
         choice = {"index": chunk.index, "delta": _message(chunk.text), **shapes.ending(chunk)}
-        usage = {"usage": shapes.usage(chunk.usage)} if chunk.HasField("usage") else {}
+        usage = (
+            {"usage": shapes.usage(chunk.usage)}
+            if chunk.HasField("usage")
+            else shapes.running_usage(chunk)
+        )
         return shapes.event({**self._envelope, "choices": [choice], **usage})
 
 

@@ -20,7 +20,6 @@ from tokenwire_server.gateway.ignored import Ignored, refuse_unsupported
 _UNSUPPORTED: dict[str, Any] = {
     **dict.fromkeys(("best_of", "length_penalty"), 1),
     "modalities": ["text"],
-    "truncation_side": "left",
     "function_call": "none",
     **dict.fromkeys(
         (
@@ -41,7 +40,7 @@ _READ_BY_BOTH = {
     *(field.name for field in SamplingParams.DESCRIPTOR.fields),
     *("model", "stream", "stream_options", "max_completion_tokens", "random_seed"),
     *("response_format", "structured_outputs", "return_token_ids", "priority", "cache_salt"),
-    *("truncate_prompt_tokens", "prompt_logprobs"),
+    *("truncate_prompt_tokens", "truncation_side", "prompt_logprobs"),
 }
 _CONVERSATION = {
     *("model", "messages", "tools", "chat_template_kwargs", "reasoning_effort"),
@@ -76,6 +75,7 @@ def streaming(body: Fields, ignored: Ignored) -> Streaming:
 
 def chat(body: Fields, ignored: Ignored) -> ChatRequest:
     refuse_unsupported(body, _UNSUPPORTED_IN_CHAT)
+    _check_truncation(body)
     request = requests.chat_request(body)
     request.return_running_usage = _wants_running_usage(body)
     _finish_conversation(request, body, ignored)
@@ -94,6 +94,7 @@ def completion(body: Fields, ignored: Ignored) -> CompletionRequest:
 
 def fill_in_the_middle(body: Fields, ignored: Ignored) -> CompletionRequest:
     """Mistral's route, on which even no suffix is one."""
+    refuse_unsupported(body, dict.fromkeys(("logprobs", "prompt_logprobs", "return_token_ids")))
     request = _completion(body, ignored)
     request.suffix = body.string("suffix") or ""
     return request
@@ -140,10 +141,16 @@ def prefix(body: Fields) -> bool:
 
 def _completion(body: Fields, ignored: Ignored) -> CompletionRequest:
     refuse_unsupported(body, _UNSUPPORTED)
+    _check_truncation(body)
     request = requests.completion_request(body)
     request.return_running_usage = _wants_running_usage(body)
     ignored.add_others(body, _READ_BY_COMPLETIONS)
     return request
+
+
+def _check_truncation(body: Fields) -> None:
+    if "truncate_prompt_tokens" in body:
+        refuse_unsupported(body, {"truncation_side": "left"})
 
 
 def _wants_running_usage(body: Fields) -> bool:

@@ -48,7 +48,7 @@ class OpenAiApi:
         last = request.messages[-1] if requests.prefix(body) else Message()
         style = chat.Style(
             shows_reasoning=body.boolean("include_reasoning") is not False,
-            prefix=last.content + "".join(part.text for part in last.parts),
+            prefix=last.content + "\n".join(part.text for part in last.parts),
             is_mistrals=mistral.is_its_sdk(exchange.header(b"user-agent")),
         )
         if stream.on:

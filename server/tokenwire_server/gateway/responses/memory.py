@@ -87,7 +87,8 @@ class Memory:
         items: list[Item] = []
         if previous := body.string("previous_response_id"):
             stored = await self.load(previous, field := "previous_response_id")
-            items = [(own, field) for own in (*stored.input, *stored.response["output"])]
+            output = stored.response["output"] or [{"role": "assistant", "content": ""}]
+            items = [(own, field) for own in (*stored.input, *output)]
             self._count([own for own, _ in items], field)
         if isinstance(text := body.data.get("input"), str):
             return [*items, ({"role": "user", "content": text}, "input")]

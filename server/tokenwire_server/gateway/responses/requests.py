@@ -65,6 +65,9 @@ class Translation:
         ignored.add_others(body, _READ)
         ignored.add_others(body.object("reasoning"), ("effort",))
         ignored.add_others(body.object("text"), ("format",))
+        ignored.add_others(
+            body.object("text").object("format"), ("type", "name", "schema", "strict")
+        )
         for wanted in body.strings("include"):
             if wanted != _PACKED:
                 ignored.add(f"include:{wanted}")
@@ -76,7 +79,7 @@ class Translation:
         self._ignored.add_others(item, _READ_IN_ITEMS)
         match item.string("type") or "message":
             case "message" if item.string("role") == "assistant":
-                history.turn(path, continues=False).texts += self._texts(item, "content")
+                history.turn(path, continues=False).add_texts(self._texts(item, "content"))
             case "message":
                 role = item.require("role").string("role") or ""
                 history.add(role, self._texts(item.require("content"), "content"), path)

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from tokenwire.errors import UnavailableError
+from tokenwire.errors import UnavailableError, UnsupportedError
 from tokenwire_server.gateway.backend import Backend
 from tokenwire_server.gateway.errors import NotFoundError
 from tokenwire_server.gateway.exchange import Exchange
@@ -48,6 +48,8 @@ class ResponsesApi:
         response_id = exchange.path.removeprefix(_PREFIX).rstrip("/")
         if "/" in response_id:
             raise NotFoundError("there is no such route; a response can only be read or deleted")
+        if b"stream=true" in exchange.query.lower().split(b"&"):
+            raise UnsupportedError("a stored response cannot be streamed again", field="stream")
         memory = Memory(self._store, self._backend, exchange.caller)
         if exchange.method == "DELETE":
             await memory.delete(response_id)

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Awaitable
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from cachetools import TTLCache
 
@@ -36,8 +36,8 @@ def open_store(where: str) -> ResponseStore:
         return MemoryStore(MAX_BYTES if where == "memory" else 0)
     try:
         return RedisStore(where)
-    except ValueError:  # Its text could quote a password.
-        problem = "--response-store must be memory, none, or a redis://, rediss:// or unix:// URL."
+    except (ValueError, TypeError):  # Its text could quote a password.
+        problem = "--response-store must be memory, none, or a redis:// URL with known options."
         raise StartupError(problem) from None
 
 
@@ -77,6 +77,8 @@ class RedisStore:
             socket_connect_timeout=_REDIS_TIMEOUT,
             retry=retry.Retry(NoBackoff(), 1),  # For a connection from before a restart.
         )
+        pool: Any = self._redis.connection_pool
+        pool.make_connection()  # It refuses an unknown option in the URL.
 
     async def put(self, key: str, value: bytes) -> bool:
         return bool(await _reached(self._redis.set(key, value, ex=MAX_HOURS * 3600)))

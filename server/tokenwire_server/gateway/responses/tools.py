@@ -8,6 +8,7 @@ from tokenwire.wire.requests import allowed_tools
 from tokenwire_server.gateway.history import History
 from tokenwire_server.gateway.ignored import Ignored
 
+_LONGEST_NAMESPACE = 128
 _MODES = {
     "auto": ToolChoice.MODE_AUTO,
     "none": ToolChoice.MODE_NONE,
@@ -26,6 +27,7 @@ class Tools:
     def __init__(self, body: Fields, history: History, ignored: Ignored) -> None:
         self._history = history
         self._ignored = ignored
+        self._described: set[str] = set()
         self.offered: list[object] = []
         """The request's tools that the model is shown, as the request has them."""
         self.in_namespaces: dict[str, dict[str, str]] = {}
@@ -54,15 +56,11 @@ class Tools:
         if kind != "allowed_tools":
             problem = f"this server has no {kind[:40]!r} tool to force; it calls only functions"
             raise UnsupportedError(problem, field="tool_choice")
-        return allowed_tools(
-            choice, [name for item in choice.items("tools") for name in self._named(Fields(*item))]
-        )
-
-    def _named(self, tool: Fields) -> list[str]:
-        if tool.string("type") == "namespace":
-            inside = self.in_namespaces.items()
-            return [name for name, own in inside if own["namespace"] == tool.string("name")]
-        return [model_name(tool)] if tool.string("type") == "function" else []
+        listed = [Fields(*item) for item in choice.items("tools")]
+        names = [model_name(own) for own in listed if own.string("type") == "function"]
+        groups = {own.string("name") for own in listed if own.string("type") == "namespace"}
+        names += [name for name, own in self.in_namespaces.items() if own["namespace"] in groups]
+        return allowed_tools(choice, names)
 
     def _add(self, tool: Fields, path: str, namespace: Fields | None) -> bool:
         if (kind := tool.require("type").string("type")) != "function":
@@ -72,9 +70,14 @@ class Tools:
         group = namespace.require("name").string("name") if namespace else None
         name, description = model_name(tool, group), tool.string("description")
         if namespace and group:
+            if len(group) > _LONGEST_NAMESPACE:
+                problem = f"must have at most {_LONGEST_NAMESPACE} characters"
+                raise InvalidRequestError(problem, field=namespace.path("name"))
             self.in_namespaces[name] = {"name": tool.data["name"], "namespace": group}
-            descriptions = filter(None, (namespace.string("description"), description))
-            description = "\n\n".join(descriptions) or None
+            if group not in self._described:  # Its description goes once, with its first function.
+                self._described.add(group)
+                descriptions = filter(None, (namespace.string("description"), description))
+                description = "\n\n".join(descriptions) or None
         function = Tool(
             name=name,
             description=description,
