@@ -1,9 +1,6 @@
 """Prompts that ask a code model for what lies between two texts."""
 
-from mistral_common.protocol.fim.request import FIMRequest
-
 from tokenwire_server.tokenizers.base import Tokenizer
-from tokenwire_server.tokenizers.mistral import MistralTokenizer
 
 # What goes before the prefix, before the suffix, and before the middle.
 _MARKERS = (
@@ -19,11 +16,17 @@ def obstacle(tokenizer: Tokenizer) -> str:
 
 
 def infilling_ids(tokenizer: Tokenizer, prefix: str, suffix: str) -> list[int]:
-    if isinstance(tokenizer, MistralTokenizer):
-        return list(tokenizer.reference.encode_fim(FIMRequest(prompt=prefix, suffix=suffix)).tokens)
     before_prefix, before_suffix, *before_middle = markers = _marker_ids(tokenizer)
     segments: list[str | int] = [before_prefix, prefix, before_suffix, suffix, *before_middle]
     if not before_middle:  # Mistral's models take the suffix first, and go on from the prefix.
+        # Importing Mistral's library is slow, so other models' servers never do.
+        from mistral_common.protocol.fim.request import FIMRequest
+
+        from tokenwire_server.tokenizers.mistral import MistralTokenizer
+
+        if isinstance(tokenizer, MistralTokenizer):
+            request = FIMRequest(prompt=prefix, suffix=suffix)
+            return list(tokenizer.reference.encode_fim(request).tokens)
         segments = segments[2:] + segments[:2]
     return [*tokenizer.prefix_ids, *tokenizer.encode_segments(segments, frozenset(markers))]
 
