@@ -86,9 +86,8 @@ class Format:
         if self.open_thought(continued) is not None:
             return Start(Phase.THINKING)
         if continued.strip():
-            if not self._tokenizer.pieces[prompt_ids[-1]][
-                -1:
-            ].isspace():  # The template trimmed it.
+            last_byte = self._tokenizer.pieces[prompt_ids[-1]][-1:]
+            if not last_byte.isspace():  # The template may have trimmed the text.
                 continued = continued.rstrip()
             return self._start_after(self.markers.as_symbols(continued), tools)
         if not self._tail_tokens:

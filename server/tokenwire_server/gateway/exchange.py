@@ -17,6 +17,7 @@ from tokenwire_server.gateway.ignored import Ignored
 from tokenwire_server.service import Caller
 from tokenwire_server.service.limits import LIMITS
 
+Json = dict[str, Any]
 Headers = list[tuple[bytes, bytes]]
 _Chunk = TypeVar("_Chunk", ChatChunk, CompletionChunk)
 _Request = TypeVar("_Request")
@@ -47,7 +48,7 @@ class Exchange:
         self.name_in_body: Callable[[str], str] = str
         """Set once the body is translated, since the service names the proto request's fields."""
         self.ignored = Ignored()
-        self.failure_events: Callable[[dict[str, Any]], bytes] | None = None
+        self.failure_events: Callable[[Json], bytes] | None = None
         """If set, makes the events that end a broken stream from the error's details."""
         self._last_events = b""
         self._is_quiet = True
@@ -204,6 +205,11 @@ class Exchange:
     def header(self, name: bytes) -> str | None:
         value = self._headers.get(name)
         return None if value is None else value.decode("latin-1")
+
+
+def named_event(data: Json) -> bytes:
+    """A server-sent event that has the name of its data's `type`."""
+    return b"event: %b\ndata: %b\n\n" % (data["type"].encode(), msgspec.json.encode(data))
 
 
 def _on_one_line(events: bytes) -> bytes:

@@ -9,7 +9,7 @@ from tokenwire_server.chat.conversation import Function
 from tokenwire_server.formats import schemas
 from tokenwire_server.formats.grammars.builder import Grammar
 from tokenwire_server.formats.grammars.values import Values
-from tokenwire_server.formats.reading.patterns import Patterns
+from tokenwire_server.formats.reading.patterns import Patterns, leading_space, trailing_space
 from tokenwire_server.formats.schemas import InexpressibleError, Schema
 from tokenwire_server.formats.syntax import (
     ARGUMENTS,
@@ -38,12 +38,14 @@ class CallGrammar:
         """One call, or one or more. `written` is the start of the run, which is left out."""
         grammar, calls = self._grammar, self._calls
         start = calls.opener + calls.head
-        space = "" if written else start.removesuffix(start.lstrip())
+        space = "" if written else leading_space(start)
         parts = [grammar.optional_space(space), self._call(start.lstrip().removeprefix(written))]
         if several and calls.separator is not None:
             parts.append(f"({self._call(calls.separator + calls.head)})*")
-        closer = calls.closer.rstrip()
-        parts += [grammar.pattern(closer), grammar.optional_space(calls.closer[len(closer) :])]
+        parts += [
+            grammar.pattern(calls.closer.rstrip()),
+            grammar.optional_space(trailing_space(calls.closer)),
+        ]
         return " ".join(parts)
 
     def _call(self, head: str) -> str:

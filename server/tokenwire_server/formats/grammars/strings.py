@@ -62,9 +62,8 @@ def _matching_anywhere(pattern: str) -> str:
 def _whole(parts: list[str]) -> str:
     depths = list(accumulate((part == "(") - (part == ")") for part in parts))
     inside = "".join(parts[1:-1]).removeprefix("?:")
-    if (
-        len(parts) > 2 and all(depths[:-1]) and not inside.startswith("?")
-    ):  # One group is all of it.
+    is_one_group = len(parts) > 2 and all(depths[:-1])
+    if is_one_group and not inside.startswith("?"):
         return _matching_anywhere(inside)
     parts = parts[1:] if parts[:1] == ["^"] else [_ANY, *parts]
     return "".join(parts[:-1] if parts[-1:] == ["$"] else [*parts, _ANY])

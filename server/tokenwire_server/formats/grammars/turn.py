@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from tokenwire_server.chat.conversation import Function
 from tokenwire_server.formats.grammars.builder import Grammar
 from tokenwire_server.formats.grammars.calls import CallGrammar
+from tokenwire_server.formats.reading.patterns import leading_space
 from tokenwire_server.formats.stages import Phase
 from tokenwire_server.formats.syntax import HOLES, Block, Calls, Record, Syntax
 
@@ -86,7 +87,7 @@ class TurnGrammar:
         return "" if self._phase is Phase.WRITING else self._markup(block.opener)
 
     def _markup(self, pattern: str) -> str:
-        space = self._grammar.optional_space(pattern.removesuffix(pattern.lstrip()))
+        space = self._grammar.optional_space(leading_space(pattern))
         return f"{space} {self._grammar.pattern(pattern.lstrip())}"
 
     def _trigger(self, calls: Calls) -> str:

@@ -52,8 +52,9 @@ class ListRules:
         self.spelled = patterns.markers.spelled
         own_quote = "" if calls.notation.quote in "'\"" else calls.notation.quote
         self.literals = Literals(patterns.markers.as_symbols(own_quote), stops)
-        openings = self._openings()
-        argument = either(*(self._opening(before, capture=False) for before, _ in openings))
+        # The longest come first, since `key=` is also how `key='` begins.
+        spellings = sorted(body.spellings, key=lambda own: -len(own.before))
+        argument = either(*(self._opening(own.before, capture=False) for own in spellings))
         ends = self._ends()
         spare = f"(?:{patterns.source(body.separator)})?"
         self.start = either(argument, *(spare + source for source, _ in ends))
@@ -64,21 +65,16 @@ class ListRules:
             else self.start
         )
         self.after_closer = [Rule(self.start), Rule(either(another, GAP + STOP))]
-        unclosed = self._unclosed(either(*(self._opening(before) for before, _ in openings)))
+        unclosed = self._unclosed(either(*(self._opening(own.before) for own in spellings)))
         firsts = patterns.first(body.separator) + "".join(first for _, first in ends)
         unquoted = [Rule(ahead(self.start), _Mark.UNCLOSED, firsts)]
         self.next = [
             Rule(spare + ahead(source), _Mark.END_OF_CALL, first) for source, first in ends
         ]
-        for before, own in openings:
+        for own in spellings:
             spelling = _Spelling(patterns, own, unclosed if own.after.strip() else unquoted)
-            self.next.append(Rule(self._opening(before), spelling, patterns.first(before)))
+            self.next.append(Rule(self._opening(own.before), spelling, patterns.first(own.before)))
         self.after_stray_text = Exits([*self.next, *stops])
-
-    def _openings(self) -> list[tuple[str, Argument]]:
-        """The longest come first, since `key=` is also how `key='` begins."""
-        spellings = sorted(self._body.spellings, key=lambda own: -len(own.before))
-        return [(own.before, own) for own in spellings]
 
     def _opening(self, before: str, capture: bool = True) -> str:
         patterns = self._patterns

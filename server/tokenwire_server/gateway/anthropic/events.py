@@ -13,8 +13,8 @@ from tokenwire.v1.generation_pb2 import FINISH_REASON_LENGTH, Usage
 from tokenwire_server.gateway import thoughts
 from tokenwire_server.gateway.anthropic.requests import Translation
 from tokenwire_server.gateway.blocks import Block, Blocks, Change
+from tokenwire_server.gateway.exchange import Json, named_event
 
-Json = dict[str, Any]
 _DELTAS = {
     "reasoning": ("thinking_delta", "thinking"),
     "text": ("text_delta", "text"),
@@ -135,7 +135,4 @@ def _usage(counts: Usage) -> Json:
 
 
 def _event(kind: str, **fields: Any) -> bytes:
-    return b"event: %b\ndata: %b\n\n" % (
-        kind.encode(),
-        msgspec.json.encode({"type": kind, **fields}),
-    )
+    return named_event({"type": kind, **fields})

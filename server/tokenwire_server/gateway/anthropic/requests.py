@@ -120,10 +120,8 @@ class Translation:
                 case "thinking":
                     packed = thoughts.unpack(block.string("signature") or "")
                     turn.thoughts.append(block.string("thinking") or packed or "")
-                case (
-                    "redacted_thinking"
-                ):  # Only Anthropic can read it. Its data is named as ignored.
-                    pass
+                case "redacted_thinking":
+                    pass  # Only Anthropic can read it. Its data is named as ignored.
                 case "tool_use":
                     name, call_id = (block.require(key).string(key) for key in ("name", "id"))
                     turn.calls.append(

@@ -10,7 +10,7 @@ from tokenwire_server.gateway import errors
 from tokenwire_server.gateway.anthropic.events import MessageWriter
 from tokenwire_server.gateway.anthropic.requests import Translation
 from tokenwire_server.gateway.backend import Backend
-from tokenwire_server.gateway.exchange import Exchange
+from tokenwire_server.gateway.exchange import Exchange, named_event
 from tokenwire_server.gateway.routes import Route, Routes
 
 _ERROR_TYPES = {
@@ -71,7 +71,5 @@ async def _send_error(exchange: Exchange, error: TokenwireError) -> None:
         prompt, context = error.numbers["prompt_tokens"], error.numbers["context_length"]
         message = f"prompt is too long: {prompt} tokens > {context - 1} maximum"
     details = {"type": _ERROR_TYPES.get(errors.status_of(error), "api_error"), "message": message}
-    body = msgspec.json.encode(
-        {"type": "error", "error": details, "request_id": exchange.caller.request_id}
-    )
-    await errors.send(exchange, error, body, b"event: error\ndata: %b\n\n" % body)
+    body = {"type": "error", "error": details, "request_id": exchange.caller.request_id}
+    await errors.send(exchange, error, msgspec.json.encode(body), named_event(body))

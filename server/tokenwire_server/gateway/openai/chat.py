@@ -7,8 +7,9 @@ import msgspec
 
 from tokenwire.v1.chat_pb2 import ChatChoice, ChatChunk, ChatRequest, ChatResponse, ToolCallDelta
 from tokenwire.v1.generation_pb2 import TokenLogprob
+from tokenwire_server.gateway.exchange import Json
 from tokenwire_server.gateway.openai import mistral, shapes
-from tokenwire_server.gateway.openai.shapes import Json, event
+from tokenwire_server.gateway.openai.shapes import event
 
 
 class Style(NamedTuple):

@@ -9,8 +9,9 @@ from tokenwire.v1.completion_pb2 import (
     CompletionResponse,
 )
 from tokenwire.v1.generation_pb2 import TokenLogprob
+from tokenwire_server.gateway.exchange import Json
 from tokenwire_server.gateway.openai import shapes
-from tokenwire_server.gateway.openai.shapes import Json, event
+from tokenwire_server.gateway.openai.shapes import event
 
 
 class CompletionWriter:

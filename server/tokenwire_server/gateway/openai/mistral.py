@@ -5,8 +5,8 @@ from collections import defaultdict
 from tokenwire.v1.chat_pb2 import ChatChunk, ToolCallDelta
 from tokenwire.v1.completion_pb2 import CompletionChunk, CompletionResponse
 from tokenwire.v1.model_pb2 import Model
+from tokenwire_server.gateway.exchange import Json
 from tokenwire_server.gateway.openai import shapes
-from tokenwire_server.gateway.openai.shapes import Json
 
 _CAPABILITIES = {
     "completion_chat": "chat",

@@ -8,8 +8,8 @@ import msgspec
 
 from tokenwire.v1.generation_pb2 import TokenLogprob, Usage
 from tokenwire.wire.constants import FINISH_NAMES
+from tokenwire_server.gateway.exchange import Json
 
-Json = dict[str, Any]
 LOGPROB_FLOOR = -9999.0  # JSON has no infinity. OpenAI and vLLM use this value too.
 
 

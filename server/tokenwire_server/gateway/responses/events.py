@@ -4,14 +4,13 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-import msgspec
-
 from tokenwire.v1.chat_pb2 import ChatChunk
 from tokenwire.v1.generation_pb2 import FINISH_REASON_LENGTH, Usage
 from tokenwire.wire.fields import Fields
 from tokenwire_server.gateway import thoughts
 from tokenwire_server.gateway.blocks import Block, Blocks, Change
-from tokenwire_server.gateway.responses.memory import Json, item_id, new_response_id
+from tokenwire_server.gateway.exchange import Json, named_event
+from tokenwire_server.gateway.responses.memory import item_id, new_response_id
 from tokenwire_server.gateway.responses.requests import Translation
 
 _ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
@@ -124,9 +123,9 @@ class ResponseWriter:
         return self._event(f"response.{kind}", response=self.response)
 
     def _event(self, kind: str, **fields: Any) -> bytes:
-        data = msgspec.json.encode({"type": kind, "sequence_number": self._sent, **fields})
+        data = {"type": kind, "sequence_number": self._sent, **fields}
         self._sent += 1
-        return b"event: %b\ndata: %b\n\n" % (kind.encode(), data)
+        return named_event(data)
 
 
 def _part(block: Block) -> Json:

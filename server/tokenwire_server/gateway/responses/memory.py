@@ -11,11 +11,11 @@ from tokenwire.errors import TooLargeError, UnavailableError
 from tokenwire.wire.fields import Fields
 from tokenwire_server.gateway.backend import Backend
 from tokenwire_server.gateway.errors import NotFoundError
+from tokenwire_server.gateway.exchange import Json
 from tokenwire_server.gateway.responses.store import ResponseStore
 from tokenwire_server.service import Caller
 from tokenwire_server.service.limits import LIMITS
 
-Json = dict[str, Any]
 Item = tuple[Any, str]
 """An input item, and the field of the body that it came through."""
 _VERSION = 1
