@@ -31,10 +31,6 @@ def server(start, monkeypatch):
     return server
 
 
-def prompt_of(server):
-    return b"".join(server.tokenizer.pieces[i] for i in server.engine.jobs[-1].prompt.ids).decode()
-
-
 @pytest.mark.parametrize("remembers", [False, True])
 def test_openai_responses(server, remembers):
     client, tools = openai.OpenAI(), [{"type": "function", "name": "weather", "parameters": SCHEMA}]
@@ -47,7 +43,7 @@ def test_openai_responses(server, remembers):
         history = {"input": [output], "previous_response_id": first.id}
     with client.responses.stream(model="test", tools=tools, **history) as stream:
         assert stream.get_final_response().output_text == "It is foggy."
-    assert "Oslo?<|im_end|>\n<|im_start|>assistant\n<think>\nHm.\n</think>" in prompt_of(server)
+    assert "Oslo?<|im_end|>\n<|im_start|>assistant\n<think>\nHm.\n</think>" in server.last_prompt()
 
 
 def test_the_agents_sdk(server):
@@ -90,7 +86,7 @@ def test_anthropic(server, display):
     with client.messages.stream(messages=history, max_tokens=32000, **options) as stream:
         second = stream.get_final_message()
     assert (second.content[-1].text, second.stop_reason) == ("It is foggy.", "end_turn")
-    assert "<think>\nHm.\n</think>" in prompt_of(server)
+    assert "<think>\nHm.\n</think>" in server.last_prompt()
     counted = client.messages.count_tokens(messages=history, **options).input_tokens
     assert counted == second.usage.input_tokens == len(server.engine.jobs[-1].prompt.ids)
 
@@ -114,7 +110,7 @@ def test_mistral(server):
     texts = [chunk.choices[0].delta.content for chunk in chunks]
     assert "".join(text for text in texts if isinstance(text, str)) == "It is foggy."
     assert chunks[-1].usage.prompt_tokens == len(server.engine.jobs[-1].prompt.ids)
-    assert "<think>\nHm.\n</think>" in prompt_of(server)
+    assert "<think>\nHm.\n</think>" in server.last_prompt()
 
 
 def test_mistrals_prefix_starts_the_reply(start):
@@ -137,7 +133,7 @@ def test_mistrals_fill_in_the_middle(start, is_tekken, suffix):
     request = {"model": "test", "prompt": "def f():\n", "suffix": suffix}
     assert fim.complete(**request).choices[0].message.content.strip() == "x = 1"
     assert (
-        server.last_prompt().replace("[PREFIX] ", "[PREFIX]")
+        server.client.detokenize(server.engine.jobs[-1].prompt.ids).replace("[PREFIX] ", "[PREFIX]")
         == f"<s>[SUFFIX]{suffix or ''}[PREFIX]def f():\n"
     )
     pieces = [event.data.choices[0].delta.content for event in fim.stream(**request)]

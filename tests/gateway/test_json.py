@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.examples import PAY, TOOL_ROUND, assistant, user
+from tests.support.examples import PAY, TOOL_ROUND, assistant, mutate, user
 from tests.support.server import CHAT, COMPLETIONS, HI
 
 MESSAGES = [user("Hi, café\r\n"), assistant("Hello"), user("\ufeffMore")]
@@ -111,17 +111,6 @@ def test_a_request_id_comes_back_unless_it_could_forge_a_log_line(server, sent, 
     assert (response.headers["x-request-id"] == sent) is kept
 
 
-def mutate(value, data):
-    if isinstance(value, dict | list) and value and data.draw(st.integers(0, 4)):
-        key = data.draw(
-            st.sampled_from(list(value) if isinstance(value, dict) else range(len(value)))
-        )
-        changed = value.copy()
-        changed[key] = mutate(value[key], data)
-        return changed
-    return data.draw(json_values)
-
-
 @settings(max_examples=600)
 @given(st.sampled_from([CHAT, CHAT, COMPLETIONS, "/tokenize", "/detokenize"]), st.data())
 def test_no_json_causes_a_server_error(server, path, data):
@@ -132,7 +121,7 @@ def test_no_json_causes_a_server_error(server, path, data):
     for key in data.draw(
         st.lists(st.sampled_from([*body, *["messages", "tools"] * 5]), min_size=1, max_size=2)
     ):
-        body[key] = mutate(body[key], data)
+        body[key] = mutate(body[key], data, json_values)
     response = server.http.post(path, content=json.dumps(body))
     assert response.status_code in (200, 400, 404), response.text
     assert response.status_code != 200 or '"server_error"' not in response.text

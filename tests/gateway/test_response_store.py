@@ -161,12 +161,7 @@ def test_redis_is_shared_and_may_be_down(start, tmp_path):
             assert http.post(
                 RESPONSES, json={"input": "Two.", "previous_response_id": made["id"]}
             ).is_success
-            assert (
-                "One."
-                in b"".join(
-                    server.tokenizer.pieces[i] for i in server.engine.jobs[-1].prompt.ids
-                ).decode()
-            )
+            assert "One." in server.last_prompt()
         assert create(server).json()["store"] is False
         assert create(server, store=True).status_code == 503
         assert events(create(server, store=True, stream=True))[-1]["type"] == "response.failed"

@@ -56,8 +56,7 @@ def test_codex(server, tmp_path):
     arguments = ("exec", "--skip-git-repo-check", "--sandbox", "danger-full-access")
     env = {"CODEX_HOME": str(tmp_path), "TOKENWIRE_API_KEY": "key"}
     assert output_of("codex", *arguments, home=tmp_path, env=env) == "It is marzipan."
-    prompt = b"".join(map(server.tokenizer.pieces.__getitem__, server.engine.jobs[-1].prompt.ids))
-    assert b"<think>\nHm.\n</think>" in prompt
+    assert "<think>\nHm.\n</think>" in server.last_prompt()
 
 
 def test_claude_code(server, tmp_path):

@@ -57,3 +57,15 @@ TEXTS = [
 ]
 _FRAGMENTS = [*TEXTS, *" \n\t<>|[]/'\"\\", "  ", "\n\n", "123", "'s", "'LL", "é", "🦩", "the"]
 texts = st.lists(st.sampled_from(_FRAGMENTS) | st.text(max_size=6), max_size=8).map("".join)
+
+
+def mutate(value, data, replacements):
+    """A copy of JSON data in which one part, at any depth, is drawn from `replacements`."""
+    if isinstance(value, dict | list) and value and data.draw(st.integers(0, 4)):
+        key = data.draw(
+            st.sampled_from(list(value) if isinstance(value, dict) else range(len(value)))
+        )
+        changed = value.copy()
+        changed[key] = mutate(value[key], data, replacements)
+        return changed
+    return data.draw(replacements)

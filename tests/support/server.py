@@ -10,6 +10,7 @@ from functools import cache, cached_property
 import httpx
 
 from harness.processes import Endpoint, wait_for
+from tests.support.prompts import spelled
 from tests.support.scripted import ScriptedEngine
 from tokenwire import Client
 from tokenwire_server.app import network
@@ -100,7 +101,7 @@ class Server(Endpoint):
         call = json.dumps({"name": name, "arguments": arguments})
 
         def script(job):
-            prompt = b"".join(self.tokenizer.pieces[i] for i in job.prompt.ids).decode()
+            prompt = spelled(self.model, job.prompt.ids)
             is_answered = result in prompt.partition("<tool_response>")[2]
             text = f"It is {result}." if is_answered else f"<tool_call>\n{call}\n</tool_call>"
             return [[i] for i in (*self.ids(f"<think>\nHm.\n</think>\n\n{text}"), self.eos)]
@@ -108,7 +109,7 @@ class Server(Endpoint):
         self.engine.script_for = script
 
     def last_prompt(self):
-        return self.client.detokenize(self.engine.jobs[-1].prompt.ids)
+        return spelled(self.model, self.engine.jobs[-1].prompt.ids)
 
     @property
     def eos(self):
