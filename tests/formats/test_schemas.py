@@ -4,7 +4,7 @@ import jsonschema
 import pytest
 
 from tests.support.examples import tool
-from tests.support.families import Turn, as_turn, family
+from tests.support.families import Family, Turn, as_turn, family
 from tests.support.replies import plan_for
 from tokenwire.errors import InvalidRequestError, UnsupportedError
 
@@ -150,3 +150,19 @@ def test_a_tool_that_is_not_strict_keeps_its_odd_keys():
     own = family("qwen3_coder")
     ids = call_ids(own, {"filter[x]": "a", "first name": "b"})
     assert own.accepts(ids, tools=[tool("save"), tool("count", strict=True)])
+
+
+UNQUOTED = (
+    "{% for tool in tools or [] %}{{ tool | tojson }}{% endfor %}"
+    "{% for m in messages %}<|turn|>{{ m.role }}\n{{ m.content }}"
+    "{% if m.tool_calls %}[{% for call in m.tool_calls %}{{ call.function.name }}("
+    "{% for key, value in call.function.arguments.items() %}{{ key }}={{ value }}"
+    "{{ '' if loop.last else ', ' }}{% endfor %}){{ '' if loop.last else ', ' }}{% endfor %}]"
+    "{% endif %}<|end|>{% endfor %}{% if add_generation_prompt %}<|turn|>assistant\n{% endif %}"
+)
+
+
+def test_an_enforced_value_without_quotes_ends_where_its_call_does():
+    own, tools = Family(UNQUOTED), [tool("f", x={"type": ["string", "integer"]})]
+    choice = own.read(own.encode("[f(x=5)]"), tools=tools, tool_choice="required")
+    assert as_turn(choice) == Turn(calls=(("f", {"x": 5}),))

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 from enum import Enum, auto
-from functools import cached_property
+from functools import cached_property, partial
 
 from tokenwire_server.formats import schemas
 from tokenwire_server.formats.markers import STOP
@@ -201,7 +201,8 @@ class ListReader:
     def _text(self, spelling: _Spelling, emit: Emit) -> Reading[bool]:
         """Nothing is escaped, so a closer counts only before another argument or the call's end."""
         cursor = self._cursor
-        while found := (yield from cursor.until(spelling.exits, emit, self._is_exit)):
+        is_exit = partial(self._is_exit, spelling)
+        while found := (yield from cursor.until(spelling.exits, emit, is_exit)):
             taken = cursor.take(found)
             if found.meaning is _Mark.UNCLOSED:
                 return True
@@ -210,8 +211,8 @@ class ListReader:
             emit(taken)
         return False
 
-    def _is_exit(self, found: Found) -> bool:
-        if self._is_enforced and found.meaning is _Mark.UNCLOSED:
+    def _is_exit(self, spelling: _Spelling, found: Found) -> bool:
+        if self._is_enforced and spelling.closed and found.meaning is _Mark.UNCLOSED:
             return False
         key = found.hole("key")
         return not key or (key in self._keys and key not in self._seen)
