@@ -56,7 +56,8 @@ class ChatRequest(_message.Message):
     """
     truncate_prompt_tokens: _builtins.int
     """Keep only this many tokens, the last, of a longer prompt; -1 keeps as many as leave room for
-    `sampling.max_tokens`. Default: refuse a prompt that does not fit.
+    `sampling.max_tokens`. An image that would be cut goes whole. Default: refuse a prompt that
+    does not fit.
     """
     return_running_usage: _builtins.bool
     """Set `running_usage` in every chunk of a stream. Default: false."""

@@ -241,6 +241,9 @@ class Limits(_message.Message):
     MAX_TOKEN_RULES_FIELD_NUMBER: _builtins.int
     MAX_LOGPROBS_FIELD_NUMBER: _builtins.int
     MAX_JSON_DEPTH_FIELD_NUMBER: _builtins.int
+    MAX_IMAGE_BYTES_FIELD_NUMBER: _builtins.int
+    MAX_IMAGE_PIXELS_FIELD_NUMBER: _builtins.int
+    MAX_IMAGES_FIELD_NUMBER: _builtins.int
     max_request_bytes: _builtins.int
     """Bytes in one gRPC message or REST body, and characters in one rendered prompt."""
     max_messages: _builtins.int
@@ -263,6 +266,12 @@ class Limits(_message.Message):
     """The value of `sampling.logprobs` and of `prompt_logprobs`."""
     max_json_depth: _builtins.int
     """Levels of nesting in a JSON text."""
+    max_image_bytes: _builtins.int
+    """Bytes in one image file."""
+    max_image_pixels: _builtins.int
+    """Pixels in one image: its width times its height."""
+    max_images: _builtins.int
+    """Images in one request."""
     def __init__(
         self,
         *,
@@ -277,10 +286,13 @@ class Limits(_message.Message):
         max_token_rules: _builtins.int | None = ...,
         max_logprobs: _builtins.int | None = ...,
         max_json_depth: _builtins.int | None = ...,
+        max_image_bytes: _builtins.int | None = ...,
+        max_image_pixels: _builtins.int | None = ...,
+        max_images: _builtins.int | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_batch_size", b"max_batch_size", "max_choices", b"max_choices", "max_json_depth", b"max_json_depth", "max_logprobs", b"max_logprobs", "max_messages", b"max_messages", "max_request_bytes", b"max_request_bytes", "max_stop_string_length", b"max_stop_string_length", "max_stop_strings", b"max_stop_strings", "max_stop_token_ids", b"max_stop_token_ids", "max_token_rules", b"max_token_rules", "max_tools", b"max_tools"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_batch_size", b"max_batch_size", "max_choices", b"max_choices", "max_image_bytes", b"max_image_bytes", "max_image_pixels", b"max_image_pixels", "max_images", b"max_images", "max_json_depth", b"max_json_depth", "max_logprobs", b"max_logprobs", "max_messages", b"max_messages", "max_request_bytes", b"max_request_bytes", "max_stop_string_length", b"max_stop_string_length", "max_stop_strings", b"max_stop_strings", "max_stop_token_ids", b"max_stop_token_ids", "max_token_rules", b"max_token_rules", "max_tools", b"max_tools"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -297,8 +309,8 @@ class Capability(_message.Message):
     REASON_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """"chat", "completions", "tokenize_chat", "tools", "auto_tool_choice", "structured_output",
-    "priority", "offsets", "marker_protection", "reasoning_effort" or "fill_in_the_middle". Later
-    releases may add more.
+    "priority", "offsets", "marker_protection", "reasoning_effort", "fill_in_the_middle" or
+    "images". Later releases may add more.
     """
     supported: _builtins.bool
     """Whether this server can do it."""

@@ -133,6 +133,7 @@ class Tokenization(_message.Message):
     START_OFFSETS_FIELD_NUMBER: _builtins.int
     END_OFFSETS_FIELD_NUMBER: _builtins.int
     TRUNCATED_TEXT_FIELD_NUMBER: _builtins.int
+    IMAGE_SPANS_FIELD_NUMBER: _builtins.int
     count: _builtins.int
     """How many tokens there are."""
     truncated_text: _builtins.str
@@ -159,6 +160,10 @@ class Tokenization(_message.Message):
     def end_offsets(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """On request, where each token ends, exclusive, in the same unit."""
 
+    @_builtins.property
+    def image_spans(self) -> _containers.RepeatedCompositeFieldContainer[Global___ImageSpan]:
+        """Where each image of a conversation lies in the ids, in the order of the prompt."""
+
     def __init__(
         self,
         *,
@@ -169,16 +174,51 @@ class Tokenization(_message.Message):
         start_offsets: _abc.Iterable[_builtins.int] | None = ...,
         end_offsets: _abc.Iterable[_builtins.int] | None = ...,
         truncated_text: _builtins.str | None = ...,
+        image_spans: _abc.Iterable[Global___ImageSpan] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_truncated_text", b"_truncated_text", "truncated_text", b"truncated_text"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_truncated_text", b"_truncated_text", "count", b"count", "end_offsets", b"end_offsets", "pieces", b"pieces", "spellings", b"spellings", "start_offsets", b"start_offsets", "token_ids", b"token_ids", "truncated_text", b"truncated_text"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_truncated_text", b"_truncated_text", "count", b"count", "end_offsets", b"end_offsets", "image_spans", b"image_spans", "pieces", b"pieces", "spellings", b"spellings", "start_offsets", b"start_offsets", "token_ids", b"token_ids", "truncated_text", b"truncated_text"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__truncated_text: _TypeAlias = _typing.Literal["truncated_text"]  # noqa: Y015
     _WhichOneofArgType__truncated_text: _TypeAlias = _typing.Literal["_truncated_text", b"_truncated_text"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__truncated_text) -> _WhichOneofReturnType__truncated_text | None: ...
 
 Global___Tokenization: _TypeAlias = Tokenization  # noqa: Y015
+
+@_typing.final
+class ImageSpan(_message.Message):
+    """The tokens that stand for one image, with the markers that the model wants around it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MESSAGE_INDEX_FIELD_NUMBER: _builtins.int
+    PART_INDEX_FIELD_NUMBER: _builtins.int
+    START_FIELD_NUMBER: _builtins.int
+    END_FIELD_NUMBER: _builtins.int
+    message_index: _builtins.int
+    """The position of the image's message in `messages`, from 0."""
+    part_index: _builtins.int
+    """The position of the image in that message's `parts`, from 0."""
+    start: _builtins.int
+    """The position of its first token, from 0."""
+    end: _builtins.int
+    """The position after its last token."""
+    def __init__(
+        self,
+        *,
+        message_index: _builtins.int | None = ...,
+        part_index: _builtins.int | None = ...,
+        start: _builtins.int | None = ...,
+        end: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["end", b"end", "message_index", b"message_index", "part_index", b"part_index", "start", b"start"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ImageSpan: _TypeAlias = ImageSpan  # noqa: Y015
 
 @_typing.final
 class TokenizeChatRequest(_message.Message):

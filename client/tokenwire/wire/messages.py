@@ -6,6 +6,7 @@ from tokenwire._replies import ChatReply
 from tokenwire.errors import UnsupportedError
 from tokenwire.v1.conversation_pb2 import ContentPart, Message, Tool, ToolCall
 from tokenwire.wire.fields import Fields, as_string, refuse_type
+from tokenwire.wire.images import image_part, is_image
 
 
 def read_message(value: object, path: str) -> Message:
@@ -66,7 +67,7 @@ def _read_parts(fields: Fields, message: Message) -> None:
     thoughts: list[str] = []
     for part, path in fields.items("content"):
         if isinstance(part, Mapping) and part.get("type") == "thinking":  # Mistral's shape.
-            thoughts += (_read_part(*item).text for item in Fields(part, path).items("thinking"))
+            thoughts += (_read_text(*item) for item in Fields(part, path).items("thinking"))
         else:
             message.parts.append(_read_part(part, path))
     if thoughts:
@@ -76,14 +77,29 @@ def _read_parts(fields: Fields, message: Message) -> None:
 
 
 def _read_part(value: object, path: str) -> ContentPart:
+    if isinstance(value, dict | Mapping):
+        if value.get("type") == "image_url":
+            fields = Fields(value, path).require("image_url")
+            if isinstance(value["image_url"], Mapping):
+                return image_part(fields.object("image_url").require("url").data["url"], path)
+            return image_part(value["image_url"], path)  # Mistral's shape.
+    elif isinstance(value, ContentPart):
+        return value
+    elif is_image(value):
+        return image_part(value, path)
+    return ContentPart(text=_read_text(value, path))
+
+
+def _read_text(value: object, path: str) -> str:
     if isinstance(value, str):
-        return ContentPart(text=as_string(value, path))
+        return as_string(value, path)
     fields = Fields(value, path)
     kind = fields.require("type").string("type") or ""
     if kind not in ("text", "input_text", "output_text", "refusal"):
-        raise UnsupportedError(f"only text parts are supported, not {kind[:40]!r}", field=path)
+        problem = f"parts of type {kind[:40]!r} are not supported here"
+        raise UnsupportedError(f"{problem}; a message takes text and image_url", field=path)
     key = "refusal" if kind == "refusal" else "text"
-    return ContentPart(text=fields.require(key).string(key))
+    return fields.require(key).string(key) or ""
 
 
 def _read_call(value: object, path: str) -> ToolCall:
