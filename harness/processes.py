@@ -24,6 +24,7 @@ _Value = TypeVar("_Value")
 ROOT = Path(__file__).parent.parent
 BIN = Path(sys.executable).parent
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 VLLM_ON_CPU = {
     "VLLM_CPU_KVCACHE_SPACE": "2",
     "VLLM_NO_USAGE_STATS": "1",
@@ -166,10 +167,10 @@ def running_paced_core(
 
 @contextmanager
 def on_paced_core(
-    *options: object, step_ms: float = 20, prefill_chunk: int = 0
+    *options: object, step_ms: float = 20, prefill_chunk: int = 0, model: str = SMOLLM2
 ) -> Iterator[tuple[Tokenwire, Process]]:
     """Yields a server with the real vLLM adapter, and the core behind it."""
     with running_paced_core(step_ms, prefill_chunk) as (core, flags):
-        command = ("serve", SMOLLM2, "--engine", "vllm", *options, "--", *flags)
+        command = ("serve", model, "--engine", "vllm", *options, "--", *flags)
         with Tokenwire(*command, env=VLLM_WITHOUT_GPU) as server:
             yield server, core

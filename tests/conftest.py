@@ -14,6 +14,8 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+_SERVICE_OPTIONS = {"api_keys", "max_sequences", "media_domains"}
+
 
 def pytest_addoption(parser):
     parser.addoption("--engine", default="torch", help="The engine for tests/engines.")
@@ -24,13 +26,10 @@ def start():
     """Starts servers around the scripted engine. The default model has Qwen3's template."""
     servers = []
 
-    def start(
-        path=None, *, context_length=8192, api_keys=(), max_sequences=None, store=None, **settings
-    ):
+    def start(path=None, *, context_length=8192, store=None, **settings):
+        options = {name: settings.pop(name) for name in _SERVICE_OPTIONS & settings.keys()}
         model = load(path or files.qwen_folder(), **settings)
-        servers.append(
-            Server(model, context_length, store, api_keys=api_keys, max_sequences=max_sequences)
-        )
+        servers.append(Server(model, context_length, store, **options))
         return servers[-1]
 
     yield start

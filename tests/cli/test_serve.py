@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from harness.processes import ROOT, Tokenwire
-from tests.support import files
+from tests.support import checkpoints, files
 from tests.support.commands import refusal
 from tokenwire import Client, UnsupportedError
 
@@ -43,7 +43,7 @@ def test_options_that_cannot_work_stop_start_up(arguments, problem):
 
 
 def test_chat_without_a_template_stops_start_up():
-    folder = files.new_folder({path.name: path for path in files.tiny_mistral().iterdir()})
+    folder = files.new_folder({path.name: path for path in checkpoints.tiny_mistral().iterdir()})
     line = refusal("serve", folder, "--tokenizer-backend", "byte", "--endpoint-types", "chat")
     assert "--endpoint-types asks for chat" in line
     assert "--chat-template" in line

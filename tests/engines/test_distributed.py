@@ -5,7 +5,7 @@ import signal
 import pytest
 
 from harness.processes import BIN, VLLM_ON_CPU, Process, free_port, wait_for
-from tests.support import files, parity
+from tests.support import checkpoints, parity
 from tests.support.commands import is_alive, real_server
 from tests.support.server import HI
 from tokenwire import Client
@@ -23,7 +23,7 @@ def assert_replies_as_one_rank(llm):
 
 def test_two_tensor_parallel_ranks_serve_and_outlast_a_signal_to_them_all():
     with (
-        real_server("vllm", files.tiny_mistral(), "-tp", 2, env=SHARED_CORES) as server,
+        real_server("vllm", checkpoints.tiny_mistral(), "-tp", 2, env=SHARED_CORES) as server,
         Client(server.target) as llm,
     ):
         tree = server.tree()
@@ -42,11 +42,11 @@ def test_two_tensor_parallel_ranks_serve_and_outlast_a_signal_to_them_all():
 def test_a_headless_node_serves_the_second_data_parallel_rank():
     flags = ["--data-parallel-size", 2, "--data-parallel-size-local", 1]
     flags += ["--data-parallel-address", "127.0.0.1", "--data-parallel-rpc-port", free_port()]
-    command = [BIN / "tokenwire", "serve", files.tiny_mistral(), "--dtype", "float32", "--"]
+    command = [BIN / "tokenwire", "serve", checkpoints.tiny_mistral(), "--dtype", "float32", "--"]
     command += ["--enforce-eager", *flags, "--headless", "--data-parallel-start-rank", 1]
     with (
         Process(*command, env=VLLM_ON_CPU | SHARED_CORES) as second,
-        real_server("vllm", files.tiny_mistral(), flags=flags, env=SHARED_CORES) as first,
+        real_server("vllm", checkpoints.tiny_mistral(), flags=flags, env=SHARED_CORES) as first,
         Client(first.target) as llm,
     ):
         assert_replies_as_one_rank(llm)

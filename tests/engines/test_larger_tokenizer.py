@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support import files
+from tests.support import checkpoints, files
 from tests.support.commands import real_server
 from tests.support.server import HI
 from tokenwire import InvalidRequestError
@@ -17,7 +17,9 @@ def served(engine):
         "tokenizer_config.json": {"eos_token": "<eos>"},
         "chat_template.jinja": "{{ messages[0].content }}",
     }
-    with real_server(engine, files.tiny_llama(SIZE, content), "--max-model-len", "auto") as server:
+    with real_server(
+        engine, checkpoints.tiny_llama(SIZE, content), "--max-model-len", "auto"
+    ) as server:
         yield server
 
 

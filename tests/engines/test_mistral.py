@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from harness.processes import wait_for
-from tests.support import files, parity
+from tests.support import checkpoints, parity
 from tests.support.commands import is_alive, real_server
 from tests.support.examples import result, tool, user
 from tests.support.server import HI
@@ -17,7 +17,7 @@ RECORDED = parity.cases("tiny-mistral")
 
 @pytest.fixture(scope="class")
 def served(request, engine):
-    with real_server(engine, files.tiny_mistral(), *request.cls.options) as server:
+    with real_server(engine, checkpoints.tiny_mistral(), *request.cls.options) as server:
         yield server
 
 

@@ -182,7 +182,7 @@ def test_hints_are_named_and_not_refused(start, stream):
     [
         (RESPONSES, {"input": None}, "input"),
         (RESPONSES, {"input": [{"role": "boss", "content": "a"}]}, "input[0]"),
-        (RESPONSES, {"input": [user([{"type": "input_image"}])]}, "input[0].content[0]"),
+        (RESPONSES, {"input": [user([{"type": "input_image"}])]}, "input[0].content[0].image_url"),
         (RESPONSES, {"max_output_tokens": 0}, "max_output_tokens"),
         (RESPONSES, {"background": True}, "background"),
         (RESPONSES, {"reasoning": {"effort": "huge"}}, "reasoning.effort"),
@@ -193,7 +193,7 @@ def test_hints_are_named_and_not_refused(start, stream):
         ),
         (RESPONSES, {"tools": [{"type": "mcp"}, *ASK[RESPONSES]["tools"] * 2]}, "tools[2]"),
         (MESSAGES, {"max_tokens": None}, "max_tokens"),
-        (MESSAGES, {"messages": [user([{"type": "image"}])]}, "messages[0].content[0].type"),
+        (MESSAGES, {"messages": [user([{"type": "image"}])]}, "messages[0].content[0].source"),
         (MESSAGES, {"stop_sequences": [""]}, "stop_sequences"),
         (MESSAGES, {"thinking": {"type": "disable"}}, "thinking.type"),
         (MESSAGES, {"temperature": 9}, "temperature"),

@@ -8,7 +8,6 @@ from functools import cache
 from importlib.metadata import distribution
 from pathlib import Path
 
-import numpy as np
 import tokenizers
 from huggingface_hub import snapshot_download
 
@@ -107,7 +106,7 @@ def shipped_tekken():
 
 
 @cache
-def tekken_file(version):
+def tekken_file(version, with_images=False):
     """A small tekken.json of any version. mistral-common ships none after version 3."""
     special = _TEKKEN_SPECIAL_TOKENS + ["[ARGS]", "[CALL_ID]"] * (version >= 11)
     special += ["[THINK]", "[/THINK]"] * (version >= 13)
@@ -127,6 +126,9 @@ def tekken_file(version):
             for rank, text in enumerate(special)
         ],
     }
+    if with_images:  # As Mistral Small 3.2 has it.
+        settings = {"image_patch_size": 14, "max_image_size": 1540, "spatial_merge_size": 2}
+        content["image"] = settings
     if version >= 15:
         effort = {
             "type": "enum",
@@ -142,72 +144,6 @@ def mistral_file(version):
     if version > 7:
         return tekken_file(version)
     return next(MISTRAL_DATA.glob(f"*.model.v{version}"))
-
-
-@cache
-def tiny_mistral():
-    """A Mistral-format checkpoint with seeded random weights and the real tekken tokenizer.
-
-    Its answers are nonsense, but they change if a tensor's name or rotary layout is mishandled.
-    tiny-mistral.jsonl was recorded on these very numbers, so keep the order of the draws.
-    """
-    from safetensors.numpy import save_file
-
-    dim, hidden, heads, kv_heads, head_dim, layers, vocabulary = 128, 256, 4, 2, 32, 2, 131072
-    draw = np.random.RandomState(7).standard_normal
-
-    def matrix(rows, columns, gain=1.0):
-        return (draw((rows, columns)) * gain / columns**0.5).astype(np.float32)
-
-    def norm():
-        return (1 + 0.1 * draw(dim)).astype(np.float32)
-
-    weights = {
-        "tok_embeddings": matrix(vocabulary, dim, 8),
-        "output": matrix(vocabulary, dim, 4),
-        "norm": norm(),
-    }
-    for layer in range(layers):
-        block = {
-            "attention_norm": norm(),
-            "attention.wq": matrix(heads * head_dim, dim, 1.5),
-            "attention.wk": matrix(kv_heads * head_dim, dim, 1.5),
-            "attention.wv": matrix(kv_heads * head_dim, dim),
-            "attention.wo": matrix(dim, heads * head_dim),
-            "ffn_norm": norm(),
-            "feed_forward.w1": matrix(hidden, dim),
-            "feed_forward.w2": matrix(dim, hidden),
-            "feed_forward.w3": matrix(hidden, dim),
-        }
-        weights |= {f"layers.{layer}.{name}": tensor for name, tensor in block.items()}
-    params = {
-        "dim": dim, "hidden_dim": hidden, "n_heads": heads, "n_kv_heads": kv_heads,
-        "head_dim": head_dim, "n_layers": layers, "vocab_size": vocabulary, "norm_eps": 1e-5,
-        "rope_theta": 1e6, "max_position_embeddings": 2048,
-    }  # fmt: skip
-    folder = new_folder({"params.json": params, "tekken.json": TEKKEN})
-    named = {f"{name}.weight": tensor for name, tensor in weights.items()}
-    save_file(named, folder / "consolidated.safetensors")
-    return folder
-
-
-def no_weights():
-    """A valid weights file, for what reads only a model's configuration."""
-    from safetensors.numpy import save
-
-    return save({"w": np.zeros(1, np.float16)})
-
-
-def tiny_llama(vocab_size, content):
-    """A Hugging Face checkpoint with seeded random weights, and these files beside them."""
-    import torch
-    from transformers import LlamaConfig, LlamaForCausalLM
-
-    torch.manual_seed(0)
-    shape = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2}
-    config = LlamaConfig(vocab_size=vocab_size, num_hidden_layers=1, **shape)
-    LlamaForCausalLM(config).save_pretrained(folder := new_folder(content))
-    return folder
 
 
 KIMI_TOKENS = {

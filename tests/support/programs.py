@@ -26,3 +26,12 @@ def grpcurl_text(*arguments):
 def grpcurl(target, method, data):
     text = grpcurl_text("-plaintext", "-d", data, target, method)
     return [json.loads(part) for part in re.split(r"(?m)(?<=^})\n(?={)", text)]
+
+
+def with_torchvision():
+    """The variables with which a child process can import torchvision."""
+    prefix = ROOT / ".tools/torchvision"
+    found = list(prefix.glob("lib/python3.*/site-packages"))
+    assert found, "torchvision is not installed; see docs/contributing.md"
+    paths = os.pathsep.join(filter(None, [str(found[0]), os.environ.get("PYTHONPATH")]))
+    return {"PYTHONPATH": paths, "LD_PRELOAD": str(prefix / "lib/libstdc++.so.6")}

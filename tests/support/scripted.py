@@ -21,6 +21,7 @@ class ScriptedEngine:
     max_logprobs = 20
     batch_size = 32
     heartbeat = 0
+    image_processor = None
 
     def __init__(self, tokenizer, context_length=8192):
         self.context_length = context_length

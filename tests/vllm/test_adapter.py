@@ -14,7 +14,7 @@ from vllm.v1.engine.output_processor import RequestState
 
 from harness.paced_core import REPLY
 from harness.processes import SMOLLM2, on_paced_core, running_paced_core, wait_for
-from tests.support import files
+from tests.support import checkpoints, files
 from tests.support.server import CHAT, HI, events
 from tokenwire import Client, UnavailableError, UnsupportedError
 from tokenwire_server.app.loading import load_model
@@ -124,7 +124,7 @@ def test_a_prompt_that_takes_longer_than_the_stall_timeout_is_progress(processes
 
 def test_grammars_are_offered_only_where_vllm_has_them():
     content = {"params.json": PARAMS, "tokenizer.model.v3": files.MISTRAL_V3}
-    folder = files.new_folder(content | {"consolidated.safetensors": files.no_weights()})
+    folder = files.new_folder(content | {"consolidated.safetensors": checkpoints.no_weights()})
     with running_paced_core() as (_, flags):
         settings = ServeSettings(model=str(folder), engine="vllm", use_vllm_tokenizer=True)
         model = load_model(settings, flags)

@@ -9,7 +9,7 @@ import pytest
 from transformers import Qwen3MoeConfig
 
 from harness.processes import ROOT, SMOLLM2
-from tests.support import files
+from tests.support import checkpoints, files
 from tests.support.vllm_lines import LINES
 from tests.vllm.test_setup import LARGE_3, STATED, sharded
 
@@ -33,7 +33,7 @@ def qwen_moe():
     config = Qwen3MoeConfig(architectures=["Qwen3MoeForCausalLM"], dtype="bfloat16").to_dict()
     content = {path.name: path for path in files.qwen_folder().iterdir()}
     return files.new_folder(
-        content | {"config.json": config, "model.safetensors": files.no_weights()}
+        content | {"config.json": config, "model.safetensors": checkpoints.no_weights()}
     )
 
 

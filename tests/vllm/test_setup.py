@@ -11,7 +11,7 @@ from vllm import envs
 from vllm.transformers_utils.config import get_config
 
 from harness.processes import SMOLLM2
-from tests.support import files
+from tests.support import checkpoints, files
 from tokenwire_server.app.settings import ServeSettings
 from tokenwire_server.app.sources import ModelSources, find_sources
 from tokenwire_server.app.vllm_setup import VllmSetup, read_engine_flags
@@ -50,7 +50,9 @@ STATED = DENSE | {"max_position_embeddings": 131072}
 
 
 def sharded(params, **more):
-    content = {f"consolidated-0000{n}-of-00002.safetensors": files.no_weights() for n in (1, 2)}
+    content = {
+        f"consolidated-0000{n}-of-00002.safetensors": checkpoints.no_weights() for n in (1, 2)
+    }
     content |= {"params.json": params, "tekken.json": files.MISTRAL_DATA / "tekken_240911.json"}
     return resolve(str(files.new_folder(content | more)))
 
@@ -144,7 +146,7 @@ def test_a_dual_folder_is_read_by_vllm_in_the_format_that_was_chosen(tmp_path, m
     monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path))
     envs.disable_envs_cache()
     other = {path.name: path for path in files.hub_files(SMOLLM2).glob("*.json")}
-    folder = sharded(STATED, **other, **{"model.safetensors": files.no_weights()}).original
+    folder = sharded(STATED, **other, **{"model.safetensors": checkpoints.no_weights()}).original
     for format, architecture in (("auto", "Mistral"), ("huggingface", "Llama")):
         setup = setup_for(folder, checkpoint_format=format)
         assert setup.model_config.architectures == [f"{architecture}ForCausalLM"]
@@ -160,7 +162,7 @@ def test_the_environments_programs_are_found_without_activating_it():
 @pytest.mark.parametrize("trusted", [True, False])
 def test_vllm_loads_a_tokenizer_with_its_own_code_only_if_that_is_trusted(trusted):
     """A parser borrowed from vLLM, such as Kimi's, needs it."""
-    folder = files.tiny_llama(64, files.kimi_files("", 1000))
+    folder = checkpoints.tiny_llama(64, files.kimi_files("", 1000))
     values = setup_for(folder, {"trust_remote_code": trusted}).values
     assert values["skip_tokenizer_init"] is not trusted
 

@@ -7,7 +7,7 @@ from transformers import DeepseekV3Config
 from vllm.tokenizers import get_tokenizer
 
 from harness.processes import SMOLLM2
-from tests.support import files
+from tests.support import checkpoints, files
 from tests.support.backends import Backend
 from tests.support.examples import PAY, TOOL_ROUND, user
 from tests.support.prompts import prompt_ids, spelled
@@ -20,7 +20,7 @@ from tokenwire_server.tokenizers.vllm import VllmTokenizer
 
 @pytest.fixture(scope="module", params=["hf", "mistral"])
 def backend(request):
-    folder = files.hub_files(SMOLLM2) if request.param == "hf" else files.tiny_mistral()
+    folder = files.hub_files(SMOLLM2) if request.param == "hf" else checkpoints.tiny_mistral()
     reference = get_tokenizer(str(folder), tokenizer_mode=request.param)
     return Backend(
         load(folder, use_vllm_tokenizer=True).tokenizer,
@@ -59,7 +59,7 @@ def deepseek():
     return files.new_folder(
         {
             "config.json": config | {"model_type": "deepseek_v32", "index_topk": 2048},
-            "model.safetensors": files.no_weights(),
+            "model.safetensors": checkpoints.no_weights(),
             "tokenizer.json": files.small_tokenizer(ends, markers).to_str(),
             "tokenizer_config.json": {"bos_token": ends[0], "eos_token": ends[1]},
         }

@@ -4,11 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.util import find_spec
 
+from tokenwire_server.app.images import NoImagesError, transformers_processor
 from tokenwire_server.app.settings import ServeSettings
 from tokenwire_server.app.vllm_setup import VllmSetup
-from tokenwire_server.checkpoint import Checkpoint
+from tokenwire_server.chat.capability import Capability
+from tokenwire_server.checkpoint import Checkpoint, Format
 from tokenwire_server.engines.base import Generator
 from tokenwire_server.engines.vllm import arguments as vllm_arguments
+from tokenwire_server.images.base import ImageProcessor
 from tokenwire_server.startup import StartupError
 from tokenwire_server.tokenizers.base import Tokenizer
 
@@ -53,8 +56,23 @@ def _load_torch(inputs: EngineInputs) -> Generator:
         raise StartupError("config.json states no context length. Give one with --max-model-len.")
     from tokenwire_server.engines import torch
 
-    weights = torch.load_model(inputs.checkpoint, inputs.settings.dtype)
-    return torch.TorchEngine(weights, inputs.tokenizer, inputs.eos_ids, context_length)
+    processor, missing = None, {}
+    try:
+        processor = _processor_for_torch(inputs)
+    except NoImagesError as why:
+        missing[Capability.IMAGES] = str(why)
+    weights = torch.load_model(inputs.checkpoint, inputs.settings.dtype, bool(processor))
+    engine = torch.TorchEngine(weights, inputs.tokenizer, inputs.eos_ids, context_length, processor)
+    engine.missing |= missing
+    return engine
+
+
+def _processor_for_torch(inputs: EngineInputs) -> ImageProcessor | None:
+    if inputs.settings.text_only or not inputs.checkpoint.has_vision:
+        return None
+    if inputs.checkpoint.format is Format.MISTRAL:
+        raise NoImagesError("in Mistral's format, only vLLM runs a vision tower")
+    return transformers_processor(inputs.checkpoint, inputs.tokenizer, keeps_features=True)
 
 
 _VLLM = EngineKind(

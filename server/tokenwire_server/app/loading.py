@@ -14,6 +14,7 @@ from tokenwire.v1.tokenizer_pb2 import TokenizeChatRequest
 from tokenwire_server.app import checks
 from tokenwire_server.app.engines import EngineInputs, choose_engine
 from tokenwire_server.app.formats import load_format
+from tokenwire_server.app.images import NoImagesError, load_placer
 from tokenwire_server.app.renderers import describe_tokenizer, load_renderer
 from tokenwire_server.app.settings import ServeSettings
 from tokenwire_server.app.sources import find_sources
@@ -80,10 +81,24 @@ class _Loader:
         if self._engine.load:
             inputs = EngineInputs(settings, found, tokenizer, model.eos_ids, self._vllm)
             model = replace(model, engine=self._engine.load(inputs))
+        model = self._with_images(model)
         if why := model.missing.get(Capability.MARKER_PROTECTION):
             log.warning("Message text can forge control tokens: %s", why)
         model.description  # noqa: B018 (computed now, so that no call waits for it)
         return model
+
+    def _with_images(self, model: ServedModel) -> ServedModel:
+        found = self._sources.checkpoint
+        try:
+            placer = load_placer(
+                self._settings, found, model.tokenizer, model.renderer, model.engine
+            )
+        except NoImagesError as why:
+            if found.has_vision and not self._settings.text_only:
+                log.warning("Images are not served: %s", why)
+            return replace(model, disabled={**model.disabled, Capability.IMAGES: str(why)})
+        log.info("Images are served")
+        return replace(model, images=placer)
 
     def _load_tokenizer(self) -> Tokenizer:
         sources = self._sources

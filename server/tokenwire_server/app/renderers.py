@@ -78,6 +78,11 @@ def _make_renderer(
         protect_markers=not settings.no_marker_protection,
         max_length=LIMITS.max_request_bytes,
         cache_bytes=cache_bytes,
+        image_tokens=[
+            tokenizer.spelling(own)
+            for own in sources.checkpoint.image_token_ids
+            if tokenizer.has(own)
+        ],
     )
 
 

@@ -63,6 +63,7 @@ async def _serve(
         api_keys=keys,
         max_sequences=settings.max_sequences,
         tracer=tracer,
+        media_domains=settings.allowed_media_domains or (),
     )
     store = open_store(settings.response_store)
     rpc = make_server(service, settings.max_connection_age)

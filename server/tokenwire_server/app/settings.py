@@ -157,6 +157,9 @@ class ServeSettings(ListenSettings):
         str | None,
         Flag("Template variables for requests that do not set them.", MODEL, metavar="JSON"),
     ] = None
+    text_only: Annotated[
+        bool, Flag("Take no images, and do not load the model's vision tower.", MODEL)
+    ] = False
     headless: Annotated[
         bool, Flag("Only run this node's share of a vLLM engine that another node serves.", MODEL)
     ] = False
@@ -197,6 +200,13 @@ class ServeSettings(ListenSettings):
     prompt_cache_mib: Annotated[
         int, Flag("Memory for the ids of earlier turns; 0 is off.", GENERATION, min=0)
     ] = 128
+    image_cache_mib: Annotated[
+        int, Flag("Memory for the processed images of earlier turns; 0 is off.", GENERATION, min=0)
+    ] = 2048
+    allowed_media_domains: Annotated[
+        list[str] | None,
+        Flag("Fetch image URLs from these hosts. Default: none.", NETWORK, metavar="HOST[:PORT]"),
+    ] = None
     grpc_port: Annotated[
         int, Flag("The gRPC port; 0 picks a free one.", NETWORK, min=0, max=65535)
     ] = 50051

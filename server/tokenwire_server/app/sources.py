@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -42,8 +42,8 @@ class ModelSources:
         """The templates beside the tokenizer, else the model's, by name."""
         if not self.traits.reads_files:
             return {}
-        own = checkpoint.chat_templates(self.tokenizer_folder)
-        return own or checkpoint.chat_templates(self.checkpoint.folder)
+        find = partial(checkpoint.chat_templates, for_images=self.checkpoint.has_vision)
+        return find(self.tokenizer_folder) or find(self.checkpoint.folder)
 
 
 def find_sources(settings: ServeSettings, backend: str | None, weights: bool) -> ModelSources:

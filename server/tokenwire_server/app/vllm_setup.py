@@ -27,6 +27,7 @@ _OURS = {
     *("model", "revision", "dtype", "max_model_len", "served_model_name", "config_format"),
     *("tokenizer", "tokenizer_revision", "skip_tokenizer_init", "reasoning_parser"),
     *("generation_config", "override_generation_config", "download_dir", "hf_token"),
+    "allowed_media_domains",
 }
 
 
@@ -69,6 +70,11 @@ class VllmSetup:
         }
         if checkpoint.format is Format.MISTRAL and not checkpoint.weights:
             values["config_format"] = "mistral"  # vLLM would go by the weights.
+        # A vision model's processor cannot start without vLLM's tokenizer.
+        if settings.text_only or (checkpoint.has_vision and values["skip_tokenizer_init"]):
+            values["language_model_only"] = True
+        elif checkpoint.has_vision:  # Otherwise vLLM sets memory aside for the longest video.
+            values["limit_mm_per_prompt"] = {"video": 0, "audio": 0}
         return values | self._flags
 
     @cached_property

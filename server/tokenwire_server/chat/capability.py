@@ -18,6 +18,7 @@ class Capability(StrEnum):
     MARKER_PROTECTION = auto()
     REASONING_EFFORT = auto()
     FILL_IN_THE_MIDDLE = auto()
+    IMAGES = auto()
 
 
 Missing = Mapping[Capability, str]

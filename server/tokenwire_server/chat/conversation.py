@@ -13,7 +13,21 @@ class Text:
     text: str
 
 
-Part = Text
+@dataclass(slots=True)
+class Image:
+    data: bytes
+    """The file, not yet decoded."""
+    key: str = ""
+    """Equal for two images only if their files and their cache salts are equal."""
+    message_index: int = 0
+    part_index: int = 0
+
+    @property
+    def field(self) -> str:
+        return f"messages[{self.message_index}].parts[{self.part_index}]"
+
+
+Part = Text | Image
 """One piece of a message's content. Each kind of content that we serve is a member of this type."""
 
 
@@ -44,7 +58,14 @@ class Message:
     @property
     def texts(self) -> list[str]:
         content = self.content
-        return [content] if isinstance(content, str) else [part.text for part in content]
+        if isinstance(content, str):
+            return [content]
+        return [part.text for part in content if isinstance(part, Text)]
+
+    @property
+    def images(self) -> list[Image]:
+        content = self.content
+        return [] if isinstance(content, str) else [p for p in content if isinstance(p, Image)]
 
 
 @dataclass(slots=True)
@@ -72,3 +93,8 @@ class Conversation:
     """What the caller passes to the chat template."""
     reasoning_effort: str | None = None
     cache_salt: str = ""
+
+    @property
+    def images(self) -> list[Image]:
+        with_parts = (own for own in self.messages if type(own.content) is list)
+        return [image for message in with_parts for image in message.images]

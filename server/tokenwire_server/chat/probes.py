@@ -1,6 +1,6 @@
-"""A tool and calls of it, which start-up renders to find out what a chat template does."""
+"""Sample conversations, which start-up renders to find out what a chat template does."""
 
-from tokenwire_server.chat.conversation import Call, Conversation, Function, Message
+from tokenwire_server.chat.conversation import Call, Conversation, Function, Message, Part
 
 PROBE_TOOL = Function(
     "probe_tool",
@@ -26,3 +26,14 @@ def probe_round(calling: Message) -> Conversation:
     """A question, the assistant's message, and a result for each of its calls."""
     results = [Message("tool", "Done", call_id=call.id) for call in calling.calls]
     return Conversation([*probe_question().messages, calling, *results], [PROBE_TOOL])
+
+
+def probe_content(role: str, content: str | list[Part]) -> Conversation:
+    """The shortest usual conversation in which a message of this role has this content."""
+    message, user = Message(role, content), Message("user", "Hi")
+    if role == "tool":
+        message.call_id = PROBE_CALL.id
+        return Conversation([user, Message("assistant", "", calls=[PROBE_CALL]), message])
+    return Conversation(
+        {"user": [message], "assistant": [user, message, user]}.get(role, [message, user])
+    )

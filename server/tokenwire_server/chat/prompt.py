@@ -1,6 +1,23 @@
 """What a model reads."""
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from tokenwire_server.chat.conversation import Image
+
+
+@dataclass(slots=True)
+class ImageSpan:
+    """The ids that stand for an image, from its first control token to its last."""
+
+    image: Image
+    start: int
+    end: int
+    features: Any = None
+    """What the engine's own processor made of the pixels."""
+    lead: int = 0
+    """How many ids the processor wrote before the span. Positions in `features` count them."""
 
 
 @dataclass(slots=True)
@@ -10,3 +27,19 @@ class Prompt:
     """The indexes of the messages whose sampled ids stand in the prompt unchanged."""
     reencoded: list[int] = field(default_factory=list)
     """The indexes of the messages that came with sampled ids which could not be kept."""
+    unplaced: Sequence[Image] = ()
+    """The images that are still one placeholder each, in the order of those placeholders."""
+    spans: Sequence[ImageSpan] = ()
+    is_whole: bool = True
+    """False if the start was left out, because what follows it already overflows the context."""
+
+    def last(self, count: int) -> "Prompt":
+        """The last `count` ids, or fewer if the cut would fall inside an image."""
+        cut = max(len(self.ids) - count, 0)
+        cut = next((own.end for own in self.spans if own.start < cut < own.end), cut)
+        spans = [
+            replace(own, start=own.start - cut, end=own.end - cut)
+            for own in self.spans
+            if own.start >= cut
+        ]
+        return replace(self, ids=self.ids[cut:], spans=spans)

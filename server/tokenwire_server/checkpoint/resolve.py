@@ -48,6 +48,19 @@ class Checkpoint:
         ids = (_whole_number(value) for config in configs for value in _eos_values(config))
         return frozenset(value for value in ids if value is not None and value >= 0)
 
+    @property
+    def has_vision(self) -> bool:
+        if self.format is Format.HUGGINGFACE:
+            return bool(self.config.get("vision_config"))
+        nested = (self.config.get("multimodal") or {}).get("vision_encoder_args")
+        return bool(self.config.get("vision_encoder") or nested)
+
+    @property
+    def image_token_ids(self) -> set[int]:
+        """The ids whose places the model fills with pixels."""
+        keys = (f"{kind}_token_{name}" for kind in ("image", "video") for name in ("id", "index"))
+        return {own for key in keys if (own := self.setting(key)) is not None}
+
     def setting(self, key: str) -> int | None:
         """An integer of the language model's config."""
         return _setting(self.config, key)

@@ -3,15 +3,17 @@
 import sys
 import time
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from rich.console import Console
 
 from tokenwire import ChatReply, Client, InvalidRequestError
 from tokenwire.v1.chat_pb2 import ChatChunk
-from tokenwire_server.checkpoint.files import parse_json, read_text
+from tokenwire_server.checkpoint.files import parse_json, read_bytes, read_text
 from tokenwire_server.cli.settings import ChatSettings
 from tokenwire_server.cli.terminal import connected, printable
+from tokenwire_server.startup import StartupError
 
 _STYLES = {"reasoning": "dim italic", "text": "", "call": "cyan"}
 
@@ -20,17 +22,31 @@ def chat(settings: ChatSettings) -> None:
     with suppress(ImportError):
         import readline  # noqa: F401 (gives input() editing and history)
     tools = parse_json(read_text(settings.tools), settings.tools) if settings.tools else None
+    images = list(map(read_bytes, settings.image or ()))
     with connected(settings) as client, suppress(EOFError, KeyboardInterrupt):
-        _Session(client, settings, tools).run()
+        _check_images(client, images, settings.image or [])
+        _Session(client, settings, tools, images).run()
     if sys.stdin.isatty():
         print()
 
 
+def _check_images(client: Client, images: list[bytes], paths: list[Path]) -> None:
+    """An image that is refused would fail every message, so it ends the command at once."""
+    for image, path in zip(images, paths, strict=True):
+        try:
+            client.tokenize_chat([{"role": "user", "content": [image]}])
+        except InvalidRequestError as error:
+            raise StartupError(f"--image {path}: {error.problem}.") from None
+
+
 class _Session:
-    def __init__(self, client: Client, settings: ChatSettings, tools: Any) -> None:
+    def __init__(
+        self, client: Client, settings: ChatSettings, tools: Any, images: list[bytes]
+    ) -> None:
         self._client = client
         self._settings = settings
         self._tools = tools
+        self._images = images
         self._console = Console(highlight=False)
         self._showing = ""
 
@@ -45,9 +61,10 @@ class _Session:
             if line.strip() == "/clear":
                 history = opening
             elif line.strip():
+                content = [*self._images, line] if self._images and history is opening else line
                 # A turn that fails or is stopped leaves the history as it was.
                 try:
-                    history = self._turn([*history, {"role": "user", "content": line}])
+                    history = self._turn([*history, {"role": "user", "content": content}])
                 except InvalidRequestError as error:
                     self._note(str(error), "red")
                 except KeyboardInterrupt:

@@ -11,7 +11,7 @@ from tokenwire_server.cli import vllm_flags
 from tokenwire_server.startup import StartupError, one_line
 
 OWN = SERVE_FLAGS | {"--help"}
-TAKES_SEVERAL = {"--api-key", "--served-model-name"}
+TAKES_SEVERAL = {"--api-key", "--served-model-name", "--allowed-media-domains"}
 SWITCHES = {flag_of(name) for name, kind in get_type_hints(ServeSettings).items() if kind is bool}
 SWITCHES |= {"--help", *vllm_flags.SWITCHES}
 _NEGATIONS = {

@@ -25,6 +25,9 @@ class ChatSettings(ClientSettings):
     tools: Annotated[
         Path | None, Flag("A JSON array of tools. You type their results.", metavar="FILE")
     ] = None
+    image: Annotated[
+        list[Path] | None, Flag("An image for the first message. Repeatable.", metavar="FILE")
+    ] = None
 
 
 @dataclass(kw_only=True)

@@ -9,6 +9,7 @@ RENAMED = {
     "--ssl-keyfile": "--tls-key",
     "--override-generation-config": "--default-sampling",
     "--shutdown-timeout": "--drain-grace",
+    "--language-model-only": "--text-only",
 }
 VARIABLES = {"--download-dir": "HF_HUB_CACHE", "--hf-token": "HF_TOKEN"}
 
@@ -44,6 +45,7 @@ NOT_NEEDED = {
     "--disable-access-log-for-endpoints": _CALL_LOG,
     "--uvicorn-log-level": _CALL_LOG,
     "--max-log-len": _NO_TEXT_LOGS,
+    "--allowed-local-media-path": "callers send images, and the server reads no files for them",
 }
 
 _PROXY = "Put a proxy in front for that."
@@ -105,7 +107,7 @@ SWITCHES = {
     *("--allow-credentials", "--cohere-is-reasoning-model", "--disable-fastapi-docs", "--grpc"),
     *("--disable-uvicorn-access-log", "--exclude-tools-when-tool-choice-none", "--tokens-only"),
     *("--log-error-stack", "--return-tokens-as-token-ids", "--skip-tokenizer-init"),
-    "--data-parallel-multi-port-external-lb",
+    *("--data-parallel-multi-port-external-lb", "--language-model-only"),
 }
 SHORT = {
     "-h": "--help",

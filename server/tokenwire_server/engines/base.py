@@ -5,6 +5,7 @@ from typing import Protocol
 
 from tokenwire_server.chat.capability import Missing
 from tokenwire_server.chat.job import Job, Step
+from tokenwire_server.images.base import ImageProcessor
 
 # Bounds the size of a message, and the time that it takes to make, after a reader's long pause.
 _MAX_MERGED_TOKENS = 256
@@ -52,7 +53,7 @@ class Engine(Protocol):
 
     @property
     def missing(self) -> Missing:
-        """Whichever of PRIORITY and STRUCTURED_OUTPUT this engine lacks."""
+        """Whichever of PRIORITY, STRUCTURED_OUTPUT and IMAGES this engine lacks."""
 
     @property
     def heartbeat(self) -> int:
@@ -75,6 +76,8 @@ class Generator(Engine, Protocol):
     max_logprobs: int
     batch_size: int
     """How many sequences it runs at once, over all its devices."""
+    image_processor: ImageProcessor | None
+    """Makes the features that this engine wants with an image. None if it takes no images."""
 
     async def start(self, job: Job, outbox: Outbox) -> Abort:
         """Submits a job. Its steps go to the outbox, up to a stop id or `max_tokens` ids.

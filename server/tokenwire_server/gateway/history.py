@@ -3,10 +3,19 @@
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from tokenwire.v1.conversation_pb2 import ContentPart, Message, Tool, ToolCall
 
 _ELEMENT = re.compile(r"(messages|tools)\[(\d+)\]")
+
+
+class Picture(NamedTuple):
+    part: ContentPart
+    path: str
+
+
+Content = str | Picture
 
 
 @dataclass
@@ -30,13 +39,19 @@ class History:
         self._messages: list[Message | Turn] = []
         self._names = names
         self._origins: dict[str, list[str]] = {"messages": [], "tools": []}
+        self._picture_origins: dict[str, str] = {}
 
     def add_tool(self, tool: Tool, path: str) -> None:
         self.tools.append(tool)
         self._origins["tools"].append(path)
 
-    def add(self, role: str, texts: Sequence[str], path: str, call_id: str | None = None) -> None:
-        self._append(_with_texts(Message(role=role, tool_call_id=call_id), texts), path)
+    def add(
+        self, role: str, content: Sequence[Content], path: str, call_id: str | None = None
+    ) -> None:
+        for index, own in enumerate(content):
+            if isinstance(own, Picture):
+                self._picture_origins[f"messages[{len(self._messages)}].parts[{index}]"] = own.path
+        self._append(_with_content(Message(role=role, tool_call_id=call_id), content), path)
 
     def turn(self, path: str, continues: bool = True) -> Turn:
         """The assistant's turn that is last, or a new one. One with calls is always continued."""
@@ -49,6 +64,8 @@ class History:
         return [own if isinstance(own, Message) else _message(own) for own in self._messages]
 
     def name_in_body(self, field: str) -> str:
+        if field in self._picture_origins:
+            return self._picture_origins[field]
         if found := _ELEMENT.match(field):
             return self._origins[found[1]][int(found[2])]
         own = next((name for start, name in self._names.items() if field.startswith(start)), None)
@@ -63,13 +80,18 @@ def _message(turn: Turn) -> Message:
     message = Message(
         role="assistant", reasoning="".join(turn.thoughts) or None, tool_calls=turn.calls
     )
-    return _with_texts(message, [*turn.texts[:-1], "".join(turn.texts[-1:] + turn.later_texts)])
+    return _with_content(message, [*turn.texts[:-1], "".join(turn.texts[-1:] + turn.later_texts)])
 
 
-def _with_texts(message: Message, texts: Sequence[str]) -> Message:
+def _with_content(message: Message, content: Sequence[Content]) -> Message:
     """One text is given as a string, so that the prompt is that of Chat Completions."""
-    if len(texts) > 1:
-        message.parts.extend(ContentPart(text=text) for text in texts)
-    else:
-        message.content = "".join(texts)
+    match content:
+        case []:
+            message.content = ""
+        case [str(text)]:
+            message.content = text
+        case _:
+            message.parts.extend(
+                ContentPart(text=own) if isinstance(own, str) else own.part for own in content
+            )
     return message

@@ -6,6 +6,7 @@ from tokenwire_server.chat.capability import Missing
 from tokenwire_server.chat.conversation import Conversation
 from tokenwire_server.chat.prompt import Prompt
 from tokenwire_server.prompts.cache import IdCache
+from tokenwire_server.prompts.placeholders import Placeholder
 
 
 class Renderer(Protocol):
@@ -14,6 +15,10 @@ class Renderer(Protocol):
     cache: IdCache | None
     effort_variables: frozenset[str]
     """The template variables that a conversation's `reasoning_effort` may set."""
+
+    @property
+    def placeholder(self) -> Placeholder | None:
+        """What `render` writes for each image. None if it cannot show images."""
 
     @property
     def missing(self) -> Missing:

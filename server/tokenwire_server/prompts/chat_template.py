@@ -7,14 +7,21 @@ from typing import Any
 
 from tokenwire.errors import InvalidRequestError
 from tokenwire_server.chat.conversation import Conversation, Function, Message, Part, Text
-from tokenwire_server.chat.probes import PROBE_CALL, PROBE_TOOL, probe_question, probe_round
+from tokenwire_server.chat.probes import (
+    PROBE_CALL,
+    PROBE_TOOL,
+    probe_content,
+    probe_question,
+    probe_round,
+)
 from tokenwire_server.prompts.effort import EffortMapping
 from tokenwire_server.prompts.history import HistoryFitter
 from tokenwire_server.prompts.template import Template
 from tokenwire_server.prompts.template_input import openai_message
 
 _OPEN_END = "TOKENWIREOPENEND "  # The space shows whether the template trims the content.
-_PROBE_PARTS = [Text("probe-one"), Text("probe-two")]
+_PROBE_TEXT = "probe-one"
+_PROBE_PARTS: list[Part] = [Text(_PROBE_TEXT), Text("probe-two")]
 
 
 class ChatTemplate:
@@ -54,7 +61,7 @@ class ChatTemplate:
         if conversation.continue_final:
             *parts, last = messages[-1].texts
             last += _OPEN_END
-            content = list(map(Text, [*parts, last])) if parts else last
+            content = list[Part](map(Text, [*parts, last])) if parts else last
             messages = [*messages[:-1], replace(messages[-1], content=content)]
         text = self.template.render(
             {
@@ -72,7 +79,9 @@ class ChatTemplate:
     def _message(self, message: Message) -> dict[str, Any]:
         if self._needs_reasoning and message.role == "assistant" and message.reasoning is None:
             message = replace(message, reasoning="")
-        as_parts = isinstance(message.content, list) and message.role in self._takes_parts
+        as_parts = isinstance(message.content, list) and (
+            message.role in self._takes_parts or bool(message.images)
+        )
         shaped = openai_message(message, parts=as_parts, parsed_arguments=self._parsed_arguments)
         if not as_parts and message.role in self._needs_parts:
             shaped["content"] = [{"type": "text", "text": shaped["content"]}]
@@ -115,22 +124,13 @@ class ChatTemplate:
 
     def _probe_content(self, role: str) -> None:
         def shows(content: str | list[Part]) -> bool:
-            message, user = Message(role, content), Message("user", "Hi")
-            if role == "tool":
-                call = Message("assistant", "", calls=[PROBE_CALL])
-                messages = [user, call, replace(message, call_id=PROBE_CALL.id)]
-            else:
-                messages = {"user": [message], "assistant": [user, message, user]}.get(
-                    role, [message, user]
-                )
-            text = self.write(Conversation(messages))
+            text = self.write(probe_content(role, content))
             # A template that does not know parts prints the list itself, with quotes.
-            return all(
-                p in text and f"{p}'" not in text and f'{p}"' not in text for p in message.texts
-            )
+            texts = Message(role, content).texts
+            return all(p in text and f"{p}'" not in text and f'{p}"' not in text for p in texts)
 
         self._takes_parts.add(role)
-        if not shows(_PROBE_PARTS[0].text) and shows(_PROBE_PARTS[:1]):
+        if not shows(_PROBE_TEXT) and shows(_PROBE_PARTS[:1]):
             self._needs_parts.add(role)
         if not shows(_PROBE_PARTS):
             self._takes_parts.remove(role)

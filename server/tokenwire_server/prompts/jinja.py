@@ -1,12 +1,14 @@
 """Renders conversations with a Jinja chat template."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from functools import cached_property
 
 from tokenwire.errors import InvalidRequestError
 from tokenwire_server.chat.capability import Capability
 from tokenwire_server.chat.conversation import Conversation
 from tokenwire_server.chat.prompt import Prompt
 from tokenwire_server.prompts.chat_template import ChatTemplate
+from tokenwire_server.prompts.placeholders import Placeholder, find_placeholder
 from tokenwire_server.prompts.template import GLOBAL_NAMES
 from tokenwire_server.prompts.text_prompts import TextPrompts
 from tokenwire_server.startup import StartupError
@@ -28,8 +30,12 @@ class JinjaRenderer:
         protect_markers: bool,
         max_length: int,
         cache_bytes: int,
+        image_tokens: Collection[str] = (),
     ) -> None:
-        """`sources` has the template "default", and maybe "tool_use" for requests with tools."""
+        """`sources` has the template "default", and maybe "tool_use" for requests with tools.
+
+        `image_tokens` are those that the model fills with pixels. No caller's text may yield one.
+        """
         if "default" not in sources:
             raise StartupError(
                 f"None of the model's chat templates ({', '.join(sources)}) is named default. "
@@ -40,6 +46,7 @@ class JinjaRenderer:
         if "tool_use" in sources:
             self._with_tools = ChatTemplate(sources["tool_use"], named_tokens, max_length)
         self.effort_variables = self._plain.effort.variables | self._with_tools.effort.variables
+        self._tokenizer = tokenizer
         self._reserved = RESERVED_VARIABLES | named_tokens.keys()
         self.missing: dict[Capability, str] = {}
         if not self._with_tools.shows_tools:
@@ -49,12 +56,16 @@ class JinjaRenderer:
                 "the model's chat template has no such setting"
             )
         literals = self._plain.template.literals | self._with_tools.template.literals
-        self._prompts = TextPrompts(tokenizer, literals, protect_markers, cache_bytes)
+        self._prompts = TextPrompts(tokenizer, literals, protect_markers, cache_bytes, image_tokens)
         self.cache = self._prompts.cache
         if not protect_markers:
             self.missing[Capability.MARKER_PROTECTION] = (
                 "the server runs with --no-marker-protection"
             )
+
+    @cached_property
+    def placeholder(self) -> Placeholder | None:
+        return find_placeholder(self.render, self._tokenizer)
 
     def render(self, conversation: Conversation) -> Prompt:
         chosen = self._with_tools if conversation.tools else self._plain

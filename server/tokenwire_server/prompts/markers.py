@@ -36,7 +36,11 @@ def control_tokens(tokenizer: Tokenizer, literals: Collection[str]) -> Spellings
 
 class MarkerGuard:
     def __init__(
-        self, tokenizer: Tokenizer, controls: Spellings, literals: Collection[str]
+        self,
+        tokenizer: Tokenizer,
+        controls: Spellings,
+        literals: Collection[str],
+        image_tokens: Collection[str],
     ) -> None:
         self.controls = controls.pattern
         # Tags that the template may look for, and that are part of no control token, stay visible.
@@ -44,7 +48,7 @@ class MarkerGuard:
         tags = {tag for text in literals for tag in _TAG.findall(text) if tag not in spelled}
         self.visible = longest_match_pattern(tags)
         # Templates read markers such as </think> in assistant and system text.
-        not_special = controls.ids.keys() - tokenizer.special_tokens.keys()
+        not_special = controls.ids.keys() - tokenizer.special_tokens.keys() - {*image_tokens}
         self.visible_if_trusted = longest_match_pattern(tags | not_special)
         starts = {marker[:end] for marker in controls.ids for end in range(1, len(marker))}
         longest = max(map(len, starts), default=0)

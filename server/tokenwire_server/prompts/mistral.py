@@ -6,6 +6,7 @@ import string
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
@@ -17,11 +18,12 @@ from mistral_common.protocol.instruct.request import ChatCompletionRequest, Reas
 
 from tokenwire.errors import InvalidRequestError, UnsupportedError
 from tokenwire_server.chat.capability import Capability
-from tokenwire_server.chat.conversation import Conversation, Message
+from tokenwire_server.chat.conversation import Conversation, Message, Text
 from tokenwire_server.chat.prompt import Prompt
 from tokenwire_server.prompts.effort import USUAL_VARIABLES
 from tokenwire_server.prompts.history import HistoryFitter
-from tokenwire_server.prompts.mistral_patches import CachingEncoder
+from tokenwire_server.prompts.mistral_patches import DEFERRED_IMAGE, CachingEncoder
+from tokenwire_server.prompts.placeholders import Placeholder, find_placeholder
 from tokenwire_server.tokenizers.decoding import decode
 from tokenwire_server.tokenizers.mistral import MistralTokenizer
 
@@ -50,10 +52,17 @@ class MistralRenderer:
                 f"it needs version 15 of Mistral's tokenizer, and this is {self._version}"
             )
 
+    @cached_property
+    def placeholder(self) -> Placeholder | None:
+        return (
+            find_placeholder(self.render, self._tokenizer) if self._encoder.defers_images else None
+        )
+
     def render(self, conversation: Conversation) -> Prompt:
         self._check_options(conversation)
         try:
-            return Prompt(self._encode(self._history.fit(conversation)))
+            fitted = self._history.fit(conversation)
+            return Prompt(self._encode(fitted), unplaced=fitted.images)
         except _REFUSALS as error:
             problem = f"Mistral's v{self._version} format does not allow this: {error}"
             raise InvalidRequestError(problem, field=self._blame(conversation)) from None
@@ -128,7 +137,12 @@ class MistralRenderer:
         return message.role == "assistant" and not (any(message.texts) or message.calls or thought)
 
     def _message(self, message: Message, ids: dict[str, str], names: dict[str, str]) -> Any:
-        chunks: list[Any] = [TextChunk(text=text) for text in message.texts if text]
+        parts = [Text(message.content)] if isinstance(message.content, str) else message.content
+        chunks: list[Any] = [
+            TextChunk(text=part.text) if isinstance(part, Text) else DEFERRED_IMAGE
+            for part in parts
+            if not isinstance(part, Text) or part.text
+        ]
         content = message.content if isinstance(message.content, str) else chunks or ""
         if message.role == "user":
             return native.UserMessage(content=content)

@@ -2,6 +2,7 @@
 
 The library encodes every message of a chat anew, and then decodes the whole result. A copy of its
 encoder is made to remember texts and to skip the decoding. docs/performance.md has what that saves.
+The copy also writes each image as one [IMG], which is expanded later from a cache of its own.
 """
 
 import copy
@@ -9,13 +10,17 @@ import logging
 from contextvars import ContextVar
 from typing import Any
 
+import numpy as np
+from mistral_common.protocol.instruct.chunk import ImageURLChunk
 from mistral_common.protocol.instruct.request import ChatCompletionRequest
+from mistral_common.tokens.tokenizers.image import ImageEncoding
 
 from tokenwire_server.prompts.cache import IdCache
 from tokenwire_server.tokenizers.mistral import MistralTokenizer
 
 log = logging.getLogger(__name__)
 
+DEFERRED_IMAGE = ImageURLChunk(image_url="")
 _salt: ContextVar[str] = ContextVar("salt", default="")
 _PROBE: Any = [
     {"role": "system", "content": "Be brief."},
@@ -31,7 +36,9 @@ class CachingEncoder:
     def __init__(self, tokenizer: MistralTokenizer, cache_bytes: int) -> None:
         self.cache: IdCache | None = None
         self._encoder = tokenizer.reference
+        self.defers_images = False
         if _patch_is_exact(tokenizer):
+            self.defers_images = tokenizer.image_encoder is not None
             cache = IdCache(cache_bytes)
             self._encoder = _patched(tokenizer, cache)
             self.cache = cache if cache_bytes else None
@@ -64,4 +71,6 @@ def _patched(tokenizer: MistralTokenizer, cache: IdCache) -> Any:
     plain = instruct.tokenizer = copy.copy(instruct.tokenizer)
     plain.encode = encode
     instruct.decode = lambda *_, **__: ""
+    if images := tokenizer.image_encoder:
+        instruct.image_encoder = lambda _: ImageEncoding([images.special_ids.img], np.empty(0))
     return encoder

@@ -11,7 +11,7 @@ from dataclasses import replace
 from itertools import accumulate
 
 from tokenwire.errors import InvalidRequestError
-from tokenwire_server.chat.conversation import Conversation
+from tokenwire_server.chat.conversation import Conversation, Message, Text
 from tokenwire_server.chat.prompt import Prompt
 from tokenwire_server.prompts.base import Renderer
 from tokenwire_server.tokenizers.base import Tokenizer
@@ -26,7 +26,8 @@ def build_prompt(conversation: Conversation, renderer: Renderer, tokenizer: Toke
     prompt = renderer.render(conversation)
     if not any(message.token_ids for message in conversation.messages):
         return prompt
-    return _Splicer(tokenizer, prompt.ids).splice(conversation, renderer)
+    spliced = _Splicer(tokenizer, prompt.ids).splice(conversation, renderer)
+    return replace(spliced, unplaced=prompt.unplaced)
 
 
 class _Splicer:
@@ -88,9 +89,7 @@ class _Splicer:
         tokens before it finds the message in the real prompt, whatever the landmark disturbed.
         """
         messages = [
-            replace(message, content=f"{''.join(message.texts)}{_LANDMARK.decode()}{index}X")
-            if message.role in ("user", "tool")
-            else message
+            _with_landmark(message, index) if message.role in ("user", "tool") else message
             for index, message in enumerate(conversation.messages)
         ]
         try:
@@ -135,6 +134,11 @@ class _Splicer:
     def _pieces(self, ids: Sequence[int]) -> list[bytes]:
         pieces, controls = self._tokenizer.pieces, self._controls
         return [_control_spelling(i) if i in controls else pieces[i] for i in ids]
+
+
+def _with_landmark(message: Message, index: int) -> Message:
+    text = f"{''.join(message.texts)}{_LANDMARK.decode()}{index}X"
+    return replace(message, content=[*message.images, Text(text)] if message.images else text)
 
 
 def _control_spelling(token_id: int) -> bytes:

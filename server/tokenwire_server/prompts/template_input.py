@@ -2,16 +2,12 @@
 
 from typing import Any
 
-from tokenwire_server.chat.conversation import Message
+from tokenwire_server.chat.conversation import Message, Part, Text
 
 
 def openai_message(message: Message, *, parts: bool, parsed_arguments: bool) -> dict[str, Any]:
     """Without `parts`, the content is one string, joined by line breaks as vLLM joins it."""
-    content = (
-        [{"type": "text", "text": text} for text in message.texts]
-        if parts
-        else "\n".join(message.texts)
-    )
+    content = _parts(message.content) if parts else "\n".join(message.texts)
     shaped: dict[str, Any] = {"role": message.role, "content": content}
     if message.name is not None:
         shaped["name"] = message.name
@@ -32,3 +28,10 @@ def openai_message(message: Message, *, parts: bool, parsed_arguments: bool) -> 
             for call in message.calls
         ]
     return shaped
+
+
+def _parts(content: str | list[Part]) -> list[dict[str, str]]:
+    return [
+        {"type": "text", "text": part.text} if isinstance(part, Text) else {"type": "image"}
+        for part in ([Text(content)] if isinstance(content, str) else content)
+    ]

@@ -16,12 +16,15 @@ class TextPrompts:
         literals: Collection[str],
         protect_markers: bool,
         cache_bytes: int,
+        image_tokens: Collection[str] = (),
     ) -> None:
         """`literals` are the texts that the renderer itself writes or looks for."""
-        controls = control_tokens(tokenizer, literals)
+        controls = control_tokens(tokenizer, [*literals, *image_tokens])
         self._controls = controls.pattern
         self._encoder = PromptEncoder(tokenizer, controls, literals, cache_bytes)
-        self._guard = MarkerGuard(tokenizer, controls, literals) if protect_markers else None
+        self._guard = (
+            MarkerGuard(tokenizer, controls, literals, image_tokens) if protect_markers else None
+        )
         self.cache = self._encoder.cache
 
     def build(self, conversation: Conversation, write: Callable[[Conversation], str]) -> Prompt:
@@ -29,4 +32,5 @@ class TextPrompts:
             parts = self._guard.split(conversation, write)
         else:
             parts = self._controls.split(write(conversation))
-        return Prompt(self._encoder.encode(parts, conversation.cache_salt))
+        ids = self._encoder.encode(parts, conversation.cache_salt)
+        return Prompt(ids, unplaced=conversation.images)

@@ -33,6 +33,7 @@ _SAMPLES = [
 
 class VllmRenderer:
     effort_variables = USUAL_VARIABLES
+    placeholder = None
 
     def __init__(
         self,

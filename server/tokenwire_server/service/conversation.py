@@ -2,10 +2,8 @@
 
 import logging
 
-from tokenwire.errors import InvalidRequestError, UnsupportedError
+from tokenwire.errors import InvalidRequestError
 from tokenwire.v1 import conversation_pb2 as pb
-from tokenwire.v1.chat_pb2 import ChatRequest
-from tokenwire.v1.tokenizer_pb2 import DetokenizeChatRequest, TokenizeChatRequest
 from tokenwire_server.chat.capability import Capability
 from tokenwire_server.chat.conversation import (
     EFFORTS,
@@ -20,6 +18,7 @@ from tokenwire_server.chat.prompt import Prompt
 from tokenwire_server.prompts.prefill import build_continued_prompt
 from tokenwire_server.prompts.reuse import build_prompt
 from tokenwire_server.service import limits
+from tokenwire_server.service.images import ConversationRequest, ImagePart, read_image
 from tokenwire_server.service.limits import LIMITS
 from tokenwire_server.service.model import ServedModel
 
@@ -37,7 +36,7 @@ _ONLY_FOR = {
 
 def read_conversation(
     model: ServedModel,
-    request: ChatRequest | TokenizeChatRequest | DetokenizeChatRequest,
+    request: ConversationRequest,
     cache_salt: str = "",
 ) -> Conversation:
     limits.check_count(request.messages, "messages", LIMITS.max_messages, required=True)
@@ -46,7 +45,10 @@ def read_conversation(
         model.require(Capability.TOOLS, "tools")
     options = request.template_options
     conversation = Conversation(
-        [_message(model, message, index) for index, message in enumerate(request.messages)],
+        [
+            _message(model, message, index, cache_salt)
+            for index, message in enumerate(request.messages)
+        ],
         [_function(tool, f"tools[{index}]") for index, tool in enumerate(request.tools)],
         add_generation_prompt=not options.continue_final_message,
         continue_final=options.continue_final_message,
@@ -84,7 +86,9 @@ def ignored_hints(model: ServedModel, options: pb.TemplateOptions) -> list[str]:
     return [_EFFORT_FIELD] if options.reasoning_effort and not already_holds else []
 
 
-def render(model: ServedModel, conversation: Conversation) -> tuple[Prompt, pb.TokenReuse | None]:
+def render(
+    model: ServedModel, conversation: Conversation, *, for_engine: bool = False
+) -> tuple[Prompt, pb.TokenReuse | None]:
     assert model.renderer
     try:
         if conversation.continue_final:
@@ -96,6 +100,9 @@ def render(model: ServedModel, conversation: Conversation) -> tuple[Prompt, pb.T
     except InvalidRequestError as error:
         error.field = error.field or "messages"
         raise
+    if prompt.unplaced:
+        assert model.images
+        prompt = model.images.place(prompt, model.context_length if for_engine else None)
     if not prompt.kept and not prompt.reencoded:
         return prompt, None
     return prompt, pb.TokenReuse(kept=prompt.kept, reencoded=prompt.reencoded)
@@ -117,7 +124,7 @@ def _apply_defaults(model: ServedModel, conversation: Conversation) -> None:
     conversation.variables = defaults | given
 
 
-def _message(model: ServedModel, message: pb.Message, index: int) -> Message:
+def _message(model: ServedModel, message: pb.Message, index: int, cache_salt: str) -> Message:
     given = message.ListFields()
     # Most messages have only a role and a text, and need none of the checks below.
     if len(given) == 2 and message.role in _ROLES[:4] and given[1][0].name == "content":
@@ -133,7 +140,7 @@ def _message(model: ServedModel, message: pb.Message, index: int) -> Message:
     limits.check_count(message.tool_calls, f"{path}.tool_calls", LIMITS.max_tools)
     return Message(
         message.role,
-        _content(message, path),
+        _content(model, message, index, cache_salt),
         name=message.name or None,
         calls=[_call(call, f"{path}.tool_calls[{i}]") for i, call in enumerate(message.tool_calls)],
         call_id=message.tool_call_id if message.role == "tool" else None,
@@ -142,7 +149,10 @@ def _message(model: ServedModel, message: pb.Message, index: int) -> Message:
     )
 
 
-def _content(message: pb.Message, path: str) -> str | list[Part]:
+def _content(
+    model: ServedModel, message: pb.Message, index: int, cache_salt: str
+) -> str | list[Part]:
+    path = f"messages[{index}]"
     if not message.parts:
         if not message.HasField("content") and message.role != "assistant":
             raise InvalidRequestError("is required", field=f"{path}.content")
@@ -150,10 +160,12 @@ def _content(message: pb.Message, path: str) -> str | list[Part]:
     if message.content:
         raise InvalidRequestError("cannot be set together with content", field=f"{path}.parts")
     limits.check_count(message.parts, f"{path}.parts", LIMITS.max_messages)
-    for index, part in enumerate(message.parts):
-        if part.WhichOneof("kind") != "text":
-            raise UnsupportedError("only text parts are supported", field=f"{path}.parts[{index}]")
-    return [Text(part.text) for part in message.parts]
+    return [
+        Text(part.text)
+        if part.HasField("text")
+        else read_image(model, message.role, ImagePart(part, index, position), cache_salt)
+        for position, part in enumerate(message.parts)
+    ]
 
 
 def _call(call: pb.ToolCall, path: str) -> Call:

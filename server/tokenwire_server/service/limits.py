@@ -8,6 +8,7 @@ from tokenwire.errors import InvalidRequestError
 from tokenwire.v1.model_pb2 import Limits
 from tokenwire.wire.constants import MAX_REQUEST_BYTES
 from tokenwire.wire.fields import HALF_A_CHARACTER
+from tokenwire_server.images.base import MAX_PIXELS
 
 LIMITS = Limits(
     max_request_bytes=MAX_REQUEST_BYTES,
@@ -22,6 +23,9 @@ LIMITS = Limits(
     max_token_rules=1024,
     max_logprobs=20,
     max_json_depth=64,
+    max_image_bytes=24_000_000,  # As base64, it still fits in a request.
+    max_image_pixels=MAX_PIXELS,
+    max_images=256,
 )
 
 

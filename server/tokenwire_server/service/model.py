@@ -12,6 +12,7 @@ from tokenwire.v1.model_pb2 import Limits, Model, TokenizerInfo
 from tokenwire_server.chat.capability import Capability, Missing
 from tokenwire_server.engines.base import Generator
 from tokenwire_server.formats.format import Format
+from tokenwire_server.images.placing import ImagePlacer
 from tokenwire_server.prompts import infilling
 from tokenwire_server.prompts.base import Renderer
 from tokenwire_server.service.limits import LIMITS
@@ -22,6 +23,7 @@ _NEEDING_A_TEMPLATE = (
     Capability.TOKENIZE_CHAT,
     Capability.TOOLS,
     Capability.REASONING_EFFORT,
+    Capability.IMAGES,
 )
 
 
@@ -39,12 +41,13 @@ class ServedModel:
     eos_ids: frozenset[int]
     defaults: SamplingParams
     format: Format
+    images: ImagePlacer | None = None
     template_defaults: Mapping[str, Any] = field(default_factory=dict)
     """The operator's template variables, for requests that do not set them."""
     tokenizer_config: str = ""
     clamp_max_tokens: bool = False
     disabled: Missing = field(default_factory=dict)
-    """The capabilities that the operator turned off."""
+    """The capabilities that the operator turned off, or that start-up found not to work."""
 
     @cached_property
     def missing(self) -> Missing:
@@ -72,6 +75,8 @@ class ServedModel:
                 "or let vLLM render chats with --use-vllm-tokenizer"
             )
             lacks = dict.fromkeys(_NEEDING_A_TEMPLATE, why) | lacks
+        if not self.images:
+            lacks.setdefault(Capability.IMAGES, "the model reads only text")
         if Capability.TOOLS in lacks:
             lacks[Capability.AUTO_TOOL_CHOICE] = lacks[Capability.TOOLS]
         elif not self.format.reads_calls:
@@ -126,6 +131,8 @@ class ServedModel:
             ],
         )
         model.MergeFrom(self.facts)
+        if self.images and self.images.max_images:
+            model.limits.max_images = min(LIMITS.max_images, self.images.max_images)
         if self.engine:
             model.context_length = self.engine.context_length
             model.limits.MergeFrom(Limits(max_logprobs=self.engine.max_logprobs))

@@ -117,7 +117,7 @@ class ChatPlan(Plan[ChatChunk]):
     def prepare(self) -> None:
         model, request = self.model, self._request
         conversation = read_conversation(model, request, request.cache_salt)
-        prompt, reuse = render(model, conversation)
+        prompt, reuse = render(model, conversation, for_engine=True)
         output = self._sampling.output_options()
         constraints.choose_tools(model, request, conversation.tools, output)
         start_from_prompt(output, conversation, prompt)

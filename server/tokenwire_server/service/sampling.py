@@ -116,7 +116,7 @@ class SamplingOptions:
         elif not 0 < kept <= context:
             problem = f"must be -1, or from 1 to the context length of {context}, not {kept}"
             raise InvalidRequestError(problem, field="truncate_prompt_tokens")
-        return replace(prompt, ids=prompt.ids[-kept:])
+        return prompt.last(kept)
 
     def jobs(
         self,
@@ -129,7 +129,7 @@ class SamplingOptions:
         self._check_model_has_ids(prompt, field)
         params = self.params
         sampling = Sampling(
-            max_tokens=self._max_tokens(len(prompt.ids), field),
+            max_tokens=self._max_tokens(len(prompt.ids), prompt.is_whole, field),
             min_tokens=params.min_tokens,
             stop_ids=self._stop_ids,
             temperature=params.temperature,
@@ -168,7 +168,7 @@ class SamplingOptions:
                 numbers={"value": highest, "vocab_size": size},
             )
 
-    def _max_tokens(self, prompt: int, field: str) -> int:
+    def _max_tokens(self, prompt: int, is_whole: bool, field: str) -> int:
         params, context = self.params, self._engine.context_length
         numbers = {"prompt_tokens": prompt, "context_length": context}
         if not prompt:
@@ -176,7 +176,7 @@ class SamplingOptions:
         if prompt >= context:
             raise ContextLengthError(
                 f"this model's maximum context length is {context} tokens, and the prompt has "
-                f"{prompt}, which leaves no room for output",
+                f"{prompt}{'' if is_whole else ' or more'}, which leaves no room for output",
                 field=field,
                 numbers=numbers,
             )

@@ -15,7 +15,9 @@ from tokenwire_server.service.admission import Admission
 from tokenwire_server.service.calls import Caller, Keys, OpenCall
 from tokenwire_server.service.chunk_scheduler import ChunkScheduler
 from tokenwire_server.service.detokenize_chat import detokenize_chat
+from tokenwire_server.service.fetching import Fetcher
 from tokenwire_server.service.generation import Generation, GenerationContext
+from tokenwire_server.service.images import ConversationRequest, has_few_parts, image_parts
 from tokenwire_server.service.lifecycle import Lifecycle, State
 from tokenwire_server.service.model import ServedModel
 from tokenwire_server.service.plans import ChatPlan, Chunk, CompletionPlan, Plan
@@ -36,6 +38,7 @@ class Service:
         model_name: str = "",
         max_sequences: int | None = None,
         tracer: Tracer | None = None,
+        media_domains: Collection[str] = (),
     ) -> None:
         self.lifecycle = Lifecycle()
         self.metrics = Metrics(model_name)
@@ -44,6 +47,7 @@ class Service:
         self._tracer = tracer
         self._threads = TokenizerThreads()
         self._recent = RecentTexts()
+        self._fetcher = Fetcher(media_domains)
         admission = Admission(max_sequences, self.metrics)
         self._context = GenerationContext(admission, ChunkScheduler(), self.lifecycle, self.metrics)
         self.metrics.gauge("active_calls", "Open calls.", lambda: len(self.lifecycle.calls))
@@ -60,6 +64,8 @@ class Service:
             )
         if cache := model.renderer and model.renderer.cache:
             self.metrics.cache_lookups = lambda: {"hit": cache.hits, "miss": cache.misses}
+        if placer := model.images:
+            self.metrics.image_lookups = lambda: {"hit": placer.hits, "miss": placer.misses}
         self.lifecycle.enter(State.READY)
 
     def close(self) -> None:
@@ -162,7 +168,23 @@ class Service:
     ) -> _Response:
         with self._open(method, caller):
             model = self._model_for(caller, request.model)
-            return await self._threads.run(request.ByteSize(), partial(work, model, request))
+            bound = partial(work, model, request)
+            if model.images and await self._fetch_images(model, request):
+                return await self._threads.run_with_images(request.ByteSize(), bound)
+            return await self._threads.run(request.ByteSize(), bound)
+
+    async def _fetch_images(self, model: ServedModel, request: object) -> bool:
+        """Says whether the request has any image."""
+        if not isinstance(request, ConversationRequest):
+            return False
+        find = partial(image_parts, model, request)
+        if has_few_parts(request):
+            parts = find()
+        else:
+            parts = await self._threads.run(request.ByteSize(), find)
+        if parts:
+            await self._fetcher.fetch_into(parts)
+        return bool(parts)
 
     async def _generate(
         self,
@@ -175,8 +197,11 @@ class Service:
             call.generates = True
             plan = kind(self._model_for(caller, request.model), request)
             with Generation(plan, call, self._context) as generation:
-                size = self._size_of_work(plan.model, request)
-                await self._threads.run(size, plan.prepare, plan.needs_grammar)
+                if plan.model.images and await self._fetch_images(plan.model, request):
+                    await self._threads.run_with_images(request.ByteSize(), plan.prepare)
+                else:
+                    size = self._size_of_work(plan.model, request)
+                    await self._threads.run(size, plan.prepare, plan.needs_grammar)
                 await generation.start()
                 while generation.running:
                     chunk = await generation.next_chunk()

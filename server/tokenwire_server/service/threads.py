@@ -43,15 +43,24 @@ class TokenizerThreads:
     def __init__(self) -> None:
         self._ordinary = ThreadPoolExecutor(max(2, min(8, os.cpu_count() or 2)), "tokenize")
         self._huge = ThreadPoolExecutor(1, "tokenize-huge")
-        self._waiting = {self._ordinary: 0, self._huge: 0}
+        self._images = ThreadPoolExecutor(max(2, min(8, os.cpu_count() or 2)), "images")
+        self._waiting = {self._ordinary: 0, self._huge: 0, self._images: 0}
 
     async def run(self, size: int, work: Callable[[], _Result], slow: bool = False) -> _Result:
         """`size` is the input's, in bytes. `slow` work leaves the loop whatever its size."""
         if size < _SMALL and not slow:
             return work()
-        pool = self._huge if size > _HUGE else self._ordinary
+        return await self._run_on(self._huge if size > _HUGE else self._ordinary, size, work)
+
+    async def run_with_images(self, size: int, work: Callable[[], _Result]) -> _Result:
+        """A small file can take long to decode, so images have threads of their own."""
+        return await self._run_on(self._images, size, work)
+
+    async def _run_on(
+        self, pool: ThreadPoolExecutor, size: int, work: Callable[[], _Result]
+    ) -> _Result:
         if self._waiting[pool] + size > _MAX_WAITING_BYTES:
-            raise OverloadedError("too much text is waiting to be tokenized", retry_after=1)
+            raise OverloadedError("too much input is waiting to be tokenized", retry_after=1)
         self._waiting[pool] += size
         try:
             return await asyncio.get_running_loop().run_in_executor(pool, work)

@@ -73,6 +73,13 @@ def tokenize_chat(model: ServedModel, request: pb.TokenizeChatRequest) -> pb.Tok
     response = pb.TokenizeChatResponse(token_reuse=reuse, context_length=model.context_length)
     response.ignored.extend(ignored_hints(model, request.template_options))
     _describe(response.result, prompt.ids, request, model.tokenizer)
+    for span in prompt.spans:
+        response.result.image_spans.add(
+            message_index=span.image.message_index,
+            part_index=span.image.part_index,
+            start=span.start,
+            end=span.end,
+        )
     return response
 
 

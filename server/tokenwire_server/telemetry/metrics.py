@@ -55,6 +55,7 @@ class Metrics(HttpMetrics):
         self.first_token = Histogram()
         self.between_tokens = Histogram()
         self.cache_lookups: Callable[[], Mapping[str, int]] = dict
+        self.image_lookups: Callable[[], Mapping[str, int]] = dict
         self._gauges: list[tuple[str, str, Callable[[], float]]] = []
 
     def gauge(self, name: str, help: str, read: Callable[[], float]) -> None:
@@ -71,6 +72,7 @@ class Metrics(HttpMetrics):
         yield _counter("calls", "Finished calls.", self.calls, "method", "status")
         yield _counter("tokens", "Tokens by kind.", self.tokens, "kind")
         yield _counter("prompt_cache_lookups", "Texts looked up.", self.cache_lookups(), "result")
+        yield _counter("image_cache_lookups", "Images looked up.", self.image_lookups(), "result")
         yield _histogram("call_duration", "The time that a call took.", self.duration, "method")
         yield _histogram("time_to_first_token", "From a call's start.", {(): self.first_token})
         yield _histogram("inter_token", "Between a choice's tokens.", {(): self.between_tokens})

@@ -48,6 +48,11 @@ class MistralTokenizer(Tokenizer):
         return int(self.reference.instruct_tokenizer.tokenizer.version.value.removeprefix("v"))
 
     @property
+    def image_encoder(self) -> Any:
+        """None unless the file says how images become tokens."""
+        return self.reference.instruct_tokenizer.image_encoder
+
+    @property
     def is_tekken(self) -> bool:
         return isinstance(self, _Tekken)
 

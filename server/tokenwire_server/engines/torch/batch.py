@@ -13,10 +13,11 @@ CACHE = "cache" if "cache" in CausalLMOutputWithPast.__dataclass_fields__ else "
 
 
 class Batch(Generic[Row]):
-    def __init__(self, row: Row, cache: Any, length: int) -> None:
+    def __init__(self, row: Row, cache: Any, length: int, position_shift: int) -> None:
         self.rows = [row]
         self._cache = cache
         self._lengths = [length]
+        self._shifts = [position_shift]
 
     @property
     def can_merge(self) -> bool:
@@ -36,6 +37,7 @@ class Batch(Generic[Row]):
             )
         self.rows += other.rows
         self._lengths += other._lengths
+        self._shifts += other._shifts
 
     def keep(self, indices: list[int]) -> None:
         """Drops the other rows, and the padding that only they needed."""
@@ -43,6 +45,7 @@ class Batch(Generic[Row]):
             return
         self.rows = [self.rows[index] for index in indices]
         self._lengths = [self._lengths[index] for index in indices]
+        self._shifts = [self._shifts[index] for index in indices]
         if indices:
             width = max(self._lengths)
             for layer in self._cache.layers:
@@ -56,7 +59,7 @@ class Batch(Generic[Row]):
         output = model(
             input_ids=torch.tensor(token_ids, device=model.device)[:, None],
             attention_mask=(torch.arange(width + 1, device=model.device) >= width - lengths).long(),
-            position_ids=lengths,
+            position_ids=lengths + torch.tensor(self._shifts, device=model.device)[:, None],
             use_cache=True,
             **{CACHE: self._cache},
         )

@@ -15,7 +15,9 @@ from tokenwire_server.chat.capability import Capability
 from tokenwire_server.chat.job import Job, Score, Step
 from tokenwire_server.engines.base import Abort, Outbox, Report
 from tokenwire_server.engines.torch.batch import CACHE, Batch
+from tokenwire_server.engines.torch.images import image_arguments, position_shift
 from tokenwire_server.engines.torch.sampling import Sampler, score
+from tokenwire_server.images.base import ImageProcessor
 from tokenwire_server.tokenizers.base import Tokenizer
 from tokenwire_server.tokenizers.guidance import guidance_tokenizer
 
@@ -54,8 +56,14 @@ class TorchEngine:
     heartbeat = 0
 
     def __init__(
-        self, model: Any, tokenizer: Tokenizer, eos_ids: frozenset[int], context_length: int
+        self,
+        model: Any,
+        tokenizer: Tokenizer,
+        eos_ids: frozenset[int],
+        context_length: int,
+        image_processor: ImageProcessor | None = None,
     ) -> None:
+        self.image_processor = image_processor
         self.context_length = context_length
         self.vocab_size: int = model.config.get_text_config().vocab_size
         self.missing: dict[Capability, str] = {}
@@ -134,15 +142,22 @@ class TorchEngine:
             grammar = LLMatcher(vocabulary, job.sampling.grammar, log_level=0)
         sequence.sampler = Sampler(job, self._eos_ids, grammar)
         cache, prompt_scores = None, []
-        for start in range(0, len(job.prompt.ids), _PREFILL_CHUNK):
+        # A model matches all its images to their tokens in one pass.
+        step = len(job.prompt.ids) if job.prompt.spans else _PREFILL_CHUNK
+        for start in range(0, len(job.prompt.ids), step):
             if sequence.done or self._closing:
                 return
-            chunk = job.prompt.ids[start : start + _PREFILL_CHUNK]
+            chunk = job.prompt.ids[start : start + step]
+            if job.prompt.spans:
+                more = image_arguments(job.prompt, self._model)
+            else:  # Left to itself, a model may go by the positions of the last prompt's images.
+                positions = torch.arange(start, start + len(chunk), device=self._model.device)
+                more = {"position_ids": positions[None]}
             output = self._model(
                 input_ids=torch.tensor([chunk], device=self._model.device),
                 use_cache=True,
                 logits_to_keep=1 if job.sampling.prompt_logprobs is None else 0,
-                **{CACHE: cache},
+                **{CACHE: cache, **more},
             )
             cache = output[CACHE]
             self.heartbeat += 1
@@ -152,7 +167,8 @@ class TorchEngine:
                     prompt_scores.append(score(logits, token_id, job.sampling.prompt_logprobs))
         _advance(sequence, output.logits[0, -1].float().cpu(), prompt_scores)
         if not sequence.done:
-            batch = Batch(sequence, cache, len(job.prompt.ids))
+            shift = position_shift(self._model) if job.prompt.spans else 0
+            batch = Batch(sequence, cache, len(job.prompt.ids), shift)
             if self._batches and batch.can_merge:
                 self._merge(batch)
             else:

@@ -17,9 +17,10 @@ log = logging.getLogger(__name__)
 _DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 _DTYPES |= {"float": torch.float32, "half": torch.float16}
 _ONLY_VLLM = (
-    *("moe", "vision_encoder", "multimodal", "quantization", "quantization_config"),
+    *("moe", "multimodal", "quantization", "quantization_config"),
     *("qk_nope_head_dim", "yarn", "llama_4_scaling"),
 )
+_MISTRAL_VISION = ("vision_", "patch_merger.", "pre_mm_projector_norm.")
 _MISTRAL_NAMES = {
     "tok_embeddings": "model.embed_tokens",
     "norm": "model.norm",
@@ -36,7 +37,7 @@ _MISTRAL_NAMES = {
 }
 
 
-def load_model(checkpoint: Checkpoint, dtype: str) -> Any:
+def load_model(checkpoint: Checkpoint, dtype: str, with_vision: bool = False) -> Any:
     device = "cuda" if torch.cuda.is_available() else "mps" if torch.mps.is_available() else "cpu"
     # Most CPUs only emulate half precision, several times slower.
     precision = _DTYPES.get(dtype, torch.float32 if device == "cpu" else "auto")
@@ -50,7 +51,7 @@ def load_model(checkpoint: Checkpoint, dtype: str) -> Any:
                 None, config=config, state_dict=weights, **options
             )
         else:
-            loaded = transformers.AutoModelForCausalLM.from_pretrained(
+            loaded = _model_class(checkpoint, with_vision).from_pretrained(
                 checkpoint.folder, trust_remote_code=False, **options
             )
     except StartupError:
@@ -63,8 +64,27 @@ def load_model(checkpoint: Checkpoint, dtype: str) -> Any:
     model, report = loaded
     if missing := sorted(report["missing_keys"]):
         raise StartupError(f"The weights in {checkpoint.original} lack {missing[0]}.")
-    log.info("The torch engine runs on %s in %s", device, model.dtype)
+    if checkpoint.has_vision and not with_vision:
+        _drop_vision_tower(model)
+    size = model.num_parameters() / 1e6
+    log.info("The torch engine runs %.0f million parameters on %s in %s", size, device, model.dtype)
     return model.to(device).eval()
+
+
+def _model_class(checkpoint: Checkpoint, with_vision: bool) -> Any:
+    config = transformers.AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
+    has_text_class = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    can_see = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    if can_see and (with_vision or not has_text_class):
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
+
+
+def _drop_vision_tower(model: Any) -> None:
+    tower = model.get_encoder(modality="image")
+    for name, module in list(model.named_modules()):
+        if module is tower and module not in (model, model.base_model):
+            model.set_submodule(name, torch.nn.Identity())
 
 
 def _mistral_config(params: Mapping[str, Any]) -> Any:
@@ -101,6 +121,8 @@ def _mistral_weights(checkpoint: Checkpoint, head_dim: int) -> dict[str, torch.T
     weights = {}
     for path in checkpoint.weights:
         for name, tensor in load_file(path).items():
+            if name.startswith(_MISTRAL_VISION):
+                continue
             found = re.fullmatch(r"(layers\.\d+\.)?(.+)\.weight", name)
             if not found or found[2] not in _MISTRAL_NAMES:
                 raise StartupError(

@@ -23,7 +23,9 @@ from tokenwire_server.engines.vllm.conversions import (
     step_of,
     translate_error,
 )
+from tokenwire_server.engines.vllm.images import VllmImages
 from tokenwire_server.engines.vllm.signals import shielding_children
+from tokenwire_server.images.base import ImageProcessor
 from tokenwire_server.startup import StartupError, one_line
 
 
@@ -78,6 +80,8 @@ class VllmEngine:
             )
         if why := no_grammars_because or _grammar_obstacle(config, self._llm.renderer.tokenizer):
             self.missing[Capability.STRUCTURED_OUTPUT] = why
+        self.image_processor: ImageProcessor | None
+        self.image_processor = self._images = VllmImages.of(self._llm.renderer)
         # vLLM aborts every request that shares an id, so a caller's id is never used.
         self._ids = map(str, itertools.count())
         self._tasks: set[asyncio.Task[None]] = set()
@@ -100,11 +104,8 @@ class VllmEngine:
             self._is_logging = True
             self._spawn(self._log_statistics())
         request_id = next(self._ids)
-        prompt = tokens_input(job.prompt.ids, cache_salt=job.cache_salt or None)
         try:
-            collector = await self._llm.add_request(
-                request_id, prompt, sampling_params(job.sampling), priority=job.priority
-            )
+            collector = await self._submit(request_id, job)
         except BaseException as error:
             self._abort(request_id)
             raise translate_error(error) if isinstance(error, Exception) else error from None
@@ -121,15 +122,37 @@ class VllmEngine:
     def close(self) -> None:
         self._llm.shutdown()
 
+    async def _submit(self, request_id: str, job: Job) -> Any:
+        images = self._images if job.prompt.spans else None
+        try:
+            if images:
+                prompt = images.prompt_of(job)
+            else:
+                prompt = tokens_input(job.prompt.ids, cache_salt=job.cache_salt or None)
+            return await self._llm.add_request(
+                request_id, prompt, sampling_params(job.sampling), priority=job.priority
+            )
+        except BaseException:
+            if images:
+                images.forget(job)
+            raise
+
     async def _relay(self, request_id: str, collector: Any, job: Job, outbox: Outbox) -> None:
         """Moves a request's outputs from vLLM's collector to the outbox, until the last."""
         may_bypass = self._can_bypass and job.sampling.logprobs is None
+        may_resend = bool(job.prompt.spans)
         try:
             while True:
                 output = collector.get_nowait() or await collector.get()
                 delta = output.outputs[0]
                 if delta.token_ids:
                     outbox.put(step_of(job, output))
+                    may_resend = False
+                elif may_resend and self._images and delta.finish_reason == "error":
+                    # This is how the engine says that an image has left its cache.
+                    self._images.forget(job)
+                    collector, may_resend = await self._submit(request_id, job), False
+                    continue
                 if output.finished:
                     outbox.put(failure_of(delta.finish_reason))
                     return

@@ -5,11 +5,12 @@ from itertools import groupby
 
 from tokenwire.errors import InvalidRequestError, UnsupportedError
 from tokenwire.v1.chat_pb2 import ChatRequest, ToolChoice
-from tokenwire.v1.conversation_pb2 import TemplateOptions, Tool, ToolCall
+from tokenwire.v1.conversation_pb2 import ContentPart, TemplateOptions, Tool, ToolCall
 from tokenwire.v1.generation_pb2 import OutputFormat
 from tokenwire.wire.fields import Fields, as_string
+from tokenwire.wire.images import from_base64, image_part
 from tokenwire_server.gateway import extensions, thoughts
-from tokenwire_server.gateway.history import History
+from tokenwire_server.gateway.history import Content, History, Picture
 from tokenwire_server.gateway.ignored import Ignored
 
 _READ = {
@@ -19,7 +20,7 @@ _READ = {
 }
 _READ_IN_BLOCKS = {
     *("type", "text", "thinking", "signature", "id", "name", "input"),
-    *("tool_use_id", "content", "tool_name"),
+    *("tool_use_id", "content", "tool_name", "source"),
 }
 _MODES = {
     "auto": ToolChoice.MODE_AUTO,
@@ -105,13 +106,13 @@ class Translation:
             raise InvalidRequestError(problem, field=f"{path}.role")
         results = [block for block in blocks if block.string("type") == "tool_result"]
         for result in results:
-            texts = [self._text(block) for block in self._blocks(result, "content")]
+            content = [self._content(block) for block in self._blocks(result, "content")]
             self.history.add(
-                "tool", texts, path, result.require("tool_use_id").string("tool_use_id")
+                "tool", content, path, result.require("tool_use_id").string("tool_use_id")
             )
-        texts = [self._text(block) for block in blocks if block.string("type") != "tool_result"]
-        if texts or not results:
-            self.history.add(role, texts, path)
+        content = [self._content(own) for own in blocks if own.string("type") != "tool_result"]
+        if content or not results:
+            self.history.add(role, content, path)
 
     def _read_turn(self, blocks: list[Fields], path: str) -> None:
         turn = self.history.turn(path)
@@ -137,6 +138,21 @@ class Translation:
         for block in blocks:
             self._ignored.add_others(block, _READ_IN_BLOCKS)
         return blocks
+
+    def _content(self, block: Fields) -> Content:
+        if block.string("type") != "image":
+            return self._text(block)
+        source, path = block.require("source").object("source"), block.path("source")
+        self._ignored.add_others(source, ("type", "media_type", "data", "url"))
+        match source.require("type").string("type") or "":
+            case "base64":
+                text = source.require("data").string("data") or ""
+                return Picture(ContentPart(image=from_base64(text.encode(), path)), path)
+            case "url":
+                return Picture(image_part(source.require("url").string("url"), path), path)
+            case other:
+                problem = f"must be 'base64' or 'url', not {other[:40]!r}; no files are stored here"
+                raise UnsupportedError(problem, field=source.path("type"))
 
     def _text(self, block: Fields) -> str:
         """A reference to a tool is its name, since the model is shown all tools from the start."""

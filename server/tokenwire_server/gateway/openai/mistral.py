@@ -12,6 +12,7 @@ _CAPABILITIES = {
     "completion_chat": "chat",
     "function_calling": "tools",
     "completion_fim": "fill_in_the_middle",
+    "vision": "images",
 }
 
 

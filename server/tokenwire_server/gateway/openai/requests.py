@@ -173,9 +173,16 @@ def _finish_conversation(
             ignored.add_others(fields, _READ_IN_MESSAGES)
             for part in fields.items("content") if isinstance(message.get("content"), list) else ():
                 if isinstance(part[0], dict):
-                    ignored.add_others(
-                        Fields(*part), ("type", "text", "refusal", "thinking", "closed")
-                    )
+                    _note_ignored_in_part(Fields(*part), ignored)
     for tool in (Fields(*item) for item in body.items("tools")):
         ignored.add_others(tool, ("type", "function"))
         ignored.add_others(tool.object("function"), ("name", "description", "parameters", "strict"))
+
+
+def _note_ignored_in_part(part: Fields, ignored: Ignored) -> None:
+    if part.data["type"] != "image_url":
+        ignored.add_others(part, ("type", "text", "refusal", "thinking", "closed"))
+        return
+    ignored.add_others(part, ("type", "image_url"))
+    if isinstance(part.data["image_url"], dict):
+        ignored.add_image_options(part.object("image_url"), ("url",))

@@ -1,12 +1,15 @@
 """A Responses body as a ChatRequest."""
 
+from collections.abc import Sequence
+
 from tokenwire.errors import InvalidRequestError, UnsupportedError
 from tokenwire.v1.chat_pb2 import ChatRequest
 from tokenwire.v1.conversation_pb2 import TemplateOptions, ToolCall
 from tokenwire.v1.generation_pb2 import OutputFormat
 from tokenwire.wire.fields import Fields, as_string
+from tokenwire.wire.images import image_part
 from tokenwire_server.gateway import extensions, thoughts
-from tokenwire_server.gateway.history import History
+from tokenwire_server.gateway.history import Content, History, Picture
 from tokenwire_server.gateway.ignored import Ignored, refuse_unsupported
 from tokenwire_server.gateway.responses.memory import Item
 from tokenwire_server.gateway.responses.tools import Tools, model_name
@@ -82,7 +85,7 @@ class Translation:
                 history.turn(path, continues=False).add_texts(self._texts(item, "content"))
             case "message":
                 role = item.require("role").string("role") or ""
-                history.add(role, self._texts(item.require("content"), "content"), path)
+                history.add(role, self._content(item.require("content"), "content"), path)
             case "reasoning":
                 history.turn(path, continues=False).thoughts.append(self._thought(item))
             case "function_call":
@@ -93,7 +96,7 @@ class Translation:
                 history.turn(path).calls.append(call)
             case "function_call_output":
                 call_id = item.require("call_id").string("call_id")
-                history.add("tool", self._texts(item, "output"), path, call_id)
+                history.add("tool", self._content(item, "output"), path, call_id)
             case other:
                 problem = f"items of type {other[:40]!r} are not supported"
                 raise UnsupportedError(problem, field=item.path("type"))
@@ -114,10 +117,28 @@ class Translation:
             return [as_string(content, item.path(key))]
         return [self._text(Fields(*part), part[1]) for part in item.items(key)]
 
+    def _content(self, item: Fields, key: str) -> Sequence[Content]:
+        if isinstance(item.data.get(key), str):
+            return self._texts(item, key)
+        parts = ((Fields(part, path), path) for part, path in item.items(key))
+        return [
+            (self._picture if part.string("type") == "input_image" else self._text)(part, path)
+            for part, path in parts
+        ]
+
+    def _picture(self, part: Fields, path: str) -> Picture:
+        if "file_id" in part:
+            problem = "is not supported, as no files are stored here; send image_url"
+            raise UnsupportedError(problem, field=part.path("file_id"))
+        self._ignored.add_image_options(part, ("type", "image_url"))
+        return Picture(image_part(part.require("image_url").string("image_url"), path), path)
+
     def _text(self, part: Fields, path: str) -> str:
         kind = part.require("type").string("type") or ""
         if kind != "refusal" and not kind.endswith("text"):
-            raise UnsupportedError(f"only text parts are supported, not {kind[:40]!r}", field=path)
+            raise UnsupportedError(
+                f"parts of type {kind[:40]!r} are not supported here", field=path
+            )
         key = "refusal" if kind == "refusal" else "text"
         self._ignored.add_others(part, ("type", key))
         return part.require(key).string(key) or ""

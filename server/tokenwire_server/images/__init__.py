@@ -1,0 +1,1 @@
+"""From an image's file to the ids and features that a model reads."""

@@ -1,0 +1,154 @@
+"""Puts each image's ids in the place of its placeholder.
+
+Each image is processed alone, so the result can be kept for later turns wherever the image stands.
+"""
+
+import threading
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby
+from typing import Any
+
+from cachetools import LRUCache
+
+from tokenwire.errors import InvalidRequestError
+from tokenwire_server.chat.conversation import Image
+from tokenwire_server.chat.prompt import ImageSpan, Prompt
+from tokenwire_server.images.base import ImageProcessor
+from tokenwire_server.startup import one_line
+from tokenwire_server.tokenizers.base import Tokenizer
+
+_ENTRY_OVERHEAD = 1000  # Bytes for a key and the small objects around the ids.
+
+
+@dataclass(slots=True)
+class _Expansion:
+    """Some processors write text around an image's tokens, such as Gemma 3's empty lines."""
+
+    before: list[int]
+    core: "array[int]"
+    after: list[int]
+    features: Any
+    size: int
+
+
+class ImagePlacer:
+    def __init__(
+        self,
+        processor: ImageProcessor,
+        tokenizer: Tokenizer,
+        placeholder: Sequence[int],
+        cache_bytes: int,
+    ) -> None:
+        self.max_images = processor.max_images
+        self.hits = self.misses = 0
+        self._processor = processor
+        self._tokenizer = tokenizer
+        self._placeholder = list(placeholder)
+        self._controls = marker_ids(tokenizer)
+        self._cache: LRUCache[str, _Expansion] = LRUCache(cache_bytes, lambda own: own.size)
+        self._lock = threading.Lock()
+
+    def place(self, prompt: Prompt, context_length: int | None) -> Prompt:
+        """Without a context length the prompt is only to be counted, and gets no features.
+
+        With one, the images are taken from the last, until they fill it twice over. So a
+        prompt that is a little too long is still counted exactly.
+        """
+        *gaps, ending = self._split(prompt)
+        length = len(ending)
+        placed: list[tuple[list[int], Image, _Expansion]] = []
+        for gap, image in zip(reversed(gaps), reversed(prompt.unplaced), strict=True):
+            if context_length and length > 2 * context_length:
+                break
+            expansion = self._expansion(image)
+            if not context_length:
+                expansion = replace(expansion, features=None)
+            placed.append((gap, image, expansion))
+            length += len(gap) + len(expansion.core)
+        ids: list[int] = []
+        after: list[int] = []
+        spans = []
+        for gap, image, own in reversed(placed):
+            ids += self._mended(ids[-1:], after, gap, own.before, [own.core[0]])
+            end = len(ids) + len(own.core)
+            spans.append(ImageSpan(image, len(ids), end, own.features, len(own.before)))
+            ids += own.core
+            after = own.after
+        ids += self._mended(ids[-1:], after, ending, [], [])
+        return replace(prompt, ids=ids, unplaced=(), spans=spans, is_whole=len(placed) == len(gaps))
+
+    def _split(self, prompt: Prompt) -> list[list[int]]:
+        """The ids before, between and after the placeholders."""
+        ids, placeholder = prompt.ids, self._placeholder
+        gaps, start = [], 0
+        for position in [n for n, own in enumerate(ids) if own == placeholder[0]]:
+            if position >= start and ids[position : position + len(placeholder)] == placeholder:
+                gaps.append(ids[start:position])
+                start = position + len(placeholder)
+        if len(gaps) != len(prompt.unplaced):
+            raise InvalidRequestError(
+                f"has {len(prompt.unplaced)} images, but the model's chat template makes places "
+                f"for {len(gaps)} in this conversation",
+                field="messages",
+            )
+        return [*gaps, ids[start:]]
+
+    def _expansion(self, image: Image) -> _Expansion:
+        with self._lock:
+            if known := self._cache.get(image.key):
+                self.hits += 1
+                return known
+            self.misses += 1
+        expansion = self._process(image)
+        with self._lock:
+            if expansion.size <= self._cache.maxsize:
+                self._cache[image.key] = expansion
+        return expansion
+
+    def _process(self, image: Image) -> _Expansion:
+        from tokenwire_server.images.decoding import decoded
+
+        with decoded(image) as picture:
+            try:
+                processed = self._processor.process(self._placeholder, [picture])
+            except Exception as error:  # Such as a picture that is too narrow for the model.
+                problem = f"the model's image processor refuses it: {one_line(error)}"
+                raise InvalidRequestError(problem, field=image.field) from None
+        ids = processed.ids
+        marks = [position for position, own in enumerate(ids) if not self._is_text(own)]
+        core = array("i", ids[marks[0] : marks[-1] + 1])
+        size = _ENTRY_OVERHEAD + len(core) * core.itemsize + processed.size
+        return _Expansion(ids[: marks[0]], core, ids[marks[-1] + 1 :], processed.features, size)
+
+    def _mended(
+        self, left: list[int], after: list[int], gap: list[int], before: list[int], right: list[int]
+    ) -> list[int]:
+        """`after + gap + before`, encoded as one text where a processor's text meets the gap's.
+
+        `left` and `right` are the control tokens on each side, which can alter a text's spaces.
+        """
+        if not after and not before:
+            return gap
+        runs = [
+            list(run) for _, run in groupby([*left, *after, *gap, *before, *right], self._is_text)
+        ]
+        for index in {*([1] if after else []), *([len(runs) - 2] if before else [])}:
+            opener = runs[index - 1][-1:] if index else []
+            closer = runs[index + 1][:1] if index + 1 < len(runs) else []
+            pieces = b"".join(self._tokenizer.pieces[own] for own in runs[index])
+            segments: list[str | int] = [*opener, pieces.decode(errors="replace"), *closer]
+            encoded = self._tokenizer.encode_segments(segments, self._controls)
+            runs[index] = encoded[len(opener) : len(encoded) - len(closer)]
+        ids = [own for run in runs for own in run]
+        return ids[len(left) : len(ids) - len(right)]
+
+    def _is_text(self, token_id: int) -> bool:
+        return token_id not in self._controls and token_id < self._tokenizer.vocab_size
+
+
+def marker_ids(tokenizer: Tokenizer) -> frozenset[int]:
+    """The special tokens, and the added ones that are neither a word nor white space."""
+    added = tokenizer.added_tokens.items()
+    return tokenizer.special_ids | {i for t, i in added if t.strip() and not t.strip().isalnum()}

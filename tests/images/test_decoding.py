@@ -1,0 +1,139 @@
+"""Files as people really have them give the picture that a viewer shows."""
+
+import struct
+import zlib
+from io import BytesIO
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image as Pillow
+
+from tests.support.pictures import noise, png, saved
+from tokenwire import InvalidRequestError, TooLargeError
+from tokenwire.wire.images import image_part
+from tokenwire_server.chat.conversation import Image
+from tokenwire_server.images.decoding import decoded
+
+PIXELS = np.asarray(noise())
+GREY = PIXELS[:, :, 0]
+FLAT = Pillow.new("RGB", (90, 40), (200, 30, 90))
+# How a camera stores an upright scene under each value of EXIF's Orientation.
+STORED = {
+    2: np.fliplr(PIXELS),
+    3: np.rot90(PIXELS, 2),
+    4: np.flipud(PIXELS),
+    5: PIXELS.transpose(1, 0, 2),
+    6: np.rot90(PIXELS),
+    7: np.rot90(PIXELS, 2).transpose(1, 0, 2),
+    8: np.rot90(PIXELS, -1),
+}
+
+
+def pixels(data):
+    with decoded(Image(data)) as picture:
+        assert picture.mode == "RGB"
+        return np.asarray(picture).astype(int)
+
+
+def oriented(stored, orientation, format="PNG", **options):
+    exif = Pillow.Exif()
+    exif[0x0112] = orientation
+    return saved(Pillow.fromarray(stored), format, exif=exif, **options)
+
+
+def claiming(width, height):
+    """A PNG whose header states a size for which it has no data."""
+    data, header = png(), b"IHDR" + struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, 0)
+    return data[:12] + header + struct.pack(">I", zlib.crc32(header)) + data[33:]
+
+
+@pytest.mark.parametrize("orientation", STORED)
+@pytest.mark.parametrize("format", ["PNG", "WEBP"])
+def test_exif_turns_a_picture_upright(orientation, format):
+    assert (
+        pixels(oriented(STORED[orientation], orientation, format, lossless=True)) == PIXELS
+    ).all()
+
+
+def test_a_phones_jpeg_is_turned_too():
+    assert pixels(oriented(STORED[6], 6, "JPEG")).shape == PIXELS.shape
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        saved(FLAT, "JPEG", quality=95),
+        saved(FLAT, "JPEG", quality=95, progressive=True),
+        saved(FLAT.convert("CMYK"), "JPEG", quality=95),
+        saved(FLAT, "MPO", quality=95, save_all=True, append_images=[noise()]),
+        saved(FLAT, "WEBP", quality=95),
+        saved(FLAT, "GIF", save_all=True, append_images=[noise()]),
+        saved(FLAT.quantize()),
+    ],
+    ids=["jpeg", "progressive", "cmyk", "two pictures", "webp", "animation", "palette"],
+)
+def test_every_format_gives_the_same_colour(data):
+    assert abs(pixels(data) - np.asarray(FLAT)).max() <= 3
+
+
+@pytest.mark.parametrize("stored", [GREY, GREY.astype("uint16") * 257], ids=["8 bits", "16 bits"])
+def test_grey_keeps_its_levels(stored):
+    assert (pixels(saved(Pillow.fromarray(stored))) == GREY[:, :, None]).all()
+
+
+@pytest.mark.parametrize(
+    ("mode", "colour", "options", "shown"),
+    [
+        ("RGBA", (0, 0, 0, 0), {}, 255),
+        ("RGBA", (0, 0, 0, 128), {}, 127),
+        ("LA", (0, 0), {}, 255),
+        ("P", 0, {"transparency": 0}, 255),
+        ("P", 0, {"transparency": 0, "format": "GIF"}, 255),
+        ("RGB", (1, 2, 3), {"transparency": (1, 2, 3)}, 255),
+        ("I;16", 700, {"transparency": 700}, 255),
+    ],
+)
+def test_what_is_transparent_shows_white(mode, colour, options, shown):
+    assert (pixels(saved(Pillow.new(mode, (4, 4), colour), **options)) == shown).all()
+
+
+def test_a_pil_image_arrives_as_its_file_would():
+    for data in (oriented(STORED[6], 6), saved(FLAT.convert("CMYK"), "JPEG")):
+        sent = image_part(Pillow.open(BytesIO(data)), "image").image
+        assert (pixels(sent) == pixels(data)).all()
+
+
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
+@pytest.mark.parametrize("side", [12_000, 2_000_000])
+def test_too_many_pixels_are_refused_from_the_header(side):
+    with pytest.raises(TooLargeError, match="134217728"):
+        pixels(claiming(side, side))
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        (b"", "is not a PNG"),
+        (b"<svg/>", "is not a PNG"),
+        (saved(FLAT, "TIFF"), "is not a PNG"),
+        (png()[:2000], "damaged"),
+        (saved(noise(), "JPEG")[:1500], "damaged"),
+    ],
+    ids=["empty", "svg", "tiff", "cut png", "cut jpeg"],
+)
+def test_a_broken_file_is_refused_with_its_cause(data, cause):
+    with pytest.raises(InvalidRequestError, match=cause):
+        pixels(data)
+
+
+@pytest.mark.filterwarnings("ignore")
+@given(st.sampled_from(["PNG", "JPEG", "WEBP", "GIF"]), st.integers(0, 400), st.binary(max_size=4))
+def test_no_damage_gives_another_kind_of_error(format, place, junk):
+    data = oriented(STORED[6], 6, format)
+    try:
+        channels = pixels(data[:place] + junk + data[place + 2 :]).shape[2]
+    except InvalidRequestError as error:
+        channels = 3 if error.field == "messages[0].parts[0]" else None
+    assert channels == 3
