@@ -11,8 +11,9 @@ import grpc
 import msgspec
 
 from tokenwire.v1.chat_pb2 import ChatChunk, ChatRequest
+from tokenwire.wire.messages import read_message
 
-Messages = list[dict[str, str]]
+Messages = list[dict[str, Any]]
 
 
 @dataclass
@@ -92,7 +93,7 @@ class GrpcClient:
 
     def prepare(self, messages: Messages, max_tokens: int) -> bytes:
         fields: Any = {
-            "messages": messages,
+            "messages": [read_message(message, "messages") for message in messages],
             "sampling": {"max_tokens": max_tokens, "temperature": 0, "ignore_eos": True},
         }
         return ChatRequest(**fields).SerializeToString()

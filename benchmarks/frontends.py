@@ -81,11 +81,13 @@ def front_end(name: str) -> Iterator[tuple[Process, dict[str, Callable[[], Clien
 
 
 @contextmanager
-def peer(program: Path, *flags: str, env: dict[str, str]) -> Iterator[tuple[Process, str]]:
+def peer(
+    program: Path, *flags: str, env: dict[str, str], model: str = SMOLLM2
+) -> Iterator[tuple[Process, str]]:
     endpoint, port = Endpoint(), processes.free_port()
     endpoint.url = f"http://127.0.0.1:{port}"
     with Process(
-        program, "serve", SMOLLM2, "--host", "127.0.0.1", "--port", port, *flags, env=env
+        program, "serve", model, "--host", "127.0.0.1", "--port", port, *flags, env=env
     ) as process:
         process.wait_until(lambda: endpoint.status() == 200, "start-up")
         yield process, endpoint.url
