@@ -1,8 +1,9 @@
 """The Python client of Tokenwire, a gRPC inference service."""
 
+from tokenwire._admin import Admin, AsyncAdmin
 from tokenwire._async_client import AsyncClient
 from tokenwire._client import Client
-from tokenwire._replies import ChatReply, CompletionReply, ParsedReply
+from tokenwire._replies import ChatReply, CompletionReply, EmbedReply, ParsedReply, RerankReply
 from tokenwire._streams import AsyncStream, Stream
 from tokenwire.errors import (
     AuthenticationError,
@@ -20,6 +21,8 @@ from tokenwire.errors import (
 )
 
 __all__ = [
+    "Admin",
+    "AsyncAdmin",
     "AsyncClient",
     "AsyncStream",
     "AuthenticationError",
@@ -28,12 +31,14 @@ __all__ = [
     "CompletionReply",
     "ContextLengthError",
     "DeadlineExceededError",
+    "EmbedReply",
     "InternalError",
     "InvalidRequestError",
     "ModelNotFoundError",
     "OverloadedError",
     "ParseError",
     "ParsedReply",
+    "RerankReply",
     "Stream",
     "TokenwireError",
     "TooLargeError",

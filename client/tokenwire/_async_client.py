@@ -6,22 +6,43 @@ from typing import Any, Self, Unpack, overload
 
 import grpc.aio
 
+from tokenwire import _batches
 from tokenwire import _calls as calls
 from tokenwire import options as o
 from tokenwire._calls import Call, Prompts, Result
 from tokenwire._connection import Connection
-from tokenwire._replies import ChatReply, CompletionReply, ParsedReply
+from tokenwire._replies import ChatReply, CompletionReply, EmbedReply, ParsedReply, RerankReply
 from tokenwire._streams import AsyncStream
 from tokenwire.v1.chat_pb2 import ChatChunk
 from tokenwire.v1.completion_pb2 import CompletionChunk
-from tokenwire.v1.model_pb2 import Model
+from tokenwire.v1.model_pb2 import ListedModel, Model
 from tokenwire.v1.tokenizer_pb2 import Tokenization
 
 
-class AsyncClient(Connection[grpc.aio.Channel]):
-    """`Client` for asyncio. Make it inside the event loop that uses it."""
-
+class AsyncConnection(Connection[grpc.aio.Channel]):
     _grpc = grpc.aio
+
+    async def close(self) -> None:
+        """Closes the connection and cancels any open calls."""
+        await self.channel.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def _unary(self, call: Call[Result]) -> Result:
+        attempts = self._attempts(call)
+        while True:
+            try:
+                return call.read(await attempts.send())
+            except grpc.RpcError as failure:
+                await asyncio.sleep(attempts.pause_after(failure))
+
+
+class AsyncClient(AsyncConnection):
+    """`Client` for asyncio. Make it inside the event loop that uses it."""
 
     async def chat(self, messages: o.Messages, **options: Unpack[o.ChatOptions]) -> ChatReply:
         """Returns the assistant's next turn."""
@@ -98,27 +119,30 @@ class AsyncClient(Connection[grpc.aio.Channel]):
         """Reads ids that were sampled elsewhere as the reply that `chat` would have returned."""
         return await self._unary(calls.detokenize_chat(messages, token_ids, options))
 
-    async def get_model(self, **options: Unpack[o.CallOptions]) -> Model:
+    async def embed(self, inputs: Prompts, **options: Unpack[o.EmbedOptions]) -> EmbedReply:
+        """Returns a vector for each text or list of ids. A long list goes in several calls."""
+        return await self._in_batches(_batches.embed(inputs, options))
+
+    async def rerank(
+        self, query: str, documents: Sequence[str], **options: Unpack[o.RerankOptions]
+    ) -> RerankReply:
+        """Orders documents by how well they answer a query. A long list goes in several calls."""
+        return await self._in_batches(_batches.rerank(query, documents, options))
+
+    async def list_models(self, **options: Unpack[o.CallOptions]) -> list[ListedModel]:
+        """Returns every name that `model` may be: the model's, and its adapters'."""
+        return await self._unary(calls.list_models(options))
+
+    async def get_model(self, **options: Unpack[o.ModelOptions]) -> Model:
         """Describes the served model."""
         return await self._unary(calls.get_model(options))
 
-    async def close(self) -> None:
-        """Closes the connection and cancels any open calls."""
-        await self.channel.close()
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        await self.close()
-
-    async def _unary(self, call: Call[Result]) -> Result:
-        attempts = self._attempts(call)
-        while True:
-            try:
-                return call.read(await attempts.send())
-            except grpc.RpcError as failure:
-                await asyncio.sleep(attempts.pause_after(failure))
+    async def _in_batches(self, batches: _batches.Batches[Result]) -> Result:
+        responses = {}
+        for first, call in batches.calls.items():
+            with _batches.counting_from(first):
+                responses[first] = await self._unary(call)
+        return batches.join(responses)
 
     def _stream(self, call: Call[Result]) -> AsyncStream[Any, Result]:
         return AsyncStream(self._attempts(call), call.read)

@@ -1,6 +1,7 @@
 """Each client method as a request and the reading of its response, with no I/O."""
 
 import json
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
@@ -8,8 +9,9 @@ from typing import Any, Generic, TypeVar
 from tokenwire import options
 from tokenwire._replies import ChatReply, CompletionReply, ParsedReply
 from tokenwire.errors import InvalidRequestError, ParseError
+from tokenwire.v1.admin_pb2 import LoadAdapterRequest, UnloadAdapterRequest
 from tokenwire.v1.chat_pb2 import ChatResponse
-from tokenwire.v1.model_pb2 import GetModelRequest, Model
+from tokenwire.v1.model_pb2 import GetModelRequest, ListedModel, ListModelsRequest, Model
 from tokenwire.v1.tokenizer_pb2 import DetokenizeRequest, Tokenization, TokenSequence
 from tokenwire.wire import requests
 from tokenwire.wire.fields import Fields, as_list, as_string, as_token_ids
@@ -30,14 +32,14 @@ class Call(Generic[Result]):
     """Gets the response, or the list of a stream's chunks."""
 
 
-def _fields(given: Options, allowed: Any, **positional: Any) -> Fields:
+def checked_fields(given: Options, allowed: Any, **positional: Any) -> Fields:
     if unknown := given.keys() - allowed.__optional_keys__:
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
     return Fields({**given, **positional})
 
 
 def chat(messages: options.Messages, given: Options) -> Call[ChatReply]:
-    request = requests.chat_request(_fields(given, options.ChatOptions, messages=messages))
+    request = requests.chat_request(checked_fields(given, options.ChatOptions, messages=messages))
     return Call("chat", "Chat", request, given, ChatReply)
 
 
@@ -74,7 +76,9 @@ def parse(messages: options.Messages, schema: Any, given: Options) -> Call[Parse
 
 
 def complete(prompt: Prompts, given: Options) -> Call[CompletionReply]:
-    request = requests.completion_request(_fields(given, options.CompletionOptions, prompt=prompt))
+    request = requests.completion_request(
+        checked_fields(given, options.CompletionOptions, prompt=prompt)
+    )
     return Call("completion", "Complete", request, given, CompletionReply)
 
 
@@ -94,15 +98,17 @@ def _tokenize(
 
 
 def tokenize(text: str, given: Options) -> Call[Tokenization]:
-    return _tokenize([text], _fields(given, options.TokenizeOptions), lambda results: results[0])
+    return _tokenize(
+        [text], checked_fields(given, options.TokenizeOptions), lambda results: results[0]
+    )
 
 
 def tokenize_batch(texts: Sequence[str], given: Options) -> Call[list[Tokenization]]:
-    return _tokenize(texts, _fields(given, options.TokenizeOptions), list)
+    return _tokenize(texts, checked_fields(given, options.TokenizeOptions), list)
 
 
 def count(text: str, given: Options) -> Call[int]:
-    body = _fields(given, options.EncodeOptions, count_only=True)
+    body = checked_fields(given, options.EncodeOptions, count_only=True)
     return _tokenize([text], body, lambda results: results[0].count)
 
 
@@ -110,18 +116,18 @@ def truncate(text: str, max_tokens: int, given: Options) -> Call[str]:
     def read(results: Sequence[Tokenization]) -> str:
         return results[0].truncated_text if results[0].HasField("truncated_text") else text
 
-    body = _fields(given, options.EncodeOptions, count_only=True, max_tokens=max_tokens)
+    body = checked_fields(given, options.EncodeOptions, count_only=True, max_tokens=max_tokens)
     return _tokenize([text], body, read)
 
 
 def tokenize_chat(messages: options.Messages, given: Options) -> Call[Tokenization]:
-    body = _fields(given, options.TokenizeChatOptions, messages=messages)
+    body = checked_fields(given, options.TokenizeChatOptions, messages=messages)
     request = requests.tokenize_chat_request(body)
     return Call("tokenizer", "TokenizeChat", request, given, lambda reply: reply.result)
 
 
 def detokenize(token_ids: Sequence[int], given: Options) -> Call[str]:
-    body = _fields(given, options.DetokenizeOptions)
+    body = checked_fields(given, options.DetokenizeOptions)
     sequence = TokenSequence(
         token_ids=as_token_ids(token_ids, "token_ids"),
         context_token_ids=body.token_ids("context_token_ids"),
@@ -135,12 +141,31 @@ def detokenize(token_ids: Sequence[int], given: Options) -> Call[str]:
 def detokenize_chat(
     messages: options.Messages, token_ids: Sequence[int], given: Options
 ) -> Call[ChatReply]:
-    body = _fields(given, options.DetokenizeChatOptions, messages=messages, token_ids=token_ids)
+    body = checked_fields(
+        given, options.DetokenizeChatOptions, messages=messages, token_ids=token_ids
+    )
     return Call(
         "tokenizer", "DetokenizeChat", requests.detokenize_chat_request(body), given, ChatReply
     )
 
 
 def get_model(given: Options) -> Call[Model]:
-    _fields(given, options.CallOptions)
+    checked_fields(given, options.ModelOptions)
     return Call("model", "GetModel", GetModelRequest(), given, lambda model: model)
+
+
+def list_models(given: Options) -> Call[list[ListedModel]]:
+    checked_fields(given, options.CallOptions)
+    return Call("model", "ListModels", ListModelsRequest(), given, lambda reply: list(reply.models))
+
+
+def load_adapter(name: str, path: str | os.PathLike[str], given: Options) -> Call[bool]:
+    body = checked_fields(given, options.CallOptions, name=name, path=os.fspath(path))
+    request = LoadAdapterRequest(name=body.string("name"), path=body.string("path"))
+    return Call("admin", "LoadAdapter", request, given, lambda reply: reply.replaced)
+
+
+def unload_adapter(name: str, given: Options) -> Call[None]:
+    body = checked_fields(given, options.CallOptions, name=name)
+    request = UnloadAdapterRequest(name=body.string("name"))
+    return Call("admin", "UnloadAdapter", request, given, lambda _: None)

@@ -6,22 +6,43 @@ from typing import Any, Self, Unpack, overload
 
 import grpc
 
+from tokenwire import _batches
 from tokenwire import _calls as calls
 from tokenwire import options as o
 from tokenwire._calls import Call, Prompts, Result
 from tokenwire._connection import Connection
-from tokenwire._replies import ChatReply, CompletionReply, ParsedReply
+from tokenwire._replies import ChatReply, CompletionReply, EmbedReply, ParsedReply, RerankReply
 from tokenwire._streams import Stream
 from tokenwire.v1.chat_pb2 import ChatChunk
 from tokenwire.v1.completion_pb2 import CompletionChunk
-from tokenwire.v1.model_pb2 import Model
+from tokenwire.v1.model_pb2 import ListedModel, Model
 from tokenwire.v1.tokenizer_pb2 import Tokenization
 
 
-class Client(Connection[grpc.Channel]):
-    """Calls a Tokenwire server. One client may be shared by many threads."""
-
+class BlockingConnection(Connection[grpc.Channel]):
     _grpc = grpc
+
+    def close(self) -> None:
+        """Closes the connection and cancels any open calls."""
+        self.channel.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _unary(self, call: Call[Result]) -> Result:
+        attempts = self._attempts(call)
+        while True:
+            try:
+                return call.read(attempts.send())
+            except grpc.RpcError as failure:
+                time.sleep(attempts.pause_after(failure))
+
+
+class Client(BlockingConnection):
+    """Calls a Tokenwire server. One client may be shared by many threads."""
 
     def chat(self, messages: o.Messages, **options: Unpack[o.ChatOptions]) -> ChatReply:
         """Returns the assistant's next turn."""
@@ -94,27 +115,30 @@ class Client(Connection[grpc.Channel]):
         """Reads ids that were sampled elsewhere as the reply that `chat` would have returned."""
         return self._unary(calls.detokenize_chat(messages, token_ids, options))
 
-    def get_model(self, **options: Unpack[o.CallOptions]) -> Model:
+    def embed(self, inputs: Prompts, **options: Unpack[o.EmbedOptions]) -> EmbedReply:
+        """Returns a vector for each text or list of ids. A long list goes in several calls."""
+        return self._in_batches(_batches.embed(inputs, options))
+
+    def rerank(
+        self, query: str, documents: Sequence[str], **options: Unpack[o.RerankOptions]
+    ) -> RerankReply:
+        """Orders documents by how well they answer a query. A long list goes in several calls."""
+        return self._in_batches(_batches.rerank(query, documents, options))
+
+    def list_models(self, **options: Unpack[o.CallOptions]) -> list[ListedModel]:
+        """Returns every name that `model` may be: the model's, and its adapters'."""
+        return self._unary(calls.list_models(options))
+
+    def get_model(self, **options: Unpack[o.ModelOptions]) -> Model:
         """Describes the served model."""
         return self._unary(calls.get_model(options))
 
-    def close(self) -> None:
-        """Closes the connection and cancels any open calls."""
-        self.channel.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def _unary(self, call: Call[Result]) -> Result:
-        attempts = self._attempts(call)
-        while True:
-            try:
-                return call.read(attempts.send())
-            except grpc.RpcError as failure:
-                time.sleep(attempts.pause_after(failure))
+    def _in_batches(self, batches: _batches.Batches[Result]) -> Result:
+        responses = {}
+        for first, call in batches.calls.items():
+            with _batches.counting_from(first):
+                responses[first] = self._unary(call)
+        return batches.join(responses)
 
     def _stream(self, call: Call[Result]) -> Stream[Any, Result]:
         return Stream(self._attempts(call), call.read)

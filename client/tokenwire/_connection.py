@@ -6,14 +6,21 @@ import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
-from typing import Any, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 import grpc
 import grpc.aio
 
 from tokenwire._attempts import Attempts
 from tokenwire._calls import Call
-from tokenwire.v1 import chat_pb2_grpc, completion_pb2_grpc, model_pb2_grpc, tokenizer_pb2_grpc
+from tokenwire.v1 import (
+    admin_pb2_grpc,
+    chat_pb2_grpc,
+    completion_pb2_grpc,
+    embedding_pb2_grpc,
+    model_pb2_grpc,
+    tokenizer_pb2_grpc,
+)
 from tokenwire.wire.constants import MAX_REQUEST_BYTES
 
 # Replies can be far larger than their requests: pieces, offsets and logprobs for every token.
@@ -29,7 +36,6 @@ _BALANCING = {
     "healthCheckConfig": {"serviceName": ""},
 }
 _OPTIONS = {
-    "grpc.service_config": json.dumps(_BALANCING),
     "grpc.max_send_message_length": MAX_REQUEST_BYTES,
     "grpc.max_receive_message_length": MAX_RESPONSE_BYTES,
     "grpc.keepalive_time_ms": 30_000,
@@ -47,10 +53,13 @@ class Stubs:
         self.completion: Any = completion_pb2_grpc.CompletionServiceStub(channel)
         self.tokenizer: Any = tokenizer_pb2_grpc.TokenizerServiceStub(channel)
         self.model: Any = model_pb2_grpc.ModelServiceStub(channel)
+        self.embedding: Any = embedding_pb2_grpc.EmbeddingServiceStub(channel)
+        self.admin: Any = admin_pb2_grpc.AdminServiceStub(channel)
 
 
 class Connection(Generic[_Channel]):
     _grpc: Any
+    _service_config: ClassVar[Mapping[str, Any]] = _BALANCING
 
     def __init__(
         self,
@@ -68,7 +77,7 @@ class Connection(Generic[_Channel]):
         Args:
             target: HOST:PORT, or any gRPC target. Calls take turns among the healthy servers
                 of a name with several addresses, or of "ipv4:10.0.0.1:50051,10.0.0.2:50051".
-            model: Fail unless the server serves this model. Default: take any.
+            model: Use this model or adapter, and fail if it is not served. Default: the server's.
             api_key: Sent as a bearer token with every call.
             credentials: For TLS, as from `grpc.ssl_channel_credentials`. Default: plain text.
             metadata: More gRPC metadata to send with every call.
@@ -79,7 +88,11 @@ class Connection(Generic[_Channel]):
         if max_retries < 0:
             raise ValueError(f"max_retries must be 0 or more, not {max_retries}")
         # Even gRPC's silent retries can hang a blocking stream; see _attempts.py.
-        options = [*_OPTIONS.items(), ("grpc.enable_retries", int(self._grpc is grpc.aio))]
+        options: list[tuple[str, Any]] = [
+            *_OPTIONS.items(),
+            ("grpc.enable_retries", int(self._grpc is grpc.aio)),
+        ]
+        options.append(("grpc.service_config", json.dumps(self._service_config)))
         if _LOOPBACK.fullmatch(target):  # A proxy would take it for its own machine.
             options.append(("grpc.enable_http_proxy", 0))
         self._open: Callable[[], _Channel] = (
@@ -117,7 +130,8 @@ class Connection(Generic[_Channel]):
         return self._opened
 
     def _attempts(self, call: Call[Any]) -> Attempts:
-        call.request.model = self._model
+        if hasattr(call.request, "model"):
+            call.request.model = call.options.get("model") or self._model
         send = partial(
             getattr(getattr(self.stubs, call.service), call.method),
             call.request,

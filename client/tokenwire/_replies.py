@@ -8,9 +8,11 @@ from tokenwire.v1 import generation_pb2
 from tokenwire.v1.chat_pb2 import ChatResponse
 from tokenwire.v1.completion_pb2 import CompletionResponse
 from tokenwire.v1.conversation_pb2 import Message, ToolCall
+from tokenwire.v1.embedding_pb2 import RankedDocument
 from tokenwire.wire.constants import FINISH_NAMES, FinishName
 
 _Response = TypeVar("_Response", ChatResponse, CompletionResponse)
+_Item = TypeVar("_Item")
 _Parsed = TypeVar("_Parsed")
 
 
@@ -80,3 +82,21 @@ class CompletionReply(_Reply[CompletionResponse]):
     def token_ids(self) -> list[int]:
         """The sampled ids. Empty unless the call set `return_token_ids`."""
         return list(self.response.choices[0].token_ids)
+
+
+class _Results(list[_Item]):
+    def __init__(
+        self, items: list[_Item], usage: generation_pb2.Usage, cut_tokens: dict[int, int]
+    ) -> None:
+        super().__init__(items)
+        self.usage = usage
+        self.cut_tokens = cut_tokens
+        """For the index of each input that was truncated, how many tokens it lost."""
+
+
+class EmbedReply(_Results[list[float]]):
+    """A list with each input's vector, in order."""
+
+
+class RerankReply(_Results[RankedDocument]):
+    """A list with each document's `index` and `score`, the best first."""

@@ -15,8 +15,11 @@ __all__ = [
     "CompletionOptions",
     "DetokenizeChatOptions",
     "DetokenizeOptions",
+    "EmbedOptions",
     "EncodeOptions",
     "Messages",
+    "ModelOptions",
+    "RerankOptions",
     "TokenizeChatOptions",
     "TokenizeOptions",
 ]
@@ -31,7 +34,12 @@ class CallOptions(TypedDict, total=False):
     """gRPC metadata to send as well as the client's."""
 
 
-class _Conversation(CallOptions, total=False):
+class ModelOptions(CallOptions, total=False):
+    model: str | None
+    """The model or adapter to use, in place of the client's."""
+
+
+class _Conversation(ModelOptions, total=False):
     tools: Sequence[Mapping[str, Any] | Tool] | None
     add_generation_prompt: bool | None
     continue_final_message: bool | None
@@ -72,7 +80,7 @@ class _TokenDetails(TypedDict, total=False):
     return_spellings: bool | None
 
 
-class EncodeOptions(CallOptions, total=False):
+class EncodeOptions(ModelOptions, total=False):
     add_special_tokens: bool | None
     parse_special_tokens: bool | None
 
@@ -103,6 +111,24 @@ class DetokenizeChatOptions(_Conversation, total=False):
     return_token_ids: bool | None
 
 
-class DetokenizeOptions(CallOptions, total=False):
+class DetokenizeOptions(ModelOptions, total=False):
     skip_special_tokens: bool | None
     context_token_ids: Sequence[int] | None
+
+
+class _Pooling(ModelOptions, total=False):
+    truncate: bool | None
+    max_tokens: int | None
+    priority: int | None
+    cache_salt: str | None
+
+
+class EmbedOptions(_Pooling, total=False):
+    dimensions: int | None
+    prompt_name: str | None
+    add_special_tokens: bool | None
+
+
+class RerankOptions(_Pooling, total=False):
+    top_n: int | None
+    max_document_tokens: int | None

@@ -43,7 +43,7 @@ class ChatRequest(_message.Message):
     CLAMP_MAX_TOKENS_FIELD_NUMBER: _builtins.int
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     model: _builtins.str
-    """The served model's name. Default: whichever model this server has."""
+    """The name of the served model, or of one of its adapters. Default: the model itself."""
     return_token_ids: _builtins.bool
     """Also return the ids of the prompt and of each reply. Default: false."""
     parallel_tool_calls: _builtins.bool
@@ -211,7 +211,7 @@ class ChatResponse(_message.Message):
     id: _builtins.str
     """Identifies this reply."""
     model: _builtins.str
-    """The served model's name."""
+    """The name of the model or adapter that answered."""
     @_builtins.property
     def choices(self) -> _containers.RepeatedCompositeFieldContainer[Global___ChatChoice]:
         """One for each of `sampling.n`, in order."""
@@ -345,7 +345,7 @@ class ChatChunk(_message.Message):
     id: _builtins.str
     """Identifies this reply. Only in the first chunk of the stream."""
     model: _builtins.str
-    """The served model's name. Only in the first chunk of the stream."""
+    """The name of the model or adapter that answered. Only in the first chunk of the stream."""
     @_builtins.property
     def tool_calls(self) -> _containers.RepeatedCompositeFieldContainer[Global___ToolCallDelta]:
         """More of the tool calls."""

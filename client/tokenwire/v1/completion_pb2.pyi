@@ -40,7 +40,7 @@ class CompletionRequest(_message.Message):
     RETURN_RUNNING_USAGE_FIELD_NUMBER: _builtins.int
     SUFFIX_FIELD_NUMBER: _builtins.int
     model: _builtins.str
-    """The served model's name. Default: whichever model this server has."""
+    """The name of the served model, or of one of its adapters. Default: the model itself."""
     return_token_ids: _builtins.bool
     """Also return the ids of the prompts and of the continuations. Default: false."""
     add_special_tokens: _builtins.bool
@@ -175,7 +175,7 @@ class CompletionResponse(_message.Message):
     id: _builtins.str
     """Identifies this result."""
     model: _builtins.str
-    """The served model's name."""
+    """The name of the model or adapter that answered."""
     @_builtins.property
     def choices(self) -> _containers.RepeatedCompositeFieldContainer[Global___CompletionChoice]:
         """The `sampling.n` choices of the first prompt, then those of the second, and so on."""
@@ -296,7 +296,7 @@ class CompletionChunk(_message.Message):
     id: _builtins.str
     """Identifies this result. Only in the first chunk of the stream."""
     model: _builtins.str
-    """The served model's name. Only in the first chunk of the stream."""
+    """The name of the model or adapter that answered. Only in the first chunk of the stream."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The new ids, if the request set `return_token_ids`. They may run ahead of the text."""

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from tokenwire.v1 import generation_pb2 as tokenwire_dot_v1_dot_generation__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18tokenwire/v1/model.proto\x12\x0ctokenwire.v1\x1a\x1dtokenwire/v1/generation.proto\"A\n\x0fGetModelRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x1f\n\x17return_tokenizer_config\x18\x02 \x01(\x08\"\x88\x04\n\x05Model\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06\x65ngine\x18\x02 \x01(\t\x12\x1b\n\x0e\x63ontext_length\x18\x03 \x01(\x05H\x00\x88\x01\x01\x12\x19\n\x11\x63heckpoint_format\x18\x04 \x01(\t\x12 \n\x18\x63heckpoint_format_reason\x18\x05 \x01(\t\x12.\n\ttokenizer\x18\x06 \x01(\x0b\x32\x1b.tokenwire.v1.TokenizerInfo\x12\x15\n\reos_token_ids\x18\x07 \x03(\x05\x12\x36\n\x10\x64\x65\x66\x61ult_sampling\x18\x08 \x01(\x0b\x32\x1c.tokenwire.v1.SamplingParams\x12$\n\x06limits\x18\t \x01(\x0b\x32\x14.tokenwire.v1.Limits\x12.\n\x0c\x63\x61pabilities\x18\n \x03(\x0b\x32\x18.tokenwire.v1.Capability\x12\x18\n\x10tool_call_parser\x18\x0b \x01(\t\x12\x18\n\x10reasoning_parser\x18\x0c \x01(\t\x12\x13\n\x0bother_names\x18\r \x03(\t\x12\x1f\n\x17tool_call_parser_reason\x18\x0e \x01(\t\x12\x1f\n\x17reasoning_parser_reason\x18\x0f \x01(\t\x12\x14\n\x0creply_syntax\x18\x10 \x01(\tB\x11\n\x0f_context_length\"\xc7\x02\n\rTokenizerInfo\x12\x0f\n\x07\x62\x61\x63kend\x18\x01 \x01(\t\x12\x16\n\x0e\x62\x61\x63kend_reason\x18\x02 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x03 \x01(\t\x12\x12\n\nvocab_size\x18\x04 \x01(\x05\x12\x19\n\x0c\x62os_token_id\x18\x05 \x01(\x05H\x00\x88\x01\x01\x12\x19\n\x0c\x65os_token_id\x18\x06 \x01(\x05H\x01\x88\x01\x01\x12\x46\n\x0especial_tokens\x18\x07 \x03(\x0b\x32..tokenwire.v1.TokenizerInfo.SpecialTokensEntry\x12\x0e\n\x06\x63onfig\x18\x08 \x01(\t\x1a\x34\n\x12SpecialTokensEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x05:\x02\x38\x01\x42\x0f\n\r_bos_token_idB\x0f\n\r_eos_token_id\"\xdd\x02\n\x06Limits\x12\x19\n\x11max_request_bytes\x18\x01 \x01(\x05\x12\x14\n\x0cmax_messages\x18\x02 \x01(\x05\x12\x11\n\tmax_tools\x18\x03 \x01(\x05\x12\x16\n\x0emax_batch_size\x18\x04 \x01(\x05\x12\x13\n\x0bmax_choices\x18\x05 \x01(\x05\x12\x18\n\x10max_stop_strings\x18\x06 \x01(\x05\x12\x1e\n\x16max_stop_string_length\x18\x07 \x01(\x05\x12\x1a\n\x12max_stop_token_ids\x18\x08 \x01(\x05\x12\x17\n\x0fmax_token_rules\x18\t \x01(\x05\x12\x14\n\x0cmax_logprobs\x18\n \x01(\x05\x12\x16\n\x0emax_json_depth\x18\x0b \x01(\x05\x12\x17\n\x0fmax_image_bytes\x18\x0c \x01(\x05\x12\x18\n\x10max_image_pixels\x18\r \x01(\x05\x12\x12\n\nmax_images\x18\x0e \x01(\x05\"=\n\nCapability\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\tsupported\x18\x02 \x01(\x08\x12\x0e\n\x06reason\x18\x03 \x01(\t2N\n\x0cModelService\x12>\n\x08GetModel\x12\x1d.tokenwire.v1.GetModelRequest\x1a\x13.tokenwire.v1.ModelB9\n\x0ctokenwire.v1B\x0fModelOuterClassZ\x18tokenwire/v1;tokenwirev1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18tokenwire/v1/model.proto\x12\x0ctokenwire.v1\x1a\x1dtokenwire/v1/generation.proto\"\x13\n\x11ListModelsRequest\"?\n\x12ListModelsResponse\x12)\n\x06models\x18\x01 \x03(\x0b\x32\x19.tokenwire.v1.ListedModel\"+\n\x0bListedModel\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06parent\x18\x02 \x01(\t\"A\n\x0fGetModelRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x1f\n\x17return_tokenizer_config\x18\x02 \x01(\x08\"\xd2\x04\n\x05Model\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06\x65ngine\x18\x02 \x01(\t\x12\x1b\n\x0e\x63ontext_length\x18\x03 \x01(\x05H\x00\x88\x01\x01\x12\x19\n\x11\x63heckpoint_format\x18\x04 \x01(\t\x12 \n\x18\x63heckpoint_format_reason\x18\x05 \x01(\t\x12.\n\ttokenizer\x18\x06 \x01(\x0b\x32\x1b.tokenwire.v1.TokenizerInfo\x12\x15\n\reos_token_ids\x18\x07 \x03(\x05\x12\x36\n\x10\x64\x65\x66\x61ult_sampling\x18\x08 \x01(\x0b\x32\x1c.tokenwire.v1.SamplingParams\x12$\n\x06limits\x18\t \x01(\x0b\x32\x14.tokenwire.v1.Limits\x12.\n\x0c\x63\x61pabilities\x18\n \x03(\x0b\x32\x18.tokenwire.v1.Capability\x12\x18\n\x10tool_call_parser\x18\x0b \x01(\t\x12\x18\n\x10reasoning_parser\x18\x0c \x01(\t\x12\x13\n\x0bother_names\x18\r \x03(\t\x12\x1f\n\x17tool_call_parser_reason\x18\x0e \x01(\t\x12\x1f\n\x17reasoning_parser_reason\x18\x0f \x01(\t\x12\x14\n\x0creply_syntax\x18\x10 \x01(\t\x12\x0c\n\x04task\x18\x11 \x01(\t\x12*\n\x07pooling\x18\x12 \x01(\x0b\x32\x19.tokenwire.v1.PoolingInfo\x12\x0e\n\x06parent\x18\x13 \x01(\tB\x11\n\x0f_context_length\"\xfa\x01\n\x0bPoolingInfo\x12\x0c\n\x04mode\x18\x01 \x01(\t\x12\x12\n\nnormalized\x18\x02 \x01(\x08\x12\x12\n\ndimensions\x18\x03 \x01(\x05\x12\x13\n\x0b\x63\x61n_shorten\x18\x04 \x01(\x08\x12\x1a\n\x12trained_dimensions\x18\x05 \x03(\x05\x12\x37\n\x07prompts\x18\x06 \x03(\x0b\x32&.tokenwire.v1.PoolingInfo.PromptsEntry\x12\x1b\n\x13\x64\x65\x66\x61ult_prompt_name\x18\x07 \x01(\t\x1a.\n\x0cPromptsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xc7\x02\n\rTokenizerInfo\x12\x0f\n\x07\x62\x61\x63kend\x18\x01 \x01(\t\x12\x16\n\x0e\x62\x61\x63kend_reason\x18\x02 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x03 \x01(\t\x12\x12\n\nvocab_size\x18\x04 \x01(\x05\x12\x19\n\x0c\x62os_token_id\x18\x05 \x01(\x05H\x00\x88\x01\x01\x12\x19\n\x0c\x65os_token_id\x18\x06 \x01(\x05H\x01\x88\x01\x01\x12\x46\n\x0especial_tokens\x18\x07 \x03(\x0b\x32..tokenwire.v1.TokenizerInfo.SpecialTokensEntry\x12\x0e\n\x06\x63onfig\x18\x08 \x01(\t\x1a\x34\n\x12SpecialTokensEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x05:\x02\x38\x01\x42\x0f\n\r_bos_token_idB\x0f\n\r_eos_token_id\"\xdd\x02\n\x06Limits\x12\x19\n\x11max_request_bytes\x18\x01 \x01(\x05\x12\x14\n\x0cmax_messages\x18\x02 \x01(\x05\x12\x11\n\tmax_tools\x18\x03 \x01(\x05\x12\x16\n\x0emax_batch_size\x18\x04 \x01(\x05\x12\x13\n\x0bmax_choices\x18\x05 \x01(\x05\x12\x18\n\x10max_stop_strings\x18\x06 \x01(\x05\x12\x1e\n\x16max_stop_string_length\x18\x07 \x01(\x05\x12\x1a\n\x12max_stop_token_ids\x18\x08 \x01(\x05\x12\x17\n\x0fmax_token_rules\x18\t \x01(\x05\x12\x14\n\x0cmax_logprobs\x18\n \x01(\x05\x12\x16\n\x0emax_json_depth\x18\x0b \x01(\x05\x12\x17\n\x0fmax_image_bytes\x18\x0c \x01(\x05\x12\x18\n\x10max_image_pixels\x18\r \x01(\x05\x12\x12\n\nmax_images\x18\x0e \x01(\x05\"=\n\nCapability\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\tsupported\x18\x02 \x01(\x08\x12\x0e\n\x06reason\x18\x03 \x01(\t2\x9f\x01\n\x0cModelService\x12>\n\x08GetModel\x12\x1d.tokenwire.v1.GetModelRequest\x1a\x13.tokenwire.v1.Model\x12O\n\nListModels\x12\x1f.tokenwire.v1.ListModelsRequest\x1a .tokenwire.v1.ListModelsResponseB9\n\x0ctokenwire.v1B\x0fModelOuterClassZ\x18tokenwire/v1;tokenwirev1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,20 +33,32 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'tokenwire.v1.model_pb2', _g
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\014tokenwire.v1B\017ModelOuterClassZ\030tokenwire/v1;tokenwirev1'
+  _globals['_POOLINGINFO_PROMPTSENTRY']._loaded_options = None
+  _globals['_POOLINGINFO_PROMPTSENTRY']._serialized_options = b'8\001'
   _globals['_TOKENIZERINFO_SPECIALTOKENSENTRY']._loaded_options = None
   _globals['_TOKENIZERINFO_SPECIALTOKENSENTRY']._serialized_options = b'8\001'
-  _globals['_GETMODELREQUEST']._serialized_start=73
-  _globals['_GETMODELREQUEST']._serialized_end=138
-  _globals['_MODEL']._serialized_start=141
-  _globals['_MODEL']._serialized_end=661
-  _globals['_TOKENIZERINFO']._serialized_start=664
-  _globals['_TOKENIZERINFO']._serialized_end=991
-  _globals['_TOKENIZERINFO_SPECIALTOKENSENTRY']._serialized_start=905
-  _globals['_TOKENIZERINFO_SPECIALTOKENSENTRY']._serialized_end=957
-  _globals['_LIMITS']._serialized_start=994
-  _globals['_LIMITS']._serialized_end=1343
-  _globals['_CAPABILITY']._serialized_start=1345
-  _globals['_CAPABILITY']._serialized_end=1406
-  _globals['_MODELSERVICE']._serialized_start=1408
-  _globals['_MODELSERVICE']._serialized_end=1486
+  _globals['_LISTMODELSREQUEST']._serialized_start=73
+  _globals['_LISTMODELSREQUEST']._serialized_end=92
+  _globals['_LISTMODELSRESPONSE']._serialized_start=94
+  _globals['_LISTMODELSRESPONSE']._serialized_end=157
+  _globals['_LISTEDMODEL']._serialized_start=159
+  _globals['_LISTEDMODEL']._serialized_end=202
+  _globals['_GETMODELREQUEST']._serialized_start=204
+  _globals['_GETMODELREQUEST']._serialized_end=269
+  _globals['_MODEL']._serialized_start=272
+  _globals['_MODEL']._serialized_end=866
+  _globals['_POOLINGINFO']._serialized_start=869
+  _globals['_POOLINGINFO']._serialized_end=1119
+  _globals['_POOLINGINFO_PROMPTSENTRY']._serialized_start=1073
+  _globals['_POOLINGINFO_PROMPTSENTRY']._serialized_end=1119
+  _globals['_TOKENIZERINFO']._serialized_start=1122
+  _globals['_TOKENIZERINFO']._serialized_end=1449
+  _globals['_TOKENIZERINFO_SPECIALTOKENSENTRY']._serialized_start=1363
+  _globals['_TOKENIZERINFO_SPECIALTOKENSENTRY']._serialized_end=1415
+  _globals['_LIMITS']._serialized_start=1452
+  _globals['_LIMITS']._serialized_end=1801
+  _globals['_CAPABILITY']._serialized_start=1803
+  _globals['_CAPABILITY']._serialized_end=1864
+  _globals['_MODELSERVICE']._serialized_start=1867
+  _globals['_MODELSERVICE']._serialized_end=2026
 # @@protoc_insertion_point(module_scope)

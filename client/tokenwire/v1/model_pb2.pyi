@@ -20,6 +20,73 @@ else:
 DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
+class ListModelsRequest(_message.Message):
+    """Asks for all names."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListModelsRequest: _TypeAlias = ListModelsRequest  # noqa: Y015
+
+@_typing.final
+class ListModelsResponse(_message.Message):
+    """What a server serves."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MODELS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def models(self) -> _containers.RepeatedCompositeFieldContainer[Global___ListedModel]:
+        """The model under each of its names, and then its adapters."""
+
+    def __init__(
+        self,
+        *,
+        models: _abc.Iterable[Global___ListedModel] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["models", b"models"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListModelsResponse: _TypeAlias = ListModelsResponse  # noqa: Y015
+
+@_typing.final
+class ListedModel(_message.Message):
+    """One name that requests may use."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    PARENT_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """The name."""
+    parent: _builtins.str
+    """For a LoRA adapter, the name of the model that it adapts. Otherwise empty."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str | None = ...,
+        parent: _builtins.str | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "parent", b"parent"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListedModel: _TypeAlias = ListedModel  # noqa: Y015
+
+@_typing.final
 class GetModelRequest(_message.Message):
     """Which model to describe."""
 
@@ -67,6 +134,9 @@ class Model(_message.Message):
     TOOL_CALL_PARSER_REASON_FIELD_NUMBER: _builtins.int
     REASONING_PARSER_REASON_FIELD_NUMBER: _builtins.int
     REPLY_SYNTAX_FIELD_NUMBER: _builtins.int
+    TASK_FIELD_NUMBER: _builtins.int
+    POOLING_FIELD_NUMBER: _builtins.int
+    PARENT_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The name that requests use, and that replies carry."""
     engine: _builtins.str
@@ -89,6 +159,10 @@ class Model(_message.Message):
     """Why that reasoning parser was chosen, or why there is none, for people to read."""
     reply_syntax: _builtins.str
     """The markup that replies are read by, in a few lines for people to read. Empty if there is none."""
+    task: _builtins.str
+    """What the model does: "generate", "embed" or "rerank". Empty on a server that only tokenizes."""
+    parent: _builtins.str
+    """For a LoRA adapter, the name of the model that it adapts. Otherwise empty."""
     @_builtins.property
     def tokenizer(self) -> Global___TokenizerInfo:
         """The tokenizer."""
@@ -113,6 +187,10 @@ class Model(_message.Message):
     def other_names(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """More names that requests may use for the same model."""
 
+    @_builtins.property
+    def pooling(self) -> Global___PoolingInfo:
+        """How a model that embeds or reranks makes its result. Unset for any other."""
+
     def __init__(
         self,
         *,
@@ -132,16 +210,91 @@ class Model(_message.Message):
         tool_call_parser_reason: _builtins.str | None = ...,
         reasoning_parser_reason: _builtins.str | None = ...,
         reply_syntax: _builtins.str | None = ...,
+        task: _builtins.str | None = ...,
+        pooling: Global___PoolingInfo | None = ...,
+        parent: _builtins.str | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_context_length", b"_context_length", "context_length", b"context_length", "default_sampling", b"default_sampling", "limits", b"limits", "tokenizer", b"tokenizer"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_context_length", b"_context_length", "context_length", b"context_length", "default_sampling", b"default_sampling", "limits", b"limits", "pooling", b"pooling", "tokenizer", b"tokenizer"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_context_length", b"_context_length", "capabilities", b"capabilities", "checkpoint_format", b"checkpoint_format", "checkpoint_format_reason", b"checkpoint_format_reason", "context_length", b"context_length", "default_sampling", b"default_sampling", "engine", b"engine", "eos_token_ids", b"eos_token_ids", "limits", b"limits", "name", b"name", "other_names", b"other_names", "reasoning_parser", b"reasoning_parser", "reasoning_parser_reason", b"reasoning_parser_reason", "reply_syntax", b"reply_syntax", "tokenizer", b"tokenizer", "tool_call_parser", b"tool_call_parser", "tool_call_parser_reason", b"tool_call_parser_reason"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_context_length", b"_context_length", "capabilities", b"capabilities", "checkpoint_format", b"checkpoint_format", "checkpoint_format_reason", b"checkpoint_format_reason", "context_length", b"context_length", "default_sampling", b"default_sampling", "engine", b"engine", "eos_token_ids", b"eos_token_ids", "limits", b"limits", "name", b"name", "other_names", b"other_names", "parent", b"parent", "pooling", b"pooling", "reasoning_parser", b"reasoning_parser", "reasoning_parser_reason", b"reasoning_parser_reason", "reply_syntax", b"reply_syntax", "task", b"task", "tokenizer", b"tokenizer", "tool_call_parser", b"tool_call_parser", "tool_call_parser_reason", b"tool_call_parser_reason"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__context_length: _TypeAlias = _typing.Literal["context_length"]  # noqa: Y015
     _WhichOneofArgType__context_length: _TypeAlias = _typing.Literal["_context_length", b"_context_length"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__context_length) -> _WhichOneofReturnType__context_length | None: ...
 
 Global___Model: _TypeAlias = Model  # noqa: Y015
+
+@_typing.final
+class PoolingInfo(_message.Message):
+    """How a model makes one result of an input's tokens."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class PromptsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str | None = ...,
+            value: _builtins.str | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    MODE_FIELD_NUMBER: _builtins.int
+    NORMALIZED_FIELD_NUMBER: _builtins.int
+    DIMENSIONS_FIELD_NUMBER: _builtins.int
+    CAN_SHORTEN_FIELD_NUMBER: _builtins.int
+    TRAINED_DIMENSIONS_FIELD_NUMBER: _builtins.int
+    PROMPTS_FIELD_NUMBER: _builtins.int
+    DEFAULT_PROMPT_NAME_FIELD_NUMBER: _builtins.int
+    mode: _builtins.str
+    """Which tokens make an embedding, in sentence-transformers' words: "mean", "cls", "lasttoken" and
+    the like. Empty for a reranker.
+    """
+    normalized: _builtins.bool
+    """Whether vectors are scaled to length 1, or scores go through a sigmoid."""
+    dimensions: _builtins.int
+    """The values in a whole vector."""
+    can_shorten: _builtins.bool
+    """Whether a request may set `dimensions` lower."""
+    default_prompt_name: _builtins.str
+    """The one that is used unless a request names another. Empty if there is none."""
+    @_builtins.property
+    def trained_dimensions(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """If so, the only sizes that the model was trained for. Empty: any."""
+
+    @_builtins.property
+    def prompts(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """The model's own prompts, by name."""
+
+    def __init__(
+        self,
+        *,
+        mode: _builtins.str | None = ...,
+        normalized: _builtins.bool | None = ...,
+        dimensions: _builtins.int | None = ...,
+        can_shorten: _builtins.bool | None = ...,
+        trained_dimensions: _abc.Iterable[_builtins.int] | None = ...,
+        prompts: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        default_prompt_name: _builtins.str | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["can_shorten", b"can_shorten", "default_prompt_name", b"default_prompt_name", "dimensions", b"dimensions", "mode", b"mode", "normalized", b"normalized", "prompts", b"prompts", "trained_dimensions", b"trained_dimensions"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PoolingInfo: _TypeAlias = PoolingInfo  # noqa: Y015
 
 @_typing.final
 class TokenizerInfo(_message.Message):
@@ -251,7 +404,7 @@ class Limits(_message.Message):
     max_tools: _builtins.int
     """Tools in a request."""
     max_batch_size: _builtins.int
-    """Texts or sequences in one tokenizer call."""
+    """Texts or sequences in one tokenizer call, and inputs or documents in one embedding call."""
     max_choices: _builtins.int
     """Choices in one request: `sampling.n` times the number of prompts."""
     max_stop_strings: _builtins.int
@@ -309,8 +462,8 @@ class Capability(_message.Message):
     REASON_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """"chat", "completions", "tokenize_chat", "tools", "auto_tool_choice", "structured_output",
-    "priority", "offsets", "marker_protection", "reasoning_effort", "fill_in_the_middle" or
-    "images". Later releases may add more.
+    "priority", "offsets", "marker_protection", "reasoning_effort", "fill_in_the_middle",
+    "images", "adapters", "embed" or "rerank". Later releases may add more.
     """
     supported: _builtins.bool
     """Whether this server can do it."""

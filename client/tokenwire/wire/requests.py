@@ -43,7 +43,7 @@ def completion_request(body: Fields) -> CompletionRequest:
     return CompletionRequest(
         **_generation(body),
         model=body.string("model"),
-        prompts=_prompts(body.require("prompt").data["prompt"]),
+        prompts=read_prompts(body, "prompt"),
         sampling=sampling_params(body, logprobs),
         add_special_tokens=body.boolean("add_special_tokens"),
         parse_special_tokens=body.boolean("parse_special_tokens"),
@@ -144,17 +144,17 @@ def _logit_bias(bias: Fields) -> dict[int, float]:
     return result
 
 
-def _prompts(prompt: object) -> list[Prompt]:
+def read_prompts(body: Fields, key: str) -> list[Prompt]:
     """Reads a text, a list of ids, or a list of either."""
-    if isinstance(prompt, str):
-        return [Prompt(text=as_string(prompt, "prompt"))]
-    batch = as_list(prompt, "prompt")
+    if isinstance(prompt := body.require(key).data[key], str):
+        return [Prompt(text=as_string(prompt, key))]
+    batch = as_list(prompt, key)
     if batch and not hasattr(batch[0], "__len__"):
-        return [Prompt(token_ids=as_token_ids(batch, "prompt"))]
+        return [Prompt(token_ids=as_token_ids(batch, key))]
     return [
-        Prompt(text=as_string(item, f"prompt[{index}]"))
+        Prompt(text=as_string(item, f"{key}[{index}]"))
         if isinstance(item, str)
-        else Prompt(token_ids=as_token_ids(item, f"prompt[{index}]"))
+        else Prompt(token_ids=as_token_ids(item, f"{key}[{index}]"))
         for index, item in enumerate(batch)
     ]
 

@@ -1,0 +1,31 @@
+"""The fields that the client's embed and rerank share with the gateway's, less the inputs."""
+
+from typing import Any
+
+from tokenwire.v1.embedding_pb2 import EmbedRequest, RerankRequest
+from tokenwire.wire.fields import Fields
+
+
+def embed_request(body: Fields) -> EmbedRequest:
+    return EmbedRequest(
+        **_shared(body),
+        dimensions=body.integer("dimensions"),
+        prompt_name=body.string("prompt_name"),
+        add_special_tokens=body.boolean("add_special_tokens"),
+    )
+
+
+def rerank_request(body: Fields) -> RerankRequest:
+    return RerankRequest(
+        **_shared(body), query=body.require("query").string("query"), top_n=body.integer("top_n")
+    )
+
+
+def _shared(body: Fields) -> dict[str, Any]:
+    return {
+        "model": body.string("model"),
+        "truncate": body.boolean("truncate"),
+        "max_tokens": body.integer("max_tokens"),
+        "priority": body.integer("priority"),
+        "cache_salt": body.string("cache_salt"),
+    }
