@@ -76,9 +76,10 @@ def main() -> None:
     os.environ.update(VLLM_WITHOUT_GPU, VLLM_LOGGING_LEVEL="ERROR")
     with running_paced_core() as (_, flags):
         values = {"model": SMOLLM2, **vllm_arguments.parse_flags(flags)}
+        from tokenwire_server.engines.vllm.core import Launch
         from tokenwire_server.engines.vllm.engine import VllmEngine
 
-        uvloop.run(_measure(VllmEngine(vllm_arguments.engine_arguments(values))))
+        uvloop.run(_measure(VllmEngine(Launch(vllm_arguments.engine_arguments(values)))))
 
 
 if __name__ == "__main__":

@@ -56,7 +56,7 @@ class Call:
         return (await self._llm.complete("Go on.", max_tokens=self._tokens)).text == self._text
 
     async def round_trip(self) -> bool:
-        text = self._messages[0]["content"]
+        text: str = self._messages[0]["content"]
         return await self._llm.detokenize((await self._llm.tokenize(text)).token_ids) == text
 
     async def grpc_cancel(self) -> bool:

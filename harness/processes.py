@@ -25,6 +25,7 @@ ROOT = Path(__file__).parent.parent
 BIN = Path(sys.executable).parent
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 VLLM_ON_CPU = {
     "VLLM_CPU_KVCACHE_SPACE": "2",
     "VLLM_NO_USAGE_STATS": "1",
@@ -67,7 +68,7 @@ class Process:
             value = read()
             if not value and self.popen.poll() is not None:
                 raise RuntimeError(
-                    f"exit {self.popen.returncode} before {what}:\n{self.output[-6000:]}"
+                    f"exit {self.popen.returncode} before {what}:\n{self.output[-20_000:]}"
                 )
             return value
 

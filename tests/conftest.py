@@ -14,7 +14,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-_SERVICE_OPTIONS = {"api_keys", "max_sequences", "media_domains"}
+_SERVICE_OPTIONS = {"api_keys", "admin_keys", "adapters", "max_sequences", "media_domains"}
 
 
 def pytest_addoption(parser):

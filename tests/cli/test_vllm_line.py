@@ -72,7 +72,7 @@ def test_flags_come_in_any_order_on_either_side_of_the_dashes(order):
 @pytest.mark.parametrize(
     ("line", "problem"),
     [
-        ("--lora-modules a=b c=d", "--lora-modules is not supported. Merge the adapter"),
+        ("--lora-modules {", "--lora-modules takes NAME=PATH"),
         ("-asc 4", "--api-server-count is not supported. Run several servers"),
         ("--root-path /a", "Put a proxy in front"),
         ("--ssl-cert-reqs 2", "together with --ssl-ca-certs"),

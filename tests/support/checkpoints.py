@@ -88,13 +88,13 @@ def no_weights():
     return save({"w": np.zeros(1, np.float16)})
 
 
-def tiny_llama(vocab_size, content):
+def tiny_llama(vocab_size, content, **settings):
     """A Hugging Face checkpoint with seeded random weights, and these files beside them."""
     import torch
     from transformers import LlamaConfig, LlamaForCausalLM
 
     torch.manual_seed(0)
     shape = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2}
-    config = LlamaConfig(vocab_size=vocab_size, num_hidden_layers=1, **shape)
+    config = LlamaConfig(vocab_size=vocab_size, num_hidden_layers=1, **shape, **settings)
     LlamaForCausalLM(config).save_pretrained(folder := new_folder(content))
     return folder

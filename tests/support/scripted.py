@@ -10,6 +10,7 @@ from dataclasses import replace
 from unittest.mock import patch
 
 from tokenwire_server.app import loading
+from tokenwire_server.chat.capability import Capability
 from tokenwire_server.chat.job import Score, Step
 from tokenwire_server.cli import main
 
@@ -22,11 +23,12 @@ class ScriptedEngine:
     batch_size = 32
     heartbeat = 0
     image_processor = None
+    adapters = None
 
     def __init__(self, tokenizer, context_length=8192):
         self.context_length = context_length
         self.vocab_size = tokenizer.vocab_size + 24  # Models pad their vocabularies.
-        self.missing = {}
+        self.missing = {Capability.ADAPTERS: "it is scripted"}
         self.is_dead = False
         self.jobs = []
         self.steps_taken = 0

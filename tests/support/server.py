@@ -51,10 +51,12 @@ def load(path, **settings):
 
 
 class Server(Endpoint):
-    def __init__(self, model, context_length=8192, store=None, **service_options):
+    def __init__(self, model, context_length=8192, store=None, adapters=None, **service_options):
         self._store = store
         self.tokenizer = model.tokenizer
-        self.engine = ScriptedEngine(model.tokenizer, context_length)
+        self.engine = None if model.pooler else ScriptedEngine(model.tokenizer, context_length)
+        if adapters:
+            self.engine.adapters, self.engine.missing = adapters, {}
         self.model = replace(model, engine=self.engine)
         self._stack = AsyncExitStack()
         run(self._start(service_options))

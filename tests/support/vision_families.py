@@ -106,6 +106,7 @@ def _part(own):
 def _write(name, folder):
     import torch
     import transformers
+    from safetensors.torch import load_file, save_file
 
     processor, config = {"gemma3": _gemma3, "qwen2_5_vl": _qwen2_5_vl}[name](transformers)
     processor.chat_template = files.trl_templates()[name]
@@ -117,6 +118,12 @@ def _write(name, folder):
     model.generation_config = transformers.GenerationConfig(do_sample=False)
     model.save_pretrained(folder)
     processor.save_pretrained(folder)
+    # vLLM knows Gemma's tower only under the names that the released checkpoints have.
+    weights = load_file(path := folder / "model.safetensors")
+    renamed = {
+        k.replace("vision_tower.", "vision_tower.vision_model."): v for k, v in weights.items()
+    }
+    save_file(renamed, path, {"format": "pt"})
     answers = []
     for chat in chats():
         messages = [own | {"content": list(map(_part, own["content"]))} for own in chat]

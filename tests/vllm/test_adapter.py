@@ -23,6 +23,7 @@ from tokenwire_server.chat.job import Job, Sampling
 from tokenwire_server.chat.prompt import Prompt
 from tokenwire_server.engines.vllm import patches
 from tokenwire_server.engines.vllm.arguments import engine_arguments, parse_flags
+from tokenwire_server.engines.vllm.core import Launch
 from tokenwire_server.engines.vllm.engine import VllmEngine
 
 PARAMS = {
@@ -83,7 +84,7 @@ def test_vllm_wraps_only_the_first_and_last_tokens_where_that_is_safe(interval, 
         patch.object(RequestState, "_new_request_output", autospec=True, side_effect=wrap) as spy,
     ):
         values = {"model": SMOLLM2, "stream_interval": interval, **parse_flags(flags)}
-        asyncio.run(generate(VllmEngine(engine_arguments(values))))
+        asyncio.run(generate(VllmEngine(Launch(engine_arguments(values)))))
     assert (spy.call_count, sum(len(step.token_ids) for step in steps)) == (wrapped, 20)
 
 

@@ -12,6 +12,7 @@ from tokenwire_server.app.settings import SERVE_FLAGS, ServeSettings
 from tokenwire_server.checkpoint import read_text
 from tokenwire_server.engines.vllm import arguments as vllm_arguments
 from tokenwire_server.formats.registry import BORROWED, thinking_name, tool_format_name
+from tokenwire_server.service.adapters import check_name
 from tokenwire_server.service.limits import load_json_object
 from tokenwire_server.service.sampling import DEFAULTABLE, default_sampling
 from tokenwire_server.startup import StartupError
@@ -32,6 +33,7 @@ def check_options(settings: ServeSettings, engine_flags: list[str]) -> None:
     template_defaults(settings)
     operator_sampling(settings)
     tokenizer_options(settings)
+    _check_adapter_names(settings)
     backend = named_backend(settings)
     traits = traits_of(backend) if backend else Traits()
     engine = ENGINES.get(settings.engine)  # None until `auto` has been decided.
@@ -44,14 +46,7 @@ def check_options(settings: ServeSettings, engine_flags: list[str]) -> None:
         if name not in ("auto", "none")
     }
     if engine and not engine.load:
-        generation_only = {
-            "--endpoint-types": settings.endpoint_types,
-            "--dtype": settings.dtype != "auto",
-            "--default-sampling": settings.default_sampling,
-            "--generation-config": settings.generation_config != "auto",
-            "--clamp-max-tokens": settings.clamp_max_tokens,
-        }
-        for flag in filter(generation_only.get, generation_only):
+        for flag in (*generation_flags(settings), *["--dtype"] * (settings.dtype != "auto")):
             raise StartupError(
                 f"{flag} has no effect with --engine {engine.name}. Drop one of them."
             )
@@ -68,6 +63,8 @@ def check_options(settings: ServeSettings, engine_flags: list[str]) -> None:
     if engine and not engine.uses_vllm:
         if settings.headless:
             raise StartupError(f"--headless is for vLLM, and --engine is {engine.name}.")
+        if settings.lora:
+            raise StartupError(f"--lora is for vLLM, and --engine is {engine.name}.")
         if engine_flags and not traits.loads_through_vllm:
             raise StartupError(
                 f"{_foreign(engine_flags[0])} It may be vLLM's, but --engine is {engine.name}."
@@ -82,6 +79,7 @@ def check_options(settings: ServeSettings, engine_flags: list[str]) -> None:
     needing_vllm = {
         f"--engine {settings.engine}": engine and engine.uses_vllm,
         "--headless": settings.headless,
+        "--lora": settings.lora,
         f"The {backend} tokenizer backend": traits.loads_through_vllm,
         **{
             f"{flag} is not one of Tokenwire's own parsers, so it": name.startswith(BORROWED)
@@ -90,6 +88,29 @@ def check_options(settings: ServeSettings, engine_flags: list[str]) -> None:
     }
     for what in filter(needing_vllm.get, needing_vllm):
         raise StartupError(f"{what} needs vLLM, which is not installed. {_GET_VLLM}")
+
+
+def generation_flags(settings: ServeSettings) -> list[str]:
+    """The flags that were given and that only a model which generates can use."""
+    given = {
+        "--endpoint-types": settings.endpoint_types,
+        "--default-sampling": settings.default_sampling,
+        "--generation-config": settings.generation_config != "auto",
+        "--clamp-max-tokens": settings.clamp_max_tokens,
+    }
+    return list(filter(given.get, given))
+
+
+def _check_adapter_names(settings: ServeSettings) -> None:
+    taken = settings.names
+    for name, path in settings.adapters:
+        if not path:
+            raise StartupError(f"--lora takes NAME=PATH, not {name!r}.")
+        try:
+            check_name(name, taken)
+        except InvalidRequestError as error:
+            raise StartupError(f"--lora {name}={path}: the name {error.problem}.") from None
+        taken.append(name)
 
 
 def _foreign(word: str) -> str:
@@ -158,6 +179,16 @@ def api_keys(settings: ServeSettings) -> list[str]:
             keys = [key]
         else:  # Compose files for vLLM often pass it on unset, and vLLM then needs no key.
             log.warning("VLLM_API_KEY is set but empty, so this server demands no key")
+    return _checked(keys, "API")
+
+
+def admin_keys(settings: ServeSettings, ordinary: list[str]) -> list[str]:
+    if not set(keys := settings.admin_key or []).isdisjoint(ordinary):
+        raise StartupError("--admin-key is also an ordinary key. Give it one of its own.")
+    return _checked(keys, "admin")
+
+
+def _checked(keys: list[str], kind: str) -> list[str]:
     if not all(key and key.isascii() and key.isprintable() and " " not in key for key in keys):
-        raise StartupError("An API key must be printable ASCII, not empty and without spaces.")
+        raise StartupError(f"An {kind} key must be printable ASCII, not empty and without spaces.")
     return keys

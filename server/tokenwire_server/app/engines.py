@@ -9,7 +9,8 @@ from tokenwire_server.app.settings import ServeSettings
 from tokenwire_server.app.vllm_setup import VllmSetup
 from tokenwire_server.chat.capability import Capability
 from tokenwire_server.checkpoint import Checkpoint, Format
-from tokenwire_server.engines.base import Generator
+from tokenwire_server.checkpoint.pooling import read_pooling, usable_positions
+from tokenwire_server.engines.base import Generator, Pooler
 from tokenwire_server.engines.vllm import arguments as vllm_arguments
 from tokenwire_server.images.base import ImageProcessor
 from tokenwire_server.startup import StartupError
@@ -28,7 +29,7 @@ class EngineInputs:
 @dataclass(frozen=True)
 class EngineKind:
     name: str
-    load: Callable[[EngineInputs], Generator] | None
+    load: Callable[[EngineInputs], Generator | Pooler] | None
     """None if the server only tokenizes, and so needs no weights."""
     obstacle: Callable[[], str] = str
     """Why the engine cannot run on this machine, or an empty string."""
@@ -48,14 +49,18 @@ def _torch_obstacle() -> str:
     return "" if find_spec("torch") and find_spec("transformers") else "No engine is installed"
 
 
-def _load_torch(inputs: EngineInputs) -> Generator:
-    own, asked = inputs.checkpoint.context_length, inputs.settings.stated_length
+def _load_torch(inputs: EngineInputs) -> Generator | Pooler:
+    pooling, asked = read_pooling(inputs.checkpoint), inputs.settings.stated_length
+    own = usable_positions(inputs.checkpoint)
     if own and asked and asked > own:
         raise StartupError(f"--max-model-len is {asked}, but the model's context length is {own}.")
-    if not (context_length := asked or own):
+    if not (context_length := asked or (pooling and pooling.max_length) or own):
         raise StartupError("config.json states no context length. Give one with --max-model-len.")
     from tokenwire_server.engines import torch
 
+    if pooling:
+        weights = torch.load_model(inputs.checkpoint, inputs.settings.dtype, pooling=pooling)
+        return torch.TorchPooler(weights, pooling, min(context_length, own or context_length))
     processor, missing = None, {}
     try:
         processor = _processor_for_torch(inputs)

@@ -21,6 +21,7 @@ from tokenwire_server.app.sources import find_sources
 from tokenwire_server.app.vllm_setup import VllmSetup, read_engine_flags
 from tokenwire_server.chat.capability import Capability, Missing
 from tokenwire_server.checkpoint import read_json
+from tokenwire_server.engines.base import Pooler
 from tokenwire_server.prompts.base import Renderer
 from tokenwire_server.service import ServedModel
 from tokenwire_server.service.sampling import default_sampling, model_defaults
@@ -39,7 +40,7 @@ def load_model(settings: ServeSettings, engine_flags: list[str]) -> ServedModel:
 class _Loader:
     def __init__(self, settings: ServeSettings, engine_flags: list[str]) -> None:
         self._settings = settings
-        self._engine, reason = choose_engine(settings.engine, bool(engine_flags))
+        self._engine, reason = choose_engine(settings.engine, bool(engine_flags or settings.lora))
         log.info("Engine: %s (%s)", self._engine.name, reason)
         flags = read_engine_flags(engine_flags)
         backend = checks.named_backend(settings)
@@ -80,7 +81,11 @@ class _Loader:
         _check_template_defaults(model)
         if self._engine.load:
             inputs = EngineInputs(settings, found, tokenizer, model.eos_ids, self._vllm)
-            model = replace(model, engine=self._engine.load(inputs))
+            if isinstance(engine := self._engine.load(inputs), Pooler):
+                model = replace(model, pooler=engine)
+                _check_pooler(settings, model, engine)
+            else:
+                model = replace(model, engine=engine)
         model = self._with_images(model)
         if why := model.missing.get(Capability.MARKER_PROTECTION):
             log.warning("Message text can forge control tokens: %s", why)
@@ -89,6 +94,8 @@ class _Loader:
 
     def _with_images(self, model: ServedModel) -> ServedModel:
         found = self._sources.checkpoint
+        if model.pooler:
+            return model
         try:
             placer = load_placer(
                 self._settings, found, model.tokenizer, model.renderer, model.engine
@@ -149,6 +156,27 @@ def _disabled(settings: ServeSettings, renderer: Renderer | None) -> Missing:
         needing_template = (Capability.TOKENIZE_CHAT, Capability.TOOLS)
         disabled |= dict.fromkeys(needing_template, "--endpoint-types leaves out chat")
     return disabled
+
+
+def _check_pooler(settings: ServeSettings, model: ServedModel, pooler: Pooler) -> None:
+    own = pooler.pooling
+    problems = [
+        f"{flag} has no effect on a model whose task is to {own.task}. Drop it."
+        for flag in checks.generation_flags(settings)
+    ]
+    if own.task == "rerank" and not model.passages.pair:
+        problems.append(
+            "The model's tokenizer.json does not say how to join a query and a document."
+        )
+    if problems:
+        pooler.close()
+        raise StartupError(problems[0])
+    if own.task == "embed":
+        scaling = "normalized" if own.normalized else "not normalized"
+        result = f"{own.mode} pooling, {pooler.dimensions} dimensions, {scaling}"
+    else:
+        result = "scores from 0 to 1" if own.normalized else "raw scores"
+    log.info("Task: %s (%s, up to %d tokens)", own.task, result, pooler.context_length)
 
 
 def _check_template_defaults(model: ServedModel) -> None:

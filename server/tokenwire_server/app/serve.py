@@ -11,6 +11,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
 
+from tokenwire.errors import TokenwireError
 from tokenwire_server.app import checks, network
 from tokenwire_server.app.headless import join_engine
 from tokenwire_server.app.loading import load_model
@@ -61,6 +62,7 @@ async def _serve(
     service = Service(
         model_name=settings.names[0],
         api_keys=keys,
+        admin_keys=checks.admin_keys(settings, keys),
         max_sequences=settings.max_sequences,
         tracer=tracer,
         media_domains=settings.allowed_media_domains or (),
@@ -80,6 +82,8 @@ async def _serve(
             loading = _in_background(load)
             if await network.first_of(loading, signals.get()) == 1:
                 _abandon_loading()
+            service.model = loading.result()  # From here on, closing the service stops its engine.
+            await _load_adapters(service, loading.result(), settings)
             service.serve(loading.result())
             _tune_garbage_collection()
             url = f"{'https' if credentials else 'http'}://{http_address}"
@@ -92,9 +96,22 @@ async def _serve(
             tracer.close()
 
 
+async def _load_adapters(service: Service, model: ServedModel, settings: ServeSettings) -> None:
+    for name, path in settings.adapters:
+        try:
+            await service.adapters.load(model, name, path)
+        except TokenwireError as error:
+            raise StartupError(f"--lora {name}={path}: {error.problem}") from None
+
+
 async def _run(service: Service, settings: ServeSettings, signals: asyncio.Queue[int]) -> None:
-    lifecycle, engine = service.lifecycle, service.model and service.model.engine
-    failure = lifecycle.watch(engine, settings.stall_timeout) if engine else asyncio.Event().wait()
+    lifecycle, model = service.lifecycle, service.model
+    assert model
+    failure = (
+        lifecycle.watch(model, settings.stall_timeout)
+        if model.any_engine
+        else asyncio.Event().wait()
+    )
     if await network.first_of(signals.get(), failure) == 1:
         lifecycle.enter(State.DEAD)
         await lifecycle.fail_calls()

@@ -160,6 +160,10 @@ class ServeSettings(ListenSettings):
     text_only: Annotated[
         bool, Flag("Take no images, and do not load the model's vision tower.", MODEL)
     ] = False
+    lora: Annotated[
+        list[str] | None,
+        Flag("Serve a LoRA adapter under a name. Repeatable.", MODEL, metavar="NAME=PATH"),
+    ] = None
     headless: Annotated[
         bool, Flag("Only run this node's share of a vLLM engine that another node serves.", MODEL)
     ] = False
@@ -218,6 +222,9 @@ class ServeSettings(ListenSettings):
         Path | None,
         Flag("Demand one of the keys in this file, one to a line.", NETWORK, metavar="FILE"),
     ] = None
+    admin_key: Annotated[
+        list[str] | None, Flag("Turn on admin calls, for these keys alone.", NETWORK, metavar="KEY")
+    ] = None
     max_connection_age: Annotated[
         float | None, Flag("Seconds until a gRPC client is asked to reconnect.", NETWORK, min=1)
     ] = None
@@ -237,6 +244,11 @@ class ServeSettings(ListenSettings):
     def names(self) -> list[str]:
         """The names that requests may use. Replies carry the first."""
         return list(dict.fromkeys(self.served_model_name or [self.model]))
+
+    @property
+    def adapters(self) -> list[tuple[str, str]]:
+        """The name and the path of each --lora."""
+        return [entry.partition("=")[::2] for entry in self.lora or ()]
 
     @property
     def stated_length(self) -> int | None:

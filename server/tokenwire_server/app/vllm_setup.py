@@ -7,13 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from tokenwire.errors import InvalidRequestError
+from tokenwire_server.app.adapters import lora_values
 from tokenwire_server.app.settings import ServeSettings, flag_of
 from tokenwire_server.app.sources import ModelSources
 from tokenwire_server.checkpoint import Format, mistral_tokenizer_file
+from tokenwire_server.checkpoint.adapters import AdapterChecker
 from tokenwire_server.checkpoint.formats import weight_files
+from tokenwire_server.checkpoint.pooling import read_pooling
 from tokenwire_server.checkpoint.sources import Address
 from tokenwire_server.checkpoint.views import clean_folder, is_view, lasting_copy
-from tokenwire_server.engines.base import Generator
+from tokenwire_server.engines.base import Generator, Pooler
 from tokenwire_server.engines.vllm import arguments as vllm_arguments
 from tokenwire_server.prompts.base import Renderer
 from tokenwire_server.startup import StartupError, one_line
@@ -75,7 +78,11 @@ class VllmSetup:
             values["language_model_only"] = True
         elif checkpoint.has_vision:  # Otherwise vLLM sets memory aside for the longest video.
             values["limit_mm_per_prompt"] = {"video": 0, "audio": 0}
-        return values | self._flags
+        return values | self._flags | lora_values(settings, self._flags, self._checker)
+
+    @cached_property
+    def _checker(self) -> AdapterChecker:
+        return AdapterChecker(self._sources.checkpoint)
 
     @cached_property
     def _address(self) -> Address:
@@ -166,14 +173,26 @@ class VllmSetup:
             log.warning("%s", error.problem)
             return None
 
-    def engine(self) -> Generator:
+    def engine(self) -> Generator | Pooler:
         arguments = vllm_arguments.engine_arguments(self.values)
+        from tokenwire_server.engines.vllm.core import Launch
         from tokenwire_server.engines.vllm.engine import VllmEngine
 
-        if self._sources.traits.vllm_mode:
-            return VllmEngine(arguments)
+        if (launch := Launch(arguments)).config.model_config.runner_type == "pooling":
+            return self._pooler(launch)
         why = f"vLLM cannot load the {self._sources.backend} backend's vocabulary"
-        return VllmEngine(arguments, no_grammars_because=why)
+        return VllmEngine(launch, "" if self._sources.traits.vllm_mode else why, self._checker)
+
+    def _pooler(self, launch: Any) -> Pooler:
+        from tokenwire_server.engines.vllm.pooler import VllmPooler, agreed_pooling
+
+        if launch.config.lora_config:
+            raise StartupError("Adapters are served only for a model that generates.")
+        pooling = agreed_pooling(launch, read_pooling(self._sources.checkpoint))
+        pooler = VllmPooler(launch, pooling)
+        if pooling.max_length and not self._settings.max_model_len:
+            pooler.context_length = min(pooler.context_length, pooling.max_length)
+        return pooler
 
 
 def _guessed_mode(names: list[str]) -> str:

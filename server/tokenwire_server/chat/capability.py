@@ -19,6 +19,9 @@ class Capability(StrEnum):
     REASONING_EFFORT = auto()
     FILL_IN_THE_MIDDLE = auto()
     IMAGES = auto()
+    ADAPTERS = auto()
+    EMBED = auto()
+    RERANK = auto()
 
 
 Missing = Mapping[Capability, str]

@@ -1,7 +1,8 @@
-"""What an engine is asked to generate, and what it gives back."""
+"""What an engine is asked to do, and what it gives back."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -34,6 +35,16 @@ class Sampling:
     """In llguidance's Lark dialect."""
 
 
+@dataclass(frozen=True, slots=True)
+class Adapter:
+    """One load of a LoRA adapter. Loading a name again makes another, with a new number."""
+
+    name: str
+    number: int
+    folder: Path
+    """A checked copy of its files, which stays until the engine has dropped it."""
+
+
 @dataclass(slots=True)
 class Job:
     """One sequence to generate."""
@@ -44,6 +55,18 @@ class Job:
     """Lower values are scheduled first."""
     cache_salt: str = ""
     """Jobs share cached prefixes only if their salts are equal."""
+    adapter: Adapter | None = None
+
+
+@dataclass(slots=True)
+class PoolingJob:
+    """One input to embed, or one pair to score."""
+
+    ids: list[int]
+    second_type_from: int | None = None
+    """Where token type 1 begins, for a model that tells the two texts of a pair apart by it."""
+    priority: int = 0
+    cache_salt: str = ""
 
 
 class Score(NamedTuple):

@@ -3,7 +3,7 @@
 import codecs
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tokenwire_server.startup import StartupError
 
@@ -56,14 +56,22 @@ def is_plain_utf8(path: Path) -> bool:
     return not read_bytes(path, 4).startswith((codecs.BOM_UTF8, *_UTF16_MARKS))
 
 
-def check_safetensors(path: Path) -> None:
-    """Catches an interrupted download before an engine spends minutes on it."""
+class TensorEntry(NamedTuple):
+    dtype: str
+    shape: tuple[int, ...]
+
+
+def read_safetensors_header(path: Path) -> dict[str, TensorEntry]:
+    """Also catches an interrupted download, before an engine spends minutes on it."""
     header_size = int.from_bytes(read_bytes(path, 32)[:8], "little")
     size = path.stat().st_size
     try:
         header = json.loads(read_bytes(path, 8 + min(header_size, 1 << 27))[8:])
-        ends = [entry["data_offsets"][1] for key, entry in header.items() if key != "__metadata__"]
+        header.pop("__metadata__", None)
+        ends = [entry["data_offsets"][1] for entry in header.values()]
+        entries = {k: TensorEntry(own["dtype"], tuple(own["shape"])) for k, own in header.items()}
     except (ValueError, LookupError, TypeError, AttributeError):
         raise StartupError(f"{path} is not a safetensors file. Download it again.") from None
     if size < (expected := 8 + header_size + max(ends, default=0)):
         raise StartupError(f"{path} has {size} of its {expected} bytes. Download it again.")
+    return entries

@@ -9,6 +9,21 @@ _MISTRAL_WEIGHTS = re.compile(r"consolidated[^/]*\.safetensors(\.index\.json)?")
 _SMALL_FILE = re.compile(
     r"[^/]*\.(json|jinja|txt|model|tiktoken|py)|additional_chat_templates/[^/]*\.jinja"
 )
+# transformers' name for each module of a dense model in Mistral's format.
+MISTRAL_NAMES = {
+    "tok_embeddings": "model.embed_tokens",
+    "norm": "model.norm",
+    "output": "lm_head",
+    "attention_norm": "input_layernorm",
+    "ffn_norm": "post_attention_layernorm",
+    "attention.wq": "self_attn.q_proj",
+    "attention.wk": "self_attn.k_proj",
+    "attention.wv": "self_attn.v_proj",
+    "attention.wo": "self_attn.o_proj",
+    "feed_forward.w1": "mlp.gate_proj",
+    "feed_forward.w2": "mlp.down_proj",
+    "feed_forward.w3": "mlp.up_proj",
+}
 
 
 class Format(StrEnum):

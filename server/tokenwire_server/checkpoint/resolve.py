@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 
 from tokenwire_server.checkpoint import files, formats, views
 from tokenwire_server.checkpoint.formats import Format
+from tokenwire_server.checkpoint.modules import module_files
 from tokenwire_server.checkpoint.sources import Address, Source, open_source
 from tokenwire_server.startup import StartupError
 
@@ -112,13 +113,22 @@ def resolve(
         if is_longer or config.get("head_dim") != published.get("head_dim"):
             rewritten["params.json"] = json.dumps(config)
     shards = _fetch_weights(source, format) if weights else []
+    has_modules = weights and "modules.json" in own
+    in_modules = module_files(folder, source.files) if has_modules else []
+    if in_modules:
+        source.fetch(in_modules)
+    subfolders = {name.partition("/")[0] for name in in_modules}
+    repaired = {
+        n: clean for n in subfolders if (clean := views.clean_folder(folder / n)) != folder / n
+    }
     misleading = [] if format is Format.MISTRAL else formats.mistral_weights_anywhere(source.files)
     foreign = formats.small_files(source.files) - own
     foreign.update(formats.weight_files(source.files, format.other))
     foreign.update(name.partition("/")[0] for name in misleading)
     hidden = {name for name in foreign if (folder / name).exists()}
-    view = views.view_of(folder, hidden, rewritten) if hidden or rewritten else folder
-    address = source.address if shards and not rewritten and not misleading else None
+    changed: dict[str, str | Path] = {**rewritten, **repaired}
+    view = views.view_of(folder, hidden, changed) if hidden or changed else folder
+    address = source.address if shards and not changed and not misleading else None
     return Checkpoint(view, folder, format, reason, config, generation_config, shards, address)
 
 
@@ -161,7 +171,7 @@ def _fetch_weights(source: Source, format: Format) -> list[Path]:
     paths = [folder / name for name in sorted(shards)]
     for path in paths:
         if path.suffix == ".safetensors":
-            files.check_safetensors(path)
+            files.read_safetensors_header(path)
     return paths
 
 

@@ -12,15 +12,18 @@ from tokenwire_server.checkpoint.files import is_plain_utf8, read_text
 _views: list[Path] = []
 
 
-def view_of(folder: Path, hidden: Collection[str], rewritten: Mapping[str, str]) -> Path:
-    """A temporary folder of links to `folder`'s entries, for libraries that read it themselves."""
+def view_of(folder: Path, hidden: Collection[str], rewritten: Mapping[str, str | Path]) -> Path:
+    """A temporary folder of links to `folder`'s entries, for libraries that read it themselves.
+
+    `rewritten` has, for some entries, the text or the other folder that takes their place.
+    """
     view = Path(tempfile.mkdtemp(prefix="tokenwire-"))
     _views.append(view)
     for entry in folder.iterdir():
-        if entry.name in rewritten:
-            (view / entry.name).write_text(rewritten[entry.name], encoding="utf-8")
+        if isinstance(content := rewritten.get(entry.name, entry.absolute()), str):
+            (view / entry.name).write_text(content, encoding="utf-8")
         elif entry.name not in hidden:
-            (view / entry.name).symlink_to(entry.absolute())
+            (view / entry.name).symlink_to(content)
     return view
 
 
@@ -61,7 +64,7 @@ def lasting_copy(view: Path, root: Path) -> Path:
 
     Unlike the view, it outlives the process. Raises OSError if it cannot be written.
     """
-    entries = {entry.name: _link_or_bytes(entry) for entry in sorted(view.iterdir())}
+    entries = {entry.name: _link_or_bytes(entry, root) for entry in sorted(view.iterdir())}
     target = root / hashlib.sha256(repr(entries).encode()).hexdigest()[:32]
     if target.is_dir():
         return target
@@ -82,10 +85,10 @@ def lasting_copy(view: Path, root: Path) -> Path:
     return target
 
 
-def _link_or_bytes(entry: Path) -> Path | bytes:
+def _link_or_bytes(entry: Path, root: Path) -> Path | bytes:
     """The lasting file that an entry links to, or its content if it exists only in a view."""
     while is_view(entry.parent):
         if not entry.is_symlink():
             return entry.read_bytes()
         entry = entry.readlink()
-    return entry
+    return lasting_copy(entry, root) if is_view(entry) else entry

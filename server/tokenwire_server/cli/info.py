@@ -12,6 +12,7 @@ from tokenwire_server.cli.terminal import connected, print_json, printable
 def info(settings: InfoSettings) -> None:
     with connected(settings) as client:
         model = client.get_model()
+        adapters = [own.name for own in client.list_models() if own.parent]
     if settings.json:
         print_json(MessageToDict(model, True, preserving_proto_field_name=True))
         return
@@ -20,7 +21,10 @@ def info(settings: InfoSettings) -> None:
     rows = {
         "model": model.name,
         "other names": ", ".join(model.other_names),
+        "adapters": ", ".join(adapters),
         "engine": model.engine,
+        "task": model.task,
+        "pooling": " ".join(f"{field.name}={value}" for field, value in model.pooling.ListFields()),
         "context": f"{model.context_length} tokens" if model.context_length else "not stated",
         "format": f"{model.checkpoint_format} ({model.checkpoint_format_reason})",
         "tokenizer": f"{tokenizer.backend} ({tokenizer.backend_reason})",

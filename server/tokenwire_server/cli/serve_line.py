@@ -141,6 +141,11 @@ class _Translation:
         if flag == "--skip-tokenizer-init":
             self._imply("--tokenizer-backend", "null", given)
             return
+        if flag == "--lora-modules":
+            self.line.own += [
+                f"--lora={_adapter(value)}" for value in given.values or [_value(given)] if value
+            ]
+            return
         value = _value(given)
         if flag in ("--config-format", "--load-format") and value in _FORMATS:
             self._imply("--checkpoint-format", _FORMATS[value], given)
@@ -195,6 +200,17 @@ def _value(given: Given) -> str:
     if len(given.values) != 1:
         raise StartupError(f"{given.flag} needs a value.")
     return given.values[0]
+
+
+def _adapter(text: str) -> str:
+    """vLLM takes NAME=PATH, or the two as a JSON object."""
+    if not text.lstrip().startswith("{"):
+        return text
+    with suppress(ValueError, KeyError):
+        entry = json.loads(text)
+        if not entry.get("is_3d_lora_weight") and "=" not in str(entry["name"]):
+            return f"{entry['name']}={entry['path']}"
+    raise StartupError('--lora-modules takes NAME=PATH, or JSON with a "name" and a "path".')
 
 
 def _origins(text: str) -> list[str]:

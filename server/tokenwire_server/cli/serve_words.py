@@ -11,7 +11,7 @@ from tokenwire_server.cli import vllm_flags
 from tokenwire_server.startup import StartupError, one_line
 
 OWN = SERVE_FLAGS | {"--help"}
-TAKES_SEVERAL = {"--api-key", "--served-model-name", "--allowed-media-domains"}
+TAKES_SEVERAL = {"--api-key", "--served-model-name", "--allowed-media-domains", "--lora-modules"}
 SWITCHES = {flag_of(name) for name, kind in get_type_hints(ServeSettings).items() if kind is bool}
 SWITCHES |= {"--help", *vllm_flags.SWITCHES}
 _NEGATIONS = {
@@ -24,7 +24,7 @@ _NEGATIONS = {
     )
     if flag.startswith(prefix) and (negation := opposite + flag.removeprefix(prefix))
 }
-_REPEATABLE = {"--cors-origin", "--tokenizer-option"}
+_REPEATABLE = {"--cors-origin", "--tokenizer-option", "--lora", "--admin-key"}
 _LOOKS_LIKE_FLAG = re.compile(r"--?[A-Za-z]")
 
 
@@ -67,7 +67,7 @@ def group(words: list[str]) -> tuple[list[str], list[Given]]:
             # A value of ours may start with a dash. The engine's flags have any number of values.
             if rest and (name in OWN or not _LOOKS_LIKE_FLAG.match(rest[-1])):
                 given.values.append(rest.pop())
-            takes_more = given.is_engines or name in TAKES_SEVERAL or name == "--lora-modules"
+            takes_more = given.is_engines or name in TAKES_SEVERAL
             while takes_more and rest and not _LOOKS_LIKE_FLAG.match(rest[-1]):
                 given.values.append(rest.pop())
             given.words += given.values
@@ -111,7 +111,7 @@ def _as_words(name: str, value: object) -> list[str]:
         return [flag if value else f"--no-{name}"]
     if isinstance(value, list) and flag in _REPEATABLE:
         return [f"{flag}={item}" for item in value]
-    if isinstance(value, list) and flag not in vllm_flags.KNOWN:
+    if isinstance(value, list) and (flag in TAKES_SEVERAL or flag not in vllm_flags.KNOWN):
         return [flag, *map(_as_text, value)]
     return [flag, _as_text(value)]
 

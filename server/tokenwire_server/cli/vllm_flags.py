@@ -17,11 +17,13 @@ VARIABLES = {"--download-dir": "HF_HUB_CACHE", "--hf-token": "HF_TOKEN"}
 TRANSLATED = {
     *("--model", "--config", "--config-format", "--load-format", "--tokenizer-mode"),
     *("--allowed-origins", "--ssl-ca-certs", "--ssl-cert-reqs", "--skip-tokenizer-init"),
+    "--lora-modules",
 }
 # Flags that decide the same thing as one of ours. Either, if typed, replaces the other in a file.
 SAME_SUBJECT = RENAMED | {
     "--allowed-origins": "--cors-origin",
     "--config-format": "--checkpoint-format",
+    "--lora-modules": "--lora",
     "--ssl-ca-certs": "--tls-client-ca",
     "--skip-tokenizer-init": "--tokenizer-backend",
     "--tokenizer-mode": "--tokenizer-backend",
@@ -66,7 +68,6 @@ _REFUSALS = {
         "--sse-keep-alive-interval",
     ],
     "Drop it: Tokenwire's own gRPC API is always served, on --grpc-port.": ["--grpc"],
-    "Merge the adapter into the model's weights, and serve those.": ["--lora-modules"],
     "Name a parser that is built in, with --tool-call-parser.": ["--tool-parser-plugin"],
     "Give the template with --chat-template.": ["--trust-request-chat-template"],
     "Use --revision, or download the tokenizer and use --tokenizer.": ["--tokenizer-revision"],

@@ -1,10 +1,15 @@
 """The contract of an engine."""
 
 from collections.abc import Callable
-from typing import Protocol
+from pathlib import Path
+from typing import Protocol, runtime_checkable
+
+import numpy as np
+from numpy.typing import NDArray
 
 from tokenwire_server.chat.capability import Missing
-from tokenwire_server.chat.job import Job, Step
+from tokenwire_server.chat.job import Adapter, Job, PoolingJob, Step
+from tokenwire_server.checkpoint.pooling import Pooling
 from tokenwire_server.images.base import ImageProcessor
 
 # Bounds the size of a message, and the time that it takes to make, after a reader's long pause.
@@ -13,6 +18,7 @@ _MAX_MERGED_TOKENS = 256
 
 Report = Step | Exception | None
 """News of a job: a step, an error that ends it early, or None after its last step."""
+Vector = NDArray[np.float32]
 Abort = Callable[[], None]
 """Ends a job. It never blocks or fails, and does nothing once the job has ended."""
 
@@ -53,7 +59,7 @@ class Engine(Protocol):
 
     @property
     def missing(self) -> Missing:
-        """Whichever of PRIORITY, STRUCTURED_OUTPUT and IMAGES this engine lacks."""
+        """Whichever of PRIORITY, STRUCTURED_OUTPUT, IMAGES and ADAPTERS this engine lacks."""
 
     @property
     def heartbeat(self) -> int:
@@ -70,6 +76,33 @@ class Engine(Protocol):
         """Stops the engine and any processes of its own."""
 
 
+class AdapterHost(Protocol):
+    """The part of an engine that holds LoRA adapters."""
+
+    def stage(self, source: str) -> Path:
+        """Checks an adapter's files, and returns a copy in a folder that is then the caller's.
+
+        It blocks. A bad adapter is an InvalidRequestError.
+        """
+
+    async def add(self, adapter: Adapter) -> None:
+        """If this raises, the engine is as it was."""
+
+    async def remove(self, adapter: Adapter) -> None:
+        """No job uses the adapter any more."""
+
+
+@runtime_checkable
+class Pooler(Engine, Protocol):
+    """An engine that makes one vector of each input."""
+
+    pooling: Pooling
+    dimensions: int
+
+    async def pool(self, job: PoolingJob) -> Vector:
+        """The whole vector, or the one score, not yet normalized. Cancelling aborts the job."""
+
+
 class Generator(Engine, Protocol):
     """An engine that generates tokens."""
 
@@ -78,6 +111,7 @@ class Generator(Engine, Protocol):
     """How many sequences it runs at once, over all its devices."""
     image_processor: ImageProcessor | None
     """Makes the features that this engine wants with an image. None if it takes no images."""
+    adapters: AdapterHost | None
 
     async def start(self, job: Job, outbox: Outbox) -> Abort:
         """Submits a job. Its steps go to the outbox, up to a stop id or `max_tokens` ids.

@@ -6,6 +6,7 @@ import logging
 from starlette.types import Receive, Scope, Send
 
 from tokenwire.errors import InternalError, TokenwireError, UnavailableError
+from tokenwire_server.gateway.admin import AdminApi
 from tokenwire_server.gateway.anthropic import AnthropicApi
 from tokenwire_server.gateway.backend import Backend
 from tokenwire_server.gateway.errors import MethodError, NotFoundError
@@ -14,6 +15,7 @@ from tokenwire_server.gateway.openai import OpenAiApi
 from tokenwire_server.gateway.openai.errors import send_error
 from tokenwire_server.gateway.operations import OperationsApi
 from tokenwire_server.gateway.responses import ResponsesApi, ResponseStore, open_store
+from tokenwire_server.gateway.retrieval import RetrievalApi
 from tokenwire_server.gateway.routes import Route
 from tokenwire_server.telemetry.metrics import HttpMetrics
 from tokenwire_server.telemetry.tracing import Tracer
@@ -37,6 +39,8 @@ class Gateway:
             **OpenAiApi(backend).routes(),
             **ResponsesApi(backend, store or open_store("memory")).routes(),
             **AnthropicApi(backend).routes(),
+            **RetrievalApi(backend).routes(),
+            **AdminApi(backend).routes(),
             **OperationsApi(backend, metrics).routes(),
         }
         self._prefixes = [path for path in self._routes if path.endswith("/")]
@@ -77,7 +81,9 @@ class Gateway:
         return next(filter(path.startswith, self._prefixes), "other")
 
     async def _dispatch(self, exchange: Exchange, route: Route, method: str) -> None:
-        if route.needs_key:
+        if route.is_admins:
+            self._backend.authorize_admin(exchange.caller)
+        elif route.needs_key:
             self._backend.authorize(exchange.caller)
         is_allowed = ("GET" if method == "HEAD" else method) in route.methods
         if not is_allowed and route is not self._unknown:

@@ -11,9 +11,11 @@ from grpc_health.v1.health_pb2_grpc import HealthStub
 from tokenwire import AsyncClient
 from tokenwire.errors import TokenwireError, UnavailableError
 from tokenwire.v1 import tokenizer_pb2 as pb
+from tokenwire.v1.admin_pb2 import LoadAdapterRequest, UnloadAdapterRequest
 from tokenwire.v1.chat_pb2 import ChatChunk, ChatRequest, ChatResponse
 from tokenwire.v1.completion_pb2 import CompletionChunk, CompletionRequest, CompletionResponse
-from tokenwire.v1.model_pb2 import GetModelRequest, Model
+from tokenwire.v1.embedding_pb2 import EmbedRequest, EmbedResponse, RerankRequest, RerankResponse
+from tokenwire.v1.model_pb2 import GetModelRequest, ListModelsRequest, ListModelsResponse, Model
 from tokenwire.wire.status import from_rpc_error
 from tokenwire_server.service import Caller, State
 
@@ -24,6 +26,9 @@ class Backend(Protocol):
     def authorize(self, caller: Caller) -> None:
         """Refuses a wrong key before its body is read, if the keys are known here."""
 
+    def authorize_admin(self, caller: Caller) -> None:
+        """The same for the admin key."""
+
     async def confirm_key(self, caller: Caller) -> None:
         """Refuses a wrong key in any case, for a route that makes no call which would."""
 
@@ -32,6 +37,13 @@ class Backend(Protocol):
 
     async def health(self) -> tuple[bool, bool]: ...
     async def get_model(self, request: GetModelRequest, caller: Caller) -> Model: ...
+    async def list_models(
+        self, request: ListModelsRequest, caller: Caller
+    ) -> ListModelsResponse: ...
+    async def load_adapter(self, request: LoadAdapterRequest, caller: Caller) -> object: ...
+    async def unload_adapter(self, request: UnloadAdapterRequest, caller: Caller) -> object: ...
+    async def embed(self, request: EmbedRequest, caller: Caller) -> EmbedResponse: ...
+    async def rerank(self, request: RerankRequest, caller: Caller) -> RerankResponse: ...
     async def tokenize(
         self, request: pb.TokenizeRequest, caller: Caller
     ) -> pb.TokenizeResponse: ...
@@ -60,6 +72,11 @@ class RemoteBackend:
         self.state = State.READY
         self.open_generations = 0
         self.get_model = _unary(stubs.model.GetModel)
+        self.list_models = _unary(stubs.model.ListModels)
+        self.load_adapter = _unary(stubs.admin.LoadAdapter)
+        self.unload_adapter = _unary(stubs.admin.UnloadAdapter)
+        self.embed = _unary(stubs.embedding.Embed, self._generation)
+        self.rerank = _unary(stubs.embedding.Rerank, self._generation)
         self.tokenize = _unary(stubs.tokenizer.Tokenize)
         self.tokenize_chat = _unary(stubs.tokenizer.TokenizeChat)
         self.detokenize = _unary(stubs.tokenizer.Detokenize)
@@ -72,6 +89,8 @@ class RemoteBackend:
         """Only the server knows the keys. It checks each call that is forwarded."""
         if self.state is State.DRAINING:
             raise UnavailableError(self.state.value)
+
+    authorize_admin = authorize
 
     async def confirm_key(self, caller: Caller) -> None:
         await self.get_model(GetModelRequest(), caller)

@@ -14,6 +14,8 @@ class Route(NamedTuple):
     methods: tuple[str, ...] = ("GET",)
     has_body: bool = False
     needs_key: bool = True
+    is_admins: bool = False
+    """Whether the key that it needs is the admin key."""
 
 
 Routes = dict[str, Route]

@@ -11,13 +11,20 @@ from google.protobuf.message import DecodeError
 from google.protobuf.message_factory import GetMessageClass
 
 from tokenwire.errors import InvalidRequestError, TokenwireError
-from tokenwire.v1 import chat_pb2, completion_pb2, model_pb2, tokenizer_pb2
+from tokenwire.v1 import (
+    admin_pb2,
+    chat_pb2,
+    completion_pb2,
+    embedding_pb2,
+    model_pb2,
+    tokenizer_pb2,
+)
 from tokenwire.wire.status import DETAILS_KEY, code_of, to_status
 from tokenwire_server.service import Caller, Service
 
 SERVICES = [
     service
-    for module in (chat_pb2, completion_pb2, model_pb2, tokenizer_pb2)
+    for module in (admin_pb2, chat_pb2, completion_pb2, embedding_pb2, model_pb2, tokenizer_pb2)
     for service in module.DESCRIPTOR.services_by_name.values()
 ]
 Context = grpc.aio.ServicerContext[Any, Any]

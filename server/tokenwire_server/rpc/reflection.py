@@ -9,10 +9,10 @@ from google.protobuf.descriptor_pb2 import FileDescriptorProto, FileDescriptorSe
 from grpc_reflection.v1alpha import reflection
 from grpc_reflection.v1alpha.reflection_pb2 import ServerReflectionRequest, ServerReflectionResponse
 
-from tokenwire.errors import AuthenticationError
+from tokenwire.errors import AuthenticationError, TokenwireError
 from tokenwire_server.rpc import health
 from tokenwire_server.rpc.handlers import SERVICES, Context, caller_of, status_of
-from tokenwire_server.service import Service
+from tokenwire_server.service import Caller, Service
 
 # The two versions have the same messages, and clients differ in which one they try.
 _NAMES = ("grpc.reflection.v1.ServerReflection", "grpc.reflection.v1alpha.ServerReflection")
@@ -29,7 +29,7 @@ def reflection_handlers(service: Service) -> list[grpc.GenericRpcHandler]:
     async def reflect(requests: Any, context: Context) -> AsyncIterator[ServerReflectionResponse]:
         caller = caller_of(context)
         try:
-            service.authorize(caller)
+            _authorize(service, caller)
         except AuthenticationError as error:
             await context.abort(*status_of(error, caller))
         async for response in stock.ServerReflectionInfo(requests, context):
@@ -44,3 +44,11 @@ def reflection_handlers(service: Service) -> list[grpc.GenericRpcHandler]:
     return [
         grpc.method_handlers_generic_handler(n, {"ServerReflectionInfo": handler}) for n in _NAMES
     ]
+
+
+def _authorize(service: Service, caller: Caller) -> None:
+    """grpcurl sends one key with both its reflection and its call, so an admin's will do."""
+    try:
+        service.authorize_admin(caller)
+    except TokenwireError:
+        service.authorize(caller)

@@ -9,7 +9,7 @@ _LOWEST_DEFAULT = 1024
 class Admission:
     def __init__(self, max_sequences: int | None, metrics: Metrics) -> None:
         self._is_fixed = max_sequences is not None
-        self._max_sequences = max_sequences or _LOWEST_DEFAULT
+        self.max_sequences = max_sequences or _LOWEST_DEFAULT
         self._admitted = 0
         self.started = 0
         """How many of the admitted choices have had a token."""
@@ -23,19 +23,19 @@ class Admission:
     def fit_to(self, batch_size: int) -> None:
         """Unless the operator set the limit, lets one batch wait while the engine runs another."""
         if not self._is_fixed:
-            self._max_sequences = max(_LOWEST_DEFAULT, 2 * batch_size)
+            self.max_sequences = max(_LOWEST_DEFAULT, 2 * batch_size)
 
     def admit(self, count: int) -> None:
-        if count > self._max_sequences:
+        if count > self.max_sequences:
             raise InvalidRequestError(
-                f"times the prompts is {count}, and the server runs {self._max_sequences} at most",
+                f"times the prompts is {count}, and the server runs {self.max_sequences} at most",
                 field="sampling.n",
-                numbers={"value": count, "limit": self._max_sequences},
+                numbers={"value": count, "limit": self.max_sequences},
             )
-        if self._admitted + count > self._max_sequences:
+        if self._admitted + count > self.max_sequences:
             raise OverloadedError(
-                f"the server is full: {self._admitted} of {self._max_sequences} sequences in use",
-                numbers={"limit": self._max_sequences},
+                f"the server is full: {self._admitted} of {self.max_sequences} sequences in use",
+                numbers={"limit": self.max_sequences},
                 retry_after=1,
             )
         self._admitted += count

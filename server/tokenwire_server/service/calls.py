@@ -41,19 +41,25 @@ class Caller:
 
 
 class Keys:
-    def __init__(self, keys: Collection[str]) -> None:
+    def __init__(self, keys: Collection[str], kind: str = "API") -> None:
+        self._kind = kind
         self._digests = [hashlib.sha256(key.encode()).digest() for key in keys]
+
+    def __bool__(self) -> bool:
+        return bool(self._digests)
 
     def check(self, caller: Caller) -> None:
         if not self._digests:
             return
         scheme, _, key = (caller.authorization or "").partition(" ")
         if scheme.lower() != "bearer":
-            raise AuthenticationError("this server needs an API key: `authorization: Bearer KEY`")
+            raise AuthenticationError(
+                f"this server needs an {self._kind} key: `authorization: Bearer KEY`"
+            )
         # Comparing digests, and all of them, takes the same time whatever the key.
         digest = hashlib.sha256(key.strip().encode(errors="replace")).digest()
         if not sum(hmac.compare_digest(digest, known) for known in self._digests):
-            raise AuthenticationError("the API key is wrong")
+            raise AuthenticationError(f"the {self._kind} key is wrong")
 
 
 class OpenCall:

@@ -8,10 +8,11 @@ from contextlib import suppress
 from enum import Enum
 
 from tokenwire.errors import TokenwireError, UnavailableError
-from tokenwire_server.chat.job import Job, Sampling, Step
+from tokenwire_server.chat.job import Job, PoolingJob, Sampling, Step
 from tokenwire_server.chat.prompt import Prompt
-from tokenwire_server.engines.base import Generator, Outbox
+from tokenwire_server.engines.base import Outbox
 from tokenwire_server.service.calls import OpenCall
+from tokenwire_server.service.model import ServedModel
 
 log = logging.getLogger(__name__)
 
@@ -59,8 +60,10 @@ class Lifecycle:
             call.interrupt(UnavailableError(self.state.value))
         await until_empty(self.calls, 1)
 
-    async def watch(self, engine: Generator, stall_timeout: float) -> None:
+    async def watch(self, model: ServedModel, stall_timeout: float) -> None:
         """Returns once the engine is dead, or stalled for good."""
+        engine = model.any_engine
+        assert engine
         steps, since = self.steps, time.monotonic()
         probe: asyncio.Task[None] | None = None
         try:
@@ -79,18 +82,22 @@ class Lifecycle:
                     log.warning("The engine has made no progress for %.0f s", now - since)
                     self.enter(State.STALLED)
                     # An unready server gets no calls, so it needs one of its own to see a recovery.
-                    probe = asyncio.create_task(self._probe(engine))
+                    probe = asyncio.create_task(self._probe(model))
         finally:
             if probe:
                 probe.cancel()
 
-    async def _probe(self, engine: Generator) -> None:
+    async def _probe(self, model: ServedModel) -> None:
         def on_report() -> None:
             self.steps += isinstance(outbox.unread[0], Step)
 
         outbox = Outbox(on_report)
         with suppress(TokenwireError):
-            await engine.start(Job(Prompt([0]), Sampling(max_tokens=1)), outbox)
+            if model.engine:
+                await model.engine.start(Job(Prompt([0]), Sampling(max_tokens=1)), outbox)
+            elif model.pooler:
+                await model.pooler.pool(PoolingJob([0]))
+                self.steps += 1
 
 
 async def until_empty(items: Sized, seconds: float) -> None:

@@ -8,13 +8,14 @@ from typing import Any
 from tokenwire.errors import UnsupportedError
 from tokenwire.v1 import model_pb2
 from tokenwire.v1.generation_pb2 import SamplingParams
-from tokenwire.v1.model_pb2 import Limits, Model, TokenizerInfo
+from tokenwire.v1.model_pb2 import Limits, Model, PoolingInfo, TokenizerInfo
 from tokenwire_server.chat.capability import Capability, Missing
-from tokenwire_server.engines.base import Generator
+from tokenwire_server.engines.base import Engine, Generator, Pooler
 from tokenwire_server.formats.format import Format
 from tokenwire_server.images.placing import ImagePlacer
 from tokenwire_server.prompts import infilling
 from tokenwire_server.prompts.base import Renderer
+from tokenwire_server.prompts.passages import PassageEncoder
 from tokenwire_server.service.limits import LIMITS
 from tokenwire_server.tokenizers.base import Tokenizer
 
@@ -38,6 +39,8 @@ class ServedModel:
     tokenizer: Tokenizer
     renderer: Renderer | None
     engine: Generator | None
+    pooler: Pooler | None = None
+    """A model has this or `engine`, or neither if the server only tokenizes."""
     eos_ids: frozenset[int]
     defaults: SamplingParams
     format: Format
@@ -57,16 +60,21 @@ class ServedModel:
             if not self.eos_ids:
                 lacks[Capability.STRUCTURED_OUTPUT] = "the model has no end-of-sequence token"
         else:
-            why = "the server runs with --engine none"
+            why = self._task_reason
             lacks |= dict.fromkeys(
                 (
                     Capability.CHAT,
                     Capability.COMPLETIONS,
                     Capability.STRUCTURED_OUTPUT,
                     Capability.PRIORITY,
+                    Capability.ADAPTERS,
                 ),
                 why,
             )
+        lacks |= dict.fromkeys((Capability.EMBED, Capability.RERANK), self._task_reason)
+        if self.pooler:
+            del lacks[Capability.PRIORITY], lacks[Capability(self.task)]
+            lacks.update(self.pooler.missing)
         if self.renderer:
             lacks.update(self.renderer.missing)
         else:
@@ -91,6 +99,27 @@ class ServedModel:
             lacks[Capability.OFFSETS] = f"the {self.facts.tokenizer.backend} backend has no offsets"
         return lacks
 
+    @property
+    def any_engine(self) -> Engine | None:
+        return self.engine or self.pooler
+
+    @property
+    def task(self) -> str:
+        return self.pooler.pooling.task if self.pooler else "generate" if self.engine else ""
+
+    @property
+    def _task_reason(self) -> str:
+        return (
+            f"this model's task is to {self.task}"
+            if self.task
+            else "the server runs with --engine none"
+        )
+
+    @cached_property
+    def passages(self) -> PassageEncoder:
+        assert self.pooler
+        return PassageEncoder(self.tokenizer, self.pooler.pooling.lower_case)
+
     @cached_property
     def default_values(self) -> dict[str, Any]:
         return given_values(self.defaults)
@@ -102,7 +131,7 @@ class ServedModel:
     @property
     def id_limit(self) -> int:
         """One more than the highest id that the model can have sampled."""
-        return self.engine.vocab_size if self.engine else self.tokenizer.vocab_size
+        return self.any_engine.vocab_size if self.any_engine else self.tokenizer.vocab_size
 
     def require(self, capability: Capability, field: str = "") -> None:
         if why := self.missing.get(capability):
@@ -112,7 +141,9 @@ class ServedModel:
     def description(self) -> Model:
         tokenizer = self.tokenizer
         model = Model(
-            engine=self.engine.name if self.engine else "none",
+            engine=self.any_engine.name if self.any_engine else "none",
+            task=self.task,
+            pooling=_describe_pooling(self.pooler) if self.pooler else None,
             tokenizer=TokenizerInfo(
                 fingerprint=tokenizer.fingerprint,
                 vocab_size=tokenizer.vocab_size,
@@ -133,7 +164,21 @@ class ServedModel:
         model.MergeFrom(self.facts)
         if self.images and self.images.max_images:
             model.limits.max_images = min(LIMITS.max_images, self.images.max_images)
+        if self.any_engine:
+            model.context_length = self.any_engine.context_length
         if self.engine:
-            model.context_length = self.engine.context_length
             model.limits.MergeFrom(Limits(max_logprobs=self.engine.max_logprobs))
         return model
+
+
+def _describe_pooling(pooler: Pooler) -> PoolingInfo:
+    own = pooler.pooling
+    return PoolingInfo(
+        mode=own.mode,
+        normalized=own.normalized,
+        dimensions=pooler.dimensions,
+        can_shorten=own.can_shorten,
+        trained_dimensions=own.trained_dimensions,
+        prompts=own.prompts,
+        default_prompt_name=own.default_prompt_name,
+    )

@@ -11,7 +11,7 @@ from tokenwire.v1.completion_pb2 import CompletionChunk, CompletionRequest
 from tokenwire.v1.generation_pb2 import TokenLogprob, Usage
 from tokenwire_server.chat.capability import Capability
 from tokenwire_server.chat.events import Text
-from tokenwire_server.chat.job import Score
+from tokenwire_server.chat.job import Adapter, Score
 from tokenwire_server.chat.prompt import Prompt
 from tokenwire_server.output.choice import Choice
 from tokenwire_server.output.reply import Delta
@@ -48,6 +48,8 @@ class Plan(Generic[Chunk]):
         self, model: ServedModel, sampling: SamplingOptions, return_token_ids: bool
     ) -> None:
         self.model = model
+        self.adapter: Adapter | None = None
+        """Set before `prepare`."""
         self.choices: list[Choice] = []
         self.earlier: list[Chunk] = []
         """Chunks to send before the one that `chunk` last returned."""
@@ -60,6 +62,10 @@ class Plan(Generic[Chunk]):
     def chunk(self, delta: Delta) -> Chunk | None:
         """None if the delta has nothing for the caller."""
         raise NotImplementedError
+
+    @property
+    def name(self) -> str:
+        return self.adapter.name if self.adapter else self.model.facts.name
 
     def usage(self) -> Usage:
         firsts = self.choices[:: self._sampling.params.n]
@@ -125,13 +131,15 @@ class ChatPlan(Plan[ChatChunk]):
         if grammar:
             output.start = output.start._replace(is_enforced=True)
         prompt = self._sampling.truncated(prompt)
-        jobs = self._sampling.jobs(prompt, "messages", grammar, _prompt_logprobs(request))
+        jobs = self._sampling.jobs(
+            prompt, "messages", grammar, _prompt_logprobs(request), self.adapter
+        )
         self.choices = [
             Choice(index, job, output, model.tokenizer) for index, job in enumerate(jobs)
         ]
         self._opening = ChatChunk(
             id=new_chat_id(),
-            model=model.facts.name,
+            model=self.name,
             prompt_token_ids=prompt.ids if request.return_token_ids else None,
             token_reuse=reuse,
             ignored=ignored_hints(model, request.template_options),
@@ -194,7 +202,9 @@ class CompletionPlan(Plan[CompletionChunk]):
             field = f"prompts[{position}]"
             whole = self._prompt_ids(prompt, field)
             ids = self._sampling.truncated(Prompt(whole)).ids
-            jobs = self._sampling.jobs(Prompt(ids), field, grammar, _prompt_logprobs(request))
+            jobs = self._sampling.jobs(
+                Prompt(ids), field, grammar, _prompt_logprobs(request), self.adapter
+            )
             echo = prompt.text if request.echo else ""
             if request.echo and (prompt.token_ids or len(ids) < len(whole)):
                 echo = decode(tokenizer.decoder(skip_special=output.skip_special), ids)
@@ -215,7 +225,7 @@ class CompletionPlan(Plan[CompletionChunk]):
 
     def _open(self, chunk: CompletionChunk, prompt_scores: Sequence[Score]) -> None:
         if len(self._echoes) == self.size:
-            chunk.id, chunk.model = self._id, self.model.facts.name
+            chunk.id, chunk.model = self._id, self.name
         chunk.text = self._echoes.pop(chunk.index) + chunk.text
         job = self.choices[chunk.index].job
         if self._return_token_ids:

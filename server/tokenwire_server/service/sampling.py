@@ -12,7 +12,7 @@ from tokenwire.v1.generation_pb2 import SamplingParams
 from tokenwire.wire.fields import Fields
 from tokenwire.wire.requests import sampling_params
 from tokenwire_server.chat.capability import Capability
-from tokenwire_server.chat.job import Job, Sampling
+from tokenwire_server.chat.job import Adapter, Job, Sampling
 from tokenwire_server.chat.prompt import Prompt
 from tokenwire_server.output.choice import OutputOptions
 from tokenwire_server.service.limits import LIMITS, check_count, check_ids, check_range
@@ -77,6 +77,14 @@ def _check_values(given: Mapping[str, Any], may_only_score: bool) -> None:
         raise InvalidRequestError("must be at least 1, not 0", field="sampling.max_tokens")
 
 
+def check_scheduling(model: ServedModel, priority: int, salt: str) -> None:
+    if priority:
+        model.require(Capability.PRIORITY, "priority")
+    if len(salt) > 128 or not _NOT_IN_SALTS.isdisjoint(salt):
+        problem = "must have at most 128 characters, and no @, slash, backslash or NUL"
+        raise InvalidRequestError(problem, field="cache_salt")
+
+
 class SamplingOptions:
     """One request's sampling options, checked, with the defaults filled in."""
 
@@ -94,7 +102,7 @@ class SamplingOptions:
         self.params = SimpleNamespace(**_UNSET | model.default_values | self._given)
         self._check_stops()
         self._check_tokens()
-        self._check_scheduling()
+        check_scheduling(model, request.priority, request.cache_salt)
 
     def output_options(self) -> OutputOptions:
         params = self.params
@@ -123,7 +131,8 @@ class SamplingOptions:
         prompt: Prompt,
         field: str,
         grammar: str | None,
-        prompt_logprobs: int | None = None,
+        prompt_logprobs: int | None,
+        adapter: Adapter | None,
     ) -> list[Job]:
         """One job for each choice. `field` is where the prompt came from."""
         self._check_model_has_ids(prompt, field)
@@ -150,7 +159,7 @@ class SamplingOptions:
             self._check_grammar_can_end()
         others = (replace(sampling, seed=_nth_seed(sampling.seed, n)) for n in range(1, params.n))
         priority, salt = self._request.priority, self._request.cache_salt
-        return [Job(prompt, own, priority, salt) for own in (sampling, *others)]
+        return [Job(prompt, own, priority, salt, adapter) for own in (sampling, *others)]
 
     @property
     def _stop_ids(self) -> frozenset[int]:
@@ -224,14 +233,6 @@ class SamplingOptions:
         if params.min_tokens and allowed and allowed <= self._stop_ids | self._model.eos_ids:
             problem = "has only ids that end the sequence, which min_tokens forbids"
             raise InvalidRequestError(problem, field="sampling.allowed_token_ids")
-
-    def _check_scheduling(self) -> None:
-        if self._request.priority:
-            self._model.require(Capability.PRIORITY, "priority")
-        salt = self._request.cache_salt
-        if len(salt) > 128 or not _NOT_IN_SALTS.isdisjoint(salt):
-            problem = "must have at most 128 characters, and no @, slash, backslash or NUL"
-            raise InvalidRequestError(problem, field="cache_salt")
 
     def _check_grammar_can_end(self) -> None:
         for name in ("ignore_eos", "min_tokens", "allowed_token_ids"):

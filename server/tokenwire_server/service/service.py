@@ -4,13 +4,21 @@ from collections.abc import AsyncGenerator, AsyncIterable, Callable, Collection
 from functools import partial
 from typing import Any, TypeVar
 
-from tokenwire.errors import ModelNotFoundError, UnavailableError
+from tokenwire.errors import ModelNotFoundError, UnavailableError, UnsupportedError
 from tokenwire.v1 import tokenizer_pb2 as pb
+from tokenwire.v1.admin_pb2 import (
+    LoadAdapterRequest,
+    LoadAdapterResponse,
+    UnloadAdapterRequest,
+    UnloadAdapterResponse,
+)
 from tokenwire.v1.chat_pb2 import ChatChunk, ChatRequest, ChatResponse
 from tokenwire.v1.completion_pb2 import CompletionChunk, CompletionRequest, CompletionResponse
-from tokenwire.v1.model_pb2 import GetModelRequest, Model, TokenizerInfo
+from tokenwire.v1.embedding_pb2 import EmbedRequest, EmbedResponse, RerankRequest, RerankResponse
+from tokenwire.v1.model_pb2 import GetModelRequest, ListModelsRequest, ListModelsResponse, Model
 from tokenwire.wire.fold import fold_chat, fold_completion
 from tokenwire_server.service import tokenizing
+from tokenwire_server.service.adapters import Adapters
 from tokenwire_server.service.admission import Admission
 from tokenwire_server.service.calls import Caller, Keys, OpenCall
 from tokenwire_server.service.chunk_scheduler import ChunkScheduler
@@ -21,6 +29,8 @@ from tokenwire_server.service.images import ConversationRequest, has_few_parts, 
 from tokenwire_server.service.lifecycle import Lifecycle, State
 from tokenwire_server.service.model import ServedModel
 from tokenwire_server.service.plans import ChatPlan, Chunk, CompletionPlan, Plan
+from tokenwire_server.service.pooling import PoolingRun
+from tokenwire_server.service.retrieval import EmbedPlan, PoolingPlan, RerankPlan, Response
 from tokenwire_server.service.threads import RecentTexts, TokenizerThreads
 from tokenwire_server.telemetry.metrics import Metrics
 from tokenwire_server.telemetry.tracing import Tracer
@@ -35,6 +45,7 @@ class Service:
         self,
         *,
         api_keys: Collection[str] = (),
+        admin_keys: Collection[str] = (),
         model_name: str = "",
         max_sequences: int | None = None,
         tracer: Tracer | None = None,
@@ -44,6 +55,8 @@ class Service:
         self.metrics = Metrics(model_name)
         self.model: ServedModel | None = None
         self._keys = Keys(api_keys)
+        self._admin_keys = Keys(admin_keys, "admin")
+        self.adapters = Adapters()
         self._tracer = tracer
         self._threads = TokenizerThreads()
         self._recent = RecentTexts()
@@ -55,8 +68,9 @@ class Service:
 
     def serve(self, model: ServedModel) -> None:
         self.model = model
-        if engine := model.engine:
-            self._context.admission.fit_to(engine.batch_size)
+        if model.engine:
+            self._context.admission.fit_to(model.engine.batch_size)
+        if engine := model.any_engine:
             self.metrics.gauge(
                 "engine_jobs",
                 "Sequences submitted to the engine and not yet finished.",
@@ -70,12 +84,18 @@ class Service:
 
     def close(self) -> None:
         self._threads.close()
-        if self.model and self.model.engine:
-            self.model.engine.close()
+        if self.model and self.model.any_engine:
+            self.model.any_engine.close()
+        self.adapters.close()
 
     def authorize(self, caller: Caller) -> None:
         """For routes and RPCs that are not the service's own."""
         self._keys.check(caller)
+
+    def authorize_admin(self, caller: Caller) -> None:
+        if not self._admin_keys:
+            raise UnsupportedError("admin calls are off: the server runs without --admin-key")
+        self._admin_keys.check(caller)
 
     async def confirm_key(self, caller: Caller) -> None:
         self.authorize(caller)
@@ -89,7 +109,38 @@ class Service:
         return self.lifecycle.state is not State.DEAD, self.lifecycle.state is State.READY
 
     async def get_model(self, request: GetModelRequest, caller: Caller) -> Model:
-        return await self._unary("GetModel", request, caller, _describe)
+        return await self._unary("GetModel", request, caller, self._describe)
+
+    async def list_models(self, request: ListModelsRequest, caller: Caller) -> ListModelsResponse:
+        with self._open("ListModels", caller):
+            facts, response = self._model_for(caller).facts, ListModelsResponse()
+            for name in (facts.name, *facts.other_names):
+                response.models.add(name=name)
+            for name in self.adapters.names:
+                response.models.add(name=name, parent=facts.name)
+            return response
+
+    async def load_adapter(
+        self, request: LoadAdapterRequest, caller: Caller
+    ) -> LoadAdapterResponse:
+        with self._open("LoadAdapter", caller):
+            self.authorize_admin(caller)
+            replaced = await self.adapters.load(self._ready_model(), request.name, request.path)
+            return LoadAdapterResponse(replaced=replaced)
+
+    async def unload_adapter(
+        self, request: UnloadAdapterRequest, caller: Caller
+    ) -> UnloadAdapterResponse:
+        with self._open("UnloadAdapter", caller):
+            self.authorize_admin(caller)
+            await self.adapters.unload(self._ready_model(), request.name)
+            return UnloadAdapterResponse()
+
+    async def embed(self, request: EmbedRequest, caller: Caller) -> EmbedResponse:
+        return await self._pool("Embed", EmbedPlan, request, caller)
+
+    async def rerank(self, request: RerankRequest, caller: Caller) -> RerankResponse:
+        return await self._pool("Rerank", RerankPlan, request, caller)
 
     async def tokenize(self, request: pb.TokenizeRequest, caller: Caller) -> pb.TokenizeResponse:
         return await self._unary("Tokenize", request, caller, tokenizing.tokenize)
@@ -116,7 +167,7 @@ class Service:
             model = self._model_for(caller)
             stream = tokenizing.TextStream(model.tokenizer)
             async for request in requests:
-                _check_name(model, request.model)
+                self._check_name(model, request.model)
                 skip = (
                     request.skip_special_tokens if request.HasField("skip_special_tokens") else None
                 )
@@ -149,10 +200,32 @@ class Service:
 
     def _model_for(self, caller: Caller, name: str = "") -> ServedModel:
         self._keys.check(caller)
+        model = self._ready_model()
+        self._check_name(model, name)
+        return model
+
+    def _ready_model(self) -> ServedModel:
         if self.model is None or self.lifecycle.state not in _TAKING_CALLS:
             raise UnavailableError(self.lifecycle.state.value)
-        _check_name(self.model, name)
         return self.model
+
+    def _check_name(self, model: ServedModel, name: str) -> None:
+        facts = model.facts
+        if not name or name == facts.name or name in facts.other_names or name in self.adapters:
+            return
+        served = ", ".join(map(repr, [facts.name, *facts.other_names, *self.adapters.names]))
+        problem = f"{name[:100]!r} is not served here; this server has {served}"
+        raise ModelNotFoundError(problem, field="model")
+
+    def _describe(self, model: ServedModel, request: GetModelRequest) -> Model:
+        description = Model()
+        description.CopyFrom(model.description)
+        if request.return_tokenizer_config:
+            description.tokenizer.config = model.tokenizer_config
+        if request.model in self.adapters:
+            description.name, description.parent = request.model, model.facts.name
+            del description.other_names[:]
+        return description
 
     def _size_of_work(self, model: ServedModel, request: ChatRequest | CompletionRequest) -> int:
         if isinstance(request, ChatRequest) and model.renderer and model.renderer.cache:
@@ -186,6 +259,21 @@ class Service:
             await self._fetcher.fetch_into(parts)
         return bool(parts)
 
+    async def _pool(
+        self,
+        method: str,
+        kind: Callable[[ServedModel, Any], PoolingPlan[Response]],
+        request: EmbedRequest | RerankRequest,
+        caller: Caller,
+    ) -> Response:
+        with self._open(method, caller) as call:
+            call.generates = True
+            plan = kind(self._model_for(caller, request.model), request)
+            with PoolingRun(plan, call, self._context) as run:
+                await self._threads.run(request.ByteSize(), plan.prepare)
+                vectors = await run.vectors()
+            return await self._threads.run(0, partial(plan.response, vectors), slow=plan.size > 8)
+
     async def _generate(
         self,
         method: str,
@@ -196,7 +284,10 @@ class Service:
         with self._open(method, caller) as call:
             call.generates = True
             plan = kind(self._model_for(caller, request.model), request)
-            with Generation(plan, call, self._context) as generation:
+            with (
+                self.adapters.using(request.model) as plan.adapter,
+                Generation(plan, call, self._context) as generation,
+            ):
                 if plan.model.images and await self._fetch_images(plan.model, request):
                     await self._threads.run_with_images(request.ByteSize(), plan.prepare)
                 else:
@@ -208,18 +299,3 @@ class Service:
                     while plan.earlier:
                         yield plan.earlier.pop(0)
                     yield chunk
-
-
-def _describe(model: ServedModel, request: GetModelRequest) -> Model:
-    if not request.return_tokenizer_config:
-        return model.description
-    description = Model(tokenizer=TokenizerInfo(config=model.tokenizer_config))
-    description.MergeFrom(model.description)
-    return description
-
-
-def _check_name(model: ServedModel, name: str) -> None:
-    if name and name != model.facts.name and name not in model.facts.other_names:
-        served = ", ".join(map(repr, [model.facts.name, *model.facts.other_names]))
-        problem = f"{name[:100]!r} is not served here; this server has {served}"
-        raise ModelNotFoundError(problem, field="model")

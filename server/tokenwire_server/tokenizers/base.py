@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from types import MappingProxyType
-from typing import ClassVar, Self
+from typing import ClassVar, NamedTuple, Self
 
 from tokenwire.errors import UnsupportedError
 from tokenwire_server.tokenizers.decoding import Decoder, PieceDecoder, PieceTable
@@ -28,6 +28,16 @@ class TokenizerSource:
     """The values of --tokenizer-option."""
     model_vocab_size: int | None = None
     """The size of the model's embedding table, if its config states one."""
+
+
+class PairFrame(NamedTuple):
+    """The special tokens around the two texts of a pair."""
+
+    before: list[int]
+    between: list[int]
+    after: list[int]
+    second_type_from: int | None
+    """How many of `between` still have the first text's token type. None if all tokens do."""
 
 
 class Tokenizer(ABC):
@@ -133,6 +143,10 @@ class Tokenizer(ABC):
         for segment in segments:
             ids += self.encode_text(segment) if isinstance(segment, str) else [segment]
         return ids
+
+    def pair_frame(self) -> PairFrame | None:
+        """None if the tokenizer does not say how a query and a document are joined."""
+        return None
 
     def decoder(self, *, skip_special: bool, context: Sequence[int] = ()) -> Decoder:
         """Starts decoding a sequence that follows the ids in `context`."""

@@ -12,7 +12,13 @@ from tokenizers.decoders import DecodeStream
 
 from tokenwire_server.checkpoint import read_json, read_text
 from tokenwire_server.startup import StartupError, one_line
-from tokenwire_server.tokenizers.base import Span, Tokenizer, TokenizerSource, fingerprint_of
+from tokenwire_server.tokenizers.base import (
+    PairFrame,
+    Span,
+    Tokenizer,
+    TokenizerSource,
+    fingerprint_of,
+)
 from tokenwire_server.tokenizers.config import named_tokens, read_tokenizer_config
 from tokenwire_server.tokenizers.decoding import Decoder, decode
 from tokenwire_server.tokenizers.fast import FastEncoder
@@ -104,6 +110,17 @@ class HuggingFaceTokenizer(Tokenizer):
         unmarked = self._unmarked(self.special_ids | barred)
         text = "".join(s if isinstance(s, str) else unmarked.aliases[s] for s in segments)
         return unmarked.encode(text, add_special=False)[0]
+
+    def pair_frame(self) -> PairFrame | None:
+        sample = self._core.encode("a", "b")
+        first, second = (
+            [n for n, own in enumerate(sample.sequence_ids) if own == i] for i in (0, 1)
+        )
+        ids, types, gap = sample.ids, sample.type_ids, first[-1] + 1
+        if not (between := ids[gap : second[0]]):
+            return None
+        typed_from = types.index(1) - gap if 1 in types else None
+        return PairFrame(ids[: first[0]], between, ids[second[-1] + 1 :], typed_from)
 
     def piece(self, token_id: int) -> bytes | None:
         return self._piece(token_id, after=["a"])

@@ -2,5 +2,6 @@
 
 from tokenwire_server.engines.torch.engine import TorchEngine
 from tokenwire_server.engines.torch.loading import load_model
+from tokenwire_server.engines.torch.pooler import TorchPooler
 
-__all__ = ["TorchEngine", "load_model"]
+__all__ = ["TorchEngine", "TorchPooler", "load_model"]

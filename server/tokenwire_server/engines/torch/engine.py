@@ -13,7 +13,7 @@ from llguidance import LLMatcher
 from tokenwire.errors import InternalError, TokenwireError, UnavailableError
 from tokenwire_server.chat.capability import Capability
 from tokenwire_server.chat.job import Job, Score, Step
-from tokenwire_server.engines.base import Abort, Outbox, Report
+from tokenwire_server.engines.base import Abort, AdapterHost, Outbox, Report
 from tokenwire_server.engines.torch.batch import CACHE, Batch
 from tokenwire_server.engines.torch.images import image_arguments, position_shift
 from tokenwire_server.engines.torch.sampling import Sampler, score
@@ -54,6 +54,7 @@ class TorchEngine:
     max_logprobs = 20
     batch_size = _MAX_RUNNING
     heartbeat = 0
+    adapters: AdapterHost | None = None
 
     def __init__(
         self,
@@ -66,7 +67,9 @@ class TorchEngine:
         self.image_processor = image_processor
         self.context_length = context_length
         self.vocab_size: int = model.config.get_text_config().vocab_size
-        self.missing: dict[Capability, str] = {}
+        self.missing = {
+            Capability.ADAPTERS: "the torch engine has no LoRA; use vLLM, or merge the adapter"
+        }
         self._model = model
         self._tokenizer = tokenizer
         self._eos_ids = eos_ids

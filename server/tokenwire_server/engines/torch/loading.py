@@ -10,6 +10,8 @@ import transformers
 from safetensors.torch import load_file
 
 from tokenwire_server.checkpoint import Checkpoint, Format
+from tokenwire_server.checkpoint.formats import MISTRAL_NAMES
+from tokenwire_server.checkpoint.pooling import Pooling
 from tokenwire_server.startup import StartupError, one_line
 
 log = logging.getLogger(__name__)
@@ -21,23 +23,11 @@ _ONLY_VLLM = (
     *("qk_nope_head_dim", "yarn", "llama_4_scaling"),
 )
 _MISTRAL_VISION = ("vision_", "patch_merger.", "pre_mm_projector_norm.")
-_MISTRAL_NAMES = {
-    "tok_embeddings": "model.embed_tokens",
-    "norm": "model.norm",
-    "output": "lm_head",
-    "attention_norm": "input_layernorm",
-    "ffn_norm": "post_attention_layernorm",
-    "attention.wq": "self_attn.q_proj",
-    "attention.wk": "self_attn.k_proj",
-    "attention.wv": "self_attn.v_proj",
-    "attention.wo": "self_attn.o_proj",
-    "feed_forward.w1": "mlp.gate_proj",
-    "feed_forward.w2": "mlp.down_proj",
-    "feed_forward.w3": "mlp.up_proj",
-}
 
 
-def load_model(checkpoint: Checkpoint, dtype: str, with_vision: bool = False) -> Any:
+def load_model(
+    checkpoint: Checkpoint, dtype: str, with_vision: bool = False, pooling: Pooling | None = None
+) -> Any:
     device = "cuda" if torch.cuda.is_available() else "mps" if torch.mps.is_available() else "cpu"
     # Most CPUs only emulate half precision, several times slower.
     precision = _DTYPES.get(dtype, torch.float32 if device == "cpu" else "auto")
@@ -51,7 +41,7 @@ def load_model(checkpoint: Checkpoint, dtype: str, with_vision: bool = False) ->
                 None, config=config, state_dict=weights, **options
             )
         else:
-            loaded = _model_class(checkpoint, with_vision).from_pretrained(
+            loaded = _model_class(checkpoint, with_vision, pooling).from_pretrained(
                 checkpoint.folder, trust_remote_code=False, **options
             )
     except StartupError:
@@ -62,7 +52,8 @@ def load_model(checkpoint: Checkpoint, dtype: str, with_vision: bool = False) ->
             "Try --engine vllm, or serve only the tokenizer with --engine none."
         ) from None
     model, report = loaded
-    if missing := sorted(report["missing_keys"]):
+    # BERT's own pooler plays no part in an embedding, and many checkpoints leave it out.
+    if missing := sorted(own for own in report["missing_keys"] if not own.startswith("pooler.")):
         raise StartupError(f"The weights in {checkpoint.original} lack {missing[0]}.")
     if checkpoint.has_vision and not with_vision:
         _drop_vision_tower(model)
@@ -71,8 +62,13 @@ def load_model(checkpoint: Checkpoint, dtype: str, with_vision: bool = False) ->
     return model.to(device).eval()
 
 
-def _model_class(checkpoint: Checkpoint, with_vision: bool) -> Any:
+def _model_class(checkpoint: Checkpoint, with_vision: bool, pooling: Pooling | None) -> Any:
     config = transformers.AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
+    if pooling and pooling.task == "rerank":
+        return transformers.AutoModelForSequenceClassification
+    if pooling:
+        has_encoder = type(config) in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING
+        return transformers.AutoModelForTextEncoding if has_encoder else transformers.AutoModel
     has_text_class = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     can_see = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     if can_see and (with_vision or not has_text_class):
@@ -124,7 +120,7 @@ def _mistral_weights(checkpoint: Checkpoint, head_dim: int) -> dict[str, torch.T
             if name.startswith(_MISTRAL_VISION):
                 continue
             found = re.fullmatch(r"(layers\.\d+\.)?(.+)\.weight", name)
-            if not found or found[2] not in _MISTRAL_NAMES:
+            if not found or found[2] not in MISTRAL_NAMES:
                 raise StartupError(
                     f"{path.name} has {name}, which the torch engine cannot use. Use --engine vllm."
                 )
@@ -133,5 +129,5 @@ def _mistral_weights(checkpoint: Checkpoint, head_dim: int) -> dict[str, torch.T
                 pairs = tensor.unflatten(0, (-1, head_dim // 2, 2))
                 tensor = pairs.transpose(1, 2).flatten(0, 2)
             layer = f"model.{found[1]}" if found[1] else ""
-            weights[f"{layer}{_MISTRAL_NAMES[found[2]]}.weight"] = tensor
+            weights[f"{layer}{MISTRAL_NAMES[found[2]]}.weight"] = tensor
     return weights

@@ -34,6 +34,15 @@ def has_device() -> bool:
     return bool(current_platform.device_type)
 
 
+def needs_empty_lora_slot() -> bool:
+    """Before 0.35, the CPU code gives a request without an adapter the one in the last slot."""
+    import_vllm()
+    import vllm
+    from vllm.platforms import current_platform
+
+    return bool(current_platform.is_cpu()) and tuple(vllm.__version_tuple__[:2]) < (0, 35)
+
+
 def parse_flags(flags: Sequence[str]) -> dict[str, Any]:
     """Returns the engine arguments that the flags set, and no defaults.
 

@@ -1,9 +1,15 @@
 """vLLM's own image processor, and the prompts that carry its results to the engine."""
 
+import asyncio
 import threading
+from array import array
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
 
+from cachetools import LRUCache
 from PIL.Image import Image as Picture
 from vllm.inputs import mm_input
 from vllm.multimodal.cache.base import MultiModalCache
@@ -14,22 +20,32 @@ from vllm.utils.torch_utils import set_default_torch_num_threads
 from tokenwire_server.chat.job import Job
 from tokenwire_server.chat.prompt import ImageSpan
 from tokenwire_server.images.base import Processed
+from tokenwire_server.images.decoding import decoded
+
+_UNSENT_BYTES = 1 << 30
 
 
-class _Features(NamedTuple):
-    item: Any
-    """The tensors."""
+@dataclass(eq=False)
+class _Features:
+    """An image's tensors are large, so they are not in here. The engine has a cache for them."""
+
     place: Any
     """Where they go among the processor's ids."""
+    given_ids: "array[int]"
+    """What the processor was given, should it have to make the tensors again."""
 
 
 class VllmImages:
     def __init__(self, renderer: Any) -> None:
         renderer._join_mm_warmup()  # It uses the processor on a thread of its own.
         self._processor = renderer.get_mm_processor()
+        self._thread = ThreadPoolExecutor(1, "image-processor")  # It is not thread-safe.
         # This mirrors the engine's cache, so that tensors which are there are not sent again.
         self._sent = renderer.mm_processor_cache
-        self._lock = threading.Lock()  # vLLM too calls its processor from one thread at a time.
+        self._unsent: LRUCache[_Features, Any] = LRUCache(
+            _UNSENT_BYTES, MultiModalCache.get_item_size
+        )
+        self._unsent_lock = threading.Lock()
         self.max_images: int | None = self._processor.info.allowed_mm_limits["image"]
 
     @classmethod
@@ -39,27 +55,30 @@ class VllmImages:
         return cls(renderer) if takes_images else None
 
     def process(self, ids: Sequence[int], pictures: Sequence[Picture]) -> Processed:
-        with self._lock, set_default_torch_num_threads():
-            items = self._processor.info.parse_mm_data({"image": list(pictures)})
-            # Given names, vLLM does not hash the pixels. The engine gets our keys instead.
-            inputs = ProcessorInputs(list(ids), items, {"image": ["unused"] * len(pictures)})
-            result = self._processor.apply(inputs, TimingContext(enabled=False))
-        item, place = (result[key]["image"][0] for key in ("mm_kwargs", "mm_placeholders"))
-        size = MultiModalCache.get_item_size(item)
-        return Processed(list(result["prompt_token_ids"]), _Features(item, place), size)
+        expanded, item, place = self._thread.submit(self._apply, ids, pictures).result()
+        features = _Features(place, array("i", ids))
+        with self._unsent_lock, suppress(ValueError):  # Too large to keep.
+            self._unsent[features] = item
+        return Processed(expanded, features, 4 * len(ids) + place.length)
 
-    def prompt_of(self, job: Job) -> Any:
+    async def prompt_of(self, job: Job) -> Any:
         """Submit it at once: both caches must see the images in the same order."""
-        spans = job.prompt.spans
-        keys, items = [own.image.key for own in spans], [own.features.item for own in spans]
+        spans, items = job.prompt.spans, dict[str, Any]()
+        while lacking := [s for s in spans if s.image.key not in items and not self._was_sent(s)]:
+            items[lacking[0].image.key] = await self._item_of(lacking[0])
+        keys = [span.image.key for span in spans]
         if self._sent:
-            for key in keys:  # As in the engine, so that no image pushes out one of the same job.
+            # The known ones come first, so that no new image of the same job pushes one out.
+            for key in sorted(dict.fromkeys(keys), key=items.__contains__):
+                new: Any = (items[key], []) if key in items else None
                 self._sent.touch_sender_cache_item(key)
-            pairs = zip(items, keys, strict=True)
-            items = [self._sent.get_and_update_item((item, []), key)[0] for item, key in pairs]
+                items[key] = self._sent.get_and_update_item(new, key)[0]
+            with self._unsent_lock:
+                for span in filter(self._was_sent, spans):
+                    self._unsent.pop(span.features, None)
         return mm_input(
             job.prompt.ids,
-            {"image": items},
+            {"image": [items[key] for key in keys]},
             {"image": keys},
             {"image": list(map(_place, spans))},
             cache_salt=job.cache_salt or None,
@@ -69,6 +88,30 @@ class VllmImages:
         """The engine may not have this job's images after all, so they will be sent again."""
         for span in job.prompt.spans if self._sent else ():
             self._sent.invalidate(span.image.key)
+
+    def _was_sent(self, span: ImageSpan) -> bool:
+        return bool(self._sent and self._sent.is_cached_item(span.image.key))
+
+    async def _item_of(self, span: ImageSpan) -> Any:
+        def make_again() -> Any:
+            with decoded(span.image) as picture:
+                return self._thread.submit(
+                    self._apply, span.features.given_ids, [picture]
+                ).result()[1]
+
+        with self._unsent_lock:
+            item = self._unsent.get(span.features)
+        return await asyncio.to_thread(make_again) if item is None else item
+
+    def _apply(self, ids: Sequence[int], pictures: Sequence[Picture]) -> tuple[list[int], Any, Any]:
+        """Returns the expanded ids, and the first picture's tensors and their place."""
+        items = self._processor.info.parse_mm_data({"image": list(pictures)})
+        # Given names, vLLM does not hash the pixels. The engine gets our keys instead.
+        inputs = ProcessorInputs(list(ids), items, {"image": ["unused"] * len(pictures)})
+        with set_default_torch_num_threads():
+            result = self._processor.apply(inputs, TimingContext(enabled=False))
+        item, place = (result[key]["image"][0] for key in ("mm_kwargs", "mm_placeholders"))
+        return list(result["prompt_token_ids"]), item, place
 
 
 def _place(span: ImageSpan) -> Any:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from tokenwire.v1.completion_pb2 import CompletionRequest
 from tokenwire.v1.conversation_pb2 import Message
-from tokenwire.v1.model_pb2 import GetModelRequest, Model
+from tokenwire.v1.model_pb2 import GetModelRequest, ListModelsRequest, Model
 from tokenwire.v1.tokenizer_pb2 import TokenizeChatResponse, TokenizeRequest, TokenizeResponse
 from tokenwire.wire.fields import Fields
 from tokenwire_server.gateway.backend import Backend
@@ -117,20 +117,22 @@ class OpenAiApi:
 
     async def _models(self, exchange: Exchange) -> None:
         model = await self._backend.get_model(GetModelRequest(), exchange.caller)
-        cards = [self._card(model, name) for name in (model.name, *model.other_names)]
+        listed = await self._backend.list_models(ListModelsRequest(), exchange.caller)
+        cards = [self._card(model, own.name, own.parent) for own in listed.models]
         await exchange.respond_json({"object": "list", "data": cards})
 
     async def _model(self, exchange: Exchange) -> None:
         name = exchange.path.removeprefix(_MODEL_PREFIX)
         model = await self._backend.get_model(GetModelRequest(model=name), exchange.caller)
-        await exchange.respond_json(self._card(model, name))
+        await exchange.respond_json(self._card(model, name, model.parent))
 
-    def _card(self, model: Model, name: str) -> dict[str, Any]:
+    def _card(self, model: Model, name: str, parent: str) -> dict[str, Any]:
         return {
             "id": name,
             "object": "model",
             "created": self._created,
             "owned_by": "tokenwire",
+            "parent": parent or None,
             "max_model_len": model.context_length or None,
             **mistral.card(model),
         }

@@ -1,0 +1,39 @@
+"""The arguments with which vLLM has room for the operator's LoRA adapters."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from tokenwire_server.app.settings import ServeSettings
+from tokenwire_server.checkpoint.adapters import AdapterChecker, AdapterFiles, AdapterSupport
+from tokenwire_server.engines.vllm.arguments import needs_empty_lora_slot
+from tokenwire_server.startup import StartupError
+
+_RANKS = (16, 32, 64, 128, 256, 320, 512)  # vLLM's choices, from its default up.
+_MOST_SLOTS = 8  # Each takes the memory of an adapter of the highest rank.
+
+
+def lora_values(
+    settings: ServeSettings, flags: Mapping[str, Any], checker: AdapterChecker
+) -> dict[str, Any]:
+    """Also refuses a bad adapter now, and not after the model has loaded for minutes."""
+    if not settings.lora and not flags.get("enable_lora"):
+        return {}
+    if flags.get("enable_lora") is False:
+        raise StartupError("--lora contradicts --no-enable-lora.")
+    support, highest = AdapterSupport(flags.get("max_lora_rank", _RANKS[-1])), 0
+    for name, path in settings.adapters:
+        try:
+            highest = max(highest, checker.check(AdapterFiles.find(path), support))
+        except StartupError as error:
+            raise StartupError(f"--lora {name}={path}: {error}") from None
+    # One more than is served lets an adapter's old and new weights share a batch.
+    wanted = len(settings.adapters) + 1
+    slots = flags.get("max_loras", min(wanted, _MOST_SLOTS))
+    values: dict[str, Any] = {"enable_lora": True}
+    if needs_empty_lora_slot():  # So every adapter needs a slot of its own.
+        slots = max(flags.get("max_loras", _MOST_SLOTS), wanted) + 1
+        values["max_cpu_loras"] = max(flags.get("max_cpu_loras") or 0, slots)
+    elif "max_loras" not in flags:
+        slots = min(slots, flags.get("max_cpu_loras") or slots)
+    rank = flags.get("max_lora_rank", next(own for own in _RANKS if own >= highest))
+    return values | {"max_loras": slots, "max_lora_rank": rank}

@@ -1,0 +1,189 @@
+"""Finds a LoRA adapter's files, and checks them against the base model's.
+
+vLLM pads a matrix that is too small, and skips one for which it has no layer, both in silence.
+"""
+
+import json
+import re
+import shutil
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from tokenwire_server.checkpoint.files import TensorEntry, read_json, read_safetensors_header
+from tokenwire_server.checkpoint.formats import MISTRAL_NAMES, Format
+from tokenwire_server.checkpoint.resolve import Checkpoint
+from tokenwire_server.checkpoint.sources import open_source
+from tokenwire_server.startup import StartupError, one_line
+
+_CONFIG = "adapter_config.json"
+_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+_MATRIX = re.compile(r"(.+)\.lora_(?:([AB])\.weight|embedding_([AB]))")
+# Each release of transformers nests a model's parts under other names.
+_WRAPPERS = re.compile(r"^((base_model|model|language_model|transformer)\.)+")
+_VISION = re.compile(r"vision|visual|multi_modal_projector|connector")
+_NEVER_APPLIED = (
+    *("use_dora", "modules_to_save", "lora_bias", "alora_invocation_tokens", "layer_replication"),
+    *("use_qalora", "use_bdlora", "trainable_token_indices"),
+)
+_PATTERNS = ("rank_pattern", "alpha_pattern")
+_READ_HIDDEN_STATE = ("q_proj", "k_proj", "v_proj", "qkv_proj", "gate_proj", "up_proj")
+_WRITE_HIDDEN_STATE = ("o_proj", "down_proj")
+
+
+@dataclass(frozen=True)
+class AdapterSupport:
+    """What an engine can apply."""
+
+    max_rank: int = 512
+    patterns: bool = True
+    """Modules with a rank or an alpha of their own."""
+    embeddings: bool = True
+    vision: bool = True
+
+
+@dataclass(frozen=True)
+class AdapterFiles:
+    config: Mapping[str, Any]
+    weights: Path
+
+    @classmethod
+    def find(cls, name: str) -> "AdapterFiles":
+        """`name` is a folder's or a hub repository's."""
+        source = open_source(name, None)
+        weights = next((own for own in _WEIGHTS if own in source.files), _WEIGHTS[0])
+        for missing in (own for own in (_CONFIG, weights) if own not in source.files):
+            raise StartupError(f"{source.describe_missing(missing)}.")
+        folder = source.fetch([_CONFIG, weights])
+        return cls(read_json(folder / _CONFIG), folder / weights)
+
+    def copied_to(self, folder: Path) -> "AdapterFiles":
+        (folder / _CONFIG).write_text(
+            json.dumps({k: v for k, v in self.config.items() if v is not None})
+        )
+        return AdapterFiles(self.config, shutil.copyfile(self.weights, folder / self.weights.name))
+
+
+class AdapterChecker:
+    def __init__(self, base: Checkpoint) -> None:
+        self._base = base
+
+    def check(self, files: AdapterFiles, support: AdapterSupport) -> int:
+        """Returns the adapter's highest rank, or raises StartupError with what is wrong."""
+        _check_config(files.config, support)
+        ranks = set()
+        for module, (down, up) in _matrices(files.weights).items():
+            self._check_is_applied(module, support)
+            if "experts" in module:  # Stacked experts have a layout of their own.
+                continue
+            if len(down) != 2 or len(up) != 2 or down[0] != up[1]:
+                raise StartupError(
+                    f"{module} has matrices of {down} and {up}, which do not multiply."
+                )
+            self._check_shape(module, (up[0], down[1]), bool(files.config.get("fan_in_fan_out")))
+            ranks.add(down[0])
+        stated = {files.config["r"], *(files.config.get("rank_pattern") or {}).values()}
+        for rank in ranks - stated:
+            raise StartupError(
+                f"The weights have rank {rank}, but {_CONFIG} says {files.config['r']}."
+            )
+        if (rank := max(stated)) > support.max_rank:
+            raise StartupError(f"Its rank is {rank}, and --max-lora-rank is {support.max_rank}.")
+        return int(rank)
+
+    def _check_is_applied(self, module: str, support: AdapterSupport) -> None:
+        if _VISION.search(module) and not support.vision:
+            raise StartupError(f"It adapts {module}, which needs --enable-tower-connector-lora.")
+        if module.endswith(("lm_head", "embed_tokens")):
+            if not support.embeddings:
+                raise StartupError(f"It adapts {module}, which this engine was started without.")
+        elif self._modules and module not in self._modules and not self._may_be_renamed(module):
+            raise StartupError(f"It adapts {module}, which the base model does not have.")
+
+    def _may_be_renamed(self, module: str) -> bool:
+        """Such a module is left for the engine to judge, if the base model has its layer."""
+        is_foreign = "experts" in module or self._base.format is Format.MISTRAL
+        layer = re.match(r"layers\.\d+\.", module)
+        has_layer = layer and any(own.startswith(layer[0]) for own in self._modules)
+        return bool(_VISION.search(module) or (is_foreign and has_layer))
+
+    def _check_shape(self, module: str, shape: tuple[int, int], is_transposed: bool) -> None:
+        """`shape` is that of the adapter's product: its outputs by its inputs."""
+        kind, hidden = module.rpartition(".")[2], self._base.setting("hidden_size")
+        if expected := self._modules.get(module):
+            expected = expected[::-1] if is_transposed or kind == "embed_tokens" else expected
+        elif hidden and not _VISION.search(module):  # A packed matrix shows one side at least.
+            expected = (
+                hidden if kind in _WRITE_HIDDEN_STATE else shape[0],
+                hidden if kind in _READ_HIDDEN_STATE else shape[1],
+            )
+        if expected and shape != expected:
+            raise StartupError(
+                f"Its {module} is {shape[0]} by {shape[1]}, but the base model's is "
+                f"{expected[0]} by {expected[1]}. It was made for another model."
+            )
+
+    @cached_property
+    def _modules(self) -> dict[str, tuple[int, ...] | None]:
+        """The base model's modules, with their shapes unless quantizing has packed them."""
+        modules: dict[str, tuple[int, ...] | None] = {}
+        for path in (own for own in self._base.weights if own.suffix == ".safetensors"):
+            for name, entry in read_safetensors_header(path).items():
+                module, _, kind = name.rpartition(".")
+                if self._base.format is Format.MISTRAL:
+                    layer, rest = re.split(r"(?<=\d\.)|^(?!layers\.)", module, maxsplit=1)
+                    module = layer + MISTRAL_NAMES.get(rest, rest)
+                module = _WRAPPERS.sub("", module)
+                is_plain = entry.dtype.startswith(("F", "BF")) and len(entry.shape) == 2
+                if kind == "weight" and is_plain:
+                    modules[module] = entry.shape
+                modules.setdefault(module, None)
+        return modules
+
+
+def _check_config(config: Mapping[str, Any], support: AdapterSupport) -> None:
+    if (kind := config.get("peft_type") or "LORA") != "LORA":
+        raise StartupError(f"It is of the type {kind}, and only LORA is served.")
+    ranks = config.get("rank_pattern") or {}
+    for rank in [config.get("r"), *(ranks.values() if isinstance(ranks, dict) else [ranks])]:
+        if type(rank) is not int or rank < 1:
+            raise StartupError(f"A rank in {_CONFIG} must be a whole number above 0, not {rank!r}.")
+    if type(config.get("lora_alpha")) not in (int, float) or config.get("target_modules") is None:
+        raise StartupError(f"{_CONFIG} must have target_modules, and a number as lora_alpha.")
+    unapplied = [*_NEVER_APPLIED, *(() if support.patterns else _PATTERNS)]
+    if config.get("bias") != "none":
+        unapplied.append("bias")
+    for key in filter(config.get, unapplied):
+        raise StartupError(
+            f"{_CONFIG} sets {key}, which the engine cannot apply. Merge the adapter."
+        )
+
+
+def _matrices(path: Path) -> dict[str, tuple[tuple[int, ...], tuple[int, ...]]]:
+    """The shapes of each module's two matrices."""
+    found: dict[str, dict[str, tuple[int, ...]]] = {}
+    for name, entry in _tensors(path).items():
+        if not (match := _MATRIX.fullmatch(name)):
+            raise StartupError(f"{path.name} has {name}, which is not one of LoRA's matrices.")
+        found.setdefault(_WRAPPERS.sub("", match[1]), {})[match[2] or match[3]] = entry.shape
+    if not found:
+        raise StartupError(f"{path.name} has no weights.")
+    for module in (name for name, pair in found.items() if len(pair) != 2):
+        raise StartupError(f"{path.name} has only one of the two matrices of {module}.")
+    return {module: (pair["A"], pair["B"]) for module, pair in found.items()}
+
+
+def _tensors(path: Path) -> dict[str, TensorEntry]:
+    if path.suffix == ".safetensors":
+        return read_safetensors_header(path)
+    import torch
+
+    try:
+        tensors = torch.load(path, map_location="meta", weights_only=True)
+        return {
+            name: TensorEntry(str(own.dtype), tuple(own.shape)) for name, own in tensors.items()
+        }
+    except Exception as error:
+        raise StartupError(f"{path.name} cannot be read: {one_line(error)}") from None

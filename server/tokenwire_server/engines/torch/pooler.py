@@ -1,0 +1,135 @@
+"""Embeds or scores the waiting inputs in padded batches, on one thread."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from safetensors.torch import load_file
+
+from tokenwire.errors import InternalError
+from tokenwire_server.chat.capability import Capability
+from tokenwire_server.chat.job import PoolingJob
+from tokenwire_server.checkpoint import read_json
+from tokenwire_server.checkpoint.pooling import Pooling
+from tokenwire_server.engines.base import Vector
+from tokenwire_server.startup import StartupError, one_line
+
+log = logging.getLogger(__name__)
+
+_BATCH_TOKENS = 4096  # With padding. It bounds memory, and the wait of a call that comes next.
+# Each takes the states of one input's tokens.
+_POOL: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
+    "cls": lambda states: states[0],
+    "lasttoken": lambda states: states[-1],
+    "max": lambda states: states.amax(0),
+    "mean": lambda states: states.mean(0),
+    "mean_sqrt_len_tokens": lambda states: states.sum(0) / len(states) ** 0.5,
+    "weightedmean": lambda states: (own := torch.arange(1.0, len(states) + 1)) @ states / own.sum(),
+}
+
+
+class _Waiting(NamedTuple):
+    job: PoolingJob
+    result: asyncio.Future[Vector]
+
+
+class TorchPooler:
+    name = "torch"
+    heartbeat = 0
+    is_dead = False
+
+    def __init__(self, model: Any, pooling: Pooling, context_length: int) -> None:
+        self.pooling = pooling
+        self.context_length = context_length
+        self.vocab_size: int = model.config.get_text_config().vocab_size
+        self.missing: dict[Capability, str] = {}
+        self.active_jobs = 0
+        self._model = model
+        self._waiting: list[_Waiting] = []
+        self._worker: asyncio.Task[None] | None = None
+        self._thread = ThreadPoolExecutor(1, "torch-pooler")
+        try:
+            self._dense = torch.nn.Sequential(*map(_dense_layer, pooling.dense))
+            self.dimensions = len(self._run([PoolingJob([0])])[0])
+        except Exception as error:
+            raise StartupError(f"The torch engine cannot run it: {one_line(error)}") from None
+
+    async def pool(self, job: PoolingJob) -> Vector:
+        self._waiting.append(waiting := _Waiting(job, asyncio.get_running_loop().create_future()))
+        if not self._worker or self._worker.done():
+            self._worker = asyncio.create_task(self._work())
+        self.active_jobs += 1
+        try:
+            return await waiting.result
+        finally:
+            self.active_jobs -= 1
+
+    def close(self) -> None:
+        self._thread.shutdown(wait=False, cancel_futures=True)
+
+    async def _work(self) -> None:
+        while batch := self._take_batch():
+            try:
+                jobs = [own.job for own in batch]
+                vectors = await asyncio.wrap_future(self._thread.submit(self._run, jobs))
+            except Exception:
+                log.exception("The torch engine failed on a batch")
+                vectors = []
+            for index, own in enumerate(batch):
+                if own.result.done():
+                    continue
+                if vectors:
+                    own.result.set_result(vectors[index])
+                else:
+                    own.result.set_exception(InternalError("the engine failed on this request"))
+            await asyncio.sleep(0)  # The callers submit their next inputs now.
+
+    def _take_batch(self) -> list[_Waiting]:
+        """The most urgent input, and others of about its length, so that little is padding."""
+        waiting = [own for own in self._waiting if not own.result.done()]
+        waiting.sort(key=lambda own: own.job.priority)
+        batch: list[_Waiting] = []
+        self._waiting = []
+        for own in waiting:
+            longest = len(waiting[0].job.ids) * 5 // 4 + 8
+            fits = longest // 2 <= len(own.job.ids) + 4 and len(own.job.ids) <= longest
+            has_room = (len(batch) + 1) * longest <= _BATCH_TOKENS
+            (batch if not batch or (fits and has_room) else self._waiting).append(own)
+        return batch
+
+    @torch.inference_mode()
+    def _run(self, jobs: list[PoolingJob]) -> list[Vector]:
+        model, lengths = self._model, torch.tensor([len(job.ids) for job in jobs])
+        positions = torch.arange(int(lengths.max()))
+        padding = getattr(model.config, "pad_token_id", None) or 0
+        ids = [job.ids + [padding] * (len(positions) - len(job.ids)) for job in jobs]
+        inputs = {"input_ids": torch.tensor(ids), "attention_mask": positions < lengths[:, None]}
+        if any(job.second_type_from is not None for job in jobs):
+            starts = torch.tensor([job.second_type_from or len(positions) for job in jobs])
+            inputs["token_type_ids"] = positions >= starts[:, None]
+        output = model(**{name: own.long().to(model.device) for name, own in inputs.items()})
+        if self.pooling.task == "rerank":
+            return list(output.logits.float().cpu().numpy())
+        states, pool = output.last_hidden_state.float().cpu(), _POOL[self.pooling.mode]
+        pooled = torch.stack([pool(own[:n]) for own, n in zip(states, lengths, strict=True)])
+        return list(self._dense(pooled).numpy())
+
+
+def _dense_layer(folder: Path) -> torch.nn.Module:
+    config = read_json(folder / "config.json")
+    if config.get("use_residual"):
+        raise ValueError(f"{folder.name} has a residual connection, which is not served.")
+    if (path := folder / "model.safetensors").is_file():
+        weights = load_file(path)
+    else:
+        weights = torch.load(folder / "pytorch_model.bin", map_location="cpu", weights_only=True)
+    linear = torch.nn.Linear(
+        config["in_features"], config["out_features"], config.get("bias", True)
+    )
+    linear.load_state_dict({name.removeprefix("linear."): own for name, own in weights.items()})
+    activation = config.get("activation_function", "Tanh").rpartition(".")[2]
+    return torch.nn.Sequential(linear, getattr(torch.nn, activation)())

@@ -1,0 +1,86 @@
+"""LoRA adapters in vLLM."""
+
+import secrets
+import shutil
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from vllm import envs
+from vllm.lora.peft_helper import PEFTHelper
+from vllm.lora.request import LoRARequest
+from vllm.v1.engine.exceptions import EngineDeadError
+
+from tokenwire.errors import InvalidRequestError, UnavailableError, UnsupportedError
+from tokenwire_server.chat.job import Adapter
+from tokenwire_server.checkpoint.adapters import AdapterChecker, AdapterFiles, AdapterSupport
+from tokenwire_server.engines.vllm.arguments import needs_empty_lora_slot
+from tokenwire_server.startup import StartupError, one_line
+
+_THIS_RUN = secrets.token_hex(4)  # A cache of prefixes outside the engine can outlive it.
+
+
+def lora_request(adapter: Adapter) -> Any:
+    """vLLM keeps weights by the id and prefixes by the name, so each load gets a new pair."""
+    name = f"{adapter.name}@{_THIS_RUN}.{adapter.number}"
+    return LoRARequest(name, adapter.number, str(adapter.folder))
+
+
+class VllmAdapters:
+    def __init__(self, llm: Any, config: Any, checker: AdapterChecker) -> None:
+        self._llm = llm
+        self._checker = checker
+        self._support = AdapterSupport(
+            max_rank=config.max_lora_rank,
+            patterns=hasattr(PEFTHelper, "get_rank_and_scaling"),
+            embeddings=getattr(config, "enable_embedding_modules", True),
+            vision=config.enable_tower_connector_lora,
+        )
+        self._capacity = config.max_loras - 1 if needs_empty_lora_slot() else None
+        self._count = 0
+
+    def stage(self, source: str) -> Path:
+        """vLLM reads an adapter again once it has left its memory, and dies if it cannot."""
+        folder = _new_folder()
+        try:
+            files = AdapterFiles.find(source)
+            self._checker.check(files, self._support)
+            # A trainer may have written to the file in between.
+            self._checker.check(files.copied_to(folder), self._support)
+        except BaseException as error:
+            shutil.rmtree(folder, ignore_errors=True)
+            if isinstance(error, StartupError | OSError):
+                raise InvalidRequestError(str(error), field="path") from None
+            raise
+        return folder
+
+    async def add(self, adapter: Adapter) -> None:
+        if self._count == self._capacity:
+            raise UnsupportedError(
+                f"this CPU build of vLLM is right only with {self._capacity} adapters at most, "
+                "counting those that are being replaced; unload one, or raise --max-loras"
+            )
+        self._count += 1
+        try:
+            await self._llm.add_lora(lora_request(adapter))
+        except EngineDeadError:
+            raise UnavailableError("the engine has died") from None
+        except Exception as error:
+            await self.remove(adapter)  # Some of the workers may have taken it.
+            raise InvalidRequestError(f"vLLM refuses it: {one_line(error)}", field="path") from None
+
+    async def remove(self, adapter: Adapter) -> None:
+        with suppress(EngineDeadError):
+            await self._llm.remove_lora(adapter.number)
+        self._count -= 1
+
+
+def _new_folder() -> Path:
+    """In vLLM's cache if that is writable, because several nodes can share it."""
+    root = Path(envs.VLLM_CACHE_ROOT) / "tokenwire"
+    try:
+        root.mkdir(parents=True, exist_ok=True)
+        return Path(tempfile.mkdtemp(prefix="adapter-", dir=root))
+    except OSError:
+        return Path(tempfile.mkdtemp(prefix="tokenwire-adapter-"))

@@ -1,0 +1,38 @@
+"""Texts as a model that embeds or reranks reads them."""
+
+from tokenwire_server.tokenizers.base import Tokenizer
+from tokenwire_server.tokenizers.spellings import Spellings
+
+
+class PassageEncoder:
+    """
+    Attributes:
+        before, after: The special tokens around a single text.
+        pair: Those around a query and a document.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, lower_case: bool) -> None:
+        self._tokenizer = tokenizer
+        self._lower_case = lower_case
+        self._special = Spellings(tokenizer.special_tokens)
+        self._controls = tokenizer.special_ids - {tokenizer.unknown_token_id}
+        bare, wrapped = (
+            tokenizer.encode("a", add_special=own, parse_special=True) for own in (False, True)
+        )
+        start = wrapped.index(bare[0])
+        self.before, self.after = wrapped[:start], wrapped[start + len(bare) :]
+        self.pair = tokenizer.pair_frame()
+
+    def encode(self, text: str, prompt: str = "") -> list[int]:
+        """Adds no special token. The model's own `prompt` may spell one, but the text cannot."""
+        segments = self._special.split(prompt) if prompt else []
+        last = segments.pop() if segments and isinstance(segments[-1], str) else ""
+        segments.append(f"{last}{text}")
+        if self._lower_case:
+            segments = [own.lower() if isinstance(own, str) else own for own in segments]
+        if len(segments) == 1 and not self._special.pattern.search(whole := str(segments[0])):
+            # This is the fast way. A normalizer can still make a marker out of other text.
+            ids = self._tokenizer.encode(whole, add_special=False, parse_special=True)
+            if self._controls.isdisjoint(ids):
+                return ids
+        return self._tokenizer.encode_segments(segments, frozenset())

@@ -1,0 +1,139 @@
+"""The LoRA adapters that are served, and the calls that use each."""
+
+import asyncio
+import itertools
+import logging
+import shutil
+from collections.abc import Coroutine, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+from tokenwire.errors import InvalidRequestError, ModelNotFoundError
+from tokenwire_server.chat.capability import Capability
+from tokenwire_server.chat.job import Adapter
+from tokenwire_server.engines.base import AdapterHost
+from tokenwire_server.service.model import ServedModel
+
+log = logging.getLogger(__name__)
+
+_Result = TypeVar("_Result")
+_LONGEST_NAME = 256
+
+
+class _Loaded:
+    def __init__(self, adapter: Adapter) -> None:
+        self.adapter = adapter
+        self.calls = 0
+        self.idle = asyncio.Event()
+        self.idle.set()
+
+
+class Adapters:
+    def __init__(self) -> None:
+        self._current: dict[str, _Loaded] = {}
+        self._retiring: dict[asyncio.Task[None], str] = {}
+        self._numbers = itertools.count(1)
+        self._one_load_at_a_time = asyncio.Lock()
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self._folders: set[Path] = set()
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._current
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._current)
+
+    @contextmanager
+    def using(self, name: str) -> Iterator[Adapter | None]:
+        """Keeps the weights that the name has now. Gives None for a name that is no adapter's."""
+        if not (loaded := self._current.get(name)):
+            yield None
+            return
+        loaded.calls += 1
+        loaded.idle.clear()
+        try:
+            yield loaded.adapter
+        finally:
+            loaded.calls -= 1
+            if not loaded.calls:
+                loaded.idle.set()
+
+    async def load(self, model: ServedModel, name: str, source: str) -> bool:
+        """Says whether an adapter was replaced. It runs to its end even if the caller leaves."""
+        host = _host_of(model)
+        check_name(name, [model.facts.name, *model.facts.other_names])
+        if not source or "\0" in source or len(source) > 4096:
+            raise InvalidRequestError("must name a folder or a hub repository", field="path")
+        return await asyncio.shield(self._spawn(self._load(host, name, source)))
+
+    async def unload(self, model: ServedModel, name: str) -> None:
+        """Waits for the calls on the name's earlier weights too."""
+        host = _host_of(model)
+        async with self._one_load_at_a_time:
+            if name not in self._current:
+                raise ModelNotFoundError(f"no adapter is named {name[:100]!r}", field="name")
+            self._retire(host, self._current.pop(name))
+        await asyncio.wait([task for task, own in self._retiring.items() if own == name])
+
+    def close(self) -> None:
+        while self._folders:
+            shutil.rmtree(self._folders.pop(), ignore_errors=True)
+
+    async def _load(self, host: AdapterHost, name: str, source: str) -> bool:
+        async with self._one_load_at_a_time:
+            folder = await asyncio.to_thread(host.stage, source)
+            self._folders.add(folder)
+            adapter = Adapter(name, next(self._numbers), folder)
+            try:
+                await host.add(adapter)
+            except Exception:
+                await self._delete(folder)
+                raise
+            old, self._current[name] = self._current.get(name), _Loaded(adapter)
+            log.info("Adapter %r is served, from %r", name, source)
+            if old:
+                retiring = self._retire(host, old)
+                if not old.calls:  # Its place in the engine is free before the next load.
+                    await retiring
+            return bool(old)
+
+    def _retire(self, host: AdapterHost, loaded: _Loaded) -> asyncio.Task[None]:
+        async def retire() -> None:
+            await loaded.idle.wait()
+            try:
+                await host.remove(loaded.adapter)
+            except Exception:  # The engine may still read the files, so they stay.
+                log.exception("The engine did not drop the adapter %r", loaded.adapter.name)
+            else:
+                await self._delete(loaded.adapter.folder)
+
+        task = asyncio.create_task(retire())
+        self._retiring[task] = loaded.adapter.name
+        task.add_done_callback(self._retiring.pop)
+        return task
+
+    async def _delete(self, folder: Path) -> None:
+        await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
+        self._folders.discard(folder)
+
+    def _spawn(self, work: Coroutine[Any, Any, _Result]) -> asyncio.Task[_Result]:
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._tasks.remove)
+        return task
+
+
+def check_name(name: str, taken: list[str]) -> None:
+    if not 0 < len(name) <= _LONGEST_NAME or not name.isprintable():
+        problem = f"must have 1 to {_LONGEST_NAME} printable characters"
+        raise InvalidRequestError(problem, field="name")
+    if name in taken:
+        raise InvalidRequestError(f"{name!r} is in use as another model's name", field="name")
+
+
+def _host_of(model: ServedModel) -> AdapterHost:
+    model.require(Capability.ADAPTERS)
+    assert model.engine
+    assert model.engine.adapters
+    return model.engine.adapters
