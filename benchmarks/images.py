@@ -40,7 +40,7 @@ def _loads() -> dict[str, list[Messages]]:
     history = [message for _ in range(4) for message in (*_new_photo(), answer)]
     return {
         "four known images": [[*history, {"role": "user", "content": f"{n}?"}] for n in range(61)],
-        "one new image": [_new_photo() for _ in range(11)],
+        "one new image": [_new_photo() for _ in range(21)],
     }
 
 
