@@ -45,6 +45,10 @@ def one(module="model.layers.0.self_attn.q_proj", down=(8, 64), up=(64, 8)):
         (one("model.visual.blocks.0.qkv"), {}, "--enable-tower-connector-lora"),
         ({"lm_head.weight": np.zeros(1)}, {}, "not one of LoRA's"),
         ({}, {}, "no weights"),
+        (one("layers.0.self_attn.q_proj"), {}, "knows as model.layers.0"),
+        (one("model.language_model.layers.0.self_attn.q_proj"), {}, "another class"),
+        (one("base_model.model.model.layers.0.self_attn.q_proj"), {}, "another class"),
+        (one("model.layers.0.mlp.experts.0.up_proj"), {}, "does not have"),
         (one(), {"r": 4}, "have rank 8, but"),
         (one(), {"r": "8"}, "whole number"),
         (one(down=(32, 64), up=(64, 32)), {"r": 32}, "--max-lora-rank is 16"),
@@ -58,6 +62,18 @@ def one(module="model.layers.0.self_attn.q_proj", down=(8, 64), up=(64, 8)):
 def test_a_bad_adapter_is_refused(weights, settings, cause):
     with pytest.raises(StartupError, match=cause):
         check(adapter_folder(weights, **settings))
+
+
+def test_the_operators_targets_and_an_adapted_head():
+    table = {"base_model.model.lm_head.base_layer.weight": np.zeros((4096, 64), "f4")}
+    head = adapter_folder(one("lm_head", up=(4096, 8)) | table)
+    assert check(head, support=AdapterSupport()) == 8
+    with pytest.raises(StartupError, match="is 100 by 64"):
+        check(adapter_folder(one("lm_head", up=(100, 8))), support=AdapterSupport())
+    fused = AdapterSupport(targets=["qkv_proj"])
+    assert check(adapter_folder(one()), support=fused) == 8
+    with pytest.raises(StartupError, match="--lora-target-modules"):
+        check(head, support=fused)
 
 
 def test_files_as_people_have_them(tmp_path):

@@ -100,7 +100,7 @@ def test_tokenize_refuses_to_ignore_a_truncation(server):
 
 
 def test_an_unknown_route_or_method_says_what_there_is(server):
-    assert CHAT in server.post("/v1/embeddings").json()["error"]["message"]
+    assert CHAT in server.post("/v1/audio/speech").json()["error"]["message"]
     response = server.http.get(CHAT)
     assert (response.status_code, response.headers["allow"]) == (405, "POST")
 

@@ -57,6 +57,16 @@ def test_exif_turns_a_picture_upright(orientation, format):
     ).all()
 
 
+def test_mistyped_exif_spoils_no_picture():
+    # The orientation is 6, and the resolution, which should be a fraction, is the text "72".
+    tags = struct.pack(">HHIHH", 0x0112, 3, 1, 6, 0) + struct.pack(">HHI4s", 0x011A, 2, 3, b"72")
+    mistyped = b"Exif\0\0MM\0*\0\0\0\x08\0\x02" + tags + bytes(4)
+    for stored, exif in ((STORED[6], mistyped), (PIXELS, b"Exif\0\0junk")):
+        data = saved(Pillow.fromarray(stored), exif=exif)
+        for sent in (data, image_part(Pillow.open(BytesIO(data)), "image").image):
+            assert (pixels(sent) == PIXELS).all()
+
+
 def test_a_phones_jpeg_is_turned_too():
     assert pixels(oriented(STORED[6], 6, "JPEG")).shape == PIXELS.shape
 

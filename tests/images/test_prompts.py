@@ -200,3 +200,14 @@ def test_a_vision_model_whose_processor_is_missing_still_serves_text(smolvlm):
     model = load(files.new_folder(content))
     assert "processor does not load" in model.missing[Capability.IMAGES]
     assert "User: Hi" in spelled(model, prompt_ids(model, [user("Hi")]))
+
+
+def test_the_processors_template_serves_only_requests_with_images(smolvlm):
+    content = {path.name: path for path in smolvlm.glob("*.json")}
+    config = json.loads(content["tokenizer_config.json"].read_text())
+    content["tokenizer_config.json"] = config | {"chat_template": files.trl_templates()["qwen2_5"]}
+    model, pictured = load(files.new_folder(content)), [user([png(120, 30)])]
+    assert "<tool_call>" in spelled(model, prompt_ids(model, TOOL_ROUND))
+    assert prompt_ids(model, pictured) == prompt_ids(load(smolvlm), pictured)
+    with pytest.raises(UnsupportedError, match=r"parts\[0\]: cannot be sent with tools"):
+        prompt_ids(model, pictured, tools=[PAY])

@@ -6,13 +6,20 @@ from unittest.mock import patch
 
 import pytest
 
+from harness.processes import wait_for
 from tests.support import files
 from tests.support.apis import ignored
 from tests.support.commands import refusal, tokenwire
 from tests.support.examples import assistant, call, result, user
 from tests.support.pictures import data_url, noise, png, seeing_tokenizer, url_part
 from tests.support.server import CHAT, MESSAGES, RESPONSES
-from tokenwire import ContextLengthError, InvalidRequestError, TooLargeError, UnsupportedError
+from tokenwire import (
+    ContextLengthError,
+    DeadlineExceededError,
+    InvalidRequestError,
+    TooLargeError,
+    UnsupportedError,
+)
 from tokenwire.v1.conversation_pb2 import ContentPart
 from tokenwire_server.images import decoding
 
@@ -175,6 +182,23 @@ def test_an_image_is_decoded_once_for_each_salt_and_never_on_the_loop(server):
             keys.append(server.engine.jobs[-1].prompt.spans[0].image.key)
     assert [name.partition("_")[0] for name in threads] == ["images"] * 3
     assert (keys[0], len(set(keys))) == (keys[1], 3)
+
+
+def test_no_more_is_decoded_for_a_caller_that_has_left(server):
+    decoded, real, lock = [], decoding._as_rgb, threading.Lock()
+
+    def held(picture):
+        with lock:
+            decoded.append(picture)
+            return real(picture)
+
+    with patch.object(decoding, "_as_rgb", held):
+        with lock:
+            with pytest.raises(DeadlineExceededError):
+                server.client.tokenize_chat([user([png(seed=n) for n in range(80, 90)])], timeout=1)
+            wait_for(lambda: not server.service.lifecycle.calls, "the call to end")
+        server.service._threads._images.shutdown()
+    assert len(decoded) == 1
 
 
 def test_images_far_past_the_context_are_not_decoded(server):

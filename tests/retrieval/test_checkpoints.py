@@ -118,6 +118,34 @@ def test_a_reranker_joins_a_pair_as_its_tokenizer_does(serve, name):
     assert_close([own.score for own in reply], model.predict([(QUERY, text) for text in texts]))
 
 
+def edit(path, **settings):
+    path.write_text(json.dumps(json.loads(path.read_text()) | settings))
+
+
+def test_a_reranker_gets_no_token_types_if_its_tokenizer_gives_none(serve):
+    folder = Path(backbone(AutoModelForSequenceClassification, num_labels=1))
+    edit(folder / "tokenizer_config.json", model_input_names=["input_ids", "attention_mask"])
+    expected = CrossEncoder(str(folder)).predict([(QUERY, TEXTS[0])])
+    assert_close([serve(folder).rerank(QUERY, TEXTS[:1])[0].score], expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "cause"),
+    [
+        ("sentence_bert_config.json", {"modality_config": {"message": {}}}, "a chat template"),
+        ("sentence_bert_config.json", {"processing_kwargs": {"text": {}}}, "processing_kwargs"),
+        ("config_sentence_transformers.json", {"truncate_dim": 2}, "truncate_dim"),
+        ("2_Dense/config.json", {"use_residual": True}, "more than a linear layer"),
+        ("config.json", {"auto_map": {"AutoModel": "own.Model"}}, "code of its own"),
+    ],
+)
+def test_a_setting_that_is_not_applied_is_named(serve, name, settings, cause):
+    _, folder = saved(after=[Dense(16, 4)])
+    edit(folder / name, **settings)
+    with pytest.raises(StartupError, match=cause):
+        serve(folder)
+
+
 def test_what_would_give_wrong_numbers_stops_start_up(serve):
     def refusal(folder, **settings):
         with pytest.raises(StartupError) as error:

@@ -55,7 +55,7 @@ def test_what_only_grpc_can_send_is_refused_too(server):
     with pytest.raises(grpc.RpcError, match="not UTF-8") as caught:
         raw(b"\x12\x01\xe9")
     assert caught.value.code() is grpc.StatusCode.INVALID_ARGUMENT
-    with pytest.raises(grpc.RpcError, match="only text parts"):
+    with pytest.raises(grpc.RpcError, match="only text and image parts"):
         server.client.stubs.chat.Chat(ChatRequest(messages=[{"role": "user", "parts": [{}]}]))
 
 

@@ -25,7 +25,7 @@ _CHATS = {
     "huge role": ({"messages": [{"role": "r" * 40_000, "content": "Hi"}]}, "messages[0].role"),
     "no content": ({"messages": [{"role": "user"}]}, "messages[0].content"),
     "numeric content": ({"messages": [user(7)]}, "messages[0].content"),
-    "image": ({"messages": [user([_IMAGE])]}, "messages[0].content[0]"),
+    "image": ({"messages": [user([_IMAGE])]}, "messages[0].parts[0]", "messages[0].content[0]"),
     "result without id": (
         {"messages": [{"role": "tool", "content": "ok"}]},
         "messages[0].tool_call_id",

@@ -24,6 +24,7 @@ def test_a_published_line_means_what_it_does_to_vllm(name):
     theirs, defaults = vars(SERVE.parse_args(LINES[name])), vars(ENGINE.parse_args([]))
     ours = read_engine_flags(line.engine_flags)
     ours |= {own: getattr(settings, own) for own in ("served_model_name", "max_model_len")}
+    ours["language_model_only"] = settings.text_only
     for field in defaults.keys() - FORMATS - {"reasoning_parser"}:
         assert ours.get(field, defaults[field]) == theirs[field], field
     assert (settings.model, settings.http_port) == (theirs["model_tag"], theirs["port"])

@@ -10,6 +10,7 @@ from urllib.parse import unquote_to_bytes
 
 from tokenwire.errors import InvalidRequestError, UnsupportedError
 from tokenwire.v1.conversation_pb2 import ContentPart
+from tokenwire.wire.exif import ORIENTATION, orientation_of
 from tokenwire.wire.fields import as_string
 
 _FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
@@ -66,10 +67,12 @@ def from_base64(text: bytes, field: str) -> bytes:
 
 
 def _as_png(picture: Any) -> bytes:
-    from PIL import ImageOps
+    from PIL.Image import Exif
 
-    picture = ImageOps.exif_transpose(picture)
+    picture.load()
+    exif = Exif()
+    exif[ORIENTATION] = orientation_of(picture)
     if picture.mode not in _PNG_MODES:
         picture = picture.convert("RGBA" if picture.has_transparency_data else "RGB")
-    picture.save(file := BytesIO(), "PNG", compress_level=1)
+    picture.save(file := BytesIO(), "PNG", compress_level=1, exif=exif)
     return file.getvalue()

@@ -13,7 +13,7 @@ from tokenwire_server.app.sources import ModelSources
 from tokenwire_server.checkpoint import Format, mistral_tokenizer_file
 from tokenwire_server.checkpoint.adapters import AdapterChecker
 from tokenwire_server.checkpoint.formats import weight_files
-from tokenwire_server.checkpoint.pooling import read_pooling
+from tokenwire_server.checkpoint.pooling import read_pooling, usable_positions
 from tokenwire_server.checkpoint.sources import Address
 from tokenwire_server.checkpoint.views import clean_folder, is_view, lasting_copy
 from tokenwire_server.engines.base import Generator, Pooler
@@ -192,6 +192,9 @@ class VllmSetup:
         pooler = VllmPooler(launch, pooling)
         if pooling.max_length and not self._settings.max_model_len:
             pooler.context_length = min(pooler.context_length, pooling.max_length)
+        found = self._sources.checkpoint
+        if (usable := usable_positions(found)) and usable != found.context_length:
+            pooler.context_length = min(pooler.context_length, usable)  # More would kill vLLM.
         return pooler
 
 

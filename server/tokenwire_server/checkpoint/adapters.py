@@ -6,7 +6,7 @@ vLLM pads a matrix that is too small, and skips one for which it has no layer, b
 import json
 import re
 import shutil
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -28,6 +28,9 @@ _NEVER_APPLIED = (
     *("use_dora", "modules_to_save", "lora_bias", "alora_invocation_tokens", "layer_replication"),
     *("use_qalora", "use_bdlora", "trainable_token_indices"),
 )
+_FUSED = dict.fromkeys(("q_proj", "k_proj", "v_proj"), "qkv_proj")
+_FUSED |= dict.fromkeys(("gate_proj", "up_proj"), "gate_up_proj")
+_EMBEDDINGS = ("lm_head", "embed_tokens")
 _PATTERNS = ("rank_pattern", "alpha_pattern")
 _READ_HIDDEN_STATE = ("q_proj", "k_proj", "v_proj", "qkv_proj", "gate_proj", "up_proj")
 _WRITE_HIDDEN_STATE = ("o_proj", "down_proj")
@@ -42,6 +45,8 @@ class AdapterSupport:
     """Modules with a rank or an alpha of their own."""
     embeddings: bool = True
     vision: bool = True
+    targets: Collection[str] | None = None
+    """The only kinds of module that it adapts, if the operator named some."""
 
 
 @dataclass(frozen=True)
@@ -74,9 +79,11 @@ class AdapterChecker:
         """Returns the adapter's highest rank, or raises StartupError with what is wrong."""
         _check_config(files.config, support)
         ranks = set()
-        for module, (down, up) in _matrices(files.weights).items():
+        for name, (down, up) in _matrices(files.weights).items():
+            prefix, module = _split(name)
             self._check_is_applied(module, support)
-            if "experts" in module:  # Stacked experts have a layout of their own.
+            self._check_prefix(prefix, module)
+            if module.endswith((".experts", ".experts.base_layer")):  # Stacked, in their own way.
                 continue
             if len(down) != 2 or len(up) != 2 or down[0] != up[1]:
                 raise StartupError(
@@ -96,15 +103,44 @@ class AdapterChecker:
     def _check_is_applied(self, module: str, support: AdapterSupport) -> None:
         if _VISION.search(module) and not support.vision:
             raise StartupError(f"It adapts {module}, which needs --enable-tower-connector-lora.")
-        if module.endswith(("lm_head", "embed_tokens")):
-            if not support.embeddings:
+        kind = module.rpartition(".")[2]
+        kinds = {kind, _FUSED.get(kind), "experts" if ".experts" in module else None}
+        if support.targets and kinds.isdisjoint(support.targets):
+            raise StartupError(f"It adapts {module}, which --lora-target-modules leaves out.")
+        if kind in _EMBEDDINGS:
+            if not (support.embeddings or support.targets):
                 raise StartupError(f"It adapts {module}, which this engine was started without.")
         elif self._modules and module not in self._modules and not self._may_be_renamed(module):
             raise StartupError(f"It adapts {module}, which the base model does not have.")
 
+    def _check_prefix(self, prefix: str, module: str) -> None:
+        """vLLM goes by the whole name, and would serve the base model's answers without a word."""
+        if not module.startswith(("layers.", "h.")) or not self._modules:
+            return
+        if prefix not in self._layer_prefixes:
+            raise StartupError(
+                f"It names a module {prefix}{module}, which the engine knows as "
+                f"{min(self._layer_prefixes)}{module}. It was trained on another class of model."
+            )
+
+    @cached_property
+    def _layer_prefixes(self) -> set[str]:
+        is_mistrals = self._base.format is Format.MISTRAL
+        parts = map(_split, self._tensors)
+        stored = {prefix for prefix, rest in parts if rest.startswith(("layers.", "h."))} - {""}
+        if self._base.has_vision:  # Each release of transformers has one of these.
+            return (stored or {"language_model.model."}) | {"model.language_model."}
+        return stored or ({"model."} if is_mistrals else {"model.", "transformer."})
+
+    @cached_property
+    def _tensors(self) -> dict[str, TensorEntry]:
+        shards = (own for own in self._base.weights if own.suffix == ".safetensors")
+        return {k: entry for path in shards for k, entry in read_safetensors_header(path).items()}
+
     def _may_be_renamed(self, module: str) -> bool:
         """Such a module is left for the engine to judge, if the base model has its layer."""
-        is_foreign = "experts" in module or self._base.format is Format.MISTRAL
+        has_experts = "experts" in module and any("experts" in own for own in self._modules)
+        is_foreign = has_experts or self._base.format is Format.MISTRAL
         layer = re.match(r"layers\.\d+\.", module)
         has_layer = layer and any(own.startswith(layer[0]) for own in self._modules)
         return bool(_VISION.search(module) or (is_foreign and has_layer))
@@ -112,7 +148,10 @@ class AdapterChecker:
     def _check_shape(self, module: str, shape: tuple[int, int], is_transposed: bool) -> None:
         """`shape` is that of the adapter's product: its outputs by its inputs."""
         kind, hidden = module.rpartition(".")[2], self._base.setting("hidden_size")
-        if expected := self._modules.get(module):
+        expected = self._modules.get(module)
+        if not expected and kind == "lm_head":  # It shares the embeddings' weights.
+            expected = self._modules.get("embed_tokens")
+        if expected:
             expected = expected[::-1] if is_transposed or kind == "embed_tokens" else expected
         elif hidden and not _VISION.search(module):  # A packed matrix shows one side at least.
             expected = (
@@ -129,18 +168,22 @@ class AdapterChecker:
     def _modules(self) -> dict[str, tuple[int, ...] | None]:
         """The base model's modules, with their shapes unless quantizing has packed them."""
         modules: dict[str, tuple[int, ...] | None] = {}
-        for path in (own for own in self._base.weights if own.suffix == ".safetensors"):
-            for name, entry in read_safetensors_header(path).items():
-                module, _, kind = name.rpartition(".")
-                if self._base.format is Format.MISTRAL:
-                    layer, rest = re.split(r"(?<=\d\.)|^(?!layers\.)", module, maxsplit=1)
-                    module = layer + MISTRAL_NAMES.get(rest, rest)
-                module = _WRAPPERS.sub("", module)
-                is_plain = entry.dtype.startswith(("F", "BF")) and len(entry.shape) == 2
-                if kind == "weight" and is_plain:
-                    modules[module] = entry.shape
-                modules.setdefault(module, None)
+        for name, entry in self._tensors.items():
+            module, _, kind = name.rpartition(".")
+            if self._base.format is Format.MISTRAL:
+                layer, rest = re.split(r"(?<=\d\.)|^(?!layers\.)", module, maxsplit=1)
+                module = layer + MISTRAL_NAMES.get(rest, rest)
+            module = _split(module)[1]
+            if kind == "weight" and entry.dtype.startswith(("F", "BF")) and len(entry.shape) == 2:
+                modules[module] = entry.shape
+            modules.setdefault(module, None)
         return modules
+
+
+def _split(name: str) -> tuple[str, str]:
+    """The wrappers at the start of a module's name, and the rest."""
+    rest = _WRAPPERS.sub("", name)
+    return name.removesuffix(rest), rest
 
 
 def _check_config(config: Mapping[str, Any], support: AdapterSupport) -> None:
@@ -165,9 +208,12 @@ def _matrices(path: Path) -> dict[str, tuple[tuple[int, ...], tuple[int, ...]]]:
     """The shapes of each module's two matrices."""
     found: dict[str, dict[str, tuple[int, ...]]] = {}
     for name, entry in _tensors(path).items():
+        if name.endswith(tuple(f"{own}.base_layer.weight" for own in _EMBEDDINGS)):
+            continue  # PEFT saves a copy of the base model's own table beside its adapter.
         if not (match := _MATRIX.fullmatch(name)):
             raise StartupError(f"{path.name} has {name}, which is not one of LoRA's matrices.")
-        found.setdefault(_WRAPPERS.sub("", match[1]), {})[match[2] or match[3]] = entry.shape
+        module = match[1].removeprefix("base_model.model.")
+        found.setdefault(module, {})[match[2] or match[3]] = entry.shape
     if not found:
         raise StartupError(f"{path.name} has no weights.")
     for module in (name for name, pair in found.items() if len(pair) != 2):

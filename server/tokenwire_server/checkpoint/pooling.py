@@ -20,6 +20,7 @@ _MODE_SWITCHES = {
     "pooling_mode_weightedmean_tokens": "weightedmean",
     "pooling_mode_lasttoken": "lasttoken",
 }
+_DENSE_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 _SERVED_MODULES = re.compile(r"Transformer Pooling( Dense)*( Normalize)?")
 # These number their positions from 2, so the table has two entries that no token can use.
 _ROBERTAS = ("roberta", "xlm-roberta", "camembert", "mpnet")
@@ -35,6 +36,7 @@ class Pooling:
     """The folders of the linear layers that follow the pooling."""
     max_length: int | None = None
     lower_case: bool = False
+    uses_token_types: bool = False
     prompts: Mapping[str, str] = field(default_factory=dict)
     default_prompt_name: str = ""
     can_shorten: bool = False
@@ -52,6 +54,7 @@ def read_pooling(checkpoint: Checkpoint) -> Pooling | None:
     }
     modules = read_modules(folder)
     if any(module.kind == "Pooling" for module in modules):
+        _refuse_settings(encoder, settings, "truncate_dim")
         prompts = {name: text or "" for name, text in (settings.get("prompts") or {}).items()}
         default = settings.get("default_prompt_name") or ""
         if default and default not in prompts:
@@ -60,7 +63,7 @@ def read_pooling(checkpoint: Checkpoint) -> Pooling | None:
             task="embed",
             mode=_mode(folder, modules, any(prompts.values())),
             normalized=modules[-1].kind == "Normalize",
-            dense=[folder / module.path for module in modules if module.kind == "Dense"],
+            dense=[_dense(folder, module) for module in modules if module.kind == "Dense"],
             prompts=prompts,
             default_prompt_name=default,
             **shortening(config),
@@ -74,7 +77,17 @@ def read_pooling(checkpoint: Checkpoint) -> Pooling | None:
                 f"{checkpoint.original} sorts texts into {labels} classes, and only a classifier "
                 "with one score can rerank. Serve only its tokenizer with --engine none."
             )
-        return Pooling(task="rerank", normalized=_has_sigmoid(config, settings), **shared)
+        _refuse_settings(encoder, settings, "default_prompt_name")
+        if len(modules) > 1:
+            raise StartupError(f"A reranker with a {modules[1].kind} module is not served.")
+        inputs = read_json(folder / "tokenizer_config.json").get("model_input_names")
+        is_typed = (config.get("type_vocab_size") or 0) > 1
+        return Pooling(
+            task="rerank",
+            normalized=_has_sigmoid(config, settings),
+            uses_token_types=is_typed and (not inputs or "token_type_ids" in inputs),
+            **shared,
+        )
     return None
 
 
@@ -87,6 +100,32 @@ def shortening(config: Mapping[str, Any]) -> dict[str, Any]:
 def usable_positions(checkpoint: Checkpoint) -> int | None:
     positions = checkpoint.context_length
     return positions and positions - 2 * (checkpoint.config.get("model_type") in _ROBERTAS)
+
+
+def _refuse_settings(encoder: Mapping[str, Any], settings: Mapping[str, Any], key: str) -> None:
+    """With any of these, the library would give other numbers than we do."""
+    unserved = {
+        "a chat template around each text": "message" in (encoder.get("modality_config") or ()),
+        "processing_kwargs": encoder.get("processing_kwargs"),
+        key: settings.get(key),
+    }
+    for name in filter(unserved.get, unserved):
+        raise StartupError(
+            f"The model's sentence-transformers files set {name}, which is not served."
+        )
+
+
+def _dense(folder: Path, module: Module) -> Path:
+    """vLLM would carry on without a layer that it cannot load."""
+    config = read_json((path := folder / module.path) / "config.json")
+    if not config or not any((path / name).is_file() for name in _DENSE_WEIGHTS):
+        raise StartupError(f"The model lacks the files of {module.path}. Download it again.")
+    activation = config.get("activation_function", "Tanh").rpartition(".")[2]
+    if config.get("use_residual") or activation not in ("Tanh", "Identity"):
+        raise StartupError(
+            f"{module.path} is more than a linear layer and a tanh, and is not served."
+        )
+    return path
 
 
 def _longest_input(checkpoint: Checkpoint) -> int | None:

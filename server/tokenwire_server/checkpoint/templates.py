@@ -5,6 +5,9 @@ from pathlib import Path
 from tokenwire_server.checkpoint.files import read_json, read_text
 from tokenwire_server.startup import StartupError
 
+WITH_IMAGES = "with/images"
+"""The name for a processor's template, where the tokenizer has another. No file can have it."""
+
 
 def chat_templates(folder: Path, for_images: bool = False) -> dict[str, str]:
     """Returns templates by name, from the first place that has any. The main one is "default"."""
@@ -17,12 +20,9 @@ def chat_templates(folder: Path, for_images: bool = False) -> dict[str, str]:
     if tokenizers and not for_images:
         return tokenizers
     processors = _templates_in(folder / "chat_template.json")
-    # The processor's template shows images, but often only the tokenizer's shows tools. So each
-    # request gets the one that vLLM would choose.
-    with_tools = tokenizers.get("tool_use", tokenizers.get("default"))
-    if with_tools and processors.get("default", with_tools) != with_tools:
-        return {"tool_use": with_tools} | processors
-    return processors or tokenizers
+    if tokenizers and processors.get("default") not in (None, tokenizers.get("default")):
+        return tokenizers | {WITH_IMAGES: processors["default"]}
+    return tokenizers or processors
 
 
 def _templates_in(path: Path) -> dict[str, str]:

@@ -72,7 +72,8 @@ def _tokenize_chat(client: Client, text: str) -> Tokenization:
         body = parse_json(text, "The chat")
     body = body if isinstance(body, dict) else {"messages": body}
     options: Any = {key: body[key] for key in TokenizeChatOptions.__optional_keys__ & body.keys()}
-    options |= {"return_pieces": True, "return_spellings": True, "timeout": None, "metadata": None}
+    options |= {"return_pieces": True, "return_spellings": True}
+    options |= dict.fromkeys(("model", "timeout", "metadata"))  # These are not the file's to set.
     return client.tokenize_chat(body.get("messages"), **options)
 
 

@@ -6,17 +6,29 @@ from contextlib import contextmanager, nullcontext
 from io import BytesIO
 
 import PIL.Image
-from PIL import ImageOps
 from PIL.Image import Image as Picture
+from PIL.Image import Transpose
 
 from tokenwire.errors import InvalidRequestError, TooLargeError
+from tokenwire.wire.exif import orientation_of
 from tokenwire_server.chat.conversation import Image
-from tokenwire_server.images.base import MAX_PIXELS
+from tokenwire_server.images.base import MAX_PIXELS, stop_if_abandoned
 from tokenwire_server.startup import one_line
 
 PIL.Image.MAX_IMAGE_PIXELS = MAX_PIXELS
 # Pillow's other readers are less tried on strangers' files, and one of them runs Ghostscript.
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
+# For each EXIF orientation. Pillow's own function also rewrites the other tags, and fails on the
+# mistyped ones that some cameras write.
+_TURNS = {
+    2: Transpose.FLIP_LEFT_RIGHT,
+    3: Transpose.ROTATE_180,
+    4: Transpose.FLIP_TOP_BOTTOM,
+    5: Transpose.TRANSPOSE,
+    6: Transpose.ROTATE_270,
+    7: Transpose.TRANSVERSE,
+    8: Transpose.ROTATE_90,
+}
 _HUGE_PIXELS = 1 << 25
 _one_huge_at_a_time = threading.Lock()
 
@@ -26,9 +38,13 @@ def decoded(image: Image) -> Iterator[Picture]:
     """A huge picture takes hundreds of megabytes, so only one is in use at a time."""
     picture = _open(image)
     with _one_huge_at_a_time if picture.width * picture.height > _HUGE_PIXELS else nullcontext():
+        stop_if_abandoned()
         with _blamed_on(image):
-            ImageOps.exif_transpose(picture, in_place=True)
+            picture.load()
+            turn = _TURNS.get(orientation_of(picture))
             picture = _as_rgb(picture)
+        picture = picture.copy() if turn is None else picture.transpose(turn)
+        picture.info.clear()  # So that no processor turns it again.
         yield picture
 
 

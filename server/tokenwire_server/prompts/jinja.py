@@ -1,12 +1,13 @@
 """Renders conversations with a Jinja chat template."""
 
 from collections.abc import Collection, Mapping
-from functools import cached_property
+from functools import cached_property, partial
 
-from tokenwire.errors import InvalidRequestError
+from tokenwire.errors import InvalidRequestError, UnsupportedError
 from tokenwire_server.chat.capability import Capability
 from tokenwire_server.chat.conversation import Conversation
 from tokenwire_server.chat.prompt import Prompt
+from tokenwire_server.checkpoint.templates import WITH_IMAGES
 from tokenwire_server.prompts.chat_template import ChatTemplate
 from tokenwire_server.prompts.placeholders import Placeholder, find_placeholder
 from tokenwire_server.prompts.template import GLOBAL_NAMES
@@ -45,6 +46,9 @@ class JinjaRenderer:
         self._plain = self._with_tools = ChatTemplate(self.source, named_tokens, max_length)
         if "tool_use" in sources:
             self._with_tools = ChatTemplate(sources["tool_use"], named_tokens, max_length)
+        self._with_images = None
+        if WITH_IMAGES in sources:
+            self._with_images = ChatTemplate(sources[WITH_IMAGES], named_tokens, max_length)
         self.effort_variables = self._plain.effort.variables | self._with_tools.effort.variables
         self._tokenizer = tokenizer
         self._reserved = RESERVED_VARIABLES | named_tokens.keys()
@@ -56,6 +60,8 @@ class JinjaRenderer:
                 "the model's chat template has no such setting"
             )
         literals = self._plain.template.literals | self._with_tools.template.literals
+        if self._with_images:
+            literals |= self._with_images.template.literals
         self._prompts = TextPrompts(tokenizer, literals, protect_markers, cache_bytes, image_tokens)
         self.cache = self._prompts.cache
         if not protect_markers:
@@ -65,10 +71,16 @@ class JinjaRenderer:
 
     @cached_property
     def placeholder(self) -> Placeholder | None:
-        return find_placeholder(self.render, self._tokenizer)
+        # Samples with and without an image are compared, so both need the same template.
+        return find_placeholder(partial(self.render, for_images=True), self._tokenizer)
 
-    def render(self, conversation: Conversation) -> Prompt:
+    def render(self, conversation: Conversation, for_images: bool = False) -> Prompt:
         chosen = self._with_tools if conversation.tools else self._plain
+        if self._with_images and ((images := conversation.images) or for_images):
+            chosen = self._with_images
+            if images and conversation.tools and not chosen.shows_tools:
+                problem = "cannot be sent with tools: the model's template for images shows none"
+                raise UnsupportedError(problem, field=images[0].field)
         check_variables(conversation, self._reserved)
         return self._prompts.build(chosen.history.fit(conversation), chosen.render)
 

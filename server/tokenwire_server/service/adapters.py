@@ -71,10 +71,9 @@ class Adapters:
     async def unload(self, model: ServedModel, name: str) -> None:
         """Waits for the calls on the name's earlier weights too."""
         host = _host_of(model)
-        async with self._one_load_at_a_time:
-            if name not in self._current:
-                raise ModelNotFoundError(f"no adapter is named {name[:100]!r}", field="name")
-            self._retire(host, self._current.pop(name))
+        if name not in self._current:
+            raise ModelNotFoundError(f"no adapter is named {name[:100]!r}", field="name")
+        self._retire(host, self._current.pop(name))
         await asyncio.wait([task for task, own in self._retiring.items() if own == name])
 
     def close(self) -> None:

@@ -196,7 +196,9 @@ class RerankPlan(PoolingPlan[RerankResponse]):
         assert frame
         with blamed_on("query"):
             opening = frame.before + passages.encode(request.query)
-        typed = None if frame.second_type_from is None else len(opening) + frame.second_type_from
+        typed = None
+        if self.pooler.pooling.uses_token_types and frame.second_type_from is not None:
+            typed = len(opening) + frame.second_type_from
         opening += frame.between
         if (count := len(opening) + len(frame.after)) >= self._max_tokens:
             raise ContextLengthError(

@@ -242,14 +242,14 @@ class Service:
         with self._open(method, caller):
             model = self._model_for(caller, request.model)
             bound = partial(work, model, request)
-            if model.images and await self._fetch_images(model, request):
-                return await self._threads.run_with_images(request.ByteSize(), bound)
+            if model.images and (images := await self._fetch_images(model, request)):
+                return await self._threads.run_with_images(request.ByteSize(), images, bound)
             return await self._threads.run(request.ByteSize(), bound)
 
-    async def _fetch_images(self, model: ServedModel, request: object) -> bool:
-        """Says whether the request has any image."""
+    async def _fetch_images(self, model: ServedModel, request: object) -> int:
+        """Returns the bytes of the request's image parts, which is 0 only if it has none."""
         if not isinstance(request, ConversationRequest):
-            return False
+            return 0
         find = partial(image_parts, model, request)
         if has_few_parts(request):
             parts = find()
@@ -257,7 +257,7 @@ class Service:
             parts = await self._threads.run(request.ByteSize(), find)
         if parts:
             await self._fetcher.fetch_into(parts)
-        return bool(parts)
+        return sum(part.content.ByteSize() for part in parts)
 
     async def _pool(
         self,
@@ -288,8 +288,8 @@ class Service:
                 self.adapters.using(request.model) as plan.adapter,
                 Generation(plan, call, self._context) as generation,
             ):
-                if plan.model.images and await self._fetch_images(plan.model, request):
-                    await self._threads.run_with_images(request.ByteSize(), plan.prepare)
+                if plan.model.images and (images := await self._fetch_images(plan.model, request)):
+                    await self._threads.run_with_images(request.ByteSize(), images, plan.prepare)
                 else:
                     size = self._size_of_work(plan.model, request)
                     await self._threads.run(size, plan.prepare, plan.needs_grammar)

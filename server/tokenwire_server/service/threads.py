@@ -2,12 +2,15 @@
 
 import asyncio
 import os
+import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import Context
 from typing import TypeVar
 
 from tokenwire.errors import OverloadedError
 from tokenwire.v1.chat_pb2 import ChatRequest
+from tokenwire_server.images.base import caller_left
 
 _Result = TypeVar("_Result")
 
@@ -43,7 +46,7 @@ class TokenizerThreads:
     def __init__(self) -> None:
         self._ordinary = ThreadPoolExecutor(max(2, min(8, os.cpu_count() or 2)), "tokenize")
         self._huge = ThreadPoolExecutor(1, "tokenize-huge")
-        self._images = ThreadPoolExecutor(max(2, min(8, os.cpu_count() or 2)), "images")
+        self._images = ThreadPoolExecutor(8, "images")  # Some only wait for their turn to decode.
         self._waiting = {self._ordinary: 0, self._huge: 0, self._images: 0}
 
     async def run(self, size: int, work: Callable[[], _Result], slow: bool = False) -> _Result:
@@ -52,9 +55,20 @@ class TokenizerThreads:
             return work()
         return await self._run_on(self._huge if size > _HUGE else self._ordinary, size, work)
 
-    async def run_with_images(self, size: int, work: Callable[[], _Result]) -> _Result:
-        """A small file can take long to decode, so images have threads of their own."""
-        return await self._run_on(self._images, size, work)
+    async def run_with_images(
+        self, size: int, image_size: int, work: Callable[[], _Result]
+    ) -> _Result:
+        """A small file can take long to decode, so images have threads of their own.
+
+        `image_size` is the part of `size` that is not text.
+        """
+        context = Context()
+        context.run(caller_left.set, left := threading.Event())
+        pool = self._huge if size - image_size > _HUGE else self._images
+        try:
+            return await self._run_on(pool, size, lambda: context.run(work))
+        finally:
+            left.set()
 
     async def _run_on(
         self, pool: ThreadPoolExecutor, size: int, work: Callable[[], _Result]

@@ -5,6 +5,7 @@ import logging
 import threading
 from collections.abc import Iterable
 from contextlib import suppress
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -145,16 +146,17 @@ class TorchEngine:
             grammar = LLMatcher(vocabulary, job.sampling.grammar, log_level=0)
         sequence.sampler = Sampler(job, self._eos_ids, grammar)
         cache, prompt_scores = None, []
-        # A model matches all its images to their tokens in one pass.
-        step = len(job.prompt.ids) if job.prompt.spans else _PREFILL_CHUNK
-        for start in range(0, len(job.prompt.ids), step):
+        ids, spans, shift = job.prompt.ids, job.prompt.spans, 0
+        # A model matches all its images to their tokens in one pass, so the first goes past them.
+        first = spans[-1].end if spans else _PREFILL_CHUNK
+        for start, end in pairwise([0, *range(first, len(ids), _PREFILL_CHUNK), len(ids)]):
             if sequence.done or self._closing:
                 return
-            chunk = job.prompt.ids[start : start + step]
-            if job.prompt.spans:
+            chunk = ids[start:end]
+            if has_images := bool(spans) and not start:
                 more = image_arguments(job.prompt, self._model)
             else:  # Left to itself, a model may go by the positions of the last prompt's images.
-                positions = torch.arange(start, start + len(chunk), device=self._model.device)
+                positions = torch.arange(start, end, device=self._model.device) + shift
                 more = {"position_ids": positions[None]}
             output = self._model(
                 input_ids=torch.tensor([chunk], device=self._model.device),
@@ -163,6 +165,8 @@ class TorchEngine:
                 **{CACHE: cache, **more},
             )
             cache = output[CACHE]
+            if has_images:
+                shift = position_shift(self._model)
             self.heartbeat += 1
             if job.sampling.prompt_logprobs is not None:
                 following = job.prompt.ids[start + 1 : start + 1 + len(chunk)]
@@ -170,7 +174,6 @@ class TorchEngine:
                     prompt_scores.append(score(logits, token_id, job.sampling.prompt_logprobs))
         _advance(sequence, output.logits[0, -1].float().cpu(), prompt_scores)
         if not sequence.done:
-            shift = position_shift(self._model) if job.prompt.spans else 0
             batch = Batch(sequence, cache, len(job.prompt.ids), shift)
             if self._batches and batch.can_merge:
                 self._merge(batch)

@@ -12,6 +12,7 @@ _TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
 
 
 def image_arguments(prompt: Prompt, model: Any) -> dict[str, torch.Tensor]:
+    """For a pass over the prompt up to the end of its last image."""
     arguments = {}
     for name in prompt.spans[0].features.keys() - {"input_ids", "attention_mask"}:
         tensors = [torch.as_tensor(span.features[name]) for span in prompt.spans]
@@ -29,7 +30,7 @@ def position_shift(model: Any) -> int:
 
 
 def _token_types(prompt: Prompt, tensors: list[torch.Tensor]) -> torch.Tensor:
-    types = torch.zeros((1, len(prompt.ids)), dtype=tensors[0].dtype)
+    types = torch.zeros((1, prompt.spans[-1].end), dtype=tensors[0].dtype)
     for span, own in zip(prompt.spans, tensors, strict=True):
         types[0, span.start : span.end] = own[0, span.lead : span.lead + span.end - span.start]
     return types

@@ -64,6 +64,12 @@ def load_model(
 
 def _model_class(checkpoint: Checkpoint, with_vision: bool, pooling: Pooling | None) -> Any:
     config = transformers.AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
+    own_code = checkpoint.config.get("auto_map") or {}
+    # With a stock config, transformers would run its stock model, which may attend differently.
+    if pooling and "AutoModel" in own_code and "AutoConfig" not in own_code:
+        raise StartupError(
+            "The model needs code of its own, which the torch engine never runs. Use --engine vllm."
+        )
     if pooling and pooling.task == "rerank":
         return transformers.AutoModelForSequenceClassification
     if pooling:

@@ -121,8 +121,6 @@ class TorchPooler:
 
 def _dense_layer(folder: Path) -> torch.nn.Module:
     config = read_json(folder / "config.json")
-    if config.get("use_residual"):
-        raise ValueError(f"{folder.name} has a residual connection, which is not served.")
     if (path := folder / "model.safetensors").is_file():
         weights = load_file(path)
     else:

@@ -36,6 +36,7 @@ class VllmAdapters:
             patterns=hasattr(PEFTHelper, "get_rank_and_scaling"),
             embeddings=getattr(config, "enable_embedding_modules", True),
             vision=config.enable_tower_connector_lora,
+            targets=config.target_modules,
         )
         self._capacity = config.max_loras - 1 if needs_empty_lora_slot() else None
         self._count = 0

@@ -67,18 +67,20 @@ class VllmImages:
         while lacking := [s for s in spans if s.image.key not in items and not self._was_sent(s)]:
             items[lacking[0].image.key] = await self._item_of(lacking[0])
         keys = [span.image.key for span in spans]
+        sent = [items.get(key) for key in keys]
         if self._sent:
-            # The known ones come first, so that no new image of the same job pushes one out.
-            for key in sorted(dict.fromkeys(keys), key=items.__contains__):
-                new: Any = (items[key], []) if key in items else None
-                self._sent.touch_sender_cache_item(key)
-                items[key] = self._sent.get_and_update_item(new, key)[0]
+            # The known ones come first, so that no new image of the same job pushes one out. An
+            # image that repeats is looked up each time, as the shared-memory cache counts its uses.
+            for index in sorted(range(len(keys)), key=lambda own: keys[own] in items):
+                new: Any = None if sent[index] is None else (sent[index], [])
+                self._sent.touch_sender_cache_item(keys[index])
+                sent[index] = self._sent.get_and_update_item(new, keys[index])[0]
             with self._unsent_lock:
                 for span in filter(self._was_sent, spans):
                     self._unsent.pop(span.features, None)
         return mm_input(
             job.prompt.ids,
-            {"image": [items[key] for key in keys]},
+            {"image": sent},
             {"image": keys},
             {"image": list(map(_place, spans))},
             cache_salt=job.cache_salt or None,

@@ -6,7 +6,7 @@ from typing import Any
 from vllm.inputs import tokens_input
 from vllm.pooling_params import PoolingParams
 
-from tokenwire.errors import UnavailableError
+from tokenwire.errors import InternalError, UnavailableError
 from tokenwire_server.chat.job import PoolingJob
 from tokenwire_server.checkpoint.pooling import Pooling, shortening
 from tokenwire_server.engines.base import Vector
@@ -49,6 +49,8 @@ class VllmPooler(VllmCore):
         vector: Vector = output.outputs.data.float().numpy().reshape(-1)
         if not vector.size:
             raise UnavailableError("the engine aborted the request")
+        if vector.size != self.dimensions:
+            raise InternalError(f"vLLM gave {vector.size} values, not {self.dimensions}")
         return vector
 
 
