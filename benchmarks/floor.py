@@ -14,6 +14,8 @@ import uvloop
 from harness.processes import SMOLLM2, VLLM_WITHOUT_GPU, running_paced_core
 from tokenwire_server.chat.job import Job, Sampling
 from tokenwire_server.chat.prompt import Prompt
+from tokenwire_server.checkpoint import resolve
+from tokenwire_server.checkpoint.updates import UpdateChecker
 from tokenwire_server.engines.base import Generator
 from tokenwire_server.engines.vllm import arguments as vllm_arguments
 
@@ -79,7 +81,8 @@ def main() -> None:
         from tokenwire_server.engines.vllm.core import Launch
         from tokenwire_server.engines.vllm.engine import VllmEngine
 
-        uvloop.run(_measure(VllmEngine(Launch(vllm_arguments.engine_arguments(values)))))
+        launch = Launch(vllm_arguments.engine_arguments(values))
+        uvloop.run(_measure(VllmEngine(launch, UpdateChecker(resolve(SMOLLM2, weights=False)))))
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ from tokenwire._client import Client
 from tokenwire._replies import ChatReply, CompletionReply, EmbedReply, ParsedReply, RerankReply
 from tokenwire._streams import AsyncStream, Stream
 from tokenwire.errors import (
+    AbortedError,
     AuthenticationError,
     ContextLengthError,
     DeadlineExceededError,
@@ -21,6 +22,7 @@ from tokenwire.errors import (
 )
 
 __all__ = [
+    "AbortedError",
     "Admin",
     "AsyncAdmin",
     "AsyncClient",

@@ -1,7 +1,6 @@
 """Each client method as a request and the reading of its response, with no I/O."""
 
 import json
-import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
@@ -9,7 +8,6 @@ from typing import Any, Generic, TypeVar
 from tokenwire import options
 from tokenwire._replies import ChatReply, CompletionReply, ParsedReply
 from tokenwire.errors import InvalidRequestError, ParseError
-from tokenwire.v1.admin_pb2 import LoadAdapterRequest, UnloadAdapterRequest
 from tokenwire.v1.chat_pb2 import ChatResponse
 from tokenwire.v1.model_pb2 import GetModelRequest, ListedModel, ListModelsRequest, Model
 from tokenwire.v1.tokenizer_pb2 import DetokenizeRequest, Tokenization, TokenSequence
@@ -157,15 +155,3 @@ def get_model(given: Options) -> Call[Model]:
 def list_models(given: Options) -> Call[list[ListedModel]]:
     checked_fields(given, options.CallOptions)
     return Call("model", "ListModels", ListModelsRequest(), given, lambda reply: list(reply.models))
-
-
-def load_adapter(name: str, path: str | os.PathLike[str], given: Options) -> Call[bool]:
-    body = checked_fields(given, options.CallOptions, name=name, path=os.fspath(path))
-    request = LoadAdapterRequest(name=body.string("name"), path=body.string("path"))
-    return Call("admin", "LoadAdapter", request, given, lambda reply: reply.replaced)
-
-
-def unload_adapter(name: str, given: Options) -> Call[None]:
-    body = checked_fields(given, options.CallOptions, name=name)
-    request = UnloadAdapterRequest(name=body.string("name"))
-    return Call("admin", "UnloadAdapter", request, given, lambda _: None)

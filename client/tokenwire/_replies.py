@@ -33,6 +33,16 @@ class _Reply(Generic[_Response]):
     def usage(self) -> generation_pb2.Usage:
         return self.response.usage
 
+    @property
+    def weights_version(self) -> str:
+        """The version of the weights that gave the first token."""
+        return self.response.weights_version
+
+    @property
+    def weights_changes(self) -> Sequence[generation_pb2.WeightsChange]:
+        """Where later weights took over. Empty unless the reply spans an update."""
+        return self.response.choices[0].weights_changes
+
 
 class ChatReply(_Reply[ChatResponse]):
     """The assistant's turn. Append it to the conversation as it is."""

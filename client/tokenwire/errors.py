@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import ClassVar
 
 __all__ = [
+    "AbortedError",
     "AuthenticationError",
     "ContextLengthError",
     "DeadlineExceededError",
@@ -105,6 +106,12 @@ class UnavailableError(TokenwireError):
     """The server is unreachable, starting or stopping, or its engine has failed."""
 
     reason = "UNAVAILABLE"
+
+
+class AbortedError(TokenwireError):
+    """The server ended a running call on purpose. The client does not try it again."""
+
+    reason = "ABORTED"
 
 
 class DeadlineExceededError(TokenwireError):

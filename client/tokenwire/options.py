@@ -45,6 +45,7 @@ class _Conversation(ModelOptions, total=False):
     continue_final_message: bool | None
     chat_template_kwargs: Mapping[str, Any] | None
     reasoning_effort: str | None
+    require_token_reuse: bool | None
 
 
 class _Generation(CallOptions, total=False):
@@ -104,7 +105,7 @@ class TokenizeOptions(EncodeOptions, _TokenDetails, total=False):
 
 
 class TokenizeChatOptions(_Conversation, _TokenDetails, total=False):
-    pass
+    return_assistant_mask: bool | None
 
 
 class DetokenizeChatOptions(_Conversation, total=False):

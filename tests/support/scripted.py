@@ -7,14 +7,58 @@ import asyncio
 import os
 from copy import copy
 from dataclasses import replace
+from functools import partialmethod
 from unittest.mock import patch
 
+from tokenwire import InvalidRequestError
 from tokenwire_server.app import loading
 from tokenwire_server.chat.capability import Capability
 from tokenwire_server.chat.job import Score, Step
 from tokenwire_server.cli import main
 
 HANG = object()
+
+
+class ScriptedWeights:
+    """Records what it is asked to do. The path "unfit" is refused, and "broken" fails to load."""
+
+    def __init__(self):
+        self.calls = []
+        self.is_frozen = False
+        self.may_load = True
+
+    async def freeze(self, clear_caches):
+        self.is_frozen = True
+        self.calls.append("freeze and clear" if clear_caches else "freeze")
+
+    async def thaw(self):
+        self.is_frozen = False
+        self.calls.append("thaw")
+
+    def check(self, path):
+        if path == "unfit":
+            raise InvalidRequestError("does not fit", field="path")
+        return path
+
+    async def load(self, weights):
+        self.calls.append(f"load {weights}")
+        while not self.may_load:  # noqa: ASYNC110
+            await asyncio.sleep(0.005)
+        if weights == "broken":
+            raise OSError("the disk went away")
+
+    async def _record(self, name, *arguments):
+        self.calls.append(" ".join([name, *map(str, arguments)]))
+        if arguments == ({"broken": True},):
+            raise RuntimeError("NCCL error")
+
+    reset_prefix_cache = partialmethod(_record, "reset")
+    sleep = partialmethod(_record, "sleep")
+    wake = partialmethod(_record, "wake")
+    connect = partialmethod(_record, "connect")
+    start_transfer = partialmethod(_record, "start")
+    receive = partialmethod(_record, "receive")
+    finish_transfer = partialmethod(_record, "finish")
 
 
 class ScriptedEngine:
@@ -30,6 +74,7 @@ class ScriptedEngine:
         self.vocab_size = tokenizer.vocab_size + 24  # Models pad their vocabularies.
         self.missing = {Capability.ADAPTERS: "it is scripted"}
         self.is_dead = False
+        self.weights = self.colocation = ScriptedWeights()
         self.jobs = []
         self.steps_taken = 0
         self.pace = 0.005
@@ -65,6 +110,8 @@ class ScriptedEngine:
                 [[self._word]] * job.sampling.max_tokens if self.script is None else self.script
             ):
                 await asyncio.sleep(self.pace if self.script is None else 0)
+                while self.weights.is_frozen:  # noqa: ASYNC110
+                    await asyncio.sleep(0.005)
                 self.steps_taken += 1
                 if item is HANG:
                     await asyncio.Event().wait()

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack
 from dataclasses import replace
 from functools import cache, cached_property
@@ -128,3 +129,12 @@ def events(response):
     assert rest == ""
     data = [block.rpartition("\n")[2].removeprefix("data: ") for block in blocks if block[0] != ":"]
     return [text if text == "[DONE]" else json.loads(text, parse_constant=int) for text in data]
+
+
+def begun(stream):
+    """Reads a stream in the background. Returns its reply's future once a chunk has come."""
+    next(chunks := iter(stream))
+    pool = ThreadPoolExecutor(1)
+    reply = pool.submit(lambda: [*chunks, stream.reply()][-1])
+    pool.shutdown(wait=False)
+    return reply

@@ -21,6 +21,8 @@ from tokenwire_server.app.loading import load_model
 from tokenwire_server.app.settings import ServeSettings
 from tokenwire_server.chat.job import Job, Sampling
 from tokenwire_server.chat.prompt import Prompt
+from tokenwire_server.checkpoint import resolve
+from tokenwire_server.checkpoint.updates import UpdateChecker
 from tokenwire_server.engines.vllm import patches
 from tokenwire_server.engines.vllm.arguments import engine_arguments, parse_flags
 from tokenwire_server.engines.vllm.core import Launch
@@ -84,7 +86,13 @@ def test_vllm_wraps_only_the_first_and_last_tokens_where_that_is_safe(interval, 
         patch.object(RequestState, "_new_request_output", autospec=True, side_effect=wrap) as spy,
     ):
         values = {"model": SMOLLM2, "stream_interval": interval, **parse_flags(flags)}
-        asyncio.run(generate(VllmEngine(Launch(engine_arguments(values)))))
+        asyncio.run(
+            generate(
+                VllmEngine(
+                    Launch(engine_arguments(values)), UpdateChecker(resolve(SMOLLM2, weights=False))
+                )
+            )
+        )
     assert (spy.call_count, sum(len(step.token_ids) for step in steps)) == (wrapped, 20)
 
 

@@ -3,8 +3,11 @@
 isort:skip_file
 """
 
+from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -15,6 +18,34 @@ else:
     from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
 
 DESCRIPTOR: _descriptor.FileDescriptor
+
+class _PauseMode:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _PauseModeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_PauseMode.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    PAUSE_MODE_UNSPECIFIED: _PauseMode.ValueType  # 0
+    """The same as PAUSE_MODE_KEEP."""
+    PAUSE_MODE_KEEP: _PauseMode.ValueType  # 1
+    """They stand still, and go on afterwards."""
+    PAUSE_MODE_FINISH: _PauseMode.ValueType  # 2
+    """They run to their end first."""
+    PAUSE_MODE_ABORT: _PauseMode.ValueType  # 3
+    """They fail with ABORTED."""
+
+class PauseMode(_PauseMode, metaclass=_PauseModeEnumTypeWrapper):
+    """What a pause does with the calls that are generating."""
+
+PAUSE_MODE_UNSPECIFIED: PauseMode.ValueType  # 0
+"""The same as PAUSE_MODE_KEEP."""
+PAUSE_MODE_KEEP: PauseMode.ValueType  # 1
+"""They stand still, and go on afterwards."""
+PAUSE_MODE_FINISH: PauseMode.ValueType  # 2
+"""They run to their end first."""
+PAUSE_MODE_ABORT: PauseMode.ValueType  # 3
+"""They fail with ABORTED."""
+Global___PauseMode: _TypeAlias = PauseMode  # noqa: Y015
 
 @_typing.final
 class LoadAdapterRequest(_message.Message):
@@ -104,3 +135,211 @@ class UnloadAdapterResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___UnloadAdapterResponse: _TypeAlias = UnloadAdapterResponse  # noqa: Y015
+
+@_typing.final
+class EngineState(_message.Message):
+    """The engine, after an admin call."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    WEIGHTS_VERSION_FIELD_NUMBER: _builtins.int
+    PAUSE_REASON_FIELD_NUMBER: _builtins.int
+    IS_ASLEEP_FIELD_NUMBER: _builtins.int
+    weights_version: _builtins.str
+    """The version of its weights."""
+    pause_reason: _builtins.str
+    """Why it does not generate, for people to read. Empty if it does."""
+    is_asleep: _builtins.bool
+    """Whether some of its memory is still given up."""
+    def __init__(
+        self,
+        *,
+        weights_version: _builtins.str | None = ...,
+        pause_reason: _builtins.str | None = ...,
+        is_asleep: _builtins.bool | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["is_asleep", b"is_asleep", "pause_reason", b"pause_reason", "weights_version", b"weights_version"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___EngineState: _TypeAlias = EngineState  # noqa: Y015
+
+@_typing.final
+class PauseRequest(_message.Message):
+    """How to pause."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MODE_FIELD_NUMBER: _builtins.int
+    mode: Global___PauseMode.ValueType
+    """What becomes of running calls."""
+    def __init__(
+        self,
+        *,
+        mode: Global___PauseMode.ValueType | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["mode", b"mode"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PauseRequest: _TypeAlias = PauseRequest  # noqa: Y015
+
+@_typing.final
+class ResumeRequest(_message.Message):
+    """Asks to go on."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ResumeRequest: _TypeAlias = ResumeRequest  # noqa: Y015
+
+@_typing.final
+class ResetPrefixCacheRequest(_message.Message):
+    """Asks to empty the prefix cache."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ResetPrefixCacheRequest: _TypeAlias = ResetPrefixCacheRequest  # noqa: Y015
+
+@_typing.final
+class UpdateWeightsRequest(_message.Message):
+    """New weights for the served model."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PATH_FIELD_NUMBER: _builtins.int
+    VERSION_FIELD_NUMBER: _builtins.int
+    MODE_FIELD_NUMBER: _builtins.int
+    path: _builtins.str
+    """A folder on the server's machines, with safetensors files in the format that the model was
+    started from. They must hold every tensor, and stay unchanged until the call returns.
+    """
+    version: _builtins.str
+    """What replies will give as `weights_version`: up to 256 printable characters.
+    Default: "update-1" for the server's first update, and so on.
+    """
+    mode: Global___PauseMode.ValueType
+    """What becomes of running calls."""
+    def __init__(
+        self,
+        *,
+        path: _builtins.str | None = ...,
+        version: _builtins.str | None = ...,
+        mode: Global___PauseMode.ValueType | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["mode", b"mode", "path", b"path", "version", b"version"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___UpdateWeightsRequest: _TypeAlias = UpdateWeightsRequest  # noqa: Y015
+
+@_typing.final
+class TransferWeightsRequest(_message.Message):
+    """A step of a transfer. The JSON is passed to vLLM as it is."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    INIT_INFO_FIELD_NUMBER: _builtins.int
+    START_FIELD_NUMBER: _builtins.int
+    UPDATE_INFO_FIELD_NUMBER: _builtins.int
+    FINISH_FIELD_NUMBER: _builtins.int
+    init_info: _builtins.str
+    """Once, to connect to the trainer: vLLM's `init_info`, as JSON text."""
+    start: Global___PauseMode.ValueType
+    """Pauses, with this mode, and begins an update."""
+    update_info: _builtins.str
+    """Receives some tensors: vLLM's `update_info`, as JSON text."""
+    finish: _builtins.str
+    """Ends the update and resumes, with this as the version. Empty: as in UpdateWeights."""
+    def __init__(
+        self,
+        *,
+        init_info: _builtins.str | None = ...,
+        start: Global___PauseMode.ValueType | None = ...,
+        update_info: _builtins.str | None = ...,
+        finish: _builtins.str | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["finish", b"finish", "init_info", b"init_info", "start", b"start", "step", b"step", "update_info", b"update_info"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["finish", b"finish", "init_info", b"init_info", "start", b"start", "step", b"step", "update_info", b"update_info"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_step: _TypeAlias = _typing.Literal["init_info", "start", "update_info", "finish"]  # noqa: Y015
+    _WhichOneofArgType_step: _TypeAlias = _typing.Literal["step", b"step"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_step) -> _WhichOneofReturnType_step | None: ...
+
+Global___TransferWeightsRequest: _TypeAlias = TransferWeightsRequest  # noqa: Y015
+
+@_typing.final
+class SleepRequest(_message.Message):
+    """How to sleep. Calls cannot be kept through it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DISCARD_WEIGHTS_FIELD_NUMBER: _builtins.int
+    ABORT_FIELD_NUMBER: _builtins.int
+    discard_weights: _builtins.bool
+    """Drop the weights, in place of moving them to the CPUs' memory. They must then be updated after
+    Wake. Default: false.
+    """
+    abort: _builtins.bool
+    """Fail running calls with ABORTED, in place of letting them finish. Default: false."""
+    def __init__(
+        self,
+        *,
+        discard_weights: _builtins.bool | None = ...,
+        abort: _builtins.bool | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "discard_weights", b"discard_weights"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SleepRequest: _TypeAlias = SleepRequest  # noqa: Y015
+
+@_typing.final
+class WakeRequest(_message.Message):
+    """What to wake."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PARTS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def parts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """"weights", "kv_cache" or both. Default: both."""
+
+    def __init__(
+        self,
+        *,
+        parts: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["parts", b"parts"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WakeRequest: _TypeAlias = WakeRequest  # noqa: Y015

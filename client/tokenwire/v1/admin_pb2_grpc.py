@@ -46,6 +46,41 @@ class AdminServiceStub(object):
                 request_serializer=tokenwire_dot_v1_dot_admin__pb2.UnloadAdapterRequest.SerializeToString,
                 response_deserializer=tokenwire_dot_v1_dot_admin__pb2.UnloadAdapterResponse.FromString,
                 _registered_method=True)
+        self.Pause = channel.unary_unary(
+                '/tokenwire.v1.AdminService/Pause',
+                request_serializer=tokenwire_dot_v1_dot_admin__pb2.PauseRequest.SerializeToString,
+                response_deserializer=tokenwire_dot_v1_dot_admin__pb2.EngineState.FromString,
+                _registered_method=True)
+        self.Resume = channel.unary_unary(
+                '/tokenwire.v1.AdminService/Resume',
+                request_serializer=tokenwire_dot_v1_dot_admin__pb2.ResumeRequest.SerializeToString,
+                response_deserializer=tokenwire_dot_v1_dot_admin__pb2.EngineState.FromString,
+                _registered_method=True)
+        self.ResetPrefixCache = channel.unary_unary(
+                '/tokenwire.v1.AdminService/ResetPrefixCache',
+                request_serializer=tokenwire_dot_v1_dot_admin__pb2.ResetPrefixCacheRequest.SerializeToString,
+                response_deserializer=tokenwire_dot_v1_dot_admin__pb2.EngineState.FromString,
+                _registered_method=True)
+        self.UpdateWeights = channel.unary_unary(
+                '/tokenwire.v1.AdminService/UpdateWeights',
+                request_serializer=tokenwire_dot_v1_dot_admin__pb2.UpdateWeightsRequest.SerializeToString,
+                response_deserializer=tokenwire_dot_v1_dot_admin__pb2.EngineState.FromString,
+                _registered_method=True)
+        self.TransferWeights = channel.unary_unary(
+                '/tokenwire.v1.AdminService/TransferWeights',
+                request_serializer=tokenwire_dot_v1_dot_admin__pb2.TransferWeightsRequest.SerializeToString,
+                response_deserializer=tokenwire_dot_v1_dot_admin__pb2.EngineState.FromString,
+                _registered_method=True)
+        self.Sleep = channel.unary_unary(
+                '/tokenwire.v1.AdminService/Sleep',
+                request_serializer=tokenwire_dot_v1_dot_admin__pb2.SleepRequest.SerializeToString,
+                response_deserializer=tokenwire_dot_v1_dot_admin__pb2.EngineState.FromString,
+                _registered_method=True)
+        self.Wake = channel.unary_unary(
+                '/tokenwire.v1.AdminService/Wake',
+                request_serializer=tokenwire_dot_v1_dot_admin__pb2.WakeRequest.SerializeToString,
+                response_deserializer=tokenwire_dot_v1_dot_admin__pb2.EngineState.FromString,
+                _registered_method=True)
 
 
 class AdminServiceServicer(object):
@@ -68,6 +103,59 @@ class AdminServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Pause(self, request, context):
+        """Stops generating, and returns once the engine is idle. Until Resume, new calls wait within
+        their deadlines and the queue's bound. The server stays ready.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Resume(self, request, context):
+        """Ends a pause. It is refused while the engine sleeps or its weights are incomplete.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ResetPrefixCache(self, request, context):
+        """Forgets every cached prefix. Running calls compute theirs again.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def UpdateWeights(self, request, context):
+        """Checks a checkpoint against the model, pauses, loads it, clears the caches and resumes. A pause
+        that Pause began stays. If loading fails, the server is paused and unready until an update
+        succeeds. Updates take turns, and one that has begun ends even if its caller leaves.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def TransferWeights(self, request, context):
+        """One step of vLLM's own transfer of weights from a trainer's GPUs. It needs vLLM's
+        --weight-transfer-config.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Sleep(self, request, context):
+        """Pauses, and frees the GPUs' memory. It needs vLLM's --enable-sleep-mode.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Wake(self, request, context):
+        """Takes that memory back. Once all is back and the weights are whole, the pause of Sleep ends.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_AdminServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -80,6 +168,41 @@ def add_AdminServiceServicer_to_server(servicer, server):
                     servicer.UnloadAdapter,
                     request_deserializer=tokenwire_dot_v1_dot_admin__pb2.UnloadAdapterRequest.FromString,
                     response_serializer=tokenwire_dot_v1_dot_admin__pb2.UnloadAdapterResponse.SerializeToString,
+            ),
+            'Pause': grpc.unary_unary_rpc_method_handler(
+                    servicer.Pause,
+                    request_deserializer=tokenwire_dot_v1_dot_admin__pb2.PauseRequest.FromString,
+                    response_serializer=tokenwire_dot_v1_dot_admin__pb2.EngineState.SerializeToString,
+            ),
+            'Resume': grpc.unary_unary_rpc_method_handler(
+                    servicer.Resume,
+                    request_deserializer=tokenwire_dot_v1_dot_admin__pb2.ResumeRequest.FromString,
+                    response_serializer=tokenwire_dot_v1_dot_admin__pb2.EngineState.SerializeToString,
+            ),
+            'ResetPrefixCache': grpc.unary_unary_rpc_method_handler(
+                    servicer.ResetPrefixCache,
+                    request_deserializer=tokenwire_dot_v1_dot_admin__pb2.ResetPrefixCacheRequest.FromString,
+                    response_serializer=tokenwire_dot_v1_dot_admin__pb2.EngineState.SerializeToString,
+            ),
+            'UpdateWeights': grpc.unary_unary_rpc_method_handler(
+                    servicer.UpdateWeights,
+                    request_deserializer=tokenwire_dot_v1_dot_admin__pb2.UpdateWeightsRequest.FromString,
+                    response_serializer=tokenwire_dot_v1_dot_admin__pb2.EngineState.SerializeToString,
+            ),
+            'TransferWeights': grpc.unary_unary_rpc_method_handler(
+                    servicer.TransferWeights,
+                    request_deserializer=tokenwire_dot_v1_dot_admin__pb2.TransferWeightsRequest.FromString,
+                    response_serializer=tokenwire_dot_v1_dot_admin__pb2.EngineState.SerializeToString,
+            ),
+            'Sleep': grpc.unary_unary_rpc_method_handler(
+                    servicer.Sleep,
+                    request_deserializer=tokenwire_dot_v1_dot_admin__pb2.SleepRequest.FromString,
+                    response_serializer=tokenwire_dot_v1_dot_admin__pb2.EngineState.SerializeToString,
+            ),
+            'Wake': grpc.unary_unary_rpc_method_handler(
+                    servicer.Wake,
+                    request_deserializer=tokenwire_dot_v1_dot_admin__pb2.WakeRequest.FromString,
+                    response_serializer=tokenwire_dot_v1_dot_admin__pb2.EngineState.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -138,6 +261,195 @@ class AdminService(object):
             '/tokenwire.v1.AdminService/UnloadAdapter',
             tokenwire_dot_v1_dot_admin__pb2.UnloadAdapterRequest.SerializeToString,
             tokenwire_dot_v1_dot_admin__pb2.UnloadAdapterResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Pause(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tokenwire.v1.AdminService/Pause',
+            tokenwire_dot_v1_dot_admin__pb2.PauseRequest.SerializeToString,
+            tokenwire_dot_v1_dot_admin__pb2.EngineState.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Resume(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tokenwire.v1.AdminService/Resume',
+            tokenwire_dot_v1_dot_admin__pb2.ResumeRequest.SerializeToString,
+            tokenwire_dot_v1_dot_admin__pb2.EngineState.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ResetPrefixCache(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tokenwire.v1.AdminService/ResetPrefixCache',
+            tokenwire_dot_v1_dot_admin__pb2.ResetPrefixCacheRequest.SerializeToString,
+            tokenwire_dot_v1_dot_admin__pb2.EngineState.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UpdateWeights(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tokenwire.v1.AdminService/UpdateWeights',
+            tokenwire_dot_v1_dot_admin__pb2.UpdateWeightsRequest.SerializeToString,
+            tokenwire_dot_v1_dot_admin__pb2.EngineState.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def TransferWeights(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tokenwire.v1.AdminService/TransferWeights',
+            tokenwire_dot_v1_dot_admin__pb2.TransferWeightsRequest.SerializeToString,
+            tokenwire_dot_v1_dot_admin__pb2.EngineState.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Sleep(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tokenwire.v1.AdminService/Sleep',
+            tokenwire_dot_v1_dot_admin__pb2.SleepRequest.SerializeToString,
+            tokenwire_dot_v1_dot_admin__pb2.EngineState.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Wake(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tokenwire.v1.AdminService/Wake',
+            tokenwire_dot_v1_dot_admin__pb2.WakeRequest.SerializeToString,
+            tokenwire_dot_v1_dot_admin__pb2.EngineState.FromString,
             options,
             channel_credentials,
             insecure,

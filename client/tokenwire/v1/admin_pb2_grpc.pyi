@@ -41,6 +41,27 @@ class AdminServiceStub:
     """
     UnloadAdapter: _grpc.UnaryUnaryMultiCallable[_admin_pb2.UnloadAdapterRequest, _admin_pb2.UnloadAdapterResponse]
     """Stops serving an adapter at once, and returns when the calls that use it have finished."""
+    Pause: _grpc.UnaryUnaryMultiCallable[_admin_pb2.PauseRequest, _admin_pb2.EngineState]
+    """Stops generating, and returns once the engine is idle. Until Resume, new calls wait within
+    their deadlines and the queue's bound. The server stays ready.
+    """
+    Resume: _grpc.UnaryUnaryMultiCallable[_admin_pb2.ResumeRequest, _admin_pb2.EngineState]
+    """Ends a pause. It is refused while the engine sleeps or its weights are incomplete."""
+    ResetPrefixCache: _grpc.UnaryUnaryMultiCallable[_admin_pb2.ResetPrefixCacheRequest, _admin_pb2.EngineState]
+    """Forgets every cached prefix. Running calls compute theirs again."""
+    UpdateWeights: _grpc.UnaryUnaryMultiCallable[_admin_pb2.UpdateWeightsRequest, _admin_pb2.EngineState]
+    """Checks a checkpoint against the model, pauses, loads it, clears the caches and resumes. A pause
+    that Pause began stays. If loading fails, the server is paused and unready until an update
+    succeeds. Updates take turns, and one that has begun ends even if its caller leaves.
+    """
+    TransferWeights: _grpc.UnaryUnaryMultiCallable[_admin_pb2.TransferWeightsRequest, _admin_pb2.EngineState]
+    """One step of vLLM's own transfer of weights from a trainer's GPUs. It needs vLLM's
+    --weight-transfer-config.
+    """
+    Sleep: _grpc.UnaryUnaryMultiCallable[_admin_pb2.SleepRequest, _admin_pb2.EngineState]
+    """Pauses, and frees the GPUs' memory. It needs vLLM's --enable-sleep-mode."""
+    Wake: _grpc.UnaryUnaryMultiCallable[_admin_pb2.WakeRequest, _admin_pb2.EngineState]
+    """Takes that memory back. Once all is back and the weights are whole, the pause of Sleep ends."""
 
 @_typing.type_check_only
 class AdminServiceAsyncStub(AdminServiceStub):
@@ -55,6 +76,27 @@ class AdminServiceAsyncStub(AdminServiceStub):
     """
     UnloadAdapter: _aio.UnaryUnaryMultiCallable[_admin_pb2.UnloadAdapterRequest, _admin_pb2.UnloadAdapterResponse]  # type: ignore[assignment]
     """Stops serving an adapter at once, and returns when the calls that use it have finished."""
+    Pause: _aio.UnaryUnaryMultiCallable[_admin_pb2.PauseRequest, _admin_pb2.EngineState]  # type: ignore[assignment]
+    """Stops generating, and returns once the engine is idle. Until Resume, new calls wait within
+    their deadlines and the queue's bound. The server stays ready.
+    """
+    Resume: _aio.UnaryUnaryMultiCallable[_admin_pb2.ResumeRequest, _admin_pb2.EngineState]  # type: ignore[assignment]
+    """Ends a pause. It is refused while the engine sleeps or its weights are incomplete."""
+    ResetPrefixCache: _aio.UnaryUnaryMultiCallable[_admin_pb2.ResetPrefixCacheRequest, _admin_pb2.EngineState]  # type: ignore[assignment]
+    """Forgets every cached prefix. Running calls compute theirs again."""
+    UpdateWeights: _aio.UnaryUnaryMultiCallable[_admin_pb2.UpdateWeightsRequest, _admin_pb2.EngineState]  # type: ignore[assignment]
+    """Checks a checkpoint against the model, pauses, loads it, clears the caches and resumes. A pause
+    that Pause began stays. If loading fails, the server is paused and unready until an update
+    succeeds. Updates take turns, and one that has begun ends even if its caller leaves.
+    """
+    TransferWeights: _aio.UnaryUnaryMultiCallable[_admin_pb2.TransferWeightsRequest, _admin_pb2.EngineState]  # type: ignore[assignment]
+    """One step of vLLM's own transfer of weights from a trainer's GPUs. It needs vLLM's
+    --weight-transfer-config.
+    """
+    Sleep: _aio.UnaryUnaryMultiCallable[_admin_pb2.SleepRequest, _admin_pb2.EngineState]  # type: ignore[assignment]
+    """Pauses, and frees the GPUs' memory. It needs vLLM's --enable-sleep-mode."""
+    Wake: _aio.UnaryUnaryMultiCallable[_admin_pb2.WakeRequest, _admin_pb2.EngineState]  # type: ignore[assignment]
+    """Takes that memory back. Once all is back and the weights are whole, the pause of Sleep ends."""
 
 class AdminServiceServicer(metaclass=_abc_1.ABCMeta):
     """Changes what a server serves. It is off unless the server has an --admin-key, and only that key
@@ -78,5 +120,68 @@ class AdminServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_admin_pb2.UnloadAdapterResponse, _abc.Awaitable[_admin_pb2.UnloadAdapterResponse]]:
         """Stops serving an adapter at once, and returns when the calls that use it have finished."""
+
+    @_abc_1.abstractmethod
+    def Pause(
+        self,
+        request: _admin_pb2.PauseRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_admin_pb2.EngineState, _abc.Awaitable[_admin_pb2.EngineState]]:
+        """Stops generating, and returns once the engine is idle. Until Resume, new calls wait within
+        their deadlines and the queue's bound. The server stays ready.
+        """
+
+    @_abc_1.abstractmethod
+    def Resume(
+        self,
+        request: _admin_pb2.ResumeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_admin_pb2.EngineState, _abc.Awaitable[_admin_pb2.EngineState]]:
+        """Ends a pause. It is refused while the engine sleeps or its weights are incomplete."""
+
+    @_abc_1.abstractmethod
+    def ResetPrefixCache(
+        self,
+        request: _admin_pb2.ResetPrefixCacheRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_admin_pb2.EngineState, _abc.Awaitable[_admin_pb2.EngineState]]:
+        """Forgets every cached prefix. Running calls compute theirs again."""
+
+    @_abc_1.abstractmethod
+    def UpdateWeights(
+        self,
+        request: _admin_pb2.UpdateWeightsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_admin_pb2.EngineState, _abc.Awaitable[_admin_pb2.EngineState]]:
+        """Checks a checkpoint against the model, pauses, loads it, clears the caches and resumes. A pause
+        that Pause began stays. If loading fails, the server is paused and unready until an update
+        succeeds. Updates take turns, and one that has begun ends even if its caller leaves.
+        """
+
+    @_abc_1.abstractmethod
+    def TransferWeights(
+        self,
+        request: _admin_pb2.TransferWeightsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_admin_pb2.EngineState, _abc.Awaitable[_admin_pb2.EngineState]]:
+        """One step of vLLM's own transfer of weights from a trainer's GPUs. It needs vLLM's
+        --weight-transfer-config.
+        """
+
+    @_abc_1.abstractmethod
+    def Sleep(
+        self,
+        request: _admin_pb2.SleepRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_admin_pb2.EngineState, _abc.Awaitable[_admin_pb2.EngineState]]:
+        """Pauses, and frees the GPUs' memory. It needs vLLM's --enable-sleep-mode."""
+
+    @_abc_1.abstractmethod
+    def Wake(
+        self,
+        request: _admin_pb2.WakeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_admin_pb2.EngineState, _abc.Awaitable[_admin_pb2.EngineState]]:
+        """Takes that memory back. Once all is back and the weights are whole, the pause of Sleep ends."""
 
 def add_AdminServiceServicer_to_server(servicer: AdminServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

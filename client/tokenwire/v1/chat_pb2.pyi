@@ -208,10 +208,13 @@ class ChatResponse(_message.Message):
     TOKEN_REUSE_FIELD_NUMBER: _builtins.int
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     IGNORED_FIELD_NUMBER: _builtins.int
+    WEIGHTS_VERSION_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Identifies this reply."""
     model: _builtins.str
     """The name of the model or adapter that answered."""
+    weights_version: _builtins.str
+    """The version of the weights that gave the first token. Empty from DetokenizeChat."""
     @_builtins.property
     def choices(self) -> _containers.RepeatedCompositeFieldContainer[Global___ChatChoice]:
         """One for each of `sampling.n`, in order."""
@@ -247,10 +250,11 @@ class ChatResponse(_message.Message):
         token_reuse: _conversation_pb2.TokenReuse | None = ...,
         prompt_logprobs: _abc.Iterable[_generation_pb2.TokenLogprob] | None = ...,
         ignored: _abc.Iterable[_builtins.str] | None = ...,
+        weights_version: _builtins.str | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["token_reuse", b"token_reuse", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["choices", b"choices", "id", b"id", "ignored", b"ignored", "model", b"model", "prompt_logprobs", b"prompt_logprobs", "prompt_token_ids", b"prompt_token_ids", "token_reuse", b"token_reuse", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["choices", b"choices", "id", b"id", "ignored", b"ignored", "model", b"model", "prompt_logprobs", b"prompt_logprobs", "prompt_token_ids", b"prompt_token_ids", "token_reuse", b"token_reuse", "usage", b"usage", "weights_version", b"weights_version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -268,6 +272,7 @@ class ChatChoice(_message.Message):
     STOP_STRING_FIELD_NUMBER: _builtins.int
     STOP_TOKEN_ID_FIELD_NUMBER: _builtins.int
     LOGPROBS_FIELD_NUMBER: _builtins.int
+    WEIGHTS_CHANGES_FIELD_NUMBER: _builtins.int
     index: _builtins.int
     """Which choice this is, from 0."""
     finish_reason: _generation_pb2.FinishReason.ValueType
@@ -284,6 +289,10 @@ class ChatChoice(_message.Message):
     def logprobs(self) -> _containers.RepeatedCompositeFieldContainer[_generation_pb2.TokenLogprob]:
         """One entry for each generated token, if the request set `sampling.logprobs`."""
 
+    @_builtins.property
+    def weights_changes(self) -> _containers.RepeatedCompositeFieldContainer[_generation_pb2.WeightsChange]:
+        """Where other weights took over from those of `weights_version`."""
+
     def __init__(
         self,
         *,
@@ -293,10 +302,11 @@ class ChatChoice(_message.Message):
         stop_string: _builtins.str | None = ...,
         stop_token_id: _builtins.int | None = ...,
         logprobs: _abc.Iterable[_generation_pb2.TokenLogprob] | None = ...,
+        weights_changes: _abc.Iterable[_generation_pb2.WeightsChange] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["message", b"message", "stop_reason", b"stop_reason", "stop_string", b"stop_string", "stop_token_id", b"stop_token_id"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["finish_reason", b"finish_reason", "index", b"index", "logprobs", b"logprobs", "message", b"message", "stop_reason", b"stop_reason", "stop_string", b"stop_string", "stop_token_id", b"stop_token_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["finish_reason", b"finish_reason", "index", b"index", "logprobs", b"logprobs", "message", b"message", "stop_reason", b"stop_reason", "stop_string", b"stop_string", "stop_token_id", b"stop_token_id", "weights_changes", b"weights_changes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_stop_reason: _TypeAlias = _typing.Literal["stop_string", "stop_token_id"]  # noqa: Y015
     _WhichOneofArgType_stop_reason: _TypeAlias = _typing.Literal["stop_reason", b"stop_reason"]  # noqa: Y015
@@ -330,6 +340,8 @@ class ChatChunk(_message.Message):
     RUNNING_USAGE_FIELD_NUMBER: _builtins.int
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     IGNORED_FIELD_NUMBER: _builtins.int
+    WEIGHTS_VERSION_FIELD_NUMBER: _builtins.int
+    WEIGHTS_CHANGES_FIELD_NUMBER: _builtins.int
     index: _builtins.int
     """Which choice this continues, from 0."""
     text: _builtins.str
@@ -346,6 +358,8 @@ class ChatChunk(_message.Message):
     """Identifies this reply. Only in the first chunk of the stream."""
     model: _builtins.str
     """The name of the model or adapter that answered. Only in the first chunk of the stream."""
+    weights_version: _builtins.str
+    """The version of the weights that gave the first token. Only in the first chunk."""
     @_builtins.property
     def tool_calls(self) -> _containers.RepeatedCompositeFieldContainer[Global___ToolCallDelta]:
         """More of the tool calls."""
@@ -382,6 +396,10 @@ class ChatChunk(_message.Message):
     def ignored(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The request's hints that this model cannot apply. Only in the first chunk."""
 
+    @_builtins.property
+    def weights_changes(self) -> _containers.RepeatedCompositeFieldContainer[_generation_pb2.WeightsChange]:
+        """Where other weights took over in this choice, since its last chunk."""
+
     def __init__(
         self,
         *,
@@ -402,10 +420,12 @@ class ChatChunk(_message.Message):
         running_usage: _generation_pb2.Usage | None = ...,
         prompt_logprobs: _abc.Iterable[_generation_pb2.TokenLogprob] | None = ...,
         ignored: _abc.Iterable[_builtins.str] | None = ...,
+        weights_version: _builtins.str | None = ...,
+        weights_changes: _abc.Iterable[_generation_pb2.WeightsChange] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["running_usage", b"running_usage", "stop_reason", b"stop_reason", "stop_string", b"stop_string", "stop_token_id", b"stop_token_id", "token_reuse", b"token_reuse", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["finish_reason", b"finish_reason", "id", b"id", "ignored", b"ignored", "index", b"index", "logprobs", b"logprobs", "model", b"model", "prompt_logprobs", b"prompt_logprobs", "prompt_token_ids", b"prompt_token_ids", "reasoning", b"reasoning", "running_usage", b"running_usage", "stop_reason", b"stop_reason", "stop_string", b"stop_string", "stop_token_id", b"stop_token_id", "text", b"text", "token_ids", b"token_ids", "token_reuse", b"token_reuse", "tool_calls", b"tool_calls", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["finish_reason", b"finish_reason", "id", b"id", "ignored", b"ignored", "index", b"index", "logprobs", b"logprobs", "model", b"model", "prompt_logprobs", b"prompt_logprobs", "prompt_token_ids", b"prompt_token_ids", "reasoning", b"reasoning", "running_usage", b"running_usage", "stop_reason", b"stop_reason", "stop_string", b"stop_string", "stop_token_id", b"stop_token_id", "text", b"text", "token_ids", b"token_ids", "token_reuse", b"token_reuse", "tool_calls", b"tool_calls", "usage", b"usage", "weights_changes", b"weights_changes", "weights_version", b"weights_version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_stop_reason: _TypeAlias = _typing.Literal["stop_string", "stop_token_id"]  # noqa: Y015
     _WhichOneofArgType_stop_reason: _TypeAlias = _typing.Literal["stop_reason", b"stop_reason"]  # noqa: Y015

@@ -172,10 +172,13 @@ class CompletionResponse(_message.Message):
     MODEL_FIELD_NUMBER: _builtins.int
     CHOICES_FIELD_NUMBER: _builtins.int
     USAGE_FIELD_NUMBER: _builtins.int
+    WEIGHTS_VERSION_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Identifies this result."""
     model: _builtins.str
     """The name of the model or adapter that answered."""
+    weights_version: _builtins.str
+    """The version of the weights that gave the first token."""
     @_builtins.property
     def choices(self) -> _containers.RepeatedCompositeFieldContainer[Global___CompletionChoice]:
         """The `sampling.n` choices of the first prompt, then those of the second, and so on."""
@@ -191,10 +194,11 @@ class CompletionResponse(_message.Message):
         model: _builtins.str | None = ...,
         choices: _abc.Iterable[Global___CompletionChoice] | None = ...,
         usage: _generation_pb2.Usage | None = ...,
+        weights_version: _builtins.str | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["choices", b"choices", "id", b"id", "model", b"model", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["choices", b"choices", "id", b"id", "model", b"model", "usage", b"usage", "weights_version", b"weights_version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -215,6 +219,7 @@ class CompletionChoice(_message.Message):
     STOP_TOKEN_ID_FIELD_NUMBER: _builtins.int
     PROMPT_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
+    WEIGHTS_CHANGES_FIELD_NUMBER: _builtins.int
     index: _builtins.int
     """Which choice this is, from 0: the prompt's position times `sampling.n`, plus the choice's."""
     text: _builtins.str
@@ -241,6 +246,10 @@ class CompletionChoice(_message.Message):
     def prompt_logprobs(self) -> _containers.RepeatedCompositeFieldContainer[_generation_pb2.TokenLogprob]:
         """One entry for each prompt token, if the request set `prompt_logprobs`."""
 
+    @_builtins.property
+    def weights_changes(self) -> _containers.RepeatedCompositeFieldContainer[_generation_pb2.WeightsChange]:
+        """Where other weights took over from those of `weights_version`."""
+
     def __init__(
         self,
         *,
@@ -253,10 +262,11 @@ class CompletionChoice(_message.Message):
         stop_token_id: _builtins.int | None = ...,
         prompt_token_ids: _abc.Iterable[_builtins.int] | None = ...,
         prompt_logprobs: _abc.Iterable[_generation_pb2.TokenLogprob] | None = ...,
+        weights_changes: _abc.Iterable[_generation_pb2.WeightsChange] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["stop_reason", b"stop_reason", "stop_string", b"stop_string", "stop_token_id", b"stop_token_id"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["finish_reason", b"finish_reason", "index", b"index", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "prompt_token_ids", b"prompt_token_ids", "stop_reason", b"stop_reason", "stop_string", b"stop_string", "stop_token_id", b"stop_token_id", "text", b"text", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["finish_reason", b"finish_reason", "index", b"index", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "prompt_token_ids", b"prompt_token_ids", "stop_reason", b"stop_reason", "stop_string", b"stop_string", "stop_token_id", b"stop_token_id", "text", b"text", "token_ids", b"token_ids", "weights_changes", b"weights_changes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_stop_reason: _TypeAlias = _typing.Literal["stop_string", "stop_token_id"]  # noqa: Y015
     _WhichOneofArgType_stop_reason: _TypeAlias = _typing.Literal["stop_reason", b"stop_reason"]  # noqa: Y015
@@ -283,6 +293,8 @@ class CompletionChunk(_message.Message):
     ID_FIELD_NUMBER: _builtins.int
     MODEL_FIELD_NUMBER: _builtins.int
     RUNNING_USAGE_FIELD_NUMBER: _builtins.int
+    WEIGHTS_VERSION_FIELD_NUMBER: _builtins.int
+    WEIGHTS_CHANGES_FIELD_NUMBER: _builtins.int
     index: _builtins.int
     """Which choice this continues, numbered as in CompletionChoice."""
     text: _builtins.str
@@ -297,6 +309,8 @@ class CompletionChunk(_message.Message):
     """Identifies this result. Only in the first chunk of the stream."""
     model: _builtins.str
     """The name of the model or adapter that answered. Only in the first chunk of the stream."""
+    weights_version: _builtins.str
+    """The version of the weights that gave the first token. Only in the first chunk."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The new ids, if the request set `return_token_ids`. They may run ahead of the text."""
@@ -321,6 +335,10 @@ class CompletionChunk(_message.Message):
     def running_usage(self) -> _generation_pb2.Usage:
         """Token counts so far, if the request set `return_running_usage`."""
 
+    @_builtins.property
+    def weights_changes(self) -> _containers.RepeatedCompositeFieldContainer[_generation_pb2.WeightsChange]:
+        """Where other weights took over in this choice, since its last chunk."""
+
     def __init__(
         self,
         *,
@@ -337,10 +355,12 @@ class CompletionChunk(_message.Message):
         id: _builtins.str | None = ...,
         model: _builtins.str | None = ...,
         running_usage: _generation_pb2.Usage | None = ...,
+        weights_version: _builtins.str | None = ...,
+        weights_changes: _abc.Iterable[_generation_pb2.WeightsChange] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["running_usage", b"running_usage", "stop_reason", b"stop_reason", "stop_string", b"stop_string", "stop_token_id", b"stop_token_id", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["finish_reason", b"finish_reason", "id", b"id", "index", b"index", "logprobs", b"logprobs", "model", b"model", "prompt_logprobs", b"prompt_logprobs", "prompt_token_ids", b"prompt_token_ids", "running_usage", b"running_usage", "stop_reason", b"stop_reason", "stop_string", b"stop_string", "stop_token_id", b"stop_token_id", "text", b"text", "token_ids", b"token_ids", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["finish_reason", b"finish_reason", "id", b"id", "index", b"index", "logprobs", b"logprobs", "model", b"model", "prompt_logprobs", b"prompt_logprobs", "prompt_token_ids", b"prompt_token_ids", "running_usage", b"running_usage", "stop_reason", b"stop_reason", "stop_string", b"stop_string", "stop_token_id", b"stop_token_id", "text", b"text", "token_ids", b"token_ids", "usage", b"usage", "weights_changes", b"weights_changes", "weights_version", b"weights_version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_stop_reason: _TypeAlias = _typing.Literal["stop_string", "stop_token_id"]  # noqa: Y015
     _WhichOneofArgType_stop_reason: _TypeAlias = _typing.Literal["stop_reason", b"stop_reason"]  # noqa: Y015

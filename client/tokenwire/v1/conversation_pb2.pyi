@@ -32,6 +32,8 @@ class Message(_message.Message):
     TOOL_CALL_ID_FIELD_NUMBER: _builtins.int
     REASONING_FIELD_NUMBER: _builtins.int
     TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    STOP_STRING_FIELD_NUMBER: _builtins.int
+    STOP_TOKEN_ID_FIELD_NUMBER: _builtins.int
     role: _builtins.str
     """Who speaks: "system", "developer", "user", "assistant" or "tool". Required."""
     content: _builtins.str
@@ -44,6 +46,10 @@ class Message(_message.Message):
     """The id of the call that this message answers. Required in tool messages, and only there."""
     reasoning: _builtins.str
     """What the assistant thought before it answered. Assistant messages only."""
+    stop_string: _builtins.str
+    """An entry of `sampling.stop`."""
+    stop_token_id: _builtins.int
+    """An entry of `sampling.stop_token_ids`."""
     @_builtins.property
     def parts(self) -> _containers.RepeatedCompositeFieldContainer[Global___ContentPart]:
         """The content as typed parts, in place of `content`."""
@@ -70,10 +76,12 @@ class Message(_message.Message):
         tool_call_id: _builtins.str | None = ...,
         reasoning: _builtins.str | None = ...,
         token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        stop_string: _builtins.str | None = ...,
+        stop_token_id: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_content", b"_content", "_name", b"_name", "_reasoning", b"_reasoning", "_tool_call_id", b"_tool_call_id", "content", b"content", "name", b"name", "reasoning", b"reasoning", "tool_call_id", b"tool_call_id"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_content", b"_content", "_name", b"_name", "_reasoning", b"_reasoning", "_tool_call_id", b"_tool_call_id", "content", b"content", "name", b"name", "reasoning", b"reasoning", "stop_reason", b"stop_reason", "stop_string", b"stop_string", "stop_token_id", b"stop_token_id", "tool_call_id", b"tool_call_id"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_content", b"_content", "_name", b"_name", "_reasoning", b"_reasoning", "_tool_call_id", b"_tool_call_id", "content", b"content", "name", b"name", "parts", b"parts", "reasoning", b"reasoning", "role", b"role", "token_ids", b"token_ids", "tool_call_id", b"tool_call_id", "tool_calls", b"tool_calls"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_content", b"_content", "_name", b"_name", "_reasoning", b"_reasoning", "_tool_call_id", b"_tool_call_id", "content", b"content", "name", b"name", "parts", b"parts", "reasoning", b"reasoning", "role", b"role", "stop_reason", b"stop_reason", "stop_string", b"stop_string", "stop_token_id", b"stop_token_id", "token_ids", b"token_ids", "tool_call_id", b"tool_call_id", "tool_calls", b"tool_calls"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__content: _TypeAlias = _typing.Literal["content"]  # noqa: Y015
     _WhichOneofArgType__content: _TypeAlias = _typing.Literal["_content", b"_content"]  # noqa: Y015
@@ -83,6 +91,8 @@ class Message(_message.Message):
     _WhichOneofArgType__reasoning: _TypeAlias = _typing.Literal["_reasoning", b"_reasoning"]  # noqa: Y015
     _WhichOneofReturnType__tool_call_id: _TypeAlias = _typing.Literal["tool_call_id"]  # noqa: Y015
     _WhichOneofArgType__tool_call_id: _TypeAlias = _typing.Literal["_tool_call_id", b"_tool_call_id"]  # noqa: Y015
+    _WhichOneofReturnType_stop_reason: _TypeAlias = _typing.Literal["stop_string", "stop_token_id"]  # noqa: Y015
+    _WhichOneofArgType_stop_reason: _TypeAlias = _typing.Literal["stop_reason", b"stop_reason"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__content) -> _WhichOneofReturnType__content | None: ...
     @_typing.overload
@@ -91,6 +101,8 @@ class Message(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__reasoning) -> _WhichOneofReturnType__reasoning | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__tool_call_id) -> _WhichOneofReturnType__tool_call_id | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_stop_reason) -> _WhichOneofReturnType_stop_reason | None: ...
 
 Global___Message: _TypeAlias = Message  # noqa: Y015
 
@@ -210,6 +222,7 @@ class TemplateOptions(_message.Message):
     KWARGS_FIELD_NUMBER: _builtins.int
     REASONING_EFFORT_FIELD_NUMBER: _builtins.int
     REASONING_EFFORT_IS_HINT_FIELD_NUMBER: _builtins.int
+    REQUIRE_TOKEN_REUSE_FIELD_NUMBER: _builtins.int
     add_generation_prompt: _builtins.bool
     """End the prompt by opening an assistant turn. Default: true, unless `continue_final_message`."""
     continue_final_message: _builtins.bool
@@ -226,6 +239,10 @@ class TemplateOptions(_message.Message):
     """On a model without that setting, name `reasoning_effort` in the reply's `ignored`, in place of
     refusing it. Default: false.
     """
+    require_token_reuse: _builtins.bool
+    """Refuse the request if a message's `token_ids` cannot be kept, in place of encoding its text
+    anew. Default: false.
+    """
     def __init__(
         self,
         *,
@@ -234,10 +251,11 @@ class TemplateOptions(_message.Message):
         kwargs: _builtins.str | None = ...,
         reasoning_effort: _builtins.str | None = ...,
         reasoning_effort_is_hint: _builtins.bool | None = ...,
+        require_token_reuse: _builtins.bool | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_add_generation_prompt", b"_add_generation_prompt", "_reasoning_effort", b"_reasoning_effort", "add_generation_prompt", b"add_generation_prompt", "reasoning_effort", b"reasoning_effort"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_generation_prompt", b"_add_generation_prompt", "_reasoning_effort", b"_reasoning_effort", "add_generation_prompt", b"add_generation_prompt", "continue_final_message", b"continue_final_message", "kwargs", b"kwargs", "reasoning_effort", b"reasoning_effort", "reasoning_effort_is_hint", b"reasoning_effort_is_hint"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_generation_prompt", b"_add_generation_prompt", "_reasoning_effort", b"_reasoning_effort", "add_generation_prompt", b"add_generation_prompt", "continue_final_message", b"continue_final_message", "kwargs", b"kwargs", "reasoning_effort", b"reasoning_effort", "reasoning_effort_is_hint", b"reasoning_effort_is_hint", "require_token_reuse", b"require_token_reuse"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__add_generation_prompt: _TypeAlias = _typing.Literal["add_generation_prompt"]  # noqa: Y015
     _WhichOneofArgType__add_generation_prompt: _TypeAlias = _typing.Literal["_add_generation_prompt", b"_add_generation_prompt"]  # noqa: Y015

@@ -373,3 +373,29 @@ class TokenLogprob(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__logprob) -> _WhichOneofReturnType__logprob | None: ...
 
 Global___TokenLogprob: _TypeAlias = TokenLogprob  # noqa: Y015
+
+@_typing.final
+class WeightsChange(_message.Message):
+    """Where in a choice the model's weights were updated."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOKEN_INDEX_FIELD_NUMBER: _builtins.int
+    WEIGHTS_VERSION_FIELD_NUMBER: _builtins.int
+    token_index: _builtins.int
+    """The position among the choice's generated tokens, from 0, of the first from the new weights."""
+    weights_version: _builtins.str
+    """The new weights' version."""
+    def __init__(
+        self,
+        *,
+        token_index: _builtins.int | None = ...,
+        weights_version: _builtins.str | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["token_index", b"token_index", "weights_version", b"weights_version"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WeightsChange: _TypeAlias = WeightsChange  # noqa: Y015

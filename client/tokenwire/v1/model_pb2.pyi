@@ -137,6 +137,8 @@ class Model(_message.Message):
     TASK_FIELD_NUMBER: _builtins.int
     POOLING_FIELD_NUMBER: _builtins.int
     PARENT_FIELD_NUMBER: _builtins.int
+    WEIGHTS_VERSION_FIELD_NUMBER: _builtins.int
+    PAUSE_REASON_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The name that requests use, and that replies carry."""
     engine: _builtins.str
@@ -163,6 +165,12 @@ class Model(_message.Message):
     """What the model does: "generate", "embed" or "rerank". Empty on a server that only tokenizes."""
     parent: _builtins.str
     """For a LoRA adapter, the name of the model that it adapts. Otherwise empty."""
+    weights_version: _builtins.str
+    """The version that the last update of the weights gave, or "initial" before any. Empty on a
+    server that only tokenizes.
+    """
+    pause_reason: _builtins.str
+    """Why the engine does not generate at the moment, for people to read. Empty if it does."""
     @_builtins.property
     def tokenizer(self) -> Global___TokenizerInfo:
         """The tokenizer."""
@@ -213,10 +221,12 @@ class Model(_message.Message):
         task: _builtins.str | None = ...,
         pooling: Global___PoolingInfo | None = ...,
         parent: _builtins.str | None = ...,
+        weights_version: _builtins.str | None = ...,
+        pause_reason: _builtins.str | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_context_length", b"_context_length", "context_length", b"context_length", "default_sampling", b"default_sampling", "limits", b"limits", "pooling", b"pooling", "tokenizer", b"tokenizer"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_context_length", b"_context_length", "capabilities", b"capabilities", "checkpoint_format", b"checkpoint_format", "checkpoint_format_reason", b"checkpoint_format_reason", "context_length", b"context_length", "default_sampling", b"default_sampling", "engine", b"engine", "eos_token_ids", b"eos_token_ids", "limits", b"limits", "name", b"name", "other_names", b"other_names", "parent", b"parent", "pooling", b"pooling", "reasoning_parser", b"reasoning_parser", "reasoning_parser_reason", b"reasoning_parser_reason", "reply_syntax", b"reply_syntax", "task", b"task", "tokenizer", b"tokenizer", "tool_call_parser", b"tool_call_parser", "tool_call_parser_reason", b"tool_call_parser_reason"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_context_length", b"_context_length", "capabilities", b"capabilities", "checkpoint_format", b"checkpoint_format", "checkpoint_format_reason", b"checkpoint_format_reason", "context_length", b"context_length", "default_sampling", b"default_sampling", "engine", b"engine", "eos_token_ids", b"eos_token_ids", "limits", b"limits", "name", b"name", "other_names", b"other_names", "parent", b"parent", "pause_reason", b"pause_reason", "pooling", b"pooling", "reasoning_parser", b"reasoning_parser", "reasoning_parser_reason", b"reasoning_parser_reason", "reply_syntax", b"reply_syntax", "task", b"task", "tokenizer", b"tokenizer", "tool_call_parser", b"tool_call_parser", "tool_call_parser_reason", b"tool_call_parser_reason", "weights_version", b"weights_version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__context_length: _TypeAlias = _typing.Literal["context_length"]  # noqa: Y015
     _WhichOneofArgType__context_length: _TypeAlias = _typing.Literal["_context_length", b"_context_length"]  # noqa: Y015

@@ -26,7 +26,7 @@ from tokenwire.v1 import chat_pb2 as tokenwire_dot_v1_dot_chat__pb2
 from tokenwire.v1 import conversation_pb2 as tokenwire_dot_v1_dot_conversation__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ctokenwire/v1/tokenizer.proto\x12\x0ctokenwire.v1\x1a\x17tokenwire/v1/chat.proto\x1a\x1ftokenwire/v1/conversation.proto\"\xa8\x02\n\x0fTokenizeRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\r\n\x05texts\x18\x02 \x03(\t\x12\x1f\n\x12\x61\x64\x64_special_tokens\x18\x03 \x01(\x08H\x00\x88\x01\x01\x12!\n\x14parse_special_tokens\x18\x04 \x01(\x08H\x01\x88\x01\x01\x12\x17\n\nmax_tokens\x18\x05 \x01(\x05H\x02\x88\x01\x01\x12\x12\n\ncount_only\x18\x06 \x01(\x08\x12\x15\n\rreturn_pieces\x18\x07 \x01(\x08\x12\x18\n\x10return_spellings\x18\x08 \x01(\x08\x12\x16\n\x0ereturn_offsets\x18\t \x01(\x08\x42\x15\n\x13_add_special_tokensB\x17\n\x15_parse_special_tokensB\r\n\x0b_max_tokens\"o\n\x10TokenizeResponse\x12+\n\x07results\x18\x01 \x03(\x0b\x32\x1a.tokenwire.v1.Tokenization\x12\x1b\n\x0e\x63ontext_length\x18\x02 \x01(\x05H\x00\x88\x01\x01\x42\x11\n\x0f_context_length\"\xdd\x01\n\x0cTokenization\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12\r\n\x05\x63ount\x18\x02 \x01(\x05\x12\x0e\n\x06pieces\x18\x03 \x03(\x0c\x12\x11\n\tspellings\x18\x04 \x03(\t\x12\x15\n\rstart_offsets\x18\x05 \x03(\x05\x12\x13\n\x0b\x65nd_offsets\x18\x06 \x03(\x05\x12\x1b\n\x0etruncated_text\x18\x07 \x01(\tH\x00\x88\x01\x01\x12,\n\x0bimage_spans\x18\x08 \x03(\x0b\x32\x17.tokenwire.v1.ImageSpanB\x11\n\x0f_truncated_text\"R\n\tImageSpan\x12\x15\n\rmessage_index\x18\x01 \x01(\x05\x12\x12\n\npart_index\x18\x02 \x01(\x05\x12\r\n\x05start\x18\x03 \x01(\x05\x12\x0b\n\x03\x65nd\x18\x04 \x01(\x05\"\xee\x01\n\x13TokenizeChatRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\'\n\x08messages\x18\x02 \x03(\x0b\x32\x15.tokenwire.v1.Message\x12!\n\x05tools\x18\x03 \x03(\x0b\x32\x12.tokenwire.v1.Tool\x12\x37\n\x10template_options\x18\x04 \x01(\x0b\x32\x1d.tokenwire.v1.TemplateOptions\x12\x12\n\ncount_only\x18\x05 \x01(\x08\x12\x15\n\rreturn_pieces\x18\x06 \x01(\x08\x12\x18\n\x10return_spellings\x18\x07 \x01(\x08\"\xb2\x01\n\x14TokenizeChatResponse\x12*\n\x06result\x18\x01 \x01(\x0b\x32\x1a.tokenwire.v1.Tokenization\x12-\n\x0btoken_reuse\x18\x02 \x01(\x0b\x32\x18.tokenwire.v1.TokenReuse\x12\x1b\n\x0e\x63ontext_length\x18\x03 \x01(\x05H\x00\x88\x01\x01\x12\x0f\n\x07ignored\x18\x04 \x03(\tB\x11\n\x0f_context_length\"\xd8\x01\n\x15\x44\x65tokenizeChatRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\'\n\x08messages\x18\x02 \x03(\x0b\x32\x15.tokenwire.v1.Message\x12!\n\x05tools\x18\x03 \x03(\x0b\x32\x12.tokenwire.v1.Tool\x12\x37\n\x10template_options\x18\x04 \x01(\x0b\x32\x1d.tokenwire.v1.TemplateOptions\x12\x11\n\ttoken_ids\x18\x05 \x03(\x05\x12\x18\n\x10return_token_ids\x18\x06 \x01(\x08\"\x8c\x01\n\x11\x44\x65tokenizeRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12.\n\tsequences\x18\x02 \x03(\x0b\x32\x1b.tokenwire.v1.TokenSequence\x12 \n\x13skip_special_tokens\x18\x03 \x01(\x08H\x00\x88\x01\x01\x42\x16\n\x14_skip_special_tokens\"=\n\rTokenSequence\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12\x19\n\x11\x63ontext_token_ids\x18\x02 \x03(\x05\"#\n\x12\x44\x65tokenizeResponse\x12\r\n\x05texts\x18\x01 \x03(\t\"\x90\x01\n\x17\x44\x65tokenizeStreamRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12\x19\n\x11\x63ontext_token_ids\x18\x03 \x03(\x05\x12 \n\x13skip_special_tokens\x18\x04 \x01(\x08H\x00\x88\x01\x01\x42\x16\n\x14_skip_special_tokens\"(\n\x18\x44\x65tokenizeStreamResponse\x12\x0c\n\x04text\x18\x01 \x01(\t2\xbf\x03\n\x10TokenizerService\x12I\n\x08Tokenize\x12\x1d.tokenwire.v1.TokenizeRequest\x1a\x1e.tokenwire.v1.TokenizeResponse\x12U\n\x0cTokenizeChat\x12!.tokenwire.v1.TokenizeChatRequest\x1a\".tokenwire.v1.TokenizeChatResponse\x12O\n\nDetokenize\x12\x1f.tokenwire.v1.DetokenizeRequest\x1a .tokenwire.v1.DetokenizeResponse\x12Q\n\x0e\x44\x65tokenizeChat\x12#.tokenwire.v1.DetokenizeChatRequest\x1a\x1a.tokenwire.v1.ChatResponse\x12\x65\n\x10\x44\x65tokenizeStream\x12%.tokenwire.v1.DetokenizeStreamRequest\x1a&.tokenwire.v1.DetokenizeStreamResponse(\x01\x30\x01\x42\x33\n\x0ctokenwire.v1B\tTokenizerZ\x18tokenwire/v1;tokenwirev1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ctokenwire/v1/tokenizer.proto\x12\x0ctokenwire.v1\x1a\x17tokenwire/v1/chat.proto\x1a\x1ftokenwire/v1/conversation.proto\"\xa8\x02\n\x0fTokenizeRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\r\n\x05texts\x18\x02 \x03(\t\x12\x1f\n\x12\x61\x64\x64_special_tokens\x18\x03 \x01(\x08H\x00\x88\x01\x01\x12!\n\x14parse_special_tokens\x18\x04 \x01(\x08H\x01\x88\x01\x01\x12\x17\n\nmax_tokens\x18\x05 \x01(\x05H\x02\x88\x01\x01\x12\x12\n\ncount_only\x18\x06 \x01(\x08\x12\x15\n\rreturn_pieces\x18\x07 \x01(\x08\x12\x18\n\x10return_spellings\x18\x08 \x01(\x08\x12\x16\n\x0ereturn_offsets\x18\t \x01(\x08\x42\x15\n\x13_add_special_tokensB\x17\n\x15_parse_special_tokensB\r\n\x0b_max_tokens\"o\n\x10TokenizeResponse\x12+\n\x07results\x18\x01 \x03(\x0b\x32\x1a.tokenwire.v1.Tokenization\x12\x1b\n\x0e\x63ontext_length\x18\x02 \x01(\x05H\x00\x88\x01\x01\x42\x11\n\x0f_context_length\"\xa7\x02\n\x0cTokenization\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12\r\n\x05\x63ount\x18\x02 \x01(\x05\x12\x0e\n\x06pieces\x18\x03 \x03(\x0c\x12\x11\n\tspellings\x18\x04 \x03(\t\x12\x15\n\rstart_offsets\x18\x05 \x03(\x05\x12\x13\n\x0b\x65nd_offsets\x18\x06 \x03(\x05\x12\x1b\n\x0etruncated_text\x18\x07 \x01(\tH\x00\x88\x01\x01\x12,\n\x0bimage_spans\x18\x08 \x03(\x0b\x32\x17.tokenwire.v1.ImageSpan\x12\x16\n\x0e\x61ssistant_mask\x18\t \x03(\x08\x12\x30\n\rmessage_spans\x18\n \x03(\x0b\x32\x19.tokenwire.v1.MessageSpanB\x11\n\x0f_truncated_text\")\n\x0bMessageSpan\x12\r\n\x05start\x18\x01 \x01(\x05\x12\x0b\n\x03\x65nd\x18\x02 \x01(\x05\"R\n\tImageSpan\x12\x15\n\rmessage_index\x18\x01 \x01(\x05\x12\x12\n\npart_index\x18\x02 \x01(\x05\x12\r\n\x05start\x18\x03 \x01(\x05\x12\x0b\n\x03\x65nd\x18\x04 \x01(\x05\"\x8d\x02\n\x13TokenizeChatRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\'\n\x08messages\x18\x02 \x03(\x0b\x32\x15.tokenwire.v1.Message\x12!\n\x05tools\x18\x03 \x03(\x0b\x32\x12.tokenwire.v1.Tool\x12\x37\n\x10template_options\x18\x04 \x01(\x0b\x32\x1d.tokenwire.v1.TemplateOptions\x12\x12\n\ncount_only\x18\x05 \x01(\x08\x12\x15\n\rreturn_pieces\x18\x06 \x01(\x08\x12\x18\n\x10return_spellings\x18\x07 \x01(\x08\x12\x1d\n\x15return_assistant_mask\x18\x08 \x01(\x08\"\xb2\x01\n\x14TokenizeChatResponse\x12*\n\x06result\x18\x01 \x01(\x0b\x32\x1a.tokenwire.v1.Tokenization\x12-\n\x0btoken_reuse\x18\x02 \x01(\x0b\x32\x18.tokenwire.v1.TokenReuse\x12\x1b\n\x0e\x63ontext_length\x18\x03 \x01(\x05H\x00\x88\x01\x01\x12\x0f\n\x07ignored\x18\x04 \x03(\tB\x11\n\x0f_context_length\"\xd8\x01\n\x15\x44\x65tokenizeChatRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\'\n\x08messages\x18\x02 \x03(\x0b\x32\x15.tokenwire.v1.Message\x12!\n\x05tools\x18\x03 \x03(\x0b\x32\x12.tokenwire.v1.Tool\x12\x37\n\x10template_options\x18\x04 \x01(\x0b\x32\x1d.tokenwire.v1.TemplateOptions\x12\x11\n\ttoken_ids\x18\x05 \x03(\x05\x12\x18\n\x10return_token_ids\x18\x06 \x01(\x08\"\x8c\x01\n\x11\x44\x65tokenizeRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12.\n\tsequences\x18\x02 \x03(\x0b\x32\x1b.tokenwire.v1.TokenSequence\x12 \n\x13skip_special_tokens\x18\x03 \x01(\x08H\x00\x88\x01\x01\x42\x16\n\x14_skip_special_tokens\"=\n\rTokenSequence\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12\x19\n\x11\x63ontext_token_ids\x18\x02 \x03(\x05\"#\n\x12\x44\x65tokenizeResponse\x12\r\n\x05texts\x18\x01 \x03(\t\"\x90\x01\n\x17\x44\x65tokenizeStreamRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12\x19\n\x11\x63ontext_token_ids\x18\x03 \x03(\x05\x12 \n\x13skip_special_tokens\x18\x04 \x01(\x08H\x00\x88\x01\x01\x42\x16\n\x14_skip_special_tokens\"(\n\x18\x44\x65tokenizeStreamResponse\x12\x0c\n\x04text\x18\x01 \x01(\t2\xbf\x03\n\x10TokenizerService\x12I\n\x08Tokenize\x12\x1d.tokenwire.v1.TokenizeRequest\x1a\x1e.tokenwire.v1.TokenizeResponse\x12U\n\x0cTokenizeChat\x12!.tokenwire.v1.TokenizeChatRequest\x1a\".tokenwire.v1.TokenizeChatResponse\x12O\n\nDetokenize\x12\x1f.tokenwire.v1.DetokenizeRequest\x1a .tokenwire.v1.DetokenizeResponse\x12Q\n\x0e\x44\x65tokenizeChat\x12#.tokenwire.v1.DetokenizeChatRequest\x1a\x1a.tokenwire.v1.ChatResponse\x12\x65\n\x10\x44\x65tokenizeStream\x12%.tokenwire.v1.DetokenizeStreamRequest\x1a&.tokenwire.v1.DetokenizeStreamResponse(\x01\x30\x01\x42\x33\n\x0ctokenwire.v1B\tTokenizerZ\x18tokenwire/v1;tokenwirev1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -39,25 +39,27 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_TOKENIZERESPONSE']._serialized_start=403
   _globals['_TOKENIZERESPONSE']._serialized_end=514
   _globals['_TOKENIZATION']._serialized_start=517
-  _globals['_TOKENIZATION']._serialized_end=738
-  _globals['_IMAGESPAN']._serialized_start=740
-  _globals['_IMAGESPAN']._serialized_end=822
-  _globals['_TOKENIZECHATREQUEST']._serialized_start=825
-  _globals['_TOKENIZECHATREQUEST']._serialized_end=1063
-  _globals['_TOKENIZECHATRESPONSE']._serialized_start=1066
-  _globals['_TOKENIZECHATRESPONSE']._serialized_end=1244
-  _globals['_DETOKENIZECHATREQUEST']._serialized_start=1247
-  _globals['_DETOKENIZECHATREQUEST']._serialized_end=1463
-  _globals['_DETOKENIZEREQUEST']._serialized_start=1466
-  _globals['_DETOKENIZEREQUEST']._serialized_end=1606
-  _globals['_TOKENSEQUENCE']._serialized_start=1608
-  _globals['_TOKENSEQUENCE']._serialized_end=1669
-  _globals['_DETOKENIZERESPONSE']._serialized_start=1671
-  _globals['_DETOKENIZERESPONSE']._serialized_end=1706
-  _globals['_DETOKENIZESTREAMREQUEST']._serialized_start=1709
-  _globals['_DETOKENIZESTREAMREQUEST']._serialized_end=1853
-  _globals['_DETOKENIZESTREAMRESPONSE']._serialized_start=1855
-  _globals['_DETOKENIZESTREAMRESPONSE']._serialized_end=1895
-  _globals['_TOKENIZERSERVICE']._serialized_start=1898
-  _globals['_TOKENIZERSERVICE']._serialized_end=2345
+  _globals['_TOKENIZATION']._serialized_end=812
+  _globals['_MESSAGESPAN']._serialized_start=814
+  _globals['_MESSAGESPAN']._serialized_end=855
+  _globals['_IMAGESPAN']._serialized_start=857
+  _globals['_IMAGESPAN']._serialized_end=939
+  _globals['_TOKENIZECHATREQUEST']._serialized_start=942
+  _globals['_TOKENIZECHATREQUEST']._serialized_end=1211
+  _globals['_TOKENIZECHATRESPONSE']._serialized_start=1214
+  _globals['_TOKENIZECHATRESPONSE']._serialized_end=1392
+  _globals['_DETOKENIZECHATREQUEST']._serialized_start=1395
+  _globals['_DETOKENIZECHATREQUEST']._serialized_end=1611
+  _globals['_DETOKENIZEREQUEST']._serialized_start=1614
+  _globals['_DETOKENIZEREQUEST']._serialized_end=1754
+  _globals['_TOKENSEQUENCE']._serialized_start=1756
+  _globals['_TOKENSEQUENCE']._serialized_end=1817
+  _globals['_DETOKENIZERESPONSE']._serialized_start=1819
+  _globals['_DETOKENIZERESPONSE']._serialized_end=1854
+  _globals['_DETOKENIZESTREAMREQUEST']._serialized_start=1857
+  _globals['_DETOKENIZESTREAMREQUEST']._serialized_end=2001
+  _globals['_DETOKENIZESTREAMRESPONSE']._serialized_start=2003
+  _globals['_DETOKENIZESTREAMRESPONSE']._serialized_end=2043
+  _globals['_TOKENIZERSERVICE']._serialized_start=2046
+  _globals['_TOKENIZERSERVICE']._serialized_end=2493
 # @@protoc_insertion_point(module_scope)

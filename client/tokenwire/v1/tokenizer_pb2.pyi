@@ -134,6 +134,8 @@ class Tokenization(_message.Message):
     END_OFFSETS_FIELD_NUMBER: _builtins.int
     TRUNCATED_TEXT_FIELD_NUMBER: _builtins.int
     IMAGE_SPANS_FIELD_NUMBER: _builtins.int
+    ASSISTANT_MASK_FIELD_NUMBER: _builtins.int
+    MESSAGE_SPANS_FIELD_NUMBER: _builtins.int
     count: _builtins.int
     """How many tokens there are."""
     truncated_text: _builtins.str
@@ -164,6 +166,17 @@ class Tokenization(_message.Message):
     def image_spans(self) -> _containers.RepeatedCompositeFieldContainer[Global___ImageSpan]:
         """Where each image of a conversation lies in the ids, in the order of the prompt."""
 
+    @_builtins.property
+    def assistant_mask(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bool]:
+        """On request, for each token of a conversation, whether the model would have sampled it: an
+        assistant's reasoning, text, calls and end-of-turn token, but no header or separator. In a turn
+        that kept its `token_ids`, just those are marked.
+        """
+
+    @_builtins.property
+    def message_spans(self) -> _containers.RepeatedCompositeFieldContainer[Global___MessageSpan]:
+        """With the mask, where each of the request's messages lies in the ids, in their order."""
+
     def __init__(
         self,
         *,
@@ -175,16 +188,47 @@ class Tokenization(_message.Message):
         end_offsets: _abc.Iterable[_builtins.int] | None = ...,
         truncated_text: _builtins.str | None = ...,
         image_spans: _abc.Iterable[Global___ImageSpan] | None = ...,
+        assistant_mask: _abc.Iterable[_builtins.bool] | None = ...,
+        message_spans: _abc.Iterable[Global___MessageSpan] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_truncated_text", b"_truncated_text", "truncated_text", b"truncated_text"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_truncated_text", b"_truncated_text", "count", b"count", "end_offsets", b"end_offsets", "image_spans", b"image_spans", "pieces", b"pieces", "spellings", b"spellings", "start_offsets", b"start_offsets", "token_ids", b"token_ids", "truncated_text", b"truncated_text"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_truncated_text", b"_truncated_text", "assistant_mask", b"assistant_mask", "count", b"count", "end_offsets", b"end_offsets", "image_spans", b"image_spans", "message_spans", b"message_spans", "pieces", b"pieces", "spellings", b"spellings", "start_offsets", b"start_offsets", "token_ids", b"token_ids", "truncated_text", b"truncated_text"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__truncated_text: _TypeAlias = _typing.Literal["truncated_text"]  # noqa: Y015
     _WhichOneofArgType__truncated_text: _TypeAlias = _typing.Literal["_truncated_text", b"_truncated_text"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__truncated_text) -> _WhichOneofReturnType__truncated_text | None: ...
 
 Global___Tokenization: _TypeAlias = Tokenization  # noqa: Y015
+
+@_typing.final
+class MessageSpan(_message.Message):
+    """The tokens of one message, without the header and separator around it. For an assistant they run
+    from its first masked token to its last, and for any other role they hold its text and images.
+    The span is empty if the prompt shows nothing of the message.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    START_FIELD_NUMBER: _builtins.int
+    END_FIELD_NUMBER: _builtins.int
+    start: _builtins.int
+    """The position of its first token, from 0."""
+    end: _builtins.int
+    """The position after its last token."""
+    def __init__(
+        self,
+        *,
+        start: _builtins.int | None = ...,
+        end: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["end", b"end", "start", b"start"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___MessageSpan: _TypeAlias = MessageSpan  # noqa: Y015
 
 @_typing.final
 class ImageSpan(_message.Message):
@@ -233,6 +277,7 @@ class TokenizeChatRequest(_message.Message):
     COUNT_ONLY_FIELD_NUMBER: _builtins.int
     RETURN_PIECES_FIELD_NUMBER: _builtins.int
     RETURN_SPELLINGS_FIELD_NUMBER: _builtins.int
+    RETURN_ASSISTANT_MASK_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """The served model's name. Default: whichever model this server has."""
     count_only: _builtins.bool
@@ -241,6 +286,8 @@ class TokenizeChatRequest(_message.Message):
     """Also return each token's bytes. Default: false."""
     return_spellings: _builtins.bool
     """Also return each token as the vocabulary spells it. Default: false."""
+    return_assistant_mask: _builtins.bool
+    """Also return `assistant_mask` and `message_spans`. Default: false."""
     @_builtins.property
     def messages(self) -> _containers.RepeatedCompositeFieldContainer[_conversation_pb2.Message]:
         """The conversation. At least one message."""
@@ -263,10 +310,11 @@ class TokenizeChatRequest(_message.Message):
         count_only: _builtins.bool | None = ...,
         return_pieces: _builtins.bool | None = ...,
         return_spellings: _builtins.bool | None = ...,
+        return_assistant_mask: _builtins.bool | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["template_options", b"template_options"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["count_only", b"count_only", "messages", b"messages", "model", b"model", "return_pieces", b"return_pieces", "return_spellings", b"return_spellings", "template_options", b"template_options", "tools", b"tools"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["count_only", b"count_only", "messages", b"messages", "model", b"model", "return_assistant_mask", b"return_assistant_mask", "return_pieces", b"return_pieces", "return_spellings", b"return_spellings", "template_options", b"template_options", "tools", b"tools"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

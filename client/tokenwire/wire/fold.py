@@ -19,6 +19,7 @@ def fold_chat(chunks: Sequence[ChatChunk]) -> ChatResponse:
         prompt_token_ids=first.prompt_token_ids,
         prompt_logprobs=first.prompt_logprobs,
         ignored=first.ignored,
+        weights_version=first.weights_version,
         token_reuse=first.token_reuse if first.HasField("token_reuse") else None,
     )
     for own in _by_index(chunks):
@@ -27,6 +28,8 @@ def fold_chat(chunks: Sequence[ChatChunk]) -> ChatResponse:
         message = choice.message
         message.role = "assistant"
         message.token_ids.extend(token_id for chunk in own for token_id in chunk.token_ids)
+        if message.token_ids and (stop := choice.WhichOneof("stop_reason")):
+            setattr(message, stop, getattr(choice, stop))
         for deltas in _by_index([delta for chunk in own for delta in chunk.tool_calls]):
             arguments = "".join(delta.arguments for delta in deltas)
             message.tool_calls.add(id=deltas[0].id, name=deltas[0].name, arguments=arguments)
@@ -38,7 +41,13 @@ def fold_chat(chunks: Sequence[ChatChunk]) -> ChatResponse:
 
 
 def fold_completion(chunks: Sequence[CompletionChunk]) -> CompletionResponse:
-    response = CompletionResponse(id=chunks[0].id, model=chunks[0].model, usage=chunks[-1].usage)
+    first = chunks[0]
+    response = CompletionResponse(
+        id=first.id,
+        model=first.model,
+        usage=chunks[-1].usage,
+        weights_version=first.weights_version,
+    )
     for own in _by_index(chunks):
         choice = response.choices.add(
             text="".join(chunk.text for chunk in own),
@@ -64,5 +73,6 @@ def _fold_ending(
     choice.index = last.index
     choice.finish_reason = last.finish_reason
     choice.logprobs.extend(entry for chunk in chunks for entry in chunk.logprobs)
+    choice.weights_changes.extend(change for chunk in chunks for change in chunk.weights_changes)
     if stop := last.WhichOneof("stop_reason"):
         setattr(choice, stop, getattr(last, stop))

@@ -40,6 +40,11 @@ def read_message(value: object, path: str) -> Message:
             token_ids=fields.token_ids("token_ids"),
         )
     )
+    if message.token_ids and "stop_reason" in fields:
+        if isinstance(fields.data["stop_reason"], str):
+            message.stop_string = fields.string("stop_reason") or ""
+        else:
+            message.stop_token_id = fields.integer("stop_reason") or 0
     return message
 
 

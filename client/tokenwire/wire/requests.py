@@ -66,7 +66,11 @@ def tokenize_request(body: Fields, texts: list[str]) -> TokenizeRequest:
 
 
 def tokenize_chat_request(body: Fields) -> TokenizeChatRequest:
-    return TokenizeChatRequest(**_conversation(body), **_token_details(body))
+    return TokenizeChatRequest(
+        **_conversation(body),
+        **_token_details(body),
+        return_assistant_mask=body.boolean("return_assistant_mask"),
+    )
 
 
 def detokenize_chat_request(body: Fields) -> DetokenizeChatRequest:
@@ -114,6 +118,7 @@ def _conversation(body: Fields) -> dict[str, Any]:
             continue_final_message=body.boolean("continue_final_message"),
             kwargs=body.json_text("chat_template_kwargs"),
             reasoning_effort=body.string("reasoning_effort"),
+            require_token_reuse=body.boolean("require_token_reuse"),
         ),
     }
 

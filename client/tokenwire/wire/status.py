@@ -21,6 +21,7 @@ _CODES: dict[type[errors.TokenwireError], grpc.StatusCode] = {
     errors.AuthenticationError: grpc.StatusCode.UNAUTHENTICATED,
     errors.OverloadedError: grpc.StatusCode.RESOURCE_EXHAUSTED,
     errors.UnavailableError: grpc.StatusCode.UNAVAILABLE,
+    errors.AbortedError: grpc.StatusCode.ABORTED,
     errors.DeadlineExceededError: grpc.StatusCode.DEADLINE_EXCEEDED,
     errors.InternalError: grpc.StatusCode.INTERNAL,
 }

@@ -10,6 +10,7 @@ from tokenwire_server.app.vllm_setup import VllmSetup
 from tokenwire_server.chat.capability import Capability
 from tokenwire_server.checkpoint import Checkpoint, Format
 from tokenwire_server.checkpoint.pooling import read_pooling, usable_positions
+from tokenwire_server.checkpoint.updates import UpdateChecker
 from tokenwire_server.engines.base import Generator, Pooler
 from tokenwire_server.engines.vllm import arguments as vllm_arguments
 from tokenwire_server.images.base import ImageProcessor
@@ -67,7 +68,14 @@ def _load_torch(inputs: EngineInputs) -> Generator | Pooler:
     except NoImagesError as why:
         missing[Capability.IMAGES] = str(why)
     weights = torch.load_model(inputs.checkpoint, inputs.settings.dtype, bool(processor))
-    engine = torch.TorchEngine(weights, inputs.tokenizer, inputs.eos_ids, context_length, processor)
+    engine = torch.TorchEngine(
+        weights,
+        inputs.tokenizer,
+        inputs.eos_ids,
+        context_length,
+        UpdateChecker(inputs.checkpoint),
+        processor,
+    )
     engine.missing |= missing
     return engine
 

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable
 
-from tokenwire import AsyncClient
+from tokenwire import AsyncAdmin, AsyncClient
 from tokenwire_server.app import network
 from tokenwire_server.app.settings import GatewaySettings
 from tokenwire_server.gateway import Gateway, RemoteBackend, open_store
@@ -26,8 +26,11 @@ async def _serve(settings: GatewaySettings, announce: Callable[[str], None]) -> 
     network.raise_open_file_limit()
     listener = network.listen(settings.host, settings.http_port, "--http-port")
     tracer = Tracer(settings.otlp_endpoint) if settings.otlp_endpoint else None
-    async with AsyncClient(settings.target, credentials=credentials) as client:
-        backend = RemoteBackend(client)
+    async with (
+        AsyncClient(settings.target, credentials=credentials) as client,
+        AsyncAdmin(settings.target, credentials=credentials) as admin,
+    ):
+        backend = RemoteBackend(client, admin)
         loop.check_grpc_patch()
         app = Gateway(backend, HttpMetrics(), tracer, store)
         address = network.address_of(listener)

@@ -15,9 +15,11 @@ from tokenwire_server.checkpoint.adapters import AdapterChecker
 from tokenwire_server.checkpoint.formats import weight_files
 from tokenwire_server.checkpoint.pooling import read_pooling, usable_positions
 from tokenwire_server.checkpoint.sources import Address
+from tokenwire_server.checkpoint.updates import UpdateChecker
 from tokenwire_server.checkpoint.views import clean_folder, is_view, lasting_copy
 from tokenwire_server.engines.base import Generator, Pooler
 from tokenwire_server.engines.vllm import arguments as vllm_arguments
+from tokenwire_server.engines.vllm.worker import EXTENSION
 from tokenwire_server.prompts.base import Renderer
 from tokenwire_server.startup import StartupError, one_line
 from tokenwire_server.tokenizers.base import Tokenizer
@@ -78,6 +80,8 @@ class VllmSetup:
             values["language_model_only"] = True
         elif checkpoint.has_vision:  # Otherwise vLLM sets memory aside for the longest video.
             values["limit_mm_per_prompt"] = {"video": 0, "audio": 0}
+        if settings.admin_key and vllm_arguments.needs_repacked_heads():
+            values["worker_extension_cls"] = EXTENSION
         return values | self._flags | lora_values(settings, self._flags, self._checker)
 
     @cached_property
@@ -181,7 +185,10 @@ class VllmSetup:
         if (launch := Launch(arguments)).config.model_config.runner_type == "pooling":
             return self._pooler(launch)
         why = f"vLLM cannot load the {self._sources.backend} backend's vocabulary"
-        return VllmEngine(launch, "" if self._sources.traits.vllm_mode else why, self._checker)
+        updates = UpdateChecker(self._sources.checkpoint)
+        return VllmEngine(
+            launch, updates, "" if self._sources.traits.vllm_mode else why, self._checker
+        )
 
     def _pooler(self, launch: Any) -> Pooler:
         from tokenwire_server.engines.vllm.pooler import VllmPooler, agreed_pooling

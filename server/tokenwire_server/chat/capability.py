@@ -22,6 +22,9 @@ class Capability(StrEnum):
     ADAPTERS = auto()
     EMBED = auto()
     RERANK = auto()
+    UPDATE_WEIGHTS = auto()
+    TRANSFER_WEIGHTS = auto()
+    SLEEP = auto()
 
 
 Missing = Mapping[Capability, str]

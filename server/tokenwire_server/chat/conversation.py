@@ -54,6 +54,8 @@ class Message:
     reasoning: str | None = None
     token_ids: Sequence[int] = ()
     """In an assistant message, the ids that the model sampled for it."""
+    stop: str | int | None = None
+    """The stop string or stop id that ended those ids, and that the content leaves out."""
 
     @property
     def texts(self) -> list[str]:
@@ -93,6 +95,8 @@ class Conversation:
     """What the caller passes to the chat template."""
     reasoning_effort: str | None = None
     cache_salt: str = ""
+    requires_reuse: bool = False
+    """Sampled ids that cannot be kept are an error."""
 
     @property
     def images(self) -> list[Image]:

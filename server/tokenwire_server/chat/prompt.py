@@ -30,6 +30,10 @@ class Prompt:
     unplaced: Sequence[Image] = ()
     """The images that are still one placeholder each, in the order of those placeholders."""
     spans: Sequence[ImageSpan] = ()
+    sampled: Sequence[range] = ()
+    """On request, the positions of the ids that the model would have sampled."""
+    message_spans: Sequence[range] = ()
+    """With those, the positions of each message."""
     is_whole: bool = True
     """False if the start was left out, because what follows it already overflows the context."""
 

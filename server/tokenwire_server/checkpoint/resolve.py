@@ -112,7 +112,7 @@ def resolve(
         is_longer = config[key] > (length or _MISTRAL_CONTEXT_GUESS)
         if is_longer or config.get("head_dim") != published.get("head_dim"):
             rewritten["params.json"] = json.dumps(config)
-    shards = _fetch_weights(source, format) if weights else []
+    shards = fetch_weights(source, format) if weights else []
     has_modules = weights and "modules.json" in own
     in_modules = module_files(folder, source.files) if has_modules else []
     if in_modules:
@@ -155,7 +155,7 @@ def _require_model_files(source: Source, format: Format) -> None:
         refuse(format.weights_file)
 
 
-def _fetch_weights(source: Source, format: Format) -> list[Path]:
+def fetch_weights(source: Source, format: Format) -> list[Path]:
     names = formats.weight_files(source.files, format)
     indexes = [name for name in names if name.endswith(".index.json")]
     shards = set(names) - set(indexes)

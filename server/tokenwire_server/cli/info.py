@@ -24,6 +24,8 @@ def info(settings: InfoSettings) -> None:
         "adapters": ", ".join(adapters),
         "engine": model.engine,
         "task": model.task,
+        "weights": model.weights_version,
+        "paused": model.pause_reason,
         "pooling": " ".join(f"{field.name}={value}" for field, value in model.pooling.ListFields()),
         "context": f"{model.context_length} tokens" if model.context_length else "not stated",
         "format": f"{model.checkpoint_format} ({model.checkpoint_format_reason})",

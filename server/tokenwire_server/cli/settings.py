@@ -39,6 +39,9 @@ class TokenizeSettings(ClientSettings):
     chat: Annotated[
         bool, Flag("The input is a user's message, or JSON: messages, or a chat request.")
     ] = False
+    mask: Annotated[
+        bool, Flag("With --chat, colour only the tokens that the model would have sampled.")
+    ] = False
     json: Json = False
 
 

@@ -4,7 +4,7 @@ import codecs
 import re
 import sys
 from collections.abc import Collection
-from itertools import cycle
+from itertools import cycle, pairwise
 from typing import Any
 
 from rich.console import Console
@@ -25,10 +25,12 @@ _SPECIAL = "bold #ffffff on #b3365b"
 
 
 def tokenize(settings: TokenizeSettings) -> None:
+    if settings.mask and not settings.chat:
+        raise StartupError("--mask needs --chat: only a conversation has an assistant's turns.")
     text = read_input(settings.text, settings.file)
     with connected(settings) as client:
         if settings.chat:
-            tokens = _tokenize_chat(client, text)
+            tokens = _tokenize_chat(client, text, settings.mask)
         else:
             tokens = client.tokenize(text, return_pieces=True, return_spellings=True)
         special_ids = set(client.get_model().tokenizer.special_tokens.values())
@@ -38,6 +40,7 @@ def tokenize(settings: TokenizeSettings) -> None:
                 "count": tokens.count,
                 "token_ids": tokens.token_ids[:],
                 "spellings": tokens.spellings[:],
+                **(_mask_fields(tokens) if tokens.message_spans else {}),
             }
         )
         return
@@ -52,8 +55,9 @@ def token_view(tokens: Tokenization, special_ids: Collection[int]) -> list[Text]
     decoder = codecs.getincrementaldecoder("utf-8")("replace")
     colours = cycle(_COLOURS)
     colour = next(colours)
-    for token_id, piece in zip(tokens.token_ids, tokens.pieces, strict=True):
-        style = _SPECIAL if token_id in special_ids else colour
+    mask = tokens.assistant_mask[:] or [True] * tokens.count
+    for token_id, piece, is_marked in zip(tokens.token_ids, tokens.pieces, mask, strict=True):
+        style = (_SPECIAL if token_id in special_ids else colour) if is_marked else "dim"
         *lines, last = printable(decoder.decode(piece)).replace("\t", "⇥").split("\n")
         for line in lines:
             text.append(f"{line}↵", style).append("\n")
@@ -63,16 +67,32 @@ def token_view(tokens: Tokenization, special_ids: Collection[int]) -> list[Text]
             colour = next(colours)
     text.append(decoder.decode(b"", final=True), colour)
     text.remove_suffix("\n")
-    return [text, Text(), ids, Text(f"{tokens.count} token{'s' * (tokens.count != 1)}", "bold")]
+    summary = f"{tokens.count} token{'s' * (tokens.count != 1)}"
+    if tokens.assistant_mask:  # In words too, since a pipe gets no colours.
+        edges = [n for n, pair in enumerate(pairwise([False, *mask, False])) if pair[0] != pair[1]]
+        runs = ", ".join(
+            f"{start}:{end}" for start, end in zip(edges[::2], edges[1::2], strict=True)
+        )
+        summary += f", {sum(mask)} sampled by the model" + (runs and f" at {runs}")
+    return [text, Text(), ids, Text(summary, "bold")]
 
 
-def _tokenize_chat(client: Client, text: str) -> Tokenization:
+def _mask_fields(tokens: Tokenization) -> dict[str, Any]:
+    return {
+        "assistant_mask": list(map(int, tokens.assistant_mask)),
+        "message_spans": [[own.start, own.end] for own in tokens.message_spans],
+    }
+
+
+def _tokenize_chat(client: Client, text: str, mask: bool) -> Tokenization:
     body: Any = [{"role": "user", "content": text}]
     if re.match(r'\s*(\{\s*"|\[\s*\{)', text):
         body = parse_json(text, "The chat")
     body = body if isinstance(body, dict) else {"messages": body}
     options: Any = {key: body[key] for key in TokenizeChatOptions.__optional_keys__ & body.keys()}
     options |= {"return_pieces": True, "return_spellings": True}
+    if mask:
+        options["return_assistant_mask"] = True
     options |= dict.fromkeys(("model", "timeout", "metadata"))  # These are not the file's to set.
     return client.tokenize_chat(body.get("messages"), **options)
 

@@ -1,14 +1,15 @@
 """The contract of an engine."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Protocol, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tokenwire_server.chat.capability import Missing
 from tokenwire_server.chat.job import Adapter, Job, PoolingJob, Step
+from tokenwire_server.checkpoint import Checkpoint
 from tokenwire_server.checkpoint.pooling import Pooling
 from tokenwire_server.images.base import ImageProcessor
 
@@ -16,8 +17,11 @@ from tokenwire_server.images.base import ImageProcessor
 _MAX_MERGED_TOKENS = 256
 
 
-Report = Step | Exception | None
-"""News of a job: a step, an error that ends it early, or None after its last step."""
+Report = Step | Exception | str | None
+"""News of a job: a step, an error that ends it early, or None after its last step.
+
+The service adds the version of new weights, between the last step of the old and their first.
+"""
 Vector = NDArray[np.float32]
 Abort = Callable[[], None]
 """Ends a job. It never blocks or fails, and does nothing once the job has ended."""
@@ -59,7 +63,7 @@ class Engine(Protocol):
 
     @property
     def missing(self) -> Missing:
-        """Whichever of PRIORITY, STRUCTURED_OUTPUT, IMAGES and ADAPTERS this engine lacks."""
+        """The capabilities that depend on the engine, such as PRIORITY, and that this one lacks."""
 
     @property
     def heartbeat(self) -> int:
@@ -92,6 +96,44 @@ class AdapterHost(Protocol):
         """No job uses the adapter any more."""
 
 
+class WeightControl(Protocol):
+    """The part of an engine that stands still, and takes new weights. One call runs at a time."""
+
+    async def freeze(self, clear_caches: bool) -> None:
+        """Returns once every step so far is in its outbox, and no more will come.
+
+        `clear_caches` drops all that was computed with the weights, also for the jobs that run.
+        """
+
+    async def thaw(self) -> None: ...
+
+    async def reset_prefix_cache(self) -> None: ...
+
+    def check(self, path: str) -> Checkpoint:
+        """It blocks. A folder that does not fit the model is an InvalidRequestError."""
+
+    async def load(self, weights: Checkpoint) -> None:
+        """The engine is frozen. If this raises, its weights may be mixed."""
+
+
+class Colocation(Protocol):
+    """The part of an engine that shares GPUs with a trainer: see SLEEP and TRANSFER_WEIGHTS."""
+
+    async def sleep(self, discard_weights: bool) -> None:
+        """The engine is frozen, and has no jobs."""
+
+    async def wake(self, parts: Sequence[str]) -> None:
+        """The engine is thawed once all its parts are awake."""
+
+    async def connect(self, init_info: dict[str, Any]) -> None: ...
+
+    async def start_transfer(self) -> None: ...
+
+    async def receive(self, update_info: Any) -> None: ...
+
+    async def finish_transfer(self) -> None: ...
+
+
 @runtime_checkable
 class Pooler(Engine, Protocol):
     """An engine that makes one vector of each input."""
@@ -112,6 +154,10 @@ class Generator(Engine, Protocol):
     image_processor: ImageProcessor | None
     """Makes the features that this engine wants with an image. None if it takes no images."""
     adapters: AdapterHost | None
+    colocation: Colocation | None
+
+    @property
+    def weights(self) -> WeightControl: ...
 
     async def start(self, job: Job, outbox: Outbox) -> Abort:
         """Submits a job. Its steps go to the outbox, up to a stop id or `max_tokens` ids.

@@ -6,7 +6,7 @@ import logging
 from starlette.types import Receive, Scope, Send
 
 from tokenwire.errors import InternalError, TokenwireError, UnavailableError
-from tokenwire_server.gateway.admin import AdminApi
+from tokenwire_server.gateway.adapters import AdaptersApi
 from tokenwire_server.gateway.anthropic import AnthropicApi
 from tokenwire_server.gateway.backend import Backend
 from tokenwire_server.gateway.errors import MethodError, NotFoundError
@@ -17,6 +17,7 @@ from tokenwire_server.gateway.operations import OperationsApi
 from tokenwire_server.gateway.responses import ResponsesApi, ResponseStore, open_store
 from tokenwire_server.gateway.retrieval import RetrievalApi
 from tokenwire_server.gateway.routes import Route
+from tokenwire_server.gateway.weights import WeightsApi
 from tokenwire_server.telemetry.metrics import HttpMetrics
 from tokenwire_server.telemetry.tracing import Tracer
 
@@ -40,7 +41,8 @@ class Gateway:
             **ResponsesApi(backend, store or open_store("memory")).routes(),
             **AnthropicApi(backend).routes(),
             **RetrievalApi(backend).routes(),
-            **AdminApi(backend).routes(),
+            **AdaptersApi(backend).routes(),
+            **WeightsApi(backend).routes(),
             **OperationsApi(backend, metrics).routes(),
         }
         self._prefixes = [path for path in self._routes if path.endswith("/")]

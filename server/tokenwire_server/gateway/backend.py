@@ -8,10 +8,9 @@ import grpc
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
-from tokenwire import AsyncClient
+from tokenwire import AsyncAdmin, AsyncClient
 from tokenwire.errors import TokenwireError, UnavailableError
 from tokenwire.v1 import tokenizer_pb2 as pb
-from tokenwire.v1.admin_pb2 import LoadAdapterRequest, UnloadAdapterRequest
 from tokenwire.v1.chat_pb2 import ChatChunk, ChatRequest, ChatResponse
 from tokenwire.v1.completion_pb2 import CompletionChunk, CompletionRequest, CompletionResponse
 from tokenwire.v1.embedding_pb2 import EmbedRequest, EmbedResponse, RerankRequest, RerankResponse
@@ -40,8 +39,7 @@ class Backend(Protocol):
     async def list_models(
         self, request: ListModelsRequest, caller: Caller
     ) -> ListModelsResponse: ...
-    async def load_adapter(self, request: LoadAdapterRequest, caller: Caller) -> object: ...
-    async def unload_adapter(self, request: UnloadAdapterRequest, caller: Caller) -> object: ...
+    async def administer(self, method: str, request: Any, caller: Caller) -> Any: ...
     async def embed(self, request: EmbedRequest, caller: Caller) -> EmbedResponse: ...
     async def rerank(self, request: RerankRequest, caller: Caller) -> RerankResponse: ...
     async def tokenize(
@@ -66,15 +64,14 @@ class Backend(Protocol):
 class RemoteBackend:
     """Forwards the caller's own key, so the gateway holds no secret and grants nothing."""
 
-    def __init__(self, client: AsyncClient) -> None:
+    def __init__(self, client: AsyncClient, admin: AsyncAdmin) -> None:
         stubs = client.stubs
         self._health: Any = HealthStub(client.channel)
         self.state = State.READY
         self.open_generations = 0
         self.get_model = _unary(stubs.model.GetModel)
         self.list_models = _unary(stubs.model.ListModels)
-        self.load_adapter = _unary(stubs.admin.LoadAdapter)
-        self.unload_adapter = _unary(stubs.admin.UnloadAdapter)
+        self._admin = admin.stubs.admin  # Its channel also reaches a server that is unready.
         self.embed = _unary(stubs.embedding.Embed, self._generation)
         self.rerank = _unary(stubs.embedding.Rerank, self._generation)
         self.tokenize = _unary(stubs.tokenizer.Tokenize)
@@ -91,6 +88,9 @@ class RemoteBackend:
             raise UnavailableError(self.state.value)
 
     authorize_admin = authorize
+
+    async def administer(self, method: str, request: Any, caller: Caller) -> Any:
+        return await _unary(getattr(self._admin, method))(request, caller)
 
     async def confirm_key(self, caller: Caller) -> None:
         await self.get_model(GetModelRequest(), caller)

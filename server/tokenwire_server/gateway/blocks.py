@@ -6,7 +6,7 @@ from enum import Enum, auto
 from typing import Literal
 
 from tokenwire.v1.chat_pb2 import ChatChunk, ToolCallDelta
-from tokenwire.v1.generation_pb2 import FINISH_REASON_LENGTH
+from tokenwire.v1.generation_pb2 import FINISH_REASON_LENGTH, WeightsChange
 
 Kind = Literal["reasoning", "text", "call"]
 
@@ -41,10 +41,13 @@ class Blocks:
 
     def __init__(self) -> None:
         self.all: list[Block] = []
+        self.weights_changes: list[WeightsChange] = []
         self._open: Block | None = None
         self._waiting: list[tuple[Kind, str]] = []  # Stray text from the middle of a call.
 
     def follow(self, chunk: ChatChunk) -> Changes:
+        if chunk.weights_changes:
+            self.weights_changes += chunk.weights_changes
         calls = chunk.tool_calls
         for delta in calls:
             if not delta.name:

@@ -24,6 +24,7 @@ _STATUSES: dict[type[errors.TokenwireError], int] = {
     errors.ModelNotFoundError: 404,
     NotFoundError: 404,
     MethodError: 405,
+    errors.AbortedError: 409,
     errors.TooLargeError: 413,
     errors.OverloadedError: 429,
     errors.UnavailableError: 503,

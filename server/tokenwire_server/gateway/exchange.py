@@ -54,7 +54,7 @@ class Exchange:
         self._is_quiet = True
         self._reminder: asyncio.TimerHandle | asyncio.Task[None] | None = None
 
-    async def read_body(self) -> None:
+    async def read_body(self, may_be_empty: bool = False) -> None:
         declared = int(self.header(b"content-length") or 0)
         parts, more = [], True
         while more:
@@ -69,7 +69,8 @@ class Exchange:
             parts.append(message["body"])
             self.size += len(parts[-1])
             more = message.get("more_body", False) or self.size > LIMITS.max_request_bytes
-        self.body = _parse(b"".join(parts))
+        if self.size or not may_be_empty:
+            self.body = _parse(b"".join(parts))
 
     async def translate(self, work: Callable[[], _Request], size: int = 0) -> _Request:
         """Runs what translates the body, and `size` more bytes, to a proto request."""

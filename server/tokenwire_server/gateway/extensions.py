@@ -1,6 +1,10 @@
-"""The sampling fields that the Responses and Messages APIs take under Chat Completions' names."""
+"""The fields that the Responses and Messages APIs have under Chat Completions' names."""
+
+from collections.abc import Sequence
+from typing import Any
 
 from tokenwire.v1.chat_pb2 import ChatRequest
+from tokenwire.v1.generation_pb2 import WeightsChange
 from tokenwire.wire.fields import Fields
 from tokenwire.wire.requests import sampling_params
 
@@ -18,3 +22,14 @@ def apply(body: Fields, request: ChatRequest, max_tokens: int | None) -> None:
     request.template_options.kwargs = body.json_text("chat_template_kwargs") or ""
     request.cache_salt = body.string("cache_salt") or ""
     request.priority = body.integer("priority") or 0
+
+
+def weights_changes(changes: Sequence[WeightsChange]) -> dict[str, Any]:
+    if not changes:
+        return {}
+    return {
+        "weights_changes": [
+            {"token_index": own.token_index, "weights_version": own.weights_version}
+            for own in changes
+        ]
+    }

@@ -16,6 +16,7 @@ from tokenwire.errors import InvalidRequestError
 from tokenwire_server.chat.conversation import Image
 from tokenwire_server.chat.prompt import ImageSpan, Prompt
 from tokenwire_server.images.base import ImageProcessor
+from tokenwire_server.images.shifts import Shifts
 from tokenwire_server.startup import one_line
 from tokenwire_server.tokenizers.base import Tokenizer
 
@@ -70,14 +71,22 @@ class ImagePlacer:
         ids: list[int] = []
         after: list[int] = []
         spans = []
+        shifts = Shifts(len(self._placeholder), self._is_text)
         for gap, image, own in reversed(placed):
-            ids += self._mended(ids[-1:], after, gap, own.before, [own.core[0]])
+            mended = self._mended(ids[-1:], after, gap, own.before, [own.core[0]])
+            shifts.add(gap, mended, len(ids), bool(after))
+            ids += mended
             end = len(ids) + len(own.core)
             spans.append(ImageSpan(image, len(ids), end, own.features, len(own.before)))
             ids += own.core
             after = own.after
-        ids += self._mended(ids[-1:], after, ending, [], [])
-        return replace(prompt, ids=ids, unplaced=(), spans=spans, is_whole=len(placed) == len(gaps))
+        mended = self._mended(ids[-1:], after, ending, [], [])
+        shifts.add(ending, mended, len(ids), bool(after))
+        ids += mended
+        prompt = replace(
+            prompt, ids=ids, unplaced=(), spans=spans, is_whole=len(placed) == len(gaps)
+        )
+        return shifts.apply_to(prompt) if prompt.message_spans else prompt
 
     def _split(self, prompt: Prompt) -> list[list[int]]:
         """The ids before, between and after the placeholders."""

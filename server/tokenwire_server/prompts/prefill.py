@@ -10,25 +10,23 @@ from dataclasses import replace
 from tokenwire.errors import InvalidRequestError, UnsupportedError
 from tokenwire_server.chat.conversation import Conversation
 from tokenwire_server.chat.prompt import Prompt
-from tokenwire_server.formats.format import Format
 from tokenwire_server.formats.stages import Phase
-from tokenwire_server.prompts.base import Renderer
-from tokenwire_server.prompts.reuse import build_prompt
-from tokenwire_server.tokenizers.base import Tokenizer
+from tokenwire_server.prompts.building import PromptBuilder
 from tokenwire_server.tokenizers.decoding import decode
 
 _HEADER_TOKENS = 64
 
 
 def build_continued_prompt(
-    conversation: Conversation, renderer: Renderer, tokenizer: Tokenizer, format: Format
+    conversation: Conversation, builder: PromptBuilder, with_spans: bool
 ) -> Prompt:
+    tokenizer, format = builder.tokenizer, builder.format
     *earlier, last = conversation.messages
     text, block = "\n".join(last.texts), format.syntax.thought
     if not block or not earlier or (thought := format.open_thought(text)) is None:
-        return build_prompt(conversation, renderer, tokenizer)
+        return builder.build(conversation, with_spans)
     with suppress(InvalidRequestError):  # Some templates cut a thought out of the text.
-        prompt = build_prompt(conversation, renderer, tokenizer)
+        prompt = builder.build(conversation, with_spans)
         tail = prompt.ids[-len(text.encode()) - _HEADER_TOKENS :]
         before = decode(tokenizer.decoder(skip_special=False), tail).rpartition(text.strip())[0]
         if format.phase_after(before) is Phase.UNDECIDED:
@@ -36,7 +34,7 @@ def build_continued_prompt(
     asking = replace(
         conversation, messages=earlier, continue_final=False, add_generation_prompt=True
     )
-    prompt = build_prompt(asking, renderer, tokenizer)
+    prompt = builder.build(asking, with_spans)
     segments: list[str | int] = []
     match format.start(prompt.ids, "", ()).phase:
         case Phase.THINKING:
@@ -50,4 +48,10 @@ def build_continued_prompt(
                 field="template_options.continue_final_message",
             )
     segments = [own for own in (*segments, thought) if own != ""]
-    return replace(prompt, ids=[*prompt.ids, *tokenizer.encode_segments(segments, frozenset())])
+    ids = [*prompt.ids, *tokenizer.encode_segments(segments, frozenset())]
+    if with_spans:
+        begun = range(len(prompt.ids), len(ids))
+        prompt.sampled = [*prompt.sampled, begun]
+        prompt.message_spans = [*prompt.message_spans, begun]
+    reencoded = [*prompt.reencoded, *([len(earlier)] if last.token_ids else [])]
+    return replace(prompt, ids=ids, reencoded=reencoded)

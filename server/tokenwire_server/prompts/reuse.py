@@ -1,145 +1,132 @@
 """Keeps the ids that a model sampled for earlier turns, in place of a new encoding of their text.
 
-One text has many tokenizations, and a model does not always sample the encoder's. Ids are compared
-by their spelling, in which a control token differs from the text that looks like it.
+One text has many tokenizations, and a model does not always sample the encoder's.
 """
 
+import json
 import re
-from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
-from itertools import accumulate
+from typing import Any
 
-from tokenwire.errors import InvalidRequestError
-from tokenwire_server.chat.conversation import Conversation, Message, Text
-from tokenwire_server.chat.prompt import Prompt
-from tokenwire_server.prompts.base import Renderer
-from tokenwire_server.tokenizers.base import Tokenizer
+from tokenwire_server.chat.conversation import Conversation, Message
+from tokenwire_server.formats.format import Format
+from tokenwire_server.formats.stages import Recorder, Stage
+from tokenwire_server.prompts.spelling import CONTROL, Spelled, Speller
+from tokenwire_server.prompts.turns import Turn
 
-_CONTROL = b"\xff"  # Never part of UTF-8 text.
-_CONTROL_DIGITS = bytes.maketrans(b"01234567", bytes(range(0xF5, 0xFD)))  # Nor are these.
-_TURN_END = re.compile(rb"\s*(\xff|\Z)")
-_LANDMARK = b"TOKENWIRETURN"
+_TURN_END = re.compile(rb"\s*(\xfe|\Z)")
+_HEADER_TOKENS = 64
 
 
-def build_prompt(conversation: Conversation, renderer: Renderer, tokenizer: Tokenizer) -> Prompt:
-    prompt = renderer.render(conversation)
-    if not any(message.token_ids for message in conversation.messages):
-        return prompt
-    spliced = _Splicer(tokenizer, prompt.ids).splice(conversation, renderer)
-    return replace(spliced, unplaced=prompt.unplaced)
+class IdMatcher:
+    """Decides which part of a prompt a message's ids may stand for."""
 
+    def __init__(
+        self,
+        conversation: Conversation,
+        prompt: Spelled,
+        speller: Speller,
+        format: Format,
+        eos_ids: frozenset[int],
+    ) -> None:
+        self._tools = conversation.tools
+        self._prompt = prompt
+        self._speller = speller
+        self._tokenizer = speller.tokenizer
+        self._format = format
+        self._eos_ids = eos_ids
 
-class _Splicer:
-    def __init__(self, tokenizer: Tokenizer, ids: list[int]) -> None:
-        self._tokenizer = tokenizer
-        self._controls = tokenizer.special_ids | set(tokenizer.added_tokens.values())
-        self._ids = ids
-        pieces = self._pieces(ids)
-        self._spelled = b"".join(pieces)
-        self._starts = [0, *accumulate(map(len, pieces))]
-
-    def splice(self, conversation: Conversation, renderer: Renderer) -> Prompt:
-        prompt = Prompt([])
-        position = 0
-        windows = self._windows(conversation, renderer)
-        for index, message in enumerate(conversation.messages):
-            if not message.token_ids:
-                continue
-            spelled = self._spell(message.token_ids)
-            low, high = windows[index]
-            start = self._find(spelled, max(low, position), high)
-            # The ids must hold all of the message, or text was added to it since.
-            plain = b"".join(self._tokenizer.pieces[token_id] for token_id in message.token_ids)
-            whole = all(
-                text.strip().encode() in plain for text in (*message.texts, message.reasoning or "")
-            )
-            # Byte tokens could otherwise imitate the way that control tokens are spelled here.
-            whole = whole and _CONTROL not in plain
-            before = self._slice(position, start) if whole and spelled and start >= 0 else None
+    def place_of(self, message: Message, turn: Turn) -> range | None:
+        """None if the message was edited since it was sampled, or the template rewrites it."""
+        text, spelled = self._prompt.text, self._speller.spell(message.token_ids)
+        plain = b"".join(map(self._tokenizer.pieces.__getitem__, message.token_ids))
+        is_whole = bool(spelled) and all(own in plain for own in _texts_of(message))
+        if is_whole and text.startswith(spelled, turn.start, turn.end):
+            return range(turn.start, turn.start + len(spelled))
+        if place := self._replaceable(message, turn):
+            return place
+        # The ids may have been sampled after another header, or end with the next message's.
+        low = turn.header_end
+        while (
+            is_whole and (start := text.find(spelled, low, turn.closer_start + len(spelled))) >= 0
+        ):
             end = start + len(spelled)
-            if (
-                before is None
-                or self._slice(end, self._starts[bisect_left(self._starts, end)]) is None
-            ):
-                prompt.reencoded.append(index)
-                continue
-            prompt.ids += before
-            prompt.ids += message.token_ids
-            prompt.kept.append(index)
-            position = end
-        prompt.ids += self._slice(position, len(self._spelled)) or []
-        return prompt
-
-    def _find(self, spelled: bytes, low: int, high: int) -> int:
-        """Finds a turn's spelling where a turn can end: before a control token or the end.
-
-        Otherwise a reply that was cut off after "a" would match the header "assistant".
-        """
-        while (start := self._spelled.find(spelled, low, high + len(spelled))) >= 0:
-            if spelled.endswith(_CONTROL) or _TURN_END.match(self._spelled, start + len(spelled)):
-                break
+            if message.token_ids[-1] in self._speller.controls or _TURN_END.match(text, end):
+                return range(start, end)
             low = start + 1
-        return start
+        return None
 
-    def _windows(self, conversation: Conversation, renderer: Renderer) -> list[tuple[int, int]]:
-        """For each turn, the offsets between which it can start.
+    def _replaceable(self, message: Message, turn: Turn) -> range | None:
+        """For ids that say the same as the template, in other characters.
 
-        A second rendering puts a landmark in each user and tool message. Counting the control
-        tokens before it finds the message in the real prompt, whatever the landmark disturbed.
+        The template may trim a text or space a call otherwise, and it never sees a stop string,
+        half a character or the arguments of a call that was cut off.
         """
-        messages = [
-            _with_landmark(message, index) if message.role in ("user", "tool") else message
-            for index, message in enumerate(conversation.messages)
-        ]
-        try:
-            marked = self._spell(renderer.render(replace(conversation, messages=messages)).ids)
-        except InvalidRequestError:
-            return [(1, 0)] * len(messages)
-        controls = [s for s, i in zip(self._starts, self._ids, strict=False) if i in self._controls]
-        controls.append(len(self._spelled))
-        starts: dict[int, int] = {}  # The control tokens around each landmarked message's text.
-        ends: dict[int, int] = {}
-        count = 0
-        for section in marked.split(_LANDMARK):
-            if (number := section[:8].partition(b"X")[0]).isdigit():
-                after = min(count, len(controls) - 1)
-                starts[int(number)], ends[int(number)] = (
-                    controls[max(after - 1, 0)],
-                    controls[after],
-                )
-            count += section.count(_CONTROL) // 2
-        lows = accumulate((ends.get(index, 0) for index in range(len(messages))), max)
-        highs = accumulate(
-            (starts.get(i, len(self._spelled)) for i in reversed(range(len(messages)))), min
-        )
-        return list(zip(lows, reversed(list(highs)), strict=True))
+        text, ids = self._prompt.text, list(message.token_ids)
+        written = text[turn.start : turn.closer_start]
+        shown = CONTROL.sub(b"", written)
+        names = (call.name.encode() for call in message.calls)
+        texts = (*_texts_of(message), *names)
+        if turn.is_shared or not turn.is_as_prompted or not all(own in shown for own in texts):
+            return None
+        end, closer = turn.closer_start, text[turn.closer_start : turn.end]
+        is_finished = ids[-1] in self._eos_ids
+        # Some formats end a turn with the next one's header, which the last turn lacks.
+        lacks_closer = not closer and turn.end >= len(text.rstrip())
+        if is_finished and self._speller[ids.pop()] != closer and not lacks_closer:
+            return None
+        own, allowed = CONTROL.findall(self._speller.spell(ids)), CONTROL.findall(written)
+        if is_finished and own != allowed:
+            return None
+        markers = map(self._speller.__getitem__, self._format.markers.by_id)
+        if not {*own} <= {*allowed, *markers}:
+            return None
+        header = self._prompt.ids_before(turn.start, _HEADER_TOKENS)
+        readings = [ids, ids[:-1]] if ids and message.stop == ids[-1] else [ids]
+        if not any(_says(self._read(own, header, is_finished), message) for own in readings):
+            return None
+        # The template's own turn must say no more: some move an earlier message's text into it.
+        rendered = self._prompt.between(turn.start, end) or []
+        if not _says(self._read(rendered, header, True), replace(message, stop=None)):
+            return None
+        return range(turn.start, turn.end if is_finished else end)
 
-    def _slice(self, start: int, end: int) -> list[int] | None:
-        """The prompt's ids between two offsets. A token that either one cuts is encoded anew."""
-        first, last = bisect_left(self._starts, start), bisect_right(self._starts, end) - 1
-        if first > last:
-            return self._encode(self._spelled[start:end])
-        head = self._encode(self._spelled[start : self._starts[first]])
-        tail = self._encode(self._spelled[self._starts[last] : end])
-        return None if head is None or tail is None else head + self._ids[first:last] + tail
-
-    def _encode(self, fragment: bytes) -> list[int] | None:
-        ids = self._tokenizer.encode_text(fragment.decode(errors="ignore")) if fragment else []
-        return next((own for own in (ids, ids[1:]) if self._spell(own) == fragment), None)
-
-    def _spell(self, ids: Sequence[int]) -> bytes:
-        return b"".join(self._pieces(ids))
-
-    def _pieces(self, ids: Sequence[int]) -> list[bytes]:
-        pieces, controls = self._tokenizer.pieces, self._controls
-        return [_control_spelling(i) if i in controls else pieces[i] for i in ids]
+    def _read(self, ids: Sequence[int], header: Sequence[int], is_finished: bool) -> Recorder:
+        recorder, start = Recorder(), self._format.start(header, "", self._tools)
+        reader: Stage = self._format.reader(recorder, self._tools, start, header) or recorder
+        decode = self._tokenizer.decoder(skip_special=True).push
+        for token_id in ids:
+            reader.feed(decode(token_id), token_id)
+        reader.finish(stopped=is_finished)
+        return recorder
 
 
-def _with_landmark(message: Message, index: int) -> Message:
-    text = f"{''.join(message.texts)}{_LANDMARK.decode()}{index}X"
-    return replace(message, content=[*message.images, Text(text)] if message.images else text)
+def _texts_of(message: Message) -> list[bytes]:
+    return [text.strip().encode() for text in (*message.texts, message.reasoning or "")]
 
 
-def _control_spelling(token_id: int) -> bytes:
-    return _CONTROL + (b"%o" % token_id).translate(_CONTROL_DIGITS) + _CONTROL
+def _says(read: Recorder, message: Message) -> bool:
+    said, content = "".join(read.texts), "".join(message.texts)
+    texts = [said]
+    if isinstance(stop := message.stop, str) and (end := said.rfind(stop)) >= 0:
+        # Only the rest of the last token can follow the stop, but it may spell the stop again.
+        first = said.find(stop, max(len(content) - len(stop), 0))
+        texts += [said[: at + kept] for at in (first, end) for kept in (0, len(stop))]
+    calls = [(own.name, _arguments("".join(own.arguments))) for own in read.calls]
+    return (
+        # White space around calls is layout, and is not part of the content.
+        any(own.split() == content.split() for own in texts)
+        and (bool(calls) or any(own.strip() == content.strip() for own in texts))
+        and "".join(read.thoughts).strip() == (message.reasoning or "").strip()
+        and calls == [(own.name, own.arguments) for own in message.calls]
+    )
+
+
+def _arguments(text: str) -> Any:
+    """As in a conversation, arguments that are broken or cut off count as none."""
+    with suppress(ValueError, RecursionError):
+        if isinstance(value := json.loads(text), dict):
+            return value
+    return {}

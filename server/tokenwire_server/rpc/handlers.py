@@ -3,6 +3,7 @@
 import re
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing
+from functools import partial
 from typing import Any
 
 import grpc
@@ -57,7 +58,9 @@ def status_of(error: TokenwireError, caller: Caller) -> tuple[grpc.StatusCode, s
 
 
 def _bind(service: Service, method: MethodDescriptor) -> "grpc.RpcMethodHandler[Any, Any]":
-    call = getattr(service, re.sub(r"\B([A-Z])", r"_\1", method.name).lower())
+    call: Any = partial(service.administer, method.name)
+    if method.containing_service.name != "AdminService":
+        call = getattr(service, re.sub(r"\B([A-Z])", r"_\1", method.name).lower())
     request_class = GetMessageClass(method.input_type)
 
     # Left to gRPC, a message that cannot be parsed would be reported as the server's fault.

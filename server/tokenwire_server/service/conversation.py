@@ -16,7 +16,6 @@ from tokenwire_server.chat.conversation import (
 )
 from tokenwire_server.chat.prompt import Prompt
 from tokenwire_server.prompts.prefill import build_continued_prompt
-from tokenwire_server.prompts.reuse import build_prompt
 from tokenwire_server.service import limits
 from tokenwire_server.service.images import ConversationRequest, ImagePart, read_image
 from tokenwire_server.service.limits import LIMITS
@@ -30,6 +29,8 @@ _ONLY_FOR = {
     "tool_calls": "assistant",
     "reasoning": "assistant",
     "token_ids": "assistant",
+    "stop_string": "assistant",
+    "stop_token_id": "assistant",
     "tool_call_id": "tool",
 }
 
@@ -53,6 +54,7 @@ def read_conversation(
         add_generation_prompt=not options.continue_final_message,
         continue_final=options.continue_final_message,
         cache_salt=cache_salt,
+        requires_reuse=options.require_token_reuse,
     )
     names: set[str] = set()
     for index, tool in enumerate(conversation.tools):
@@ -87,19 +89,26 @@ def ignored_hints(model: ServedModel, options: pb.TemplateOptions) -> list[str]:
 
 
 def render(
-    model: ServedModel, conversation: Conversation, *, for_engine: bool = False
+    model: ServedModel,
+    conversation: Conversation,
+    *,
+    for_engine: bool = False,
+    with_spans: bool = False,
 ) -> tuple[Prompt, pb.TokenReuse | None]:
-    assert model.renderer
     try:
         if conversation.continue_final:
-            prompt = build_continued_prompt(
-                conversation, model.renderer, model.tokenizer, model.format
-            )
+            prompt = build_continued_prompt(conversation, model.prompts, with_spans)
         else:
-            prompt = build_prompt(conversation, model.renderer, model.tokenizer)
+            prompt = model.prompts.build(conversation, with_spans)
     except InvalidRequestError as error:
         error.field = error.field or "messages"
         raise
+    if prompt.reencoded and conversation.requires_reuse:
+        raise InvalidRequestError(
+            "cannot be kept, as require_token_reuse demands: the message was edited, it lacks the "
+            "stop that ended it, or the chat template rewrites this turn",
+            field=f"messages[{prompt.reencoded[0]}].token_ids",
+        )
     if prompt.unplaced:
         assert model.images
         prompt = model.images.place(prompt, model.context_length if for_engine else None)
@@ -146,6 +155,7 @@ def _message(model: ServedModel, message: pb.Message, index: int, cache_salt: st
         call_id=message.tool_call_id if message.role == "tool" else None,
         reasoning=message.reasoning or None,
         token_ids=list(message.token_ids),
+        stop=getattr(message, stop) if (stop := message.WhichOneof("stop_reason")) else None,
     )
 
 

@@ -24,6 +24,7 @@ class State(Enum):
     LOADING = "the model is still loading"
     READY = "ready"
     STALLED = "the engine is not making progress"
+    INCOMPLETE = "an update of the weights has failed"
     LEAVING = "the server is about to shut down"
     DRAINING = "the server is shutting down"
     DEAD = "the engine has failed"
@@ -35,6 +36,8 @@ class Lifecycle:
         self.calls: set[OpenCall] = set()
         self.steps = 0
         """How many engine steps have been read. While it rises, the engine is not stalled."""
+        self.is_paused = False
+        """While an admin has the engine stand still, it is not stalled."""
         self._changed = asyncio.Event()
 
     def enter(self, state: State) -> None:
@@ -71,7 +74,7 @@ class Lifecycle:
                 await asyncio.sleep(min(0.25, stall_timeout / 4))
                 now = time.monotonic()
                 pending = self.state is State.STALLED or any(call.waiting for call in self.calls)
-                if (self.steps + engine.heartbeat) != steps or not pending:
+                if (self.steps + engine.heartbeat) != steps or not pending or self.is_paused:
                     steps, since = self.steps + engine.heartbeat, now
                     if self.state is State.STALLED:
                         log.info("The engine is making progress again")

@@ -98,12 +98,15 @@ def load_json(text: str, field: str) -> Any:
     return value
 
 
-def load_json_object(text: str, field: str) -> dict[str, Any]:
+def load_valid_json(text: str, field: str) -> Any:
     try:
-        value = load_json(text, field)
+        return load_json(text, field)
     except MalformedJsonError as error:
         raise InvalidRequestError(f"is not valid JSON: {error}", field=field) from None
-    if not isinstance(value, dict):
+
+
+def load_json_object(text: str, field: str) -> dict[str, Any]:
+    if not isinstance(value := load_valid_json(text, field), dict):
         raise InvalidRequestError("must be a JSON object", field=field)
     return value
 

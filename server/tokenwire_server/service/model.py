@@ -15,6 +15,7 @@ from tokenwire_server.formats.format import Format
 from tokenwire_server.images.placing import ImagePlacer
 from tokenwire_server.prompts import infilling
 from tokenwire_server.prompts.base import Renderer
+from tokenwire_server.prompts.building import PromptBuilder
 from tokenwire_server.prompts.passages import PassageEncoder
 from tokenwire_server.service.limits import LIMITS
 from tokenwire_server.tokenizers.base import Tokenizer
@@ -60,7 +61,7 @@ class ServedModel:
             if not self.eos_ids:
                 lacks[Capability.STRUCTURED_OUTPUT] = "the model has no end-of-sequence token"
         else:
-            why = self._task_reason
+            why = self.task_reason
             lacks |= dict.fromkeys(
                 (
                     Capability.CHAT,
@@ -68,10 +69,13 @@ class ServedModel:
                     Capability.STRUCTURED_OUTPUT,
                     Capability.PRIORITY,
                     Capability.ADAPTERS,
+                    Capability.UPDATE_WEIGHTS,
+                    Capability.TRANSFER_WEIGHTS,
+                    Capability.SLEEP,
                 ),
                 why,
             )
-        lacks |= dict.fromkeys((Capability.EMBED, Capability.RERANK), self._task_reason)
+        lacks |= dict.fromkeys((Capability.EMBED, Capability.RERANK), self.task_reason)
         if self.pooler:
             del lacks[Capability.PRIORITY], lacks[Capability(self.task)]
             lacks.update(self.pooler.missing)
@@ -108,12 +112,17 @@ class ServedModel:
         return self.pooler.pooling.task if self.pooler else "generate" if self.engine else ""
 
     @property
-    def _task_reason(self) -> str:
+    def task_reason(self) -> str:
         return (
             f"this model's task is to {self.task}"
             if self.task
             else "the server runs with --engine none"
         )
+
+    @cached_property
+    def prompts(self) -> PromptBuilder:
+        assert self.renderer
+        return PromptBuilder(self.renderer, self.tokenizer, self.format, self.eos_ids)
 
     @cached_property
     def passages(self) -> PassageEncoder:

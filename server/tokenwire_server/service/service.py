@@ -6,12 +6,6 @@ from typing import Any, TypeVar
 
 from tokenwire.errors import ModelNotFoundError, UnavailableError, UnsupportedError
 from tokenwire.v1 import tokenizer_pb2 as pb
-from tokenwire.v1.admin_pb2 import (
-    LoadAdapterRequest,
-    LoadAdapterResponse,
-    UnloadAdapterRequest,
-    UnloadAdapterResponse,
-)
 from tokenwire.v1.chat_pb2 import ChatChunk, ChatRequest, ChatResponse
 from tokenwire.v1.completion_pb2 import CompletionChunk, CompletionRequest, CompletionResponse
 from tokenwire.v1.embedding_pb2 import EmbedRequest, EmbedResponse, RerankRequest, RerankResponse
@@ -19,11 +13,13 @@ from tokenwire.v1.model_pb2 import GetModelRequest, ListModelsRequest, ListModel
 from tokenwire.wire.fold import fold_chat, fold_completion
 from tokenwire_server.service import tokenizing
 from tokenwire_server.service.adapters import Adapters
+from tokenwire_server.service.admin import administer
 from tokenwire_server.service.admission import Admission
 from tokenwire_server.service.calls import Caller, Keys, OpenCall
 from tokenwire_server.service.chunk_scheduler import ChunkScheduler
 from tokenwire_server.service.detokenize_chat import detokenize_chat
 from tokenwire_server.service.fetching import Fetcher
+from tokenwire_server.service.gate import Gate
 from tokenwire_server.service.generation import Generation, GenerationContext
 from tokenwire_server.service.images import ConversationRequest, has_few_parts, image_parts
 from tokenwire_server.service.lifecycle import Lifecycle, State
@@ -32,12 +28,13 @@ from tokenwire_server.service.plans import ChatPlan, Chunk, CompletionPlan, Plan
 from tokenwire_server.service.pooling import PoolingRun
 from tokenwire_server.service.retrieval import EmbedPlan, PoolingPlan, RerankPlan, Response
 from tokenwire_server.service.threads import RecentTexts, TokenizerThreads
+from tokenwire_server.service.weights import Weights
 from tokenwire_server.telemetry.metrics import Metrics
 from tokenwire_server.telemetry.tracing import Tracer
 
 _Response = TypeVar("_Response")
 # A stall may be no more than a kernel being compiled, so calls that still arrive are queued.
-_TAKING_CALLS = (State.READY, State.LEAVING, State.STALLED)
+_TAKING_CALLS = (State.READY, State.LEAVING, State.STALLED, State.INCOMPLETE)
 
 
 class Service:
@@ -62,7 +59,11 @@ class Service:
         self._recent = RecentTexts()
         self._fetcher = Fetcher(media_domains)
         admission = Admission(max_sequences, self.metrics)
-        self._context = GenerationContext(admission, ChunkScheduler(), self.lifecycle, self.metrics)
+        self._context = GenerationContext(
+            admission, ChunkScheduler(), self.lifecycle, self.metrics, gate := Gate()
+        )
+        self._weights: Weights | None = None
+        self.metrics.gauge("paused", "1 while new generations are held.", lambda: not gate.is_open)
         self.metrics.gauge("active_calls", "Open calls.", lambda: len(self.lifecycle.calls))
         self.metrics.gauge("ready", "1 while ready.", lambda: self.lifecycle.state is State.READY)
 
@@ -70,6 +71,7 @@ class Service:
         self.model = model
         if model.engine:
             self._context.admission.fit_to(model.engine.batch_size)
+            self._weights = Weights(model, self._context.gate, self.lifecycle)
         if engine := model.any_engine:
             self.metrics.gauge(
                 "engine_jobs",
@@ -120,21 +122,13 @@ class Service:
                 response.models.add(name=name, parent=facts.name)
             return response
 
-    async def load_adapter(
-        self, request: LoadAdapterRequest, caller: Caller
-    ) -> LoadAdapterResponse:
-        with self._open("LoadAdapter", caller):
+    async def administer(self, method: str, request: Any, caller: Caller) -> Any:
+        """Takes each RPC of AdminService, by its name."""
+        with self._open(method, caller):
             self.authorize_admin(caller)
-            replaced = await self.adapters.load(self._ready_model(), request.name, request.path)
-            return LoadAdapterResponse(replaced=replaced)
-
-    async def unload_adapter(
-        self, request: UnloadAdapterRequest, caller: Caller
-    ) -> UnloadAdapterResponse:
-        with self._open("UnloadAdapter", caller):
-            self.authorize_admin(caller)
-            await self.adapters.unload(self._ready_model(), request.name)
-            return UnloadAdapterResponse()
+            return await administer(
+                method, request, self._ready_model(), self.adapters, self._weights
+            )
 
     async def embed(self, request: EmbedRequest, caller: Caller) -> EmbedResponse:
         return await self._pool("Embed", EmbedPlan, request, caller)
@@ -220,6 +214,10 @@ class Service:
     def _describe(self, model: ServedModel, request: GetModelRequest) -> Model:
         description = Model()
         description.CopyFrom(model.description)
+        if model.any_engine:
+            description.weights_version = self._context.gate.version
+        if self._weights:
+            description.pause_reason = self._weights.state.pause_reason
         if request.return_tokenizer_config:
             description.tokenizer.config = model.tokenizer_config
         if request.model in self.adapters:

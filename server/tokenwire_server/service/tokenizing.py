@@ -68,8 +68,9 @@ def tokenize(model: ServedModel, request: pb.TokenizeRequest) -> pb.TokenizeResp
 
 def tokenize_chat(model: ServedModel, request: pb.TokenizeChatRequest) -> pb.TokenizeChatResponse:
     model.require(Capability.TOKENIZE_CHAT)
-    _check_count_only(request)
-    prompt, reuse = render(model, read_conversation(model, request))
+    _check_count_only(request, "return_assistant_mask")
+    conversation = read_conversation(model, request)
+    prompt, reuse = render(model, conversation, with_spans=request.return_assistant_mask)
     response = pb.TokenizeChatResponse(token_reuse=reuse, context_length=model.context_length)
     response.ignored.extend(ignored_hints(model, request.template_options))
     _describe(response.result, prompt.ids, request, model.tokenizer)
@@ -80,6 +81,13 @@ def tokenize_chat(model: ServedModel, request: pb.TokenizeChatRequest) -> pb.Tok
             start=span.start,
             end=span.end,
         )
+    if request.return_assistant_mask:
+        mask = [False] * len(prompt.ids)
+        for own in prompt.sampled:
+            mask[own.start : own.stop] = [True] * len(own)
+        response.result.assistant_mask.extend(mask)
+        for own in prompt.message_spans:
+            response.result.message_spans.add(start=own.start, end=own.stop)
     return response
 
 

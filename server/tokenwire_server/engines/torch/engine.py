@@ -14,10 +14,12 @@ from llguidance import LLMatcher
 from tokenwire.errors import InternalError, TokenwireError, UnavailableError
 from tokenwire_server.chat.capability import Capability
 from tokenwire_server.chat.job import Job, Score, Step
-from tokenwire_server.engines.base import Abort, AdapterHost, Outbox, Report
+from tokenwire_server.checkpoint.updates import UpdateChecker
+from tokenwire_server.engines.base import Abort, AdapterHost, Colocation, Outbox, Report
 from tokenwire_server.engines.torch.batch import CACHE, Batch
 from tokenwire_server.engines.torch.images import image_arguments, position_shift
 from tokenwire_server.engines.torch.sampling import Sampler, score
+from tokenwire_server.engines.torch.weights import TorchWeights
 from tokenwire_server.images.base import ImageProcessor
 from tokenwire_server.tokenizers.base import Tokenizer
 from tokenwire_server.tokenizers.guidance import guidance_tokenizer
@@ -32,11 +34,11 @@ class _Sequence:
     """A job, as shared by the event loop and the engine's thread."""
 
     sampler: Sampler
-    last_id: int
 
     def __init__(self, job: Job, outbox: Outbox) -> None:
         self.job = job
         self.done = False
+        self.generated: list[int] = []
         self._outbox = outbox
         self._loop = asyncio.get_running_loop()
 
@@ -56,6 +58,7 @@ class TorchEngine:
     batch_size = _MAX_RUNNING
     heartbeat = 0
     adapters: AdapterHost | None = None
+    colocation: Colocation | None = None
 
     def __init__(
         self,
@@ -63,14 +66,19 @@ class TorchEngine:
         tokenizer: Tokenizer,
         eos_ids: frozenset[int],
         context_length: int,
+        updates: UpdateChecker,
         image_processor: ImageProcessor | None = None,
     ) -> None:
         self.image_processor = image_processor
         self.context_length = context_length
         self.vocab_size: int = model.config.get_text_config().vocab_size
         self.missing = {
-            Capability.ADAPTERS: "the torch engine has no LoRA; use vLLM, or merge the adapter"
+            Capability.ADAPTERS: "the torch engine has no LoRA; use vLLM, or merge the adapter",
+            **dict.fromkeys((Capability.TRANSFER_WEIGHTS, Capability.SLEEP), "only vLLM has it"),
         }
+        if updates.obstacle:
+            self.missing[Capability.UPDATE_WEIGHTS] = updates.obstacle
+        self.weights = TorchWeights(model, updates, self._freeze, self._thaw)
         self._model = model
         self._tokenizer = tokenizer
         self._eos_ids = eos_ids
@@ -78,6 +86,8 @@ class TorchEngine:
         self._waiting: list[_Sequence] = []
         self._batches: list[Batch[_Sequence]] = []
         self._closing = False
+        self._frozen = False
+        self._working = threading.Lock()
         self._thread = threading.Thread(target=self._run, name="torch-engine", daemon=True)
         self._thread.start()
 
@@ -108,20 +118,38 @@ class TorchEngine:
             self._changed.notify()
         self._thread.join(timeout=10)
 
+    def _freeze(self, clear_caches: bool) -> None:
+        self._frozen = True
+        with self._working, self._changed:
+            if clear_caches:  # Running jobs are prefilled again, with what they have generated.
+                self._waiting[:0] = [row for batch in self._batches for row in batch.rows]
+                self._batches = []
+
+    def _thaw(self) -> None:
+        with self._changed:
+            self._frozen = False
+            self._changed.notify()
+
     def _run(self) -> None:
         try:
             with torch.inference_mode():
                 while not self._closing:
-                    self._iterate()
+                    with self._changed:
+                        self._changed.wait_for(self._has_work)
+                    with self._working:
+                        if not self._frozen:
+                            self._iterate()
         finally:
             with self._changed:
                 self._closing = True
             for sequence in [*self._waiting, *(row for b in self._batches for row in b.rows)]:
                 sequence.send(UnavailableError("the engine has stopped"))
 
+    def _has_work(self) -> bool:
+        return self._closing or (not self._frozen and bool(self._waiting or self._batches))
+
     def _iterate(self) -> None:
         with self._changed:
-            self._changed.wait_for(lambda: self._waiting or self._batches or self._closing)
             self._waiting = [sequence for sequence in self._waiting if not sequence.done]
             newcomer = min(self._waiting, key=lambda s: s.job.priority, default=None)
         # One newcomer at a time, so that running streams keep moving while a burst is let in.
@@ -140,13 +168,11 @@ class TorchEngine:
 
     def _prefill(self, sequence: _Sequence) -> None:
         job = sequence.job
-        grammar = None
-        if job.sampling.grammar:
-            vocabulary = guidance_tokenizer(self._tokenizer, self.vocab_size, self._eos_ids)
-            grammar = LLMatcher(vocabulary, job.sampling.grammar, log_level=0)
-        sequence.sampler = Sampler(job, self._eos_ids, grammar)
+        if not sequence.generated:
+            sequence.sampler = self._sampler_for(job)
+        top = None if sequence.generated else job.sampling.prompt_logprobs
         cache, prompt_scores = None, []
-        ids, spans, shift = job.prompt.ids, job.prompt.spans, 0
+        ids, spans, shift = [*job.prompt.ids, *sequence.generated], job.prompt.spans, 0
         # A model matches all its images to their tokens in one pass, so the first goes past them.
         first = spans[-1].end if spans else _PREFILL_CHUNK
         for start, end in pairwise([0, *range(first, len(ids), _PREFILL_CHUNK), len(ids)]):
@@ -161,24 +187,31 @@ class TorchEngine:
             output = self._model(
                 input_ids=torch.tensor([chunk], device=self._model.device),
                 use_cache=True,
-                logits_to_keep=1 if job.sampling.prompt_logprobs is None else 0,
+                logits_to_keep=1 if top is None else 0,
                 **{CACHE: cache, **more},
             )
             cache = output[CACHE]
             if has_images:
                 shift = position_shift(self._model)
             self.heartbeat += 1
-            if job.sampling.prompt_logprobs is not None:
+            if top is not None:
                 following = job.prompt.ids[start + 1 : start + 1 + len(chunk)]
                 for logits, token_id in zip(output.logits[0], following, strict=False):
-                    prompt_scores.append(score(logits, token_id, job.sampling.prompt_logprobs))
+                    prompt_scores.append(score(logits, token_id, top))
         _advance(sequence, output.logits[0, -1].float().cpu(), prompt_scores)
         if not sequence.done:
-            batch = Batch(sequence, cache, len(job.prompt.ids), shift)
+            batch = Batch(sequence, cache, len(ids), shift)
             if self._batches and batch.can_merge:
                 self._merge(batch)
             else:
                 self._batches.append(batch)
+
+    def _sampler_for(self, job: Job) -> Sampler:
+        grammar = None
+        if job.sampling.grammar:
+            vocabulary = guidance_tokenizer(self._tokenizer, self.vocab_size, self._eos_ids)
+            grammar = LLMatcher(vocabulary, job.sampling.grammar, log_level=0)
+        return Sampler(job, self._eos_ids, grammar)
 
     def _merge(self, batch: Batch[_Sequence]) -> None:
         try:
@@ -188,7 +221,7 @@ class TorchEngine:
 
     def _decode(self, batch: Batch[_Sequence]) -> None:
         try:
-            all_logits = batch.decode(self._model, [row.last_id for row in batch.rows])
+            all_logits = batch.decode(self._model, [row.generated[-1] for row in batch.rows])
         except Exception as error:
             _fail(batch.rows, error)
             return
@@ -203,7 +236,7 @@ def _advance(
     sequence: _Sequence, logits: torch.Tensor, prompt_scores: Iterable[Score] = ()
 ) -> None:
     job = sequence.job
-    token_id = sequence.last_id = sequence.sampler.sample(logits)
+    sequence.generated.append(token_id := sequence.sampler.sample(logits))
     scores = (
         [] if job.sampling.logprobs is None else [score(logits, token_id, job.sampling.logprobs)]
     )

@@ -62,6 +62,16 @@ def load_model(
     return model.to(device).eval()
 
 
+def load_into(model: Any, update: Checkpoint) -> None:
+    """Reads the tensors into the CPUs' memory first, so that a GPU never holds two models."""
+    if update.format is Format.MISTRAL:
+        tensors = _mistral_weights(update, model.config.head_dim)
+    else:  # transformers knows how a checkpoint's names map to this model's.
+        fresh = type(model).from_pretrained(update.folder, config=model.config, dtype=model.dtype)
+        tensors = fresh.state_dict()
+    model.load_state_dict(tensors, strict=False)  # A vision tower may have been dropped.
+
+
 def _model_class(checkpoint: Checkpoint, with_vision: bool, pooling: Pooling | None) -> Any:
     config = transformers.AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
     own_code = checkpoint.config.get("auto_map") or {}

@@ -36,6 +36,15 @@ def has_device() -> bool:
 
 def needs_empty_lora_slot() -> bool:
     """Before 0.35, the CPU code gives a request without an adapter the one in the last slot."""
+    return _is_cpu_before_0_35()
+
+
+def needs_repacked_heads() -> bool:
+    """Before 0.35, the CPU code goes on using a tied output layer's old weights after a reload."""
+    return _is_cpu_before_0_35()
+
+
+def _is_cpu_before_0_35() -> bool:
     import_vllm()
     import vllm
     from vllm.platforms import current_platform

@@ -9,7 +9,8 @@ from vllm.inputs import tokens_input
 from tokenwire_server.chat.capability import Capability
 from tokenwire_server.chat.job import Job
 from tokenwire_server.checkpoint.adapters import AdapterChecker
-from tokenwire_server.engines.base import Abort, AdapterHost, Outbox
+from tokenwire_server.checkpoint.updates import UpdateChecker
+from tokenwire_server.engines.base import Abort, AdapterHost, Colocation, Outbox
 from tokenwire_server.engines.vllm import patches
 from tokenwire_server.engines.vllm.adapters import VllmAdapters, lora_request
 from tokenwire_server.engines.vllm.conversions import (
@@ -20,12 +21,17 @@ from tokenwire_server.engines.vllm.conversions import (
 )
 from tokenwire_server.engines.vllm.core import Launch, VllmCore
 from tokenwire_server.engines.vllm.images import VllmImages
+from tokenwire_server.engines.vllm.weights import VllmWeights
 from tokenwire_server.images.base import ImageProcessor
 
 
 class VllmEngine(VllmCore):
     def __init__(
-        self, launch: Launch, no_grammars_because: str = "", checker: AdapterChecker | None = None
+        self,
+        launch: Launch,
+        updates: UpdateChecker,
+        no_grammars_because: str = "",
+        checker: AdapterChecker | None = None,
     ) -> None:
         super().__init__(launch)
         config = launch.config
@@ -40,6 +46,9 @@ class VllmEngine(VllmCore):
             self.missing[Capability.STRUCTURED_OUTPUT] = why
         self.image_processor: ImageProcessor | None
         self.image_processor = self._images = VllmImages.of(self._llm.renderer)
+        self.weights = VllmWeights(self._llm, updates)
+        self.colocation: Colocation | None = self.weights
+        self.missing |= self.weights.missing
         self.adapters: AdapterHost | None = None
         if config.lora_config and checker:
             self.adapters = VllmAdapters(self._llm, config.lora_config, checker)

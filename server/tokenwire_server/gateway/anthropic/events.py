@@ -14,6 +14,7 @@ from tokenwire_server.gateway import thoughts
 from tokenwire_server.gateway.anthropic.requests import Translation
 from tokenwire_server.gateway.blocks import Block, Blocks, Change
 from tokenwire_server.gateway.exchange import Json, named_event
+from tokenwire_server.gateway.extensions import weights_changes
 
 _DELTAS = {
     "reasoning": ("thinking_delta", "thinking"),
@@ -39,6 +40,7 @@ class MessageWriter:
                 "type": "message",
                 "role": "assistant",
                 "model": chunk.model,
+                "weights_version": chunk.weights_version,
                 "content": [],
                 "stop_reason": None,
                 "stop_sequence": None,
@@ -76,7 +78,8 @@ class MessageWriter:
         else:
             reason = "stop_sequence" if last.stop_string else "end_turn"
         sequence = last.stop_string if reason == "stop_sequence" else None
-        return {"stop_reason": reason, "stop_sequence": sequence}
+        changes = weights_changes(self._blocks.weights_changes)
+        return {"stop_reason": reason, "stop_sequence": sequence, **changes}
 
     def _events_for(self, change: Change, block: Block) -> Iterator[bytes]:
         index, is_thought = block.index, block.kind == "reasoning"

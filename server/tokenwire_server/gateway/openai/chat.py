@@ -7,6 +7,7 @@ import msgspec
 
 from tokenwire.v1.chat_pb2 import ChatChoice, ChatChunk, ChatRequest, ChatResponse, ToolCallDelta
 from tokenwire.v1.generation_pb2 import TokenLogprob
+from tokenwire.v1.tokenizer_pb2 import TokenizeChatResponse
 from tokenwire_server.gateway.exchange import Json
 from tokenwire_server.gateway.openai import mistral, shapes
 from tokenwire_server.gateway.openai.shapes import event
@@ -49,7 +50,7 @@ class EventWriter:
     def events(self, chunk: ChatChunk) -> bytes:
         head = self._heads.get(chunk.index)
         has_more = chunk.finish_reason or chunk.reasoning or (self._may_call and chunk.tool_calls)
-        if head and self._is_plain and not has_more:  # Nearly every chunk is just text.
+        if head and self._is_plain and not (has_more or chunk.weights_changes):  # The usual case.
             return head + msgspec.json.encode(chunk.text) + b'},"finish_reason":null}]}\n\n'
         data = b"" if head else self._open(chunk)
         calls = self._whole_calls.take(chunk) if self._whole_calls else chunk.tool_calls
@@ -84,10 +85,14 @@ def _prompt(first: ChatResponse | ChatChunk) -> Json:
     )
     if first.prompt_logprobs:
         data["prompt_logprobs"] = shapes.prompt_logprobs(first.prompt_logprobs)
-    if first.HasField("token_reuse"):
-        reuse = first.token_reuse
-        data["token_reuse"] = {"kept": list(reuse.kept), "reencoded": list(reuse.reencoded)}
-    return data
+    return data | token_reuse(first) | shapes.weights_version(first)
+
+
+def token_reuse(first: ChatResponse | ChatChunk | TokenizeChatResponse) -> Json:
+    if not first.HasField("token_reuse"):
+        return {}
+    reuse = first.token_reuse
+    return {"token_reuse": {"kept": list(reuse.kept), "reencoded": list(reuse.reencoded)}}
 
 
 def _choice(choice: ChatChoice, style: Style) -> Json:
@@ -99,6 +104,8 @@ def _choice(choice: ChatChoice, style: Style) -> Json:
         **_texts(own.reasoning, style.prefix + own.content, style),
         **ids,
     }
+    if stop := own.WhichOneof("stop_reason"):
+        message["stop_reason"] = getattr(own, stop)
     if own.tool_calls:
         message["tool_calls"] = [
             {"id": c.id, "type": "function", "function": {"name": c.name, "arguments": c.arguments}}

@@ -32,11 +32,13 @@ class CompletionWriter:
             **shapes.envelope(response, "text_completion"),
             "choices": choices,
             "usage": shapes.usage(response.usage),
+            **shapes.weights_version(response),
         }
 
     def events(self, chunk: CompletionChunk) -> bytes:
         envelope = self._envelope = self._envelope or shapes.envelope(chunk, "text_completion")
-        data = event({**envelope, "choices": [self._choice(chunk)], **shapes.running_usage(chunk)})
+        more = shapes.running_usage(chunk) | shapes.weights_version(chunk)
+        data = event({**envelope, "choices": [self._choice(chunk)], **more})
         if self._include_usage and chunk.HasField("usage"):
             data += event({**envelope, "choices": [], "usage": shapes.usage(chunk.usage)})
         return data

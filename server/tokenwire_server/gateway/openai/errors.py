@@ -17,12 +17,14 @@ _CODES: dict[type[errors.TokenwireError], str] = {
     errors.TooLargeError: "request_too_large",
     errors.OverloadedError: "overloaded",
     errors.UnavailableError: "unavailable",
+    errors.AbortedError: "aborted",
     errors.DeadlineExceededError: "timeout",
 }
 _RENAMES = (
     (r"^template_options\.kwargs", "chat_template_kwargs"),
     (r"^(sampling|template_options)\.", ""),
     (r"^texts\[0\]", "prompt"),
+    (r"^return_assistant_mask", "return_assistant_tokens_mask"),
     (r"^sequences\[0\]\.token_ids", "tokens"),
     (r"^prompts(\[\d+\])?(\.text|\.token_ids)?", r"prompt\1"),
     (r"\.parts\b", ".content"),

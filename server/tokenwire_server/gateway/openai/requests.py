@@ -44,7 +44,7 @@ _READ_BY_BOTH = {
 }
 _CONVERSATION = {
     *("model", "messages", "tools", "chat_template_kwargs", "reasoning_effort"),
-    *("add_generation_prompt", "continue_final_message"),
+    *("add_generation_prompt", "continue_final_message", "require_token_reuse"),
 }
 _READ_BY_CHAT = {
     *_READ_BY_BOTH,
@@ -55,8 +55,9 @@ _TOKENIZING = {"model", "prompt", "add_special_tokens", "parse_special_tokens"}
 _READ_BY_COMPLETIONS = {*_READ_BY_BOTH, *_TOKENIZING, "echo", "suffix"}
 _READ_IN_MESSAGES = {
     *("role", "content", "name", "refusal", "tool_calls", "tool_call_id"),
-    *("reasoning", "reasoning_content", "token_ids", "prefix"),
+    *("reasoning", "reasoning_content", "token_ids", "stop_reason", "prefix"),
 }
+_MASK = "return_assistant_tokens_mask"
 _DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's, for /v1/completions alone.
 
 
@@ -104,15 +105,17 @@ def tokenize(body: Fields, ignored: Ignored) -> TokenizeRequest | TokenizeChatRe
     if ("prompt" in body) == ("messages" in body):
         raise InvalidRequestError("give either prompt or messages", field="prompt")
     spellings = body.boolean("return_token_strs")
-    ignored.add_others(
-        body, {*(_CONVERSATION if "messages" in body else _TOKENIZING), "return_token_strs"}
-    )
+    read = _CONVERSATION if "messages" in body else _TOKENIZING
+    ignored.add_others(body, {*read, "return_token_strs", _MASK})
     if "messages" in body:
         refuse_unsupported(body, _UNSUPPORTED_IN_CHAT | _ONLY_FOR_GENERATING)
         chat = requests.tokenize_chat_request(body)
         chat.count_only, chat.return_pieces, chat.return_spellings = False, False, bool(spellings)
+        chat.return_assistant_mask = bool(body.boolean(_MASK))
         _finish_conversation(chat, body, ignored)
         return chat
+    if body.boolean(_MASK):
+        raise InvalidRequestError("needs messages, not a prompt", field=_MASK)
     refuse_unsupported(body, _UNSUPPORTED | dict.fromkeys(("truncate_prompt_tokens", "suffix")))
     return TokenizeRequest(
         model=body.string("model"),

@@ -91,17 +91,22 @@ class OpenAiApi:
         response: TokenizeResponse | TokenizeChatResponse
         if isinstance(request, TokenizeRequest):
             response = await self._backend.tokenize(request, exchange.caller)
-            result = response.results[0]
+            result, more = response.results[0], {}
         else:
             response = await self._backend.tokenize_chat(request, exchange.caller)
             exchange.note_ignored(response.ignored)
             result = response.result
+            more = chat.token_reuse(response)
+            if request.return_assistant_mask:
+                more["assistant_tokens_mask"] = list(map(int, result.assistant_mask))
+                more["message_spans"] = [[own.start, own.end] for own in result.message_spans]
         await exchange.respond_json(
             {
                 "count": result.count,
                 "max_model_len": response.context_length or None,
                 "tokens": result.token_ids[:],
                 "token_strs": result.spellings[:] if request.return_spellings else None,
+                **more,
             }
         )
 

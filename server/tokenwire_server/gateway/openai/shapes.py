@@ -9,6 +9,7 @@ import msgspec
 from tokenwire.v1.generation_pb2 import TokenLogprob, Usage
 from tokenwire.wire.constants import FINISH_NAMES
 from tokenwire_server.gateway.exchange import Json
+from tokenwire_server.gateway.extensions import weights_changes
 
 LOGPROB_FLOOR = -9999.0  # JSON has no infinity. OpenAI and vLLM use this value too.
 
@@ -27,6 +28,7 @@ def ending(choice: Any) -> Json:
     return {
         "finish_reason": FINISH_NAMES.get(choice.finish_reason),
         "stop_reason": getattr(choice, stop) if stop else None,
+        **weights_changes(choice.weights_changes),
     }
 
 
@@ -43,6 +45,10 @@ def usage(counts: Usage) -> Json:
 def envelope(first: Any, kind: str) -> Json:
     """Takes a response, or the first chunk of a stream, of either kind."""
     return {"id": first.id, "object": kind, "created": int(time.time()), "model": first.model}
+
+
+def weights_version(first: Any) -> Json:
+    return {"weights_version": first.weights_version} if first.weights_version else {}
 
 
 def running_usage(chunk: Any) -> Json:

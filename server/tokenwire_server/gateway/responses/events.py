@@ -10,6 +10,7 @@ from tokenwire.wire.fields import Fields
 from tokenwire_server.gateway import thoughts
 from tokenwire_server.gateway.blocks import Block, Blocks, Change
 from tokenwire_server.gateway.exchange import Json, named_event
+from tokenwire_server.gateway.extensions import weights_changes
 from tokenwire_server.gateway.responses.memory import item_id, new_response_id
 from tokenwire_server.gateway.responses.requests import Translation
 
@@ -50,7 +51,7 @@ class ResponseWriter:
         """Also brings `response` up to date. The event that ends the stream is `ending`."""
         events = []
         if not self._sent:
-            self.response["model"] = chunk.model
+            self.response |= {"model": chunk.model, "weights_version": chunk.weights_version}
             events += [self._whole(kind) for kind in ("created", "in_progress")]
         for change, block in self._blocks.follow(chunk):
             events += self._events_for(change, block)
@@ -63,6 +64,7 @@ class ResponseWriter:
             self.response["status"] = "completed"
         if chunk.HasField("usage"):
             self.response["usage"] = _usage(chunk.usage)
+            self.response |= weights_changes(self._blocks.weights_changes)
         return b"".join(events)
 
     def ending(self) -> bytes:

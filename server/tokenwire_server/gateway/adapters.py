@@ -12,7 +12,7 @@ from tokenwire_server.gateway.routes import Route, Routes
 _TEXT = b"text/plain; charset=utf-8"
 
 
-class AdminApi:
+class AdaptersApi:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
 
@@ -33,14 +33,14 @@ class AdminApi:
         )
         request = LoadAdapterRequest(name=body.string("lora_name"), path=body.string("lora_path"))
         exchange.name_in_body = _name_in_body
-        await self._backend.load_adapter(request, exchange.caller)
+        await self._backend.administer("LoadAdapter", request, exchange.caller)
         await exchange.respond(200, f"Success: {request.name!r} is loaded.".encode(), _TEXT)
 
     async def _unload(self, exchange: Exchange) -> None:
         exchange.ignored.add_others(exchange.body, ("lora_name",))
         request = UnloadAdapterRequest(name=exchange.body.require("lora_name").string("lora_name"))
         exchange.name_in_body = _name_in_body
-        await self._backend.unload_adapter(request, exchange.caller)
+        await self._backend.administer("UnloadAdapter", request, exchange.caller)
         await exchange.respond(200, f"Success: {request.name!r} is unloaded.".encode(), _TEXT)
 
 

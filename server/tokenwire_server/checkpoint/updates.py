@@ -1,0 +1,87 @@
+"""Checks that a folder holds new weights for the served model, from its files' headers alone."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from tokenwire.errors import InvalidRequestError
+from tokenwire_server.checkpoint import files, formats
+from tokenwire_server.checkpoint.files import TensorEntry
+from tokenwire_server.checkpoint.resolve import Checkpoint, fetch_weights
+from tokenwire_server.checkpoint.sources import open_source
+from tokenwire_server.startup import StartupError
+
+# Older checkpoints store these, but they are computed, and trainers do not save them.
+_BUFFERS = (".inv_freq", ".position_ids", ".attn.bias", ".attn.masked_bias")
+_FLOATS = {"F64", "F32", "F16", "BF16"}
+# Settings that change what the weights mean, and that no tensor's shape shows.
+_SETTINGS = ("num_attention_heads", "n_heads", "rope_theta", "hidden_act", "tie_word_embeddings")
+
+
+class UpdateChecker:
+    def __init__(self, served: Checkpoint) -> None:
+        """Reads the served tensors' headers now, since a trainer may overwrite the files."""
+        self._served = served
+        is_readable = served.weights and served.weights[0].suffix == ".safetensors"
+        self.obstacle = "" if is_readable else "the model was not started from safetensors files"
+        self._tensors = _tensors_of(served) if is_readable else {}
+
+    def check(self, path: str) -> Checkpoint:
+        try:
+            return self._checked(Path(path).expanduser().absolute())
+        except (StartupError, OSError, RuntimeError) as error:
+            raise InvalidRequestError(str(error), field="path") from None
+
+    def _checked(self, folder: Path) -> Checkpoint:
+        served = self._served
+        if not folder.is_dir():
+            raise StartupError(f"{folder} is not a folder on the server's machine.")
+        source = open_source(str(folder), None)
+        names = formats.weight_files(source.files, served.format)
+        if not any(name.endswith(".safetensors") for name in names):
+            raise StartupError(f"{folder} has no {served.format.weights_file}, whole or in shards.")
+        shards = fetch_weights(source, served.format)
+        # Engines differ in which files they would read, so there must be no choice.
+        present = {own.name for own in folder.glob("*.safetensors")}
+        is_mixed = served.format.weights_file in present and len(present & {*names}) > 1
+        has_index = any(name.endswith(".index.json") for name in names)
+        if is_mixed or (len(present) > len(shards) and not has_index):
+            raise StartupError(
+                f"{folder} has other safetensors files too. Keep one set of weights."
+            )
+        update = replace(served, folder=folder, original=folder, weights=shards, address=None)
+        self._compare(_tensors_of(update))
+        config = files.read_json(folder / served.format.config_file)
+        for key in _SETTINGS:
+            old, new = _setting(served.config, key), _setting(config, key)
+            if None not in (old, new) and old != new:
+                raise StartupError(f"Its {key} is {new}, and the served model's is {old}.")
+        return update
+
+    def _compare(self, tensors: Mapping[str, TensorEntry]) -> None:
+        is_tied = _setting(self._served.config, "tie_word_embeddings") is not False
+        heads = [n for n in (*tensors, *self._tensors) if n.endswith("lm_head.weight") and is_tied]
+        if missing := sorted(self._tensors.keys() - tensors.keys() - {*heads}):
+            raise StartupError(f"It lacks {len(missing)} of the model's tensors: {missing[0]}.")
+        if extra := sorted(tensors.keys() - self._tensors.keys() - {*heads}):
+            raise StartupError(f"It has {len(extra)} tensors that the model has not: {extra[0]}.")
+        for name in sorted(tensors.keys() & self._tensors.keys()):
+            old, new = self._tensors[name], tensors[name]
+            if old.shape != new.shape:
+                raise StartupError(f"{name} has the shape {new.shape}; the model's is {old.shape}.")
+            if old.dtype != new.dtype and not {old.dtype, new.dtype} <= _FLOATS:
+                raise StartupError(f"{name} has the type {new.dtype}; the model's is {old.dtype}.")
+
+
+def _tensors_of(checkpoint: Checkpoint) -> dict[str, TensorEntry]:
+    tensors: dict[str, TensorEntry] = {}
+    for path in checkpoint.weights:
+        tensors |= files.read_safetensors_header(path)
+    return {name: own for name, own in tensors.items() if not name.endswith(_BUFFERS)}
+
+
+def _setting(config: Mapping[str, Any], key: str) -> Any:
+    text = config.get("text_config") or config
+    places = (text, text.get("rope_parameters"), config) if isinstance(text, dict) else ()
+    return next((own[key] for own in places if isinstance(own, dict) and key in own), None)

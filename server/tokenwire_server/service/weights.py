@@ -1,0 +1,255 @@
+"""Pauses, updates of the weights, and sleep: the order of their steps, and what a failure leaves.
+
+The engine generates only while nobody has paused it, it is awake, and its weights are whole.
+"""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+
+from tokenwire.errors import (
+    AbortedError,
+    InternalError,
+    InvalidRequestError,
+    TokenwireError,
+)
+from tokenwire.v1 import admin_pb2 as pb
+from tokenwire_server.chat.capability import Capability
+from tokenwire_server.engines.base import Colocation
+from tokenwire_server.service import limits
+from tokenwire_server.service.gate import Gate
+from tokenwire_server.service.lifecycle import Lifecycle, State
+from tokenwire_server.service.model import ServedModel
+from tokenwire_server.startup import one_line
+
+log = logging.getLogger(__name__)
+
+_PARTS = ("weights", "kv_cache")
+_LONGEST_VERSION = 256
+
+
+class Weights:
+    def __init__(self, model: ServedModel, gate: Gate, lifecycle: Lifecycle) -> None:
+        assert model.engine
+        self._model = model
+        self._engine = model.engine
+        self._gate = gate
+        self._lifecycle = lifecycle
+        self._turn = asyncio.Lock()
+        self._tasks: set[asyncio.Task[pb.EngineState]] = set()
+        self._updates = 0
+        self._is_held = False
+        self._is_frozen = False
+        self._is_receiving = False
+        self._asleep: set[str] = set()
+        self._incomplete = ""  # Why the weights must not be used.
+
+    @property
+    def state(self) -> pb.EngineState:
+        reason = "" if self._gate.is_open else self._obstacle or "an admin paused the engine"
+        return pb.EngineState(
+            weights_version=self._gate.version, pause_reason=reason, is_asleep=bool(self._asleep)
+        )
+
+    async def pause(self, request: pb.PauseRequest) -> pb.EngineState:
+        async def pause() -> None:
+            await self._halt(request.mode)
+            self._is_held = True
+
+        _check_mode(request.mode, "mode")
+        return await self._in_turn(pause)
+
+    async def resume(self, _: pb.ResumeRequest) -> pb.EngineState:
+        async def resume() -> None:
+            if self._obstacle:
+                raise InvalidRequestError(f"the engine cannot resume: {self._obstacle}")
+            self._is_held = False
+
+        return await self._in_turn(resume)
+
+    async def reset_prefix_cache(self, _: pb.ResetPrefixCacheRequest) -> pb.EngineState:
+        return await self._in_turn(self._engine.weights.reset_prefix_cache)
+
+    async def update(self, request: pb.UpdateWeightsRequest) -> pb.EngineState:
+        async def update() -> None:
+            self._require_awake_weights()
+            weights = await asyncio.to_thread(self._engine.weights.check, request.path)
+            await self._halt(request.mode, clear_caches=True)
+            self._incomplete = "the weights are being updated"
+            with self._changing_weights():
+                await self._engine.weights.load(weights)
+            self._finish_update(request.version)
+
+        self._model.require(Capability.UPDATE_WEIGHTS)
+        if not request.path or "\0" in request.path or len(request.path) > 4096:
+            raise InvalidRequestError("must name a folder", field="path")
+        _check_version(request.version, "version")
+        _check_mode(request.mode, "mode")
+        return await self._in_turn(update)
+
+    async def transfer(self, request: pb.TransferWeightsRequest) -> pb.EngineState:
+        engine = self._colocation(Capability.TRANSFER_WEIGHTS)
+        step = request.WhichOneof("step")
+
+        async def start() -> None:
+            if self._is_receiving:
+                raise InvalidRequestError("a transfer has already begun", field="start")
+            self._require_awake_weights()
+            await self._halt(request.start, clear_caches=True)
+            self._incomplete = "the weights are being transferred"
+            with self._changing_weights():
+                await engine.start_transfer()
+            self._is_receiving = True
+
+        async def go_on(work: Callable[[], Awaitable[None]]) -> None:
+            if not self._is_receiving:
+                raise InvalidRequestError("needs a transfer that has begun", field=str(step))
+            with self._changing_weights():
+                await work()
+            if step == "finish":
+                self._finish_update(request.finish)
+
+        match step:
+            case "init_info":
+                info = limits.load_json_object(request.init_info, step)
+                return await self._in_turn(lambda: engine.connect(info))
+            case "start":
+                _check_mode(request.start, step)
+                return await self._in_turn(start)
+            case "update_info":
+                update = limits.load_valid_json(request.update_info, step)
+                return await self._in_turn(lambda: go_on(lambda: engine.receive(update)))
+            case "finish":
+                _check_version(request.finish, step)
+                return await self._in_turn(lambda: go_on(engine.finish_transfer))
+        raise InvalidRequestError("is required", field="step")
+
+    async def sleep(self, request: pb.SleepRequest) -> pb.EngineState:
+        engine = self._colocation(Capability.SLEEP)
+
+        async def sleep() -> None:
+            if self._asleep:
+                raise InvalidRequestError("the engine is already asleep; wake it first")
+            # vLLM goes on with its jobs as soon as it wakes, whatever its weights are by then.
+            await self._halt(pb.PAUSE_MODE_ABORT if request.abort else pb.PAUSE_MODE_FINISH)
+            self._asleep = set(_PARTS)
+            if request.discard_weights:
+                self._incomplete = "the weights were discarded, and need an update"
+            await engine.sleep(request.discard_weights)
+
+        return await self._in_turn(sleep)
+
+    async def wake(self, request: pb.WakeRequest) -> pb.EngineState:
+        engine = self._colocation(Capability.SLEEP)
+
+        async def wake() -> None:
+            if parts := sorted(self._asleep & set(request.parts or _PARTS)):
+                await engine.wake(parts)
+                self._asleep -= set(parts)
+                self._is_frozen = bool(self._asleep)
+
+        if not set(request.parts) <= set(_PARTS):
+            raise InvalidRequestError(f"may have only {' and '.join(_PARTS)}", field="parts")
+        return await self._in_turn(wake)
+
+    @property
+    def _obstacle(self) -> str:
+        return "the engine is asleep" if self._asleep else self._incomplete
+
+    async def _in_turn(self, work: Callable[[], Awaitable[None]]) -> pb.EngineState:
+        """A caller may leave while it waits for its turn. Once begun, the work runs to its end."""
+
+        async def run() -> pb.EngineState:
+            try:
+                try:
+                    await work()
+                finally:
+                    await self._go_on_if_able()
+            except TokenwireError:
+                raise
+            except Exception as error:
+                log.exception("The engine failed on an admin call")
+                raise InternalError(f"the engine failed: {one_line(error)}") from None
+            finally:
+                self._turn.release()
+            return self.state
+
+        await self._turn.acquire()
+        self._tasks.add(task := asyncio.create_task(run()))
+        task.add_done_callback(self._tasks.remove)
+        return await asyncio.shield(task)
+
+    async def _halt(self, mode: int, clear_caches: bool = False) -> None:
+        gate, control = self._gate, self._engine.weights
+        gate.close()
+        await _until(lambda: not any(own.is_submitting for own in gate.passed))
+        if mode == pb.PAUSE_MODE_ABORT:
+            for own in list(gate.passed):
+                own.abort(AbortedError("an admin aborted the running calls"))
+        elif mode == pb.PAUSE_MODE_FINISH and self._engine.active_jobs:
+            if self._obstacle:
+                raise InvalidRequestError(f"running calls cannot finish: {self._obstacle}")
+            await self._thaw()
+            await _until(lambda: not self._engine.active_jobs or self._engine.is_dead)
+        if not self._asleep and (clear_caches or not self._is_frozen):
+            self._is_frozen = self._lifecycle.is_paused = True
+            await control.freeze(clear_caches)
+
+    async def _go_on_if_able(self) -> None:
+        if not (self._is_held or self._obstacle or self._gate.is_open):
+            await self._thaw()
+            self._gate.open()
+
+    async def _thaw(self) -> None:
+        if self._is_frozen:
+            await self._engine.weights.thaw()
+        self._is_frozen = self._lifecycle.is_paused = False
+
+    @contextmanager
+    def _changing_weights(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._is_receiving = False
+            self._incomplete = self._gate.refusal = (
+                f"an update of the weights failed, and another must succeed: {one_line(error)}"
+            )
+            log.exception("Paused and unready: %s", self._incomplete)
+            if self._lifecycle.state in (State.READY, State.STALLED):
+                self._lifecycle.enter(State.INCOMPLETE)
+            raise InternalError(self._incomplete) from None
+
+    def _finish_update(self, version: str) -> None:
+        self._updates += 1
+        self._gate.change_version(version or f"update-{self._updates}")
+        self._incomplete = self._gate.refusal = ""
+        self._is_receiving = False
+        if self._lifecycle.state is State.INCOMPLETE:
+            self._lifecycle.enter(State.READY)
+        log.info("The weights are now version %r", self._gate.version)
+
+    def _require_awake_weights(self) -> None:
+        if "weights" in self._asleep:
+            raise InvalidRequestError("the engine is asleep; wake its weights first")
+
+    def _colocation(self, capability: Capability) -> Colocation:
+        self._model.require(capability)
+        assert self._engine.colocation
+        return self._engine.colocation
+
+
+async def _until(condition: Callable[[], bool]) -> None:
+    while not condition():  # noqa: ASYNC110 (engines have no event for these)
+        await asyncio.sleep(0.005)
+
+
+def _check_mode(mode: int, field: str) -> None:
+    if mode not in pb.PauseMode.values():
+        raise InvalidRequestError(f"{mode} is not a PauseMode", field=field)
+
+
+def _check_version(version: str, field: str) -> None:
+    if len(version) > _LONGEST_VERSION or not version.isprintable():
+        problem = f"must have at most {_LONGEST_VERSION} printable characters"
+        raise InvalidRequestError(problem, field=field)
