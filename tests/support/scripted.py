@@ -56,6 +56,7 @@ class ScriptedWeights:
     sleep = partialmethod(_record, "sleep")
     wake = partialmethod(_record, "wake")
     connect = partialmethod(_record, "connect")
+    disconnect = partialmethod(_record, "disconnect")
     start_transfer = partialmethod(_record, "start")
     receive = partialmethod(_record, "receive")
     finish_transfer = partialmethod(_record, "finish")

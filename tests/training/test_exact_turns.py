@@ -101,6 +101,39 @@ def test_ids_never_replace_a_text_that_the_template_moved_into_their_turn():
     assert "So." in spelled(model, prompt_ids(model, history))
 
 
+def test_a_turn_that_shows_no_text_is_kept():
+    model = model_of("qwen2.5")
+    assert (
+        assert_extends(model, model.tokenizer.encode_text("So on"), answer, stop="So").content == ""
+    )
+    assert_extends(model, [byte_ids("qwen2.5")["北".encode()[:1]]], answer)
+
+
+def test_ids_bring_nothing_that_the_message_does_not_say(server):
+    hidden = assistant("Hi", token_ids=server.ids("Hi. Hidden words"), stop_reason=".")
+    added = assistant("Hi", call("note", {}), token_ids=server.ids("Hi"))
+    for turn, follower in ((hidden, user("So?")), (added, result("ok"))):
+        assert tokenize_chat(server.model, [*ASKED, turn, follower]).token_reuse.reencoded == [1]
+
+
+def test_a_turn_that_is_continued_stays_open():
+    model = model_of("qwen2.5")
+    turn = assistant("Hi", token_ids=written(model, "Hi"))
+    assert (
+        spelled(model, prompt_ids(model, [*ASKED, turn], continue_final_message=True))[-2:] == "Hi"
+    )
+
+
+@pytest.mark.parametrize("version", [2, 3, 7, 13])
+def test_a_greeting_without_a_header_is_found(version):
+    model = model_of(f"mistral-v{version}")
+    ids = written(model, "Yes.")
+    history = [*[assistant("Yes.", token_ids=ids), user("Hi")] * 2]
+    response = tokenize_chat(model, history, return_assistant_mask=True)
+    assert 2 in response.token_reuse.kept
+    assert list(compress(response.result.token_ids, response.result.assistant_mask)) == ids * 2
+
+
 def test_a_stop_comes_back_over_rest(server):
     server.say("It is the time")
     first = server.post(stop="th", return_token_ids=True).json()

@@ -214,6 +214,26 @@ def test_a_trainer_transfers_weights_over_vllms_routes_and_a_separate_gateway(se
         assert httpx.post(f"{gateway.url}/pause").status_code == 401
 
 
+def test_a_transfer_that_was_left_halfway_is_never_served_and_can_be_repeated(server, steps):
+    def post(path, **body):
+        return server.http.post(path, json=body, headers=ROOT).status_code
+
+    assert [post("/start_weight_update"), post("/update_weights", update_info={})] == [200, 200]
+    assert [post("/resume"), post("/start_weight_update")] == [400, 200]
+    assert steps[-2:] == ["finish", "start"]
+    assert post("/finish_weight_update") == 400
+    assert [post("/update_weights", update_info={}), post("/finish_weight_update")] == [200, 200]
+    assert server.client.chat(HI, max_tokens=1).weights_version == "update-1"
+
+
+def test_an_abort_ends_the_wait_of_a_pause_that_lets_calls_finish(server, admin, pool):
+    pending, finishing = running(server, 8000), pool.submit(admin.pause, "finish")
+    wait_for(lambda: server.metric("tokenwire_paused"), "the pause to begin")
+    admin.pause("abort", timeout=10)
+    assert finishing.result().pause_reason
+    assert isinstance(pending.exception(), AbortedError)
+
+
 def test_only_the_admin_key_pauses(server):
     async def pause(key):
         async with AsyncAdmin(server.target, api_key=key) as admin:

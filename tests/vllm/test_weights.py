@@ -20,6 +20,7 @@ def test_each_call_fits():
         *(ours.freeze(True), ours.thaw(), ours.reset_prefix_cache(), ours.load(checkpoint)),
         *(ours.sleep(True), ours.wake(["weights"]), ours.connect({"rank_offset": 1})),
         *(ours.start_transfer(), ours.receive({"names": []}), ours.finish_transfer()),
+        ours.disconnect(),
     ):
         asyncio.run(work)  # The mock refuses a method or an argument that vLLM does not have.
     assert llm.update_weights.call_args.args[0].update_info == {"names": []}

@@ -266,14 +266,17 @@ class TransferWeightsRequest(_message.Message):
     START_FIELD_NUMBER: _builtins.int
     UPDATE_INFO_FIELD_NUMBER: _builtins.int
     FINISH_FIELD_NUMBER: _builtins.int
+    DISCONNECT_FIELD_NUMBER: _builtins.int
     init_info: _builtins.str
     """Once, to connect to the trainer: vLLM's `init_info`, as JSON text."""
     start: Global___PauseMode.ValueType
-    """Pauses, with this mode, and begins an update."""
+    """Pauses, with this mode, and begins an update. One that was never finished is given up."""
     update_info: _builtins.str
     """Receives some tensors: vLLM's `update_info`, as JSON text."""
     finish: _builtins.str
     """Ends the update and resumes, with this as the version. Empty: as in UpdateWeights."""
+    disconnect: _builtins.bool
+    """True, to disconnect from the trainer. vLLM has this from 0.35 on."""
     def __init__(
         self,
         *,
@@ -281,12 +284,13 @@ class TransferWeightsRequest(_message.Message):
         start: Global___PauseMode.ValueType | None = ...,
         update_info: _builtins.str | None = ...,
         finish: _builtins.str | None = ...,
+        disconnect: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["finish", b"finish", "init_info", b"init_info", "start", b"start", "step", b"step", "update_info", b"update_info"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["disconnect", b"disconnect", "finish", b"finish", "init_info", b"init_info", "start", b"start", "step", b"step", "update_info", b"update_info"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["finish", b"finish", "init_info", b"init_info", "start", b"start", "step", b"step", "update_info", b"update_info"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["disconnect", b"disconnect", "finish", b"finish", "init_info", b"init_info", "start", b"start", "step", b"step", "update_info", b"update_info"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_step: _TypeAlias = _typing.Literal["init_info", "start", "update_info", "finish"]  # noqa: Y015
+    _WhichOneofReturnType_step: _TypeAlias = _typing.Literal["init_info", "start", "update_info", "finish", "disconnect"]  # noqa: Y015
     _WhichOneofArgType_step: _TypeAlias = _typing.Literal["step", b"step"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_step) -> _WhichOneofReturnType_step | None: ...
 

@@ -14,6 +14,7 @@ from tokenwire_server.startup import StartupError
 
 # Older checkpoints store these, but they are computed, and trainers do not save them.
 _BUFFERS = (".inv_freq", ".position_ids", ".attn.bias", ".attn.masked_bias")
+_HEAD = "lm_head.weight"
 _FLOATS = {"F64", "F32", "F16", "BF16"}
 # Settings that change what the weights mean, and that no tensor's shape shows.
 _SETTINGS = ("num_attention_heads", "n_heads", "rope_theta", "hidden_act", "tie_word_embeddings")
@@ -60,8 +61,12 @@ class UpdateChecker:
         return update
 
     def _compare(self, tensors: Mapping[str, TensorEntry]) -> None:
-        is_tied = _setting(self._served.config, "tie_word_embeddings") is not False
-        heads = [n for n in (*tensors, *self._tensors) if n.endswith("lm_head.weight") and is_tied]
+        # A head that is tied to the embeddings is saved by some programs and not by others.
+        heads = [name for name in self._tensors if name.endswith(_HEAD)]
+        if not heads:
+            heads = [name for name in tensors if name.endswith(_HEAD)]
+        elif not _setting(self._served.config, "tie_word_embeddings"):
+            heads = []
         if missing := sorted(self._tensors.keys() - tensors.keys() - {*heads}):
             raise StartupError(f"It lacks {len(missing)} of the model's tensors: {missing[0]}.")
         if extra := sorted(tensors.keys() - self._tensors.keys() - {*heads}):

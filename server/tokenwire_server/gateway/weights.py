@@ -30,6 +30,7 @@ class WeightsApi:
             "/sleep": post(self._sleep),
             "/wake_up": post(self._wake),
             "/init_weight_transfer_engine": post(self._connect, has_body=True),
+            "/shutdown_weight_transfer_engine": post(self._disconnect),
             "/start_weight_update": post(self._start),
             "/update_weights": post(self._update, has_body=True),
             "/finish_weight_update": post(self._finish),
@@ -68,6 +69,9 @@ class WeightsApi:
         exchange.ignored.add_others(exchange.body, ("init_info",))
         info = exchange.body.require("init_info").json_text("init_info")
         await self._call(exchange, "TransferWeights", pb.TransferWeightsRequest(init_info=info))
+
+    async def _disconnect(self, exchange: Exchange) -> None:
+        await self._call(exchange, "TransferWeights", pb.TransferWeightsRequest(disconnect=True))
 
     async def _start(self, exchange: Exchange) -> None:
         request = pb.TransferWeightsRequest(start=pb.PAUSE_MODE_KEEP)

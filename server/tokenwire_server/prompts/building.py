@@ -55,7 +55,7 @@ class PromptBuilder:
         if turns is None:
             texts = find_texts(conversation, spelled.text, self._spell)
             turns = None if texts is None else finder.between(texts)
-        if with_spans and turns is None:
+        if with_spans and (turns is None or _lacks_a_turn(conversation, turns)):
             raise UnsupportedError(
                 "the chat template does not show where this conversation's turns begin and end",
                 field="return_assistant_mask",
@@ -65,14 +65,16 @@ class PromptBuilder:
         reencoded = [index for index in carrying if index not in kept]
         prompt = replace(prompt, ids=ids, kept=list(kept), reencoded=reencoded)
         if with_spans:
-            replaced = {places[index]: own for index, own in kept.items()}
+            replaced = [(places[index], own) for index, own in kept.items()]
             positions = _Positions(Spelled(self._speller, ids), replaced, self._speller)
             pieces = {n: [positions.of(own.start, own.stop)] for n, own in (texts or {}).items()}
+            sampled, earlier = list(kept.values()), None
             for index, own in (turns or {}).items():
-                pieces[index] = [positions.of(turn.start, turn.end) for turn in own]
-            pieces |= {index: [own] for index, own in kept.items()}
-            prompt.sampled = [own for index in turns or {} for own in pieces[index]]
-            prompt.message_spans = _spans(pieces, len(messages))
+                if own is not earlier:  # Messages that the template merged share one list.
+                    found, earlier = [positions.of(turn.start, turn.end) for turn in own], own
+                    sampled += [] if index in kept and not own[0].is_shared else found
+                pieces[index] = [kept[index]] if index in kept else found
+            prompt.sampled, prompt.message_spans = sampled, _spans(pieces, len(messages))
         return prompt
 
     def _places(
@@ -84,7 +86,7 @@ class PromptBuilder:
             if own := turns.get(index):
                 whole = replace(own[0], closer_start=own[-1].closer_start, end=own[-1].end)
                 whole.is_shared |= len(own) > 1
-                if place := matcher.place_of(conversation.messages[index], whole):
+                if (place := matcher.place_of(conversation.messages[index], whole)) is not None:
                     places[index] = place
         return places
 
@@ -101,6 +103,10 @@ class PromptBuilder:
             with self._lock:
                 self._frames[key] = frames
         return frames
+
+
+def _lacks_a_turn(conversation: Conversation, turns: Turns) -> bool:
+    return any(not own and any(conversation.messages[n].texts) for n, own in turns.items())
 
 
 def _splice(
@@ -126,12 +132,14 @@ def _splice(
 class _Positions:
     """From offsets in the prompt as it was rendered, to positions in the one with kept ids."""
 
-    def __init__(self, spliced: Spelled, replaced: Mapping[range, range], speller: Speller) -> None:
+    def __init__(
+        self, spliced: Spelled, replaced: list[tuple[range, range]], speller: Speller
+    ) -> None:
         self._spliced = spliced
-        self._ends = [place.stop for place in replaced]
+        self._ends = [place.stop for place, _ in replaced]
         growths = (
             len(speller.spell(spliced.ids[own.start : own.stop])) - len(place)
-            for place, own in replaced.items()
+            for place, own in replaced
         )
         self._shifts = [0, *accumulate(growths)]
 

@@ -45,7 +45,7 @@ class IdMatcher:
         is_whole = bool(spelled) and all(own in plain for own in _texts_of(message))
         if is_whole and text.startswith(spelled, turn.start, turn.end):
             return range(turn.start, turn.start + len(spelled))
-        if place := self._replaceable(message, turn):
+        if (place := self._replaceable(message, turn)) is not None:
             return place
         # The ids may have been sampled after another header, or end with the next message's.
         low = turn.header_end
@@ -67,8 +67,7 @@ class IdMatcher:
         text, ids = self._prompt.text, list(message.token_ids)
         written = text[turn.start : turn.closer_start]
         shown = CONTROL.sub(b"", written)
-        names = (call.name.encode() for call in message.calls)
-        texts = (*_texts_of(message), *names)
+        texts = _texts_of(message)
         if turn.is_shared or not turn.is_as_prompted or not all(own in shown for own in texts):
             return None
         end, closer = turn.closer_start, text[turn.closer_start : turn.end]
@@ -87,6 +86,10 @@ class IdMatcher:
         readings = [ids, ids[:-1]] if ids and message.stop == ids[-1] else [ids]
         if not any(_says(self._read(own, header, is_finished), message) for own in readings):
             return None
+        if isinstance(message.stop, str):  # The last token must be the one that completed the stop.
+            shorter = "".join(self._read(ids[:-1], header, False).texts)
+            if message.stop in shorter[max(len("".join(message.texts)) - len(message.stop), 0) :]:
+                return None
         # The template's own turn must say no more: some move an earlier message's text into it.
         rendered = self._prompt.between(turn.start, end) or []
         if not _says(self._read(rendered, header, True), replace(message, stop=None)):
@@ -104,7 +107,8 @@ class IdMatcher:
 
 
 def _texts_of(message: Message) -> list[bytes]:
-    return [text.strip().encode() for text in (*message.texts, message.reasoning or "")]
+    texts = (*message.texts, message.reasoning or "", *(call.name for call in message.calls))
+    return [text.strip().encode() for text in texts]
 
 
 def _says(read: Recorder, message: Message) -> bool:

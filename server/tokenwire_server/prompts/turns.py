@@ -24,7 +24,7 @@ class Turn:
     closer_start: int
     end: int
     is_as_prompted: bool
-    """Whether the turn follows just what the model would have been prompted with."""
+    """Whether the turn follows just what the model would be prompted with, and is not left open."""
     is_shared: bool = False
     """Whether the template may have put other messages into it."""
 
@@ -77,8 +77,8 @@ class TurnFinder:
             turns[index] = [turn]
         return turns
 
-    def between(self, texts: Mapping[int, range]) -> Turns | None:
-        """Goes by the other messages' texts. None if a turn's start cannot be told."""
+    def between(self, texts: Mapping[int, range]) -> Turns:
+        """Goes by the other messages' texts. A message whose turn cannot be found gets none."""
         turns: Turns = {}
         anchors = [_Anchor(range(0), "", 0), *self._anchors(texts)]
         anchors.append(_Anchor(range(len(self._prompt), 0), "", len(self._assistants)))
@@ -86,8 +86,6 @@ class TurnFinder:
             indexes = self._assistants[before.turns_before : after.turns_before]
             if indexes:
                 found = list(self._turns_in(before, after.text.start, indexes))
-                if not found and any(any(self._messages[index].texts) for index in indexes):
-                    return None
                 turns |= _shared_out(found, indexes)
             elif before.role == after.role == "tool" and before.turns_before:
                 # Where a turn holds one call, each later call stands between two results.
@@ -122,14 +120,15 @@ class TurnFinder:
         if user := frames.openings.get("user"):
             own = Opening(frames.header, frames.header + user.prompted[len(user.header) :])
         opening = frames.openings.get(before.role, own)
-        if opening is own and not own.header:
-            return
         start, several = before.text.stop, len(indexes) > 1
-        turn = self._turn(opening, start, limit, indexes[0], several) or self._turn(
-            own, start, limit if own.header else start, indexes[0], several
-        )
-        if turn and own.header and self._prompt.startswith(own.header, turn.start):
-            turn = self._turn(own, turn.start, limit, indexes[0], several)
+        turn = None
+        if opening is not own:
+            turn = self._turn(opening, start, limit, indexes[0], several)
+        if own.header and (not turn or self._prompt.startswith(own.header, turn.start)):
+            turn = self._turn(own, turn.start if turn else start, limit, indexes[0], several)
+        if not turn and (text := self._opening_text(indexes[0])):  # A greeting may have no header.
+            start = self._prompt.find(text, start, limit)
+            turn = self._turn(_NO_HEADER, start, limit, indexes[0], several) if start >= 0 else None
         count = 1
         while turn:
             yield turn
@@ -147,6 +146,10 @@ class TurnFinder:
             if turn and turn.closer_start == turn.end and not (is_due and own.header):
                 return
 
+    def _opening_text(self, index: int) -> bytes:
+        message = self._messages[index]
+        return b"" if message.reasoning else "".join(message.texts[:1]).strip().encode()
+
     def _shows_text(self, turn: Turn | None, index: int) -> bool:
         text = "".join(self._messages[index].texts).strip().encode()
         return bool(turn and text and text in self._prompt[turn.start : turn.end])
@@ -160,7 +163,7 @@ class TurnFinder:
         as_prompted = prompt.startswith(opening.prompted, found, limit)
         start = found + len(opening.prompted if as_prompted else opening.header)
         if self._conversation.continue_final and index == len(self._messages) - 1:
-            closer = range(limit, limit)
+            closer, as_prompted = range(limit, limit), False
         else:
             closer = self._closer(self._messages[index], start, limit, more_follow)
         return Turn(found + len(opening.header), start, closer.start, closer.stop, as_prompted)

@@ -6,7 +6,7 @@ The engine generates only while nobody has paused it, it is awake, and its weigh
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from tokenwire.errors import (
     AbortedError,
@@ -42,6 +42,7 @@ class Weights:
         self._is_held = False
         self._is_frozen = False
         self._is_receiving = False
+        self._must_receive = False
         self._asleep: set[str] = set()
         self._incomplete = ""  # Why the weights must not be used.
 
@@ -58,6 +59,8 @@ class Weights:
             self._is_held = True
 
         _check_mode(request.mode, "mode")
+        if request.mode == pb.PAUSE_MODE_ABORT:  # Whoever has the turn may be waiting for them.
+            self._abort_calls()
         return await self._in_turn(pause)
 
     async def resume(self, _: pb.ResumeRequest) -> pb.EngineState:
@@ -76,6 +79,7 @@ class Weights:
             self._require_awake_weights()
             weights = await asyncio.to_thread(self._engine.weights.check, request.path)
             await self._halt(request.mode, clear_caches=True)
+            await self._give_up_transfer()
             self._incomplete = "the weights are being updated"
             with self._changing_weights():
                 await self._engine.weights.load(weights)
@@ -93,10 +97,10 @@ class Weights:
         step = request.WhichOneof("step")
 
         async def start() -> None:
-            if self._is_receiving:
-                raise InvalidRequestError("a transfer has already begun", field="start")
             self._require_awake_weights()
             await self._halt(request.start, clear_caches=True)
+            await self._give_up_transfer()
+            self._must_receive = bool(self._incomplete)
             self._incomplete = "the weights are being transferred"
             with self._changing_weights():
                 await engine.start_transfer()
@@ -105,8 +109,11 @@ class Weights:
         async def go_on(work: Callable[[], Awaitable[None]]) -> None:
             if not self._is_receiving:
                 raise InvalidRequestError("needs a transfer that has begun", field=str(step))
+            if step == "finish" and self._must_receive:
+                raise InvalidRequestError("the weights are incomplete, and none came", field=step)
             with self._changing_weights():
                 await work()
+            self._must_receive = False
             if step == "finish":
                 self._finish_update(request.finish)
 
@@ -114,6 +121,8 @@ class Weights:
             case "init_info":
                 info = limits.load_json_object(request.init_info, step)
                 return await self._in_turn(lambda: engine.connect(info))
+            case "disconnect" if request.disconnect:
+                return await self._in_turn(engine.disconnect)
             case "start":
                 _check_mode(request.start, step)
                 return await self._in_turn(start)
@@ -185,8 +194,7 @@ class Weights:
         gate.close()
         await _until(lambda: not any(own.is_submitting for own in gate.passed))
         if mode == pb.PAUSE_MODE_ABORT:
-            for own in list(gate.passed):
-                own.abort(AbortedError("an admin aborted the running calls"))
+            self._abort_calls()
         elif mode == pb.PAUSE_MODE_FINISH and self._engine.active_jobs:
             if self._obstacle:
                 raise InvalidRequestError(f"running calls cannot finish: {self._obstacle}")
@@ -195,6 +203,17 @@ class Weights:
         if not self._asleep and (clear_caches or not self._is_frozen):
             self._is_frozen = self._lifecycle.is_paused = True
             await control.freeze(clear_caches)
+
+    def _abort_calls(self) -> None:
+        for own in list(self._gate.passed):
+            own.abort(AbortedError("an admin aborted the running calls"))
+
+    async def _give_up_transfer(self) -> None:
+        """A trainer may have died halfway. vLLM begins no update until that one is closed."""
+        if self._is_receiving and self._engine.colocation:
+            self._is_receiving = False
+            with suppress(Exception):
+                await self._engine.colocation.finish_transfer()
 
     async def _go_on_if_able(self) -> None:
         if not (self._is_held or self._obstacle or self._gate.is_open):

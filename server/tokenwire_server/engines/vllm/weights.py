@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from tokenwire.errors import InternalError
+from tokenwire.errors import InternalError, UnsupportedError
 from tokenwire_server.chat.capability import Capability, Missing
 from tokenwire_server.checkpoint import Checkpoint
 from tokenwire_server.checkpoint.updates import UpdateChecker
@@ -69,6 +69,11 @@ class VllmWeights:
         from vllm.distributed.weight_transfer.base import WeightTransferInitRequest
 
         await self._llm.init_weight_transfer_engine(WeightTransferInitRequest(init_info=init_info))
+
+    async def disconnect(self) -> None:
+        if not hasattr(self._llm, "shutdown_weight_transfer_engine"):
+            raise UnsupportedError("this release of vLLM cannot disconnect", field="disconnect")
+        await self._llm.shutdown_weight_transfer_engine()
 
     async def start_transfer(self) -> None:
         await self._llm.start_weight_update()
