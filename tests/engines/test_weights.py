@@ -58,6 +58,7 @@ class TestUpdates:
         with Admin(served.target, api_key="root") as admin:
             admin.update_weights(base_model(), "base")
             yield admin
+            admin.resume()
 
     def test_a_cached_prompt_gets_the_new_weights_answer(self, engine, llm, admin):
         old, again = (llm.complete(PROMPT, max_tokens=12, **GREEDY) for _ in "12")

@@ -93,7 +93,8 @@ class TorchEngine:
 
     @property
     def active_jobs(self) -> int:
-        return len(self._waiting) + self._running
+        rows = [*self._waiting, *(row for batch in self._batches for row in batch.rows)]
+        return len(rows) - self._frozen * sum(row.done for row in rows)  # Nothing drops those now.
 
     @property
     def is_dead(self) -> bool:
