@@ -27,6 +27,8 @@ _UTILITY_ANSWERS = {
     "is_inference_ready": True,
     "check_health_generate": "ok",
     "reset_prefix_cache": True,
+    "add_lora": True,
+    "remove_lora": True,
 }
 _READY = {
     "max_model_len": 8192, "num_gpu_blocks": 1_000_000, "block_size": 16,

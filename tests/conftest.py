@@ -1,3 +1,5 @@
+import os
+
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -12,9 +14,20 @@ settings.register_profile(
     max_examples=60,
     suppress_health_check=[HealthCheck.too_slow, HealthCheck.function_scoped_fixture],
 )
-settings.load_profile("seeded")
+settings.register_profile(
+    "fuzz", settings.get_profile("seeded"), derandomize=False, max_examples=400, print_blob=True
+)
+settings.load_profile("fuzz" if os.environ.get("FUZZ") else "seeded")
 
-_SERVICE_OPTIONS = {"api_keys", "admin_keys", "adapters", "max_sequences", "media_domains"}
+_SERVICE_OPTIONS = {
+    "api_keys",
+    "admin_keys",
+    "adapters",
+    "max_sequences",
+    "media_domains",
+    "budget",
+    "client_timeout",
+}
 
 
 def pytest_addoption(parser):

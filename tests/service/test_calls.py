@@ -3,7 +3,6 @@
 import json
 import socket
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from unittest.mock import Mock, patch
@@ -12,11 +11,10 @@ from urllib.parse import urlsplit
 import httpx
 import pytest
 
-from harness.processes import wait_for
 from tests.support.commands import scripted_server
 from tests.support.examples import user
 from tests.support.scripted import HANG
-from tests.support.server import CHAT, HI, events
+from tests.support.server import CHAT, HI, assert_idle, events
 from tokenwire import (
     Client,
     DeadlineExceededError,
@@ -27,14 +25,6 @@ from tokenwire import (
 )
 from tokenwire.v1.chat_pb2 import ChatRequest
 from tokenwire_server.output.choice import Choice
-
-
-def assert_idle(server):
-    def load():
-        names = ("active_calls", "sequences", "queued_sequences", "engine_jobs")
-        return [server.metric(f"tokenwire_{name}") for name in names]
-
-    wait_for(lambda: load() == [0, 0, 0, 0], "the server to be idle", seconds=5)
 
 
 @contextmanager
@@ -146,32 +136,11 @@ def test_a_full_server_refuses_at_once_and_still_tokenizes(start):
     assert_idle(server)
 
 
-@pytest.mark.parametrize("transport", ["grpc", "rest"])
-def test_a_client_that_stops_reading_holds_a_bounded_backlog(start, transport):
-    server, steps = start(context_length=10**7), 4000
-    server.engine.script = [[5] * 50] * steps  # About 100 MB, with these logprobs.
-    options = {"logprobs": True, "top_logprobs": 20}
-
-    def has_stopped():
-        before = server.engine.steps_taken
-        time.sleep(0.3)
-        return 0 < before == server.engine.steps_taken
-
-    with (
-        raw_post(server, stream=True, **options)
-        if transport == "rest"
-        else server.client.chat_stream(HI, **options)
-    ):
-        wait_for(has_stopped, "the server to stop writing")
-        assert server.engine.steps_taken < steps / 4
-    assert_idle(server)
-
-
 def test_a_huge_text_holds_up_neither_health_nor_other_calls(server, monkeypatch):
     encode, entered, release = server.tokenizer.encode, threading.Event(), threading.Event()
 
     def held(text, **switches):
-        if len(text) > 1_000_000:
+        if len(text) > 60_000:
             entered.set()
             assert release.wait(30)
         return encode(text, **switches)

@@ -31,6 +31,7 @@ def test_the_response_is_the_one_that_chat_gives(server, pieces, ends, with_tool
     options = {"tools": [NOTE] if with_tools else None, "return_token_ids": True}
     expected = server.client.chat(HI, max_tokens=len(ids), **options)
     reply = server.client.detokenize_chat(HI, ids, **options)
+    expected.response.ClearField("weights_version")  # No weights gave the caller's ids.
     assert without_random_ids(reply) == without_random_ids(expected)
 
 

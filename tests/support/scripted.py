@@ -79,6 +79,8 @@ class ScriptedEngine:
         self.jobs = []
         self.steps_taken = 0
         self.pace = 0.005
+        self.waits_for_reader = True
+        """Unlike a real engine it waits, so that a test knows which steps are merged."""
         self.script = None
         """Lists of ids, Steps, tuples of those to give at once, errors to raise or HANG.
 
@@ -120,8 +122,7 @@ class ScriptedEngine:
                     raise item
                 for step in item if isinstance(item, tuple) else [item]:
                     outbox.put(copy(step) if isinstance(step, Step) else _step(step, job))
-                # Unlike a real engine it waits, so that a test knows which steps are merged.
-                while outbox.unread:  # noqa: ASYNC110
+                while outbox.unread and self.waits_for_reader:  # noqa: ASYNC110
                     await asyncio.sleep(0)
             outbox.put(None)
         except Exception as error:
@@ -140,7 +141,8 @@ def _step(ids, job):
 
 def _load_with_scripted_engine(settings, flags, load=loading.load_model):
     model = load(replace(settings, engine="none"), flags)
-    engine = ScriptedEngine(model.tokenizer)
+    engine = ScriptedEngine(model.tokenizer, int(os.environ.get("SCRIPTED_CONTEXT", 8192)))
+    engine.waits_for_reader = False
     engine.pace = float(os.environ.get("SCRIPTED_PACE", engine.pace))
     return replace(model, engine=engine)
 

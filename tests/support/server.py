@@ -74,9 +74,17 @@ class Server(Endpoint):
         self._stack.push_async_callback(rpc.stop, 0)
         listener = network.listen("127.0.0.1", 0, "--http-port")
         self.url = f"http://{network.address_of(listener)}"
-        app = Gateway(service, service.metrics, store=self._store)
+        app = Gateway(
+            service,
+            service.metrics,
+            store=self._store,
+            budget=service.budget,
+            client_timeout=service.client_timeout,
+        )
         await self._stack.enter_async_context(
-            network.serving_http(app, listener, ListenSettings(), grace=0.1)
+            network.serving_http(
+                app, listener, ListenSettings(client_timeout=service.client_timeout), grace=0.1
+            )
         )
 
     def close(self):
@@ -138,3 +146,17 @@ def begun(stream):
     reply = pool.submit(lambda: [*chunks, stream.reply()][-1])
     pool.shutdown(wait=False)
     return reply
+
+
+def assert_idle(server):
+    def load():
+        names = (
+            "active_calls",
+            "sequences",
+            "queued_sequences",
+            "engine_jobs",
+            "memory_reserved_bytes",
+        )
+        return [server.metric(f"tokenwire_{name}") for name in names]
+
+    wait_for(lambda: load() == [0] * 5, "the server to be idle", seconds=5)

@@ -407,6 +407,8 @@ class Limits(_message.Message):
     MAX_IMAGE_BYTES_FIELD_NUMBER: _builtins.int
     MAX_IMAGE_PIXELS_FIELD_NUMBER: _builtins.int
     MAX_IMAGES_FIELD_NUMBER: _builtins.int
+    MAX_VALUES_FIELD_NUMBER: _builtins.int
+    MAX_OBJECTS_FIELD_NUMBER: _builtins.int
     max_request_bytes: _builtins.int
     """Bytes in one gRPC message or REST body, and characters in one rendered prompt."""
     max_messages: _builtins.int
@@ -435,6 +437,10 @@ class Limits(_message.Message):
     """Pixels in one image: its width times its height."""
     max_images: _builtins.int
     """Images in one request."""
+    max_values: _builtins.int
+    """Values in one JSON document, and ids in one message or reply that is sent back."""
+    max_objects: _builtins.int
+    """Objects and arrays in one JSON document, and fields in one request over gRPC."""
     def __init__(
         self,
         *,
@@ -452,10 +458,12 @@ class Limits(_message.Message):
         max_image_bytes: _builtins.int | None = ...,
         max_image_pixels: _builtins.int | None = ...,
         max_images: _builtins.int | None = ...,
+        max_values: _builtins.int | None = ...,
+        max_objects: _builtins.int | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_batch_size", b"max_batch_size", "max_choices", b"max_choices", "max_image_bytes", b"max_image_bytes", "max_image_pixels", b"max_image_pixels", "max_images", b"max_images", "max_json_depth", b"max_json_depth", "max_logprobs", b"max_logprobs", "max_messages", b"max_messages", "max_request_bytes", b"max_request_bytes", "max_stop_string_length", b"max_stop_string_length", "max_stop_strings", b"max_stop_strings", "max_stop_token_ids", b"max_stop_token_ids", "max_token_rules", b"max_token_rules", "max_tools", b"max_tools"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_batch_size", b"max_batch_size", "max_choices", b"max_choices", "max_image_bytes", b"max_image_bytes", "max_image_pixels", b"max_image_pixels", "max_images", b"max_images", "max_json_depth", b"max_json_depth", "max_logprobs", b"max_logprobs", "max_messages", b"max_messages", "max_objects", b"max_objects", "max_request_bytes", b"max_request_bytes", "max_stop_string_length", b"max_stop_string_length", "max_stop_strings", b"max_stop_strings", "max_stop_token_ids", b"max_stop_token_ids", "max_token_rules", b"max_token_rules", "max_tools", b"max_tools", "max_values", b"max_values"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -13,7 +13,7 @@ from tokenwire_server.checkpoint import read_text
 from tokenwire_server.engines.vllm import arguments as vllm_arguments
 from tokenwire_server.formats.registry import BORROWED, thinking_name, tool_format_name
 from tokenwire_server.service.adapters import check_name
-from tokenwire_server.service.limits import load_json_object
+from tokenwire_server.service.json_text import load_json_object
 from tokenwire_server.service.sampling import DEFAULTABLE, default_sampling
 from tokenwire_server.startup import StartupError
 from tokenwire_server.tokenizers.registry import VLLM_BACKEND, traits_of

@@ -9,6 +9,7 @@ from tokenwire_server.app.settings import GatewaySettings
 from tokenwire_server.gateway import Gateway, RemoteBackend, open_store
 from tokenwire_server.rpc import loop
 from tokenwire_server.service.lifecycle import State, until_empty
+from tokenwire_server.service.memory import Budget
 from tokenwire_server.telemetry.metrics import HttpMetrics
 from tokenwire_server.telemetry.tracing import Tracer
 
@@ -32,7 +33,11 @@ async def _serve(settings: GatewaySettings, announce: Callable[[str], None]) -> 
     ):
         backend = RemoteBackend(client, admin)
         loop.check_grpc_patch()
-        app = Gateway(backend, HttpMetrics(), tracer, store)
+        metrics, budget = HttpMetrics(), Budget(settings.memory_budget_mib << 20)
+        budget.report_to(metrics)
+        app = Gateway(
+            backend, metrics, tracer, store, budget=budget, client_timeout=settings.client_timeout
+        )
         address = network.address_of(listener)
         async with network.serving_http(app, listener, settings, grace=0.1):
             announce(f"{scheme}://{address}")

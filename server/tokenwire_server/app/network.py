@@ -16,6 +16,7 @@ import grpc
 import uvicorn
 from starlette.middleware.cors import CORSMiddleware
 
+from tokenwire_server.app.http_protocol import with_deadlines
 from tokenwire_server.app.settings import ListenSettings, TargetSettings
 from tokenwire_server.checkpoint.files import read_text
 from tokenwire_server.startup import StartupError
@@ -133,7 +134,7 @@ async def serving_http(
     config = uvicorn.Config(
         app,
         interface="asgi3",
-        http="httptools",
+        http=with_deadlines(settings.client_timeout),
         ws="none",
         lifespan="off",
         log_config=None,

@@ -20,6 +20,7 @@ from tokenwire_server.checkpoint.views import remove_views
 from tokenwire_server.gateway import Gateway, open_store
 from tokenwire_server.rpc import loop, make_server
 from tokenwire_server.service import ServedModel, Service, State
+from tokenwire_server.service.memory import Budget
 from tokenwire_server.startup import StartupError
 from tokenwire_server.telemetry.tracing import Tracer
 
@@ -66,6 +67,8 @@ async def _serve(
         max_sequences=settings.max_sequences,
         tracer=tracer,
         media_domains=settings.allowed_media_domains or (),
+        budget=Budget(settings.memory_budget_mib << 20),
+        client_timeout=settings.client_timeout,
     )
     store = open_store(settings.response_store)
     rpc = make_server(service, settings.max_connection_age)
@@ -77,7 +80,14 @@ async def _serve(
     loop.check_grpc_patch()
     http_address = network.address_of(http_listener)
     try:
-        gateway = Gateway(service, service.metrics, tracer, store)
+        gateway = Gateway(
+            service,
+            service.metrics,
+            tracer,
+            store,
+            budget=service.budget,
+            client_timeout=settings.client_timeout,
+        )
         async with network.serving_http(gateway, http_listener, settings, grace=1):
             loading = _in_background(load)
             if await network.first_of(loading, signals.get()) == 1:

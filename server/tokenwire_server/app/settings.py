@@ -85,6 +85,15 @@ class ListenSettings:
             metavar="WHERE",
         ),
     ] = "memory"
+    memory_budget_mib: Annotated[
+        int, Flag("The memory that all open calls together may take.", OPERATIONS, min=16)
+    ] = 1024
+    client_timeout: Annotated[
+        float,
+        Flag(
+            "Seconds that a client may take to send, or leave a reply unread.", OPERATIONS, min=0.1
+        ),
+    ] = 60
     drain_delay: Annotated[
         float, Flag("Seconds after SIGTERM to go on taking calls while unready.", OPERATIONS, min=0)
     ] = 0

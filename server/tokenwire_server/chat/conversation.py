@@ -95,6 +95,8 @@ class Conversation:
     """What the caller passes to the chat template."""
     reasoning_effort: str | None = None
     cache_salt: str = ""
+    context_length: int | None = None
+    """If set, a renderer may give up on a prompt that is far longer."""
     requires_reuse: bool = False
     """Sampled ids that cannot be kept are an error."""
 

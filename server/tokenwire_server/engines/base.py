@@ -15,6 +15,7 @@ from tokenwire_server.images.base import ImageProcessor
 
 # Bounds the size of a message, and the time that it takes to make, after a reader's long pause.
 _MAX_MERGED_TOKENS = 256
+MAX_MERGED_SCORES = 32
 
 
 Report = Step | Exception | str | None
@@ -44,7 +45,7 @@ class Outbox:
         elif (
             isinstance(report, Step)
             and isinstance(newest := self.unread[-1], Step)
-            and len(newest.token_ids) < _MAX_MERGED_TOKENS
+            and len(newest.token_ids) < (MAX_MERGED_SCORES if report.scores else _MAX_MERGED_TOKENS)
         ):
             newest.token_ids = [*newest.token_ids, *report.token_ids]
             if report.scores:

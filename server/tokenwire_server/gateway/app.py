@@ -18,6 +18,8 @@ from tokenwire_server.gateway.responses import ResponsesApi, ResponseStore, open
 from tokenwire_server.gateway.retrieval import RetrievalApi
 from tokenwire_server.gateway.routes import Route
 from tokenwire_server.gateway.weights import WeightsApi
+from tokenwire_server.service import costs
+from tokenwire_server.service.memory import Budget
 from tokenwire_server.telemetry.metrics import HttpMetrics
 from tokenwire_server.telemetry.tracing import Tracer
 
@@ -31,7 +33,12 @@ class Gateway:
         metrics: HttpMetrics,
         tracer: Tracer | None = None,
         store: ResponseStore | None = None,
+        *,
+        budget: Budget,
+        client_timeout: float,
     ) -> None:
+        self._budget = budget
+        self._client_timeout = client_timeout
         self._backend = backend
         self._metrics = metrics
         self._tracer = tracer
@@ -49,7 +56,7 @@ class Gateway:
         self._unknown = Route(self._refuse_route, send_error)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange = Exchange(scope, receive, send)
+        exchange = Exchange(scope, receive, send, self._budget, self._client_timeout)
         name = self._route_name(exchange.path.rstrip("/"))
         route = self._routes.get(name, self._unknown)
         span = None
@@ -61,8 +68,10 @@ class Gateway:
             await self._dispatch(exchange, route, scope["method"])
         except ConnectionAbortedError:
             exchange.status = 499  # nginx's status for a client that left; only metrics see it.
-        except asyncio.CancelledError:  # By uvicorn, once a drain's grace has run out.
-            await route.send_error(exchange, UnavailableError("the server is shutting down"))
+        except asyncio.CancelledError:  # By the service, or by uvicorn at the end of a drain.
+            exchange.caller.memory.close()
+            failure = exchange.caller.cut_off or UnavailableError("the server is shutting down")
+            await route.send_error(exchange, failure)
         except TokenwireError as error:
             await route.send_error(exchange, error)
         except Exception:
@@ -71,6 +80,7 @@ class Gateway:
             )
             await route.send_error(exchange, InternalError("internal error"))
         finally:
+            exchange.caller.memory.close()
             self.open_exchanges.remove(exchange)
             self._metrics.http_requests[name, exchange.status] += 1
             if span:
@@ -91,6 +101,7 @@ class Gateway:
         if not is_allowed and route is not self._unknown:
             raise MethodError(route.methods)
         if route.has_body:
+            await exchange.caller.memory.add(costs.CALL)
             await exchange.read_body()
             await exchange.until_disconnect(route.handle(exchange))
         else:

@@ -1,7 +1,6 @@
 """One HTTP request and its response, on bare ASGI."""
 
 import asyncio
-import json
 from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable, Sequence
 from contextlib import aclosing
 from typing import Any, TypeVar
@@ -9,13 +8,13 @@ from typing import Any, TypeVar
 import msgspec
 from starlette.types import Receive, Scope, Send
 
-from tokenwire.errors import InvalidRequestError, TooLargeError
 from tokenwire.v1.chat_pb2 import ChatChunk
 from tokenwire.v1.completion_pb2 import CompletionChunk
-from tokenwire.wire.fields import HALF_A_CHARACTER, Fields
+from tokenwire.wire.fields import Fields
+from tokenwire_server.gateway.body import parse_body, receive_body
 from tokenwire_server.gateway.ignored import Ignored
 from tokenwire_server.service import Caller
-from tokenwire_server.service.limits import LIMITS
+from tokenwire_server.service.memory import Budget
 
 Json = dict[str, Any]
 Headers = list[tuple[bytes, bytes]]
@@ -23,12 +22,19 @@ _Chunk = TypeVar("_Chunk", ChatChunk, CompletionChunk)
 _Request = TypeVar("_Request")
 KEEP_ALIVE_SECONDS = 10.0
 _LARGE_BODY = 256 << 10  # Bytes. A larger one is translated on a thread.
+_LARGE_REPLY = 32 << 10
+_REPLY_TO_MEMORY = 12  # From the bytes of a proto response to those of it and its JSON together.
+_LARGEST_WRITE = 1 << 20
+_ITEMS_AT_ONCE = 256
 _JSON = b"application/json"
 _UNCACHED = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
 
 
 class Exchange:
-    def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
+    def __init__(
+        self, scope: Scope, receive: Receive, send: Send, budget: Budget, client_timeout: float
+    ) -> None:
+        self._client_timeout = client_timeout
         self._receive = receive
         self._send = send
         self._headers: dict[bytes, bytes] = dict(scope["headers"])
@@ -37,6 +43,7 @@ class Exchange:
             self.header(b"authorization") or (key and f"Bearer {key}"),
             self.header(b"x-request-id"),
             self.header(b"traceparent"),
+            budget,
         )
         self.query: bytes = scope["query_string"]
         self.method: str = scope["method"]
@@ -55,22 +62,11 @@ class Exchange:
         self._reminder: asyncio.TimerHandle | asyncio.Task[None] | None = None
 
     async def read_body(self, may_be_empty: bool = False) -> None:
-        declared = int(self.header(b"content-length") or 0)
-        parts, more = [], True
-        while more:
-            if (size := max(declared, self.size)) > LIMITS.max_request_bytes:
-                raise TooLargeError(
-                    f"the body has {size} bytes or more; the limit is {LIMITS.max_request_bytes}",
-                    numbers={"limit": LIMITS.max_request_bytes},
-                )
-            message = await self._receive()
-            if message["type"] == "http.disconnect":
-                raise ConnectionAbortedError
-            parts.append(message["body"])
-            self.size += len(parts[-1])
-            more = message.get("more_body", False) or self.size > LIMITS.max_request_bytes
-        if self.size or not may_be_empty:
-            self.body = _parse(b"".join(parts))
+        declared, memory = int(self.header(b"content-length") or 0), self.caller.memory
+        data = await receive_body(self._receive, declared, memory, self._client_timeout)
+        self.size = len(data)
+        if data or not may_be_empty:
+            self.body = await parse_body(data, memory)
 
     async def translate(self, work: Callable[[], _Request], size: int = 0) -> _Request:
         """Runs what translates the body, and `size` more bytes, to a proto request."""
@@ -107,20 +103,31 @@ class Exchange:
         await self._begin(
             status, content_type, [(b"content-length", b"%d" % len(body)), *(headers or ())]
         )
-        await self._end(body)
+        # In parts, so that the call keeps its memory reserved until the client has taken them.
+        parts = range(0, len(body) or 1, _LARGEST_WRITE)
+        for start in parts[:-1]:
+            await self._write(body[start : start + _LARGEST_WRITE])
+        await self._end(body[parts[-1] :])
 
     async def respond_json(self, data: object, status: int = 200) -> None:
         await self.respond(status, msgspec.json.encode(data))
 
     async def respond_with(self, write: Callable[[Any], object], response: Any) -> None:
         """Sends the JSON that `write` makes of a proto response."""
-        is_large = response.ByteSize() > _LARGE_BODY
-        await self.respond_json(
-            await asyncio.to_thread(write, response) if is_large else write(response)
+        if (size := response.ByteSize()) <= _LARGE_REPLY:
+            await self.respond_json(write(response))
+            return
+        memory = self.caller.memory
+        await memory.raise_to(min(size * _REPLY_TO_MEMORY, memory.budget.largest))
+        await self.respond(
+            200, await asyncio.to_thread(lambda: msgspec.json.encode(write(response)))
         )
 
     async def stream(
-        self, chunks: AsyncGenerator[_Chunk, None], write: Callable[[_Chunk], bytes]
+        self,
+        chunks: AsyncGenerator[_Chunk, None],
+        write: Callable[[_Chunk], bytes],
+        scores_prompt: bool = False,
     ) -> None:
         """Sends each chunk's events. `end_stream` must follow.
 
@@ -137,7 +144,9 @@ class Exchange:
                         await self._open_stream(
                             chunk.ignored if isinstance(chunk, ChatChunk) else ()
                         )
-                    if chunk.HasField("usage"):  # The stream ends next, so one write serves both.
+                    if scores_prompt and chunk.prompt_logprobs:  # There may be millions.
+                        await self._write(_on_one_line(await asyncio.to_thread(write, chunk)))
+                    elif chunk.HasField("usage"):  # The stream ends next, so one write serves both.
                         self._last_events += write(chunk)
                     elif events := write(chunk):
                         self._is_quiet = False
@@ -154,6 +163,7 @@ class Exchange:
         self, chunks: AsyncGenerator[ChatChunk, None], take: Callable[[ChatChunk], object]
     ) -> None:
         """Reads a stream without sending it, for a reply that is built by the same code."""
+        self.caller.keeps_reply = True
         async with aclosing(chunks):
             async for chunk in chunks:
                 self.note_ignored(chunk.ignored)
@@ -184,9 +194,10 @@ class Exchange:
         self._remind_later()
 
     async def _comment(self, text: bytes) -> None:
-        await self._send(
-            {"type": "http.response.body", "body": b": %b\n\n" % text, "more_body": True}
-        )
+        await self._write(b": %b\n\n" % text)
+
+    async def _write(self, body: bytes) -> None:
+        await self._send({"type": "http.response.body", "body": body, "more_body": True})
 
     async def _end(self, body: bytes) -> None:
         await self._send({"type": "http.response.body", "body": body})
@@ -208,6 +219,19 @@ class Exchange:
         return None if value is None else value.decode("latin-1")
 
 
+def json_array(items: Sequence[Any], convert: Callable[[Any], object] | None = None) -> msgspec.Raw:
+    """Encodes a few items at a time, so that a long array is never all Python objects."""
+    data = bytearray(b"[")
+    for start in range(0, len(items), _ITEMS_AT_ONCE):
+        part = items[start : start + _ITEMS_AT_ONCE]
+        data += (
+            b"," * bool(start)
+            + msgspec.json.encode([*map(convert, part)] if convert else part)[1:-1]
+        )
+    data += b"]"
+    return msgspec.Raw(data)
+
+
 def named_event(data: Json) -> bytes:
     """A server-sent event that has the name of its data's `type`."""
     return b"event: %b\ndata: %b\n\n" % (data["type"].encode(), msgspec.json.encode(data))
@@ -218,31 +242,3 @@ def _on_one_line(events: bytes) -> bytes:
     for character in "\u0085\u2028\u2029":
         events = events.replace(character.encode(), b"\\u%04x" % ord(character))
     return events
-
-
-def _parse(data: bytes) -> Fields:
-    try:
-        # Besides UTF-8, this takes a byte order mark and UTF-16, as Windows tools save them.
-        value = msgspec.json.decode(data.decode(json.detect_encoding(data)))
-    except RecursionError:
-        problem = f"the body is nested more than {LIMITS.max_json_depth} levels deep"
-        raise InvalidRequestError(problem) from None
-    except UnicodeDecodeError:
-        raise InvalidRequestError("the body is not UTF-8") from None
-    except (msgspec.DecodeError, ValueError) as error:
-        if _has_lone_surrogate(data):
-            raise InvalidRequestError(f"the body {HALF_A_CHARACTER}") from None
-        raise InvalidRequestError(f"the body is not valid JSON: {error}") from None
-    if not isinstance(value, dict):
-        raise InvalidRequestError("the body must be a JSON object")
-    return Fields(value)
-
-
-def _has_lone_surrogate(data: bytes) -> bool:
-    try:
-        json.dumps(json.loads(data), ensure_ascii=False).encode()
-    except UnicodeEncodeError:
-        return True
-    except (ValueError, RecursionError):
-        pass
-    return False

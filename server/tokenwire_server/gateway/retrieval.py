@@ -5,6 +5,9 @@ import secrets
 import struct
 import time
 from functools import partial
+from typing import Any
+
+import msgspec
 
 from tokenwire.errors import InvalidRequestError, UnsupportedError
 from tokenwire.v1.embedding_pb2 import EmbedRequest, EmbedResponse, RerankRequest, RerankResponse
@@ -130,9 +133,11 @@ def _embeddings(byte_order: str | None, response: EmbedResponse) -> Json:
     """With a byte order, the vectors are written in base64."""
     data = []
     for index, own in enumerate(response.embeddings):
-        values: list[float] | str = own.values[:]
+        values: Any = own.values[:]
         if byte_order:
             values = base64.b64encode(struct.pack(f"{byte_order}{len(values)}f", *values)).decode()
+        else:
+            values = msgspec.Raw(msgspec.json.encode(values))
         cut = {"cut_tokens": own.cut_tokens} if own.cut_tokens else {}
         data.append({"object": "embedding", "index": index, "embedding": values, **cut})
     return {

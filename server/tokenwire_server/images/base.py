@@ -1,9 +1,6 @@
 """The contract of an image processor."""
 
-import threading
 from collections.abc import Sequence
-from concurrent.futures import CancelledError
-from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -11,13 +8,6 @@ if TYPE_CHECKING:
     from PIL.Image import Image as Picture
 
 MAX_PIXELS = 1 << 27  # A phone's 108-megapixel photo fits.
-caller_left: ContextVar[threading.Event | None] = ContextVar("caller_left", default=None)
-"""In a thread that works on a call's images: set once nobody waits for the result."""
-
-
-def stop_if_abandoned() -> None:
-    if (event := caller_left.get()) and event.is_set():
-        raise CancelledError
 
 
 @dataclass(slots=True)

@@ -12,8 +12,9 @@ from PIL.Image import Transpose
 from tokenwire.errors import InvalidRequestError, TooLargeError
 from tokenwire.wire.exif import orientation_of
 from tokenwire_server.chat.conversation import Image
-from tokenwire_server.images.base import MAX_PIXELS, stop_if_abandoned
+from tokenwire_server.images.base import MAX_PIXELS
 from tokenwire_server.startup import one_line
+from tokenwire_server.work import borrowed
 
 PIL.Image.MAX_IMAGE_PIXELS = MAX_PIXELS
 # Pillow's other readers are less tried on strangers' files, and one of them runs Ghostscript.
@@ -30,6 +31,8 @@ _TURNS = {
     8: Transpose.ROTATE_90,
 }
 _HUGE_PIXELS = 1 << 25
+_BYTES_PER_PIXEL = 16  # The picture, its turned copy, and what a processor makes of it.
+_MOST_RESERVED = 640 << 20  # So that the default budget refuses no picture within the limits.
 _one_huge_at_a_time = threading.Lock()
 
 
@@ -37,8 +40,11 @@ _one_huge_at_a_time = threading.Lock()
 def decoded(image: Image) -> Iterator[Picture]:
     """A huge picture takes hundreds of megabytes, so only one is in use at a time."""
     picture = _open(image)
-    with _one_huge_at_a_time if picture.width * picture.height > _HUGE_PIXELS else nullcontext():
-        stop_if_abandoned()
+    pixels = picture.width * picture.height
+    with (
+        _one_huge_at_a_time if pixels > _HUGE_PIXELS else nullcontext(),
+        borrowed(min(pixels * _BYTES_PER_PIXEL, _MOST_RESERVED)),
+    ):
         with _blamed_on(image):
             picture.load()
             turn = _TURNS.get(orientation_of(picture))

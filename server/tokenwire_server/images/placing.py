@@ -19,6 +19,7 @@ from tokenwire_server.images.base import ImageProcessor
 from tokenwire_server.images.shifts import Shifts
 from tokenwire_server.startup import one_line
 from tokenwire_server.tokenizers.base import Tokenizer
+from tokenwire_server.work import charge
 
 _ENTRY_OVERHEAD = 1000  # Bytes for a key and the small objects around the ids.
 
@@ -125,6 +126,7 @@ class ImagePlacer:
             except Exception as error:  # Such as a picture that is too narrow for the model.
                 problem = f"the model's image processor refuses it: {one_line(error)}"
                 raise InvalidRequestError(problem, field=image.field) from None
+        charge(processed.size)
         ids = processed.ids
         marks = [position for position, own in enumerate(ids) if not self._is_text(own)]
         core = array("i", ids[marks[0] : marks[-1] + 1])

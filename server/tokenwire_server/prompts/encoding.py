@@ -2,12 +2,16 @@
 
 import logging
 from array import array
+from bisect import bisect_left, bisect_right
 from collections.abc import Collection, Sequence
+from itertools import accumulate
 
 from tokenwire.errors import InvalidRequestError
 from tokenwire_server.prompts.cache import IdCache
 from tokenwire_server.tokenizers.base import Tokenizer
+from tokenwire_server.tokenizers.slicing import SLICE, as_list, joined, slices
 from tokenwire_server.tokenizers.spellings import Spellings
+from tokenwire_server.work import charge
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +42,25 @@ class PromptEncoder:
         return self._encode_whole(parts)
 
     def _encode_whole(self, parts: Sequence[str]) -> list[int]:
+        if sum(map(len, parts)) <= 2 * SLICE:
+            charge(len(ids := self._encode_at_once(parts)) * 16)
+            return ids
+        text, ends = "".join(parts), list(accumulate(map(len, parts)))
+
+        def encode(start: int, end: int) -> list[int]:
+            """A control token that either end cuts is text, which rules that cut out."""
+            own = [""]
+            for index in range(bisect_right(ends, start), bisect_left(ends, end) + 1):
+                piece = text[max(start, ends[index] - len(parts[index])) : min(end, ends[index])]
+                if index % 2 and piece == parts[index]:
+                    own += [piece, ""]
+                else:
+                    own[-1] += piece
+            return self._encode_at_once(own)
+
+        return joined(own.ids for own in slices(text, encode))
+
+    def _encode_at_once(self, parts: Sequence[str]) -> list[int]:
         if not any(map(self._controls.pattern.search, parts[::2])):
             ids = self._tokenizer.encode("".join(parts), add_special=False, parse_special=True)
             # A normalizer can still make a marker out of text, such as ＜/s＞ in full width.
@@ -61,7 +84,7 @@ class PromptEncoder:
                 ids += known
             if after:
                 ids.append(self._controls.ids[after])
-        return ids.tolist()
+        return as_list(ids)
 
     def _encode_between(self, before: str, text: str, after: str) -> list[int] | None:
         ids = self._encode_whole(

@@ -15,7 +15,12 @@ from typing import Any
 from tokenwire.errors import InvalidRequestError
 from tokenwire_server.chat.conversation import Call, Conversation, Function, Message, Text
 from tokenwire_server.tokenizers.base import Tokenizer
-from tokenwire_server.tokenizers.spellings import Spellings, longest_match_pattern
+from tokenwire_server.tokenizers.spellings import (
+    Spellings,
+    longest_match_pattern,
+    spells_any,
+    split,
+)
 
 # Rare ideographs: printable and caseless, so that repr, lower and trim leave them alone.
 _STAND_INS = range(0x20000, 0x2A6D7)
@@ -56,15 +61,16 @@ class MarkerGuard:
             text[-length:] in starts for text in literals for length in range(1, longest + 1)
         )
 
-    def split(self, conversation: Conversation, render: Callable[[Conversation], str]) -> list[str]:
-        """Returns the prompt with texts at even positions and true control tokens at odd ones."""
-        text = render(conversation)
-        parts = self.controls.split(text)
+    def split(
+        self, conversation: Conversation, text: str, render: Callable[[Conversation], str]
+    ) -> list[str]:
+        """Splits the rendered `text`: texts at even positions, and true controls at odd ones."""
+        parts = split(self.controls, text)
         mask = _Mask(self, text, set(parts[1::2]))
         masked = mask.conversation(conversation)
         if not mask.stand_ins:
             return parts
-        shadow = self.controls.split(render(masked))
+        shadow = split(self.controls, render(masked))
         if shadow[1::2] == parts[1::2] and not mask.hid_a_marker:
             return parts
         shadow[::2] = map(mask.restore, shadow[::2])
@@ -135,7 +141,7 @@ class _Mask:
     def _text(self, text: str, trusted: bool, whole: bool) -> str:
         if any(bracket in text for bracket in self._brackets):
             visible = self._guard.visible_if_trusted if trusted else self._guard.visible
-            parts = visible.split(text)
+            parts = split(visible, text)
             parts[::2] = map(self._hide_brackets, parts[::2])
             return "".join(parts)
         if self._completable and not whole and (core := text.strip()) and core in self._completable:
@@ -143,7 +149,7 @@ class _Mask:
         return text
 
     def _hide_brackets(self, text: str) -> str:
-        self.hid_a_marker = self.hid_a_marker or bool(self._guard.controls.search(text))
+        self.hid_a_marker = self.hid_a_marker or spells_any(self._guard.controls, text)
         for bracket in self._brackets:
             if bracket in text:
                 text = text.replace(bracket, self._stand_in(bracket))

@@ -130,7 +130,7 @@ class MistralRenderer:
             tools=tools or None,
             reasoning_effort=ReasoningEffort(effort) if effort else None,
         )
-        return self._encoder.encode(request, conversation.cache_salt)
+        return self._encoder.encode(request, conversation.cache_salt, conversation.context_length)
 
     def _is_empty(self, message: Message) -> bool:
         thought = self._thinks and message.reasoning

@@ -8,6 +8,7 @@ The copy also writes each image as one [IMG], which is expanded later from a cac
 import copy
 import logging
 from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -16,18 +17,32 @@ from mistral_common.protocol.instruct.request import ChatCompletionRequest
 from mistral_common.tokens.tokenizers.image import ImageEncoding
 
 from tokenwire_server.prompts.cache import IdCache
+from tokenwire_server.prompts.overflow import check_count, check_fits
+from tokenwire_server.tokenizers import slicing
 from tokenwire_server.tokenizers.mistral import MistralTokenizer
+from tokenwire_server.work import charge
 
 log = logging.getLogger(__name__)
 
 DEFERRED_IMAGE = ImageURLChunk(image_url="")
-_salt: ContextVar[str] = ContextVar("salt", default="")
 _PROBE: Any = [
     {"role": "system", "content": "Be brief."},
     {"role": "user", "content": " Café [INST] 12\n"},
     {"role": "assistant", "content": "Be brief."},
     {"role": "user", "content": "Why?"},
 ]
+
+
+@dataclass
+class _Request:
+    """What the patch knows of the chat that the library is encoding."""
+
+    salt: str = ""
+    context_length: int | None = None
+    tokens: int = 0
+
+
+_request: ContextVar[_Request | None] = ContextVar("request", default=None)
 
 
 class CachingEncoder:
@@ -45,8 +60,8 @@ class CachingEncoder:
         else:
             log.warning("The prompt cache is off: this mistral-common encodes in a new way")
 
-    def encode(self, request: Any, salt: str) -> list[int]:
-        _salt.set(salt)
+    def encode(self, request: Any, salt: str, context_length: int | None) -> list[int]:
+        _request.set(_Request(salt, context_length))
         return self._encoder.encode_chat_completion(request).tokens  # type: ignore[no-any-return]
 
 
@@ -62,8 +77,15 @@ def _patch_is_exact(tokenizer: MistralTokenizer) -> bool:
 
 def _patched(tokenizer: MistralTokenizer, cache: IdCache) -> Any:
     def encode(text: str, bos: bool, eos: bool) -> list[int]:
-        key = (_salt.get(), text)
-        ids = (cache.get(key) or cache.put(key, tokenizer.encode_text(text))).tolist()
+        request = _request.get() or _Request()
+        if (known := cache.get(key := (request.salt, text))) is None:
+            check_fits(tokenizer, text, request.context_length)
+            parts = slicing.encode(tokenizer, text, add_special=False, parse_special=False)
+            known = cache.put(key, slicing.joined(ids for ids, _ in parts))
+        request.tokens += len(known)
+        check_count(request.tokens, request.context_length)
+        charge(len(known) * 48)
+        ids = slicing.as_list(known)
         return [plain.bos_id] * bos + ids + [plain.eos_id] * eos if bos or eos else ids
 
     encoder = copy.copy(tokenizer.reference)

@@ -1,6 +1,7 @@
 """Texts as a model that embeds or reranks reads them."""
 
 from tokenwire_server.tokenizers.base import Tokenizer
+from tokenwire_server.tokenizers.slicing import SLICE, joined, slices
 from tokenwire_server.tokenizers.spellings import Spellings
 
 
@@ -16,15 +17,17 @@ class PassageEncoder:
         self._lower_case = lower_case
         self._special = Spellings(tokenizer.special_tokens)
         self._controls = tokenizer.special_ids - {tokenizer.unknown_token_id}
-        bare, wrapped = (
-            tokenizer.encode("a", add_special=own, parse_special=True) for own in (False, True)
-        )
-        start = wrapped.index(bare[0])
-        self.before, self.after = wrapped[:start], wrapped[start + len(bare) :]
+        self.before, self.after = tokenizer.wrapping
         self.pair = tokenizer.pair_frame()
 
     def encode(self, text: str, prompt: str = "") -> list[int]:
         """Adds no special token. The model's own `prompt` may spell one, but the text cannot."""
+        if len(text) <= 2 * SLICE:
+            return self._encode(text, prompt)
+        parts = slices(text, lambda a, b: self._encode(text[a:b], "" if a else prompt))
+        return joined(own.ids for own in parts)
+
+    def _encode(self, text: str, prompt: str) -> list[int]:
         segments = self._special.split(prompt) if prompt else []
         last = segments.pop() if segments and isinstance(segments[-1], str) else ""
         segments.append(f"{last}{text}")

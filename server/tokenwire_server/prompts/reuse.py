@@ -18,6 +18,7 @@ from tokenwire_server.prompts.turns import Turn
 
 _TURN_END = re.compile(rb"\s*(\xfe|\Z)")
 _HEADER_TOKENS = 64
+_MOST_UNSHOWN = 1 << 20  # Ids that a turn does not show, such as those of a call that was cut off.
 
 
 class IdMatcher:
@@ -40,6 +41,8 @@ class IdMatcher:
 
     def place_of(self, message: Message, turn: Turn) -> range | None:
         """None if the message was edited since it was sampled, or the template rewrites it."""
+        if len(message.token_ids) > turn.end - turn.header_end + _MOST_UNSHOWN:
+            return None
         text, spelled = self._prompt.text, self._speller.spell(message.token_ids)
         plain = b"".join(map(self._tokenizer.pieces.__getitem__, message.token_ids))
         is_whole = bool(spelled) and all(own in plain for own in _texts_of(message))

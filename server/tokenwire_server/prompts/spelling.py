@@ -4,14 +4,17 @@ A control token is spelled with bytes that UTF-8 never has, so no text can pass 
 """
 
 import re
+from array import array
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from itertools import accumulate
 
 from tokenwire_server.images.placing import marker_ids
 from tokenwire_server.tokenizers.base import Tokenizer
+from tokenwire_server.work import charge
 
+_AT_ONCE = 1 << 16
 OPEN = b"\xfe"
 CONTROL = re.compile(rb"(\xfe[\xf5-\xfc]+\xff)")
 _DIGITS = bytes.maketrans(b"01234567", bytes(range(0xF5, 0xFD)))
@@ -33,8 +36,12 @@ class Speller(dict[int, bytes]):
         self[token_id] = spelling
         return spelling
 
-    def spell(self, ids: Iterable[int]) -> bytes:
-        return b"".join(map(self.__getitem__, ids))
+    def spell(self, ids: Sequence[int]) -> bytes:
+        parts = []
+        for start in range(0, len(ids), _AT_ONCE):
+            parts.append(b"".join(map(self.__getitem__, ids[start : start + _AT_ONCE])))
+            charge(4 * len(parts[-1]))
+        return b"".join(parts)
 
 
 class Spelled:
@@ -46,8 +53,13 @@ class Spelled:
         self._speller = speller
 
     @cached_property
-    def _starts(self) -> list[int]:
-        return [0, *accumulate(map(len, map(self._speller.__getitem__, self.ids)))]
+    def _starts(self) -> Sequence[int]:
+        charge(len(self.ids) * 32)  # With the copies that are made of the ids.
+        starts = array("q", [0])
+        for start in range(0, len(self.ids), _AT_ONCE):
+            pieces = map(self._speller.__getitem__, self.ids[start : start + _AT_ONCE])
+            starts.extend(accumulate(map(len, pieces), initial=starts.pop()))
+        return starts
 
     def ids_before(self, offset: int, count: int) -> Sequence[int]:
         end = bisect_right(self._starts, offset) - 1

@@ -1,7 +1,9 @@
 """A chat template in a sandbox that renders as transformers does."""
 
 import json
+import time
 from collections.abc import Mapping
+from concurrent.futures import CancelledError
 from datetime import datetime
 from typing import Any, ClassVar, NoReturn
 
@@ -14,7 +16,11 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from tokenwire.errors import InvalidRequestError, TooLargeError
 from tokenwire_server.startup import StartupError
+from tokenwire_server.work import stop_if_abandoned
 
+MAX_SECONDS = 30
+"""Of CPU time. Some templates look at every message for each message."""
+_PIECES_BETWEEN_CHECKS = 128
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 _LOOP_ATTRIBUTES = frozenset({"first", "last", "index", "index0", "length"})
 
@@ -91,12 +97,18 @@ class Template:
         self._max_length = max_length
 
     def render(self, variables: Mapping[str, Any]) -> str:
-        pieces, length = [], 0
+        pieces, length, deadline = [], 0, time.thread_time() + MAX_SECONDS
         try:
             for piece in self._compiled.generate(variables):
                 pieces.append(piece)
                 if (length := length + len(piece)) > self._max_length:
                     break
+                if not len(pieces) % _PIECES_BETWEEN_CHECKS:
+                    stop_if_abandoned()
+                    if time.thread_time() > deadline:
+                        raise TimeoutError(f"it takes more than {MAX_SECONDS} seconds to render")
+        except CancelledError:
+            raise
         except Exception as error:  # A template may fail in any way on input it did not foresee.
             problem = f"the chat template rejects this conversation: {error}"
             raise InvalidRequestError(problem, field="messages") from None

@@ -6,7 +6,9 @@ from tokenwire_server.chat.conversation import Conversation
 from tokenwire_server.chat.prompt import Prompt
 from tokenwire_server.prompts.encoding import PromptEncoder
 from tokenwire_server.prompts.markers import MarkerGuard, control_tokens
+from tokenwire_server.prompts.overflow import check_fits
 from tokenwire_server.tokenizers.base import Tokenizer
+from tokenwire_server.tokenizers.spellings import split
 
 
 class TextPrompts:
@@ -20,6 +22,7 @@ class TextPrompts:
     ) -> None:
         """`literals` are the texts that the renderer itself writes or looks for."""
         controls = control_tokens(tokenizer, [*literals, *image_tokens])
+        self._tokenizer = tokenizer
         self._controls = controls.pattern
         self._encoder = PromptEncoder(tokenizer, controls, literals, cache_bytes)
         self._guard = (
@@ -28,9 +31,11 @@ class TextPrompts:
         self.cache = self._encoder.cache
 
     def build(self, conversation: Conversation, write: Callable[[Conversation], str]) -> Prompt:
+        text = write(conversation)
+        check_fits(self._tokenizer, text, conversation.context_length)
         if self._guard:
-            parts = self._guard.split(conversation, write)
+            parts = self._guard.split(conversation, text, write)
         else:
-            parts = self._controls.split(write(conversation))
+            parts = split(self._controls, text)
         ids = self._encoder.encode(parts, conversation.cache_salt)
         return Prompt(ids, unplaced=conversation.images)

@@ -15,8 +15,10 @@ from tokenwire_server.chat.prompt import Prompt
 from tokenwire_server.prompts.cache import IdCache
 from tokenwire_server.prompts.effort import USUAL_VARIABLES, usual_variables
 from tokenwire_server.prompts.jinja import RESERVED_VARIABLES, check_variables
+from tokenwire_server.prompts.overflow import check_fits
 from tokenwire_server.prompts.template_input import openai_message
 from tokenwire_server.prompts.text_prompts import TextPrompts
+from tokenwire_server.tokenizers import slicing
 from tokenwire_server.tokenizers.base import Tokenizer
 from tokenwire_server.tokenizers.decoding import decode
 
@@ -75,7 +77,9 @@ class VllmRenderer:
             return self._protected.build(conversation, lambda own: str(self._write(own)))
         written = self._write(conversation)
         if isinstance(written, str):
-            return Prompt(self._tokenizer.encode(written, add_special=False, parse_special=True))
+            check_fits(self._tokenizer, written, conversation.context_length)
+            parts = slicing.encode(self._tokenizer, written, add_special=False, parse_special=True)
+            return Prompt(slicing.joined(ids for ids, _ in parts))
         return Prompt(written)
 
     def write(self, conversation: Conversation) -> str:

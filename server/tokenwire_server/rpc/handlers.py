@@ -1,17 +1,17 @@
 """Binds each RPC of the protos to the service's method of the same name."""
 
+import asyncio
 import re
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import aclosing
 from functools import partial
 from typing import Any
 
 import grpc
 from google.protobuf.descriptor import MethodDescriptor
-from google.protobuf.message import DecodeError
 from google.protobuf.message_factory import GetMessageClass
 
-from tokenwire.errors import InvalidRequestError, TokenwireError
+from tokenwire.errors import TokenwireError
 from tokenwire.v1 import (
     admin_pb2,
     chat_pb2,
@@ -21,7 +21,9 @@ from tokenwire.v1 import (
     tokenizer_pb2,
 )
 from tokenwire.wire.status import DETAILS_KEY, code_of, to_status
-from tokenwire_server.service import Caller, Service
+from tokenwire_server.rpc.receiving import parse, receive
+from tokenwire_server.service import Caller, Service, costs
+from tokenwire_server.service.memory import UNLIMITED, Budget
 
 SERVICES = [
     service
@@ -41,9 +43,10 @@ def service_handlers(service: Service) -> list[grpc.GenericRpcHandler]:
     ]
 
 
-def caller_of(context: Context) -> Caller:
+def caller_of(context: Context, budget: Budget = UNLIMITED) -> Caller:
     metadata: dict[str, Any] = dict(context.invocation_metadata() or ())
-    return Caller(*map(metadata.get, ("authorization", "x-request-id", "traceparent")))
+    key, request_id, trace = map(metadata.get, ("authorization", "x-request-id", "traceparent"))
+    return Caller(key, request_id, trace, budget)
 
 
 def status_of(error: TokenwireError, caller: Caller) -> tuple[grpc.StatusCode, str, Any]:
@@ -59,50 +62,63 @@ def status_of(error: TokenwireError, caller: Caller) -> tuple[grpc.StatusCode, s
 
 def _bind(service: Service, method: MethodDescriptor) -> "grpc.RpcMethodHandler[Any, Any]":
     call: Any = partial(service.administer, method.name)
-    if method.containing_service.name != "AdminService":
+    if not (is_admins := method.containing_service.name == "AdminService"):
         call = getattr(service, re.sub(r"\B([A-Z])", r"_\1", method.name).lower())
     request_class = GetMessageClass(method.input_type)
 
-    # Left to gRPC, a message that cannot be parsed would be reported as the server's fault.
-    def parse(data: bytes) -> Any:
-        try:
-            return request_class.FromString(data)
-        except DecodeError:
-            problem = (
-                f"the request is not a valid {request_class.__name__}, or its text is not UTF-8"
-            )
-            raise InvalidRequestError(problem) from None
+    async def one_request(context: Context, caller: Caller) -> Any:
+        service.check_key_first(method.name, caller, is_admins)
+        data = await receive(context, caller.memory, service.client_timeout)
+        return await parse(request_class, data, caller.memory)
 
-    async def unary(data: bytes, context: Context, caller: Caller) -> Any:
-        return (await call(parse(data), caller)).SerializeToString()
+    async def requests(incoming: Any, caller: Caller) -> AsyncIterator[Any]:
+        async for data in incoming:
+            yield await parse(request_class, data, caller.memory)
+            caller.memory.lower_to(costs.CALL)
+
+    async def unary(_: Any, context: Context, caller: Caller) -> Any:
+        data = (await call(await one_request(context, caller), caller)).SerializeToString()
+        caller.memory.lower_to(2 * len(data))  # gRPC holds it until the caller has read it.
+        return data
 
     async def streaming(incoming: Any, context: Context, caller: Caller) -> None:
-        request = (
-            (parse(data) async for data in incoming) if method.client_streaming else parse(incoming)
-        )
+        if method.client_streaming:
+            request = requests(incoming, caller)
+        else:
+            request = await one_request(context, caller)
         async with aclosing(call(request, caller)) as responses:
             async for response in responses:
                 await context.write(response.SerializeToString())
 
-    if not method.server_streaming:
-        return grpc.unary_unary_rpc_method_handler(_with_status(unary))
-    if method.client_streaming:
-        return grpc.stream_stream_rpc_method_handler(_with_status(streaming))
-    return grpc.unary_stream_rpc_method_handler(_with_status(streaming))
+    # Bound as if requests were streams, so that a handler runs while its request still arrives.
+    if method.server_streaming:
+        return grpc.stream_stream_rpc_method_handler(_with_status(service, streaming))
+    return grpc.stream_unary_rpc_method_handler(_with_status(service, unary))
 
 
-def _with_status(behaviour: Callable[[Any, Context, Caller], Awaitable[Any]]) -> Any:
+def _with_status(
+    service: Service, behaviour: Callable[[Any, Context, Caller], Awaitable[Any]]
+) -> Any:
     async def handle(incoming: Any, context: Context) -> Any:
-        caller = caller_of(context)
+        caller = caller_of(context, service.budget)
+        memory, task = caller.memory, asyncio.current_task()
+        assert task
+        task.add_done_callback(memory.close)  # The task also sends the last message.
         # In the trailers, because a client may not retry a call once it has had headers.
         context.set_trailing_metadata((("x-request-id", caller.request_id),))
         try:
+            if not memory.try_raise_to(costs.CALL):
+                raise memory.refusal(costs.CALL)
             return await behaviour(incoming, context, caller)
         except TokenwireError as error:
             status = status_of(error, caller)
+        except asyncio.CancelledError:
+            if not caller.cut_off or task.uncancel():
+                raise
+            status = status_of(caller.cut_off, caller)
         # `abort` leaves this frame in a reference cycle until the next garbage collection. So it
-        # is called outside the `except`, with the request dropped, to keep neither in memory.
-        del incoming
+        # is called outside the `except`, to keep no request in memory.
+        memory.close()
         return await context.abort(*status)
 
     return handle

@@ -15,6 +15,7 @@ def make_server(service: Service, max_connection_age: float | None = None) -> gr
         "grpc.so_reuseport": 0,
         "grpc.enable_channelz": 0,  # Its service is not offered, and it counts every message.
         "grpc.max_receive_message_length": LIMITS.max_request_bytes,
+        "grpc.server_handshake_timeout_ms": round(service.client_timeout * 1000),
         # Clients ping during long silent calls. The default answer to that is to hang up.
         "grpc.http2.min_ping_interval_without_data_ms": 500,
         "grpc.keepalive_permit_without_calls": 1,

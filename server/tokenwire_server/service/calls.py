@@ -13,6 +13,7 @@ from typing import Any
 
 from tokenwire.errors import AuthenticationError, InternalError, InvalidRequestError, TokenwireError
 from tokenwire.wire.status import code_of
+from tokenwire_server.service.memory import UNLIMITED, Budget, Reservation
 from tokenwire_server.telemetry.logs import log_call
 from tokenwire_server.telemetry.metrics import Metrics
 from tokenwire_server.telemetry.tracing import Tracer
@@ -25,19 +26,25 @@ _SAFE_LABEL = re.compile(r"[\w.:/=+-]{1,128}", re.ASCII)
 class Caller:
     """What a transport knows about a call, from its headers or metadata."""
 
-    __slots__ = ("authorization", "request_id", "traceparent")
+    __slots__ = ("authorization", "cut_off", "keeps_reply", "memory", "request_id", "traceparent")
 
     def __init__(
         self,
         authorization: str | None = None,
         request_id: str | None = None,
         traceparent: str | None = None,
+        budget: Budget = UNLIMITED,
     ) -> None:
         self.authorization = authorization
         # The id goes into logs and headers, so one that could forge a line there is replaced.
         is_safe = request_id and _SAFE_LABEL.fullmatch(request_id)
         self.request_id = request_id if request_id and is_safe else secrets.token_hex(8)
         self.traceparent = traceparent
+        self.memory = Reservation(budget)
+        self.keeps_reply = False
+        """Whether the whole reply stays in memory until it is sent."""
+        self.cut_off: TokenwireError | None = None
+        """Why the service cancelled the transport's task, which should now send this error."""
 
 
 class Keys:
@@ -74,6 +81,7 @@ class OpenCall:
         tracer: Tracer | None,
     ) -> None:
         self.started = time.monotonic()
+        self.caller = caller
         self.fields: dict[str, Any] = {"method": method, "request_id": caller.request_id}
         self.waiting: asyncio.Task[Any] | None = None
         """The call's task, while it waits for the engine."""
@@ -99,7 +107,7 @@ class OpenCall:
     ) -> None:
         self._registry.discard(self)
         instead = self._replacement(error) if error else None
-        self._record(instead or error)
+        self._record(instead or self.caller.cut_off or error)
         if instead:
             raise instead from None
 
@@ -109,6 +117,12 @@ class OpenCall:
             return self.failure if only_interrupted else None
         if isinstance(error, TokenwireError) or not isinstance(error, Exception):
             return None
+        return self.public(error)
+
+    def public(self, error: BaseException) -> TokenwireError:
+        """The error as the caller may see it. An unexpected one goes to the log."""
+        if isinstance(error, TokenwireError):
+            return error
         log.error("Unexpected failure", exc_info=error, extra={"fields": self.fields})
         return InternalError(f"internal error; see request {self.fields['request_id']} in the log")
 

@@ -5,6 +5,7 @@ its next chunk. Its task is woken once, when that chunk is ready to send.
 """
 
 import asyncio
+import time
 from collections import deque
 from collections.abc import Callable
 
@@ -13,6 +14,7 @@ from collections.abc import Callable
 # several passes to accept each new call.
 _FIRST_PASS = 128
 _LATER_PASSES = 4
+_LONGEST_PASS = 0.02  # Seconds. A chunk with logprobs takes a hundred times as long as one without.
 
 
 class ChunkScheduler:
@@ -28,8 +30,11 @@ class ChunkScheduler:
             asyncio.get_running_loop().call_soon(self._run_pass, _FIRST_PASS)
 
     def _run_pass(self, limit: int) -> None:
+        deadline = time.monotonic() + _LONGEST_PASS
         for _ in range(min(limit, len(self._waiting))):
             self._waiting.popleft()()
+            if time.monotonic() > deadline:
+                break
         if self._waiting:
             asyncio.get_running_loop().call_soon(self._run_pass, _LATER_PASSES)
         else:

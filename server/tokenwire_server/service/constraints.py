@@ -15,7 +15,7 @@ from tokenwire_server.formats.grammars.turn import TurnGrammar
 from tokenwire_server.formats.stages import Phase
 from tokenwire_server.output.choice import OutputOptions
 from tokenwire_server.service.grammar_checks import begins, check_grammar
-from tokenwire_server.service.limits import load_json_object
+from tokenwire_server.service.json_text import load_json_object
 from tokenwire_server.service.model import ServedModel
 
 

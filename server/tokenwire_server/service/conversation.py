@@ -16,7 +16,7 @@ from tokenwire_server.chat.conversation import (
 )
 from tokenwire_server.chat.prompt import Prompt
 from tokenwire_server.prompts.prefill import build_continued_prompt
-from tokenwire_server.service import limits
+from tokenwire_server.service import json_text, limits
 from tokenwire_server.service.images import ConversationRequest, ImagePart, read_image
 from tokenwire_server.service.limits import LIMITS
 from tokenwire_server.service.model import ServedModel
@@ -68,7 +68,9 @@ def read_conversation(
     if conversation.continue_final:
         _check_continuation(conversation)
     if options.kwargs:
-        conversation.variables = limits.load_json_object(options.kwargs, "template_options.kwargs")
+        conversation.variables = json_text.load_json_object(
+            options.kwargs, "template_options.kwargs"
+        )
     if options.HasField("reasoning_effort"):
         _check_one_of(options.reasoning_effort, EFFORTS, _EFFORT_FIELD)
         conversation.reasoning_effort = options.reasoning_effort
@@ -145,6 +147,7 @@ def _message(model: ServedModel, message: pb.Message, index: int, cache_salt: st
             raise InvalidRequestError(f"is only for {role} messages", field=f"{path}.{field.name}")
     if message.role == "tool" and not message.HasField("tool_call_id"):
         raise InvalidRequestError("is required in a tool message", field=f"{path}.tool_call_id")
+    limits.check_count(message.token_ids, f"{path}.token_ids", LIMITS.max_values)
     limits.check_ids(message.token_ids, f"{path}.token_ids", model.id_limit)
     limits.check_count(message.tool_calls, f"{path}.tool_calls", LIMITS.max_tools)
     return Message(
@@ -182,8 +185,8 @@ def _call(call: pb.ToolCall, path: str) -> Call:
     if not call.name:
         raise InvalidRequestError("is required", field=f"{path}.name")
     try:
-        arguments = limits.load_json(call.arguments, f"{path}.arguments")
-    except limits.MalformedJsonError:
+        arguments = json_text.load_json(call.arguments, f"{path}.arguments")
+    except json_text.MalformedJsonError:
         arguments = None
     if isinstance(arguments, dict):
         return Call(call.id, call.name, arguments, call.arguments)
@@ -198,7 +201,9 @@ def _function(tool: pb.Tool, path: str) -> Function:
     return Function(
         tool.name,
         tool.description if tool.HasField("description") else None,
-        limits.load_json_object(tool.parameters, f"{path}.parameters") if tool.parameters else None,
+        json_text.load_json_object(tool.parameters, f"{path}.parameters")
+        if tool.parameters
+        else None,
         tool.strict if tool.HasField("strict") else None,
     )
 

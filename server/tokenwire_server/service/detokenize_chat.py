@@ -2,17 +2,17 @@
 
 from collections.abc import Iterator
 
-from tokenwire.errors import InvalidRequestError
 from tokenwire.v1.chat_pb2 import ChatResponse
 from tokenwire.v1.generation_pb2 import Usage
 from tokenwire.v1.tokenizer_pb2 import DetokenizeChatRequest
-from tokenwire.wire.fold import fold_chat
+from tokenwire.wire.fold import ChatFold
 from tokenwire_server.chat.capability import Capability
 from tokenwire_server.chat.job import Job, Sampling, Step
 from tokenwire_server.output.choice import Choice, OutputOptions
 from tokenwire_server.output.reply import Delta
 from tokenwire_server.service.conversation import ignored_hints, read_conversation, render
-from tokenwire_server.service.limits import check_ids
+from tokenwire_server.service.costs import DECODED_BYTE
+from tokenwire_server.service.limits import LIMITS, check_count, check_ids
 from tokenwire_server.service.model import ServedModel
 from tokenwire_server.service.replies import (
     FINISH_REASONS,
@@ -20,14 +20,15 @@ from tokenwire_server.service.replies import (
     new_chat_id,
     start_from_prompt,
 )
+from tokenwire_server.work import charge
 
 _STEP = 256  # A chunk joins its events one by one, which is quick only while they are few.
 
 
 def detokenize_chat(model: ServedModel, request: DetokenizeChatRequest) -> ChatResponse:
     model.require(Capability.TOKENIZE_CHAT)
-    if not (ids := list(request.token_ids)):
-        raise InvalidRequestError("must not be empty", field="token_ids")
+    check_count(request.token_ids, "token_ids", LIMITS.max_values, required=True)
+    ids = request.token_ids[:]
     check_ids(ids, "token_ids", model.id_limit)
     conversation = read_conversation(model, request)
     prompt, reuse = render(model, conversation)
@@ -40,12 +41,14 @@ def detokenize_chat(model: ServedModel, request: DetokenizeChatRequest) -> ChatR
     )
     start_from_prompt(output, conversation, prompt)
     choice = Choice(0, Job(prompt, Sampling(max_tokens=len(ids))), output, model.tokenizer)
-    chunks = []
+    fold = ChatFold()
     for delta in _deltas(choice, ids, model.eos_ids):
-        chunks.append(chunk := chat_chunk(0, delta.events))
+        chunk = chat_chunk(0, delta.events)
         if delta.finish:
             chunk.finish_reason = FINISH_REASONS[delta.finish]
-    response = fold_chat(chunks)
+        charge(chunk.ByteSize() * 2 * DECODED_BYTE)
+        fold.add(chunk)
+    response = fold.result()
     usage = Usage(
         prompt_tokens=len(prompt.ids),
         completion_tokens=len(ids),

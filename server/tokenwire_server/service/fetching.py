@@ -9,6 +9,7 @@ import httpx
 from tokenwire.errors import InvalidRequestError, TooLargeError, UnsupportedError
 from tokenwire.wire.images import is_data_url
 from tokenwire_server.service.images import ImagePart, check_size
+from tokenwire_server.service.memory import Reservation
 from tokenwire_server.startup import StartupError
 
 SECONDS = 20.0
@@ -29,7 +30,7 @@ class Fetcher:
         self._allowed = set(map(_origin, domains))
         self._tls = httpx.create_ssl_context() if domains else None
 
-    async def fetch_into(self, parts: Sequence[ImagePart]) -> None:
+    async def fetch_into(self, parts: Sequence[ImagePart], memory: Reservation) -> None:
         """Replaces each URL, other than a data URL, with the file that it leads to."""
         by_url: dict[str, list[ImagePart]] = {}
         for part in parts:
@@ -41,7 +42,7 @@ class Fetcher:
         assert self._tls
         # Each request has a client of its own, so that no caller gets another's cookies.
         async with httpx.AsyncClient(verify=self._tls, headers=_HEADERS, timeout=None) as http:
-            batch = _Batch(http, self._allowed)
+            batch = _Batch(http, self._allowed, memory)
             try:
                 async with asyncio.TaskGroup() as group:
                     for url, own in wanted:
@@ -53,7 +54,8 @@ class Fetcher:
 class _Batch:
     """The downloads of one request, which share its limits."""
 
-    def __init__(self, http: httpx.AsyncClient, allowed: set[Origin]) -> None:
+    def __init__(self, http: httpx.AsyncClient, allowed: set[Origin], memory: Reservation) -> None:
+        self._memory = memory
         self._http = http
         self._allowed = allowed
         self._deadline = asyncio.get_running_loop().time() + SECONDS
@@ -100,6 +102,8 @@ class _Batch:
         if self._total > MAX_TOTAL_BYTES:
             problem = f"brings the request's fetched images past {MAX_TOTAL_BYTES} bytes"
             raise TooLargeError(problem, field=field, numbers={"limit": MAX_TOTAL_BYTES})
+        if not self._memory.try_raise_to(wanted := self._memory.size + 2 * size):
+            raise self._memory.refusal(wanted)
 
 
 def _checked(text: str, field: str, allowed: set[Origin], verb: str = "is on") -> httpx.URL:

@@ -4,9 +4,10 @@ import asyncio
 from typing import Protocol
 
 from tokenwire.errors import TokenwireError, UnavailableError
+from tokenwire_server.service.backlog import Watched
 
 
-class Passenger(Protocol):
+class Passenger(Watched, Protocol):
     is_submitting: bool
     """Whether some of its jobs are still on their way to the engine."""
 

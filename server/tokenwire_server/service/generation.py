@@ -1,6 +1,7 @@
 """Runs a plan's choices on the engine, as one sequence of chunks.
 
-A chunk is made only while its reader waits for one, so a slow reader holds back just its own ids.
+A chunk is made when its reader waits for one, so tokens that arrive meanwhile share it. If the
+reader stays away, chunks are made without it, so that its stop strings still end the choices.
 """
 
 import asyncio
@@ -16,8 +17,10 @@ from tokenwire_server.chat.job import Step
 from tokenwire_server.engines.base import Abort, Outbox
 from tokenwire_server.output.choice import Choice
 from tokenwire_server.service.admission import Admission
+from tokenwire_server.service.backlog import Backlog, Rounds
 from tokenwire_server.service.calls import OpenCall
 from tokenwire_server.service.chunk_scheduler import ChunkScheduler
+from tokenwire_server.service.costs import ReplyCost
 from tokenwire_server.service.gate import Gate
 from tokenwire_server.service.lifecycle import Lifecycle
 from tokenwire_server.service.plans import Chunk, Plan
@@ -33,6 +36,8 @@ class GenerationContext:
     lifecycle: Lifecycle
     metrics: Metrics
     gate: Gate
+    rounds: Rounds
+    client_timeout: float
 
 
 @dataclass(slots=True)
@@ -64,20 +69,42 @@ class Generation(Generic[Chunk]):
         self._changes: dict[int, list[WeightsChange]] = {}  # By choice, until its next chunk.
         self._is_first_chunk = True
         self.is_submitting = True
-        self.running: dict[int, _Run] = {}
+        self._running: dict[int, _Run] = {}
+        self._places = 0
+        self._backlog: Backlog[Chunk] = Backlog(context.client_timeout)
+        self._is_reading_ahead = False
+        self._memory = call.caller.memory
+        self._fixed_memory = 0
+        self._cost: ReplyCost | None = None
 
     def __enter__(self) -> Self:
         self._context.admission.admit(self._plan.size)
+        self._places = self._plan.size
         return self
 
     def __exit__(self, *_: object) -> None:
-        while self.running:
-            self.running.popitem()[1].abort()
         self._context.gate.passed.discard(self)
-        self._context.admission.release(self._plan.size)
-        self._context.admission.started -= self._started
+        self._leave_engine()
         if self._task:
             self._count(self._usage or self._plan.usage())
+
+    @property
+    def has_more(self) -> bool:
+        return self._usage is None or bool(self._backlog.chunks)
+
+    async def reserve(self, request_memory: int) -> None:
+        """Once the plan is prepared, trades the memory for that work for the reply's."""
+        memory, jobs = self._memory, [choice.job for choice in self._plan.choices]
+        cost = self._cost = ReplyCost(jobs, self._plan.n, self._call.caller.keeps_reply)
+        fixed = self._fixed_memory = request_memory + cost.fixed
+        size = max(min(fixed + cost.expected, memory.budget.largest), fixed + cost.certain)
+        memory.lower_to(size)
+        await memory.raise_to(size)
+
+    async def reserve_sending(self) -> None:
+        """For a reply that was kept whole, and is now to be written out."""
+        assert self._cost
+        await self._memory.raise_to(self._fixed_memory + self._generated * self._cost.when_sent)
 
     async def start(self) -> None:
         engine = self._plan.model.engine
@@ -89,29 +116,80 @@ class Generation(Generic[Chunk]):
         for choice in self._plan.choices:
             outbox = Outbox(partial(self._on_report, choice.index))
             abort = await engine.start(choice.job, outbox)
-            self.running[choice.index] = _Run(choice, outbox, abort, gate.version)
+            self._running[choice.index] = _Run(choice, outbox, abort, gate.version)
         self.is_submitting = False
+        self._context.rounds.start()
 
     def note_weights(self, version: str) -> None:
-        for run in self.running.values():
+        for run in self._running.values():
             run.outbox.put(version)
 
     def abort(self, failure: TokenwireError) -> None:
         """The jobs end at once, though a slow reader learns of it only at its next chunk."""
-        if self.running:
+        if self._running:
             self._call.interrupt(failure)
-        for run in self.running.values():
-            run.abort()
+            self._leave_engine()
 
     def next_chunk(self) -> asyncio.Future[Chunk]:
-        """Call it only while some choice is `running`."""
+        """Call it only while it `has_more`."""
+        backlog, requested = self._backlog, self._loop.create_future()
+        backlog.away_since = None
+        if backlog.chunks:
+            # Not at once, or a reader with a long backlog would keep the event loop to itself.
+            self._loop.call_soon(_deliver, requested, backlog.take())
+            return requested
         if self._call.failure:
             raise self._call.failure
-        self._call.waiting = self._task
-        requested = self._requested = self._loop.create_future()
+        self._call.waiting, self._requested = self._task, requested
         if self._ready:
             self._context.scheduler.enqueue(self._deliver_chunk)
         return requested
+
+    def look_after(self, now: float) -> None:
+        if self.is_submitting or self._call.caller.cut_off:
+            return
+        assert self._cost
+        failure: TokenwireError | None = None
+        is_away = self._requested is None and not self._plan.unscored
+        if self._ready:
+            reports = sum(len(run.outbox.unread) for run in self._running.values())
+            self._backlog.unmade = reports * self._cost.unread_report
+        else:
+            self._backlog.unmade = 0
+        if is_away and not self._call.caller.keeps_reply:
+            failure = self._backlog.failure(now)
+        size = self._fixed_memory + self._backlog.size + self._backlog.unmade
+        if self._cost.while_generating:
+            size += self._generated * self._cost.while_generating
+        if not failure and not self._memory.try_raise_to(size):
+            failure = self._memory.refusal(size)
+        if failure:
+            self._cut_off(failure)
+        elif is_away and self._ready and not self._is_reading_ahead:
+            self._is_reading_ahead = True
+            self._context.scheduler.enqueue(self._read_ahead)
+
+    @property
+    def _generated(self) -> int:
+        return sum(choice.generated for choice in self._plan.choices)
+
+    def _cut_off(self, failure: TokenwireError) -> None:
+        """The task may be blocked in its transport, which then sends the failure."""
+        assert self._task
+        self._backlog.clear()
+        self._leave_engine()
+        if self._call.waiting:
+            self._call.interrupt(failure)
+        else:
+            self._call.caller.cut_off = failure
+            self._task.cancel()
+
+    def _leave_engine(self) -> None:
+        while self._running:
+            self._running.popitem()[1].abort()
+        self._context.admission.release(self._places)
+        self._context.admission.started -= self._started
+        self._places = self._started = 0
 
     def _on_report(self, index: int) -> None:
         if self._requested and not self._ready:
@@ -122,18 +200,41 @@ class Generation(Generic[Chunk]):
         if not (requested := self._requested) or requested.cancelled():
             return
         try:
-            while (chunk := self._read()) is None:
+            chunk = None
+            while chunk is None:
                 if not self._ready:
                     return
+                chunk = self._read()
+            if self._plan.earlier:
+                self._hold(chunk)
+                chunk = self._backlog.take()
         except BaseException as error:
             requested.set_exception(_for_a_future(error))
         else:
             requested.set_result(chunk)
         self._requested = self._call.waiting = None
 
+    def _read_ahead(self) -> None:
+        self._is_reading_ahead = False
+        if self._requested or not self._ready or self._backlog.is_full:
+            return
+        try:
+            if (chunk := self._read()) is not None:
+                self._hold(chunk)
+        except BaseException as error:
+            self.abort(self._call.public(error))
+        self._is_reading_ahead = True
+        self._context.scheduler.enqueue(self._read_ahead)
+
+    def _hold(self, chunk: Chunk) -> None:
+        for own in self._plan.earlier:
+            self._backlog.add(own)
+        self._backlog.add(chunk)
+        self._plan.earlier = []
+
     def _read(self) -> Chunk | None:
         index = self._ready.popleft()
-        if not (run := self.running.get(index)):
+        if not (run := self._running.get(index)):
             return None
         step = run.outbox.unread.pop(0)
         if run.outbox.unread:
@@ -163,11 +264,12 @@ class Generation(Generic[Chunk]):
                 own.running_usage.CopyFrom(self._plan.usage())
             chunk.running_usage.CopyFrom(self._plan.usage())
         if delta.finish:
-            self.running.pop(index).abort()
-            if not self.running:
+            self._running.pop(index).abort()
+            if not self._running:
                 assert chunk is not None
                 self._usage = self._plan.usage()
                 chunk.usage.CopyFrom(self._usage)
+                self._leave_engine()
         return chunk
 
     def _note_version(self, run: _Run) -> None:
@@ -190,6 +292,11 @@ class Generation(Generic[Chunk]):
         tokens["unknown"] += sum(choice.unknown_tokens for choice in self._plan.choices)
         self._call.fields["prompt_tokens"] = usage.prompt_tokens
         self._call.fields["completion_tokens"] = usage.completion_tokens
+
+
+def _deliver(requested: asyncio.Future[Chunk], chunk: Chunk) -> None:
+    if not requested.cancelled():
+        requested.set_result(chunk)
 
 
 def _for_a_future(error: BaseException) -> Exception:

@@ -1,13 +1,10 @@
 """The largest requests that are accepted, and the checks that name what is wrong."""
 
-import json
 from collections.abc import Collection, Sized
-from typing import Any
 
 from tokenwire.errors import InvalidRequestError
 from tokenwire.v1.model_pb2 import Limits
 from tokenwire.wire.constants import MAX_REQUEST_BYTES
-from tokenwire.wire.fields import HALF_A_CHARACTER
 from tokenwire_server.images.base import MAX_PIXELS
 
 LIMITS = Limits(
@@ -26,6 +23,8 @@ LIMITS = Limits(
     max_image_bytes=24_000_000,  # As base64, it still fits in a request.
     max_image_pixels=MAX_PIXELS,
     max_images=256,
+    max_values=4_000_000,
+    max_objects=500_000,
 )
 
 
@@ -62,58 +61,3 @@ def unknown_id(token_id: int, field: str, vocab_size: int) -> InvalidRequestErro
         field=field,
         numbers={"value": token_id, "vocab_size": vocab_size},
     )
-
-
-class MalformedJsonError(Exception):
-    pass
-
-
-def load_json(text: str, field: str) -> Any:
-    """Raises MalformedJsonError, which some callers forgive, or InvalidRequestError."""
-    too_deep = InvalidRequestError(
-        f"is nested more than {LIMITS.max_json_depth} levels deep",
-        field=field,
-        numbers={"limit": LIMITS.max_json_depth},
-    )
-    try:
-        value = json.loads(text.removeprefix("\ufeff"), parse_constant=_refuse_constant)
-    except RecursionError:
-        raise too_deep from None
-    except ValueError as error:
-        raise MalformedJsonError(str(error)) from None
-    if text.count("{") + text.count("[") > LIMITS.max_json_depth:
-        level = [value]
-        for _ in range(LIMITS.max_json_depth):
-            inside = (
-                item.values() if isinstance(item, dict) else item for item in _containers(level)
-            )
-            level = [child for children in inside for child in children]
-        if _containers(level):
-            raise too_deep
-    if "\\ud" in text or "\\uD" in text:
-        try:
-            json.dumps(value, ensure_ascii=False).encode()
-        except UnicodeEncodeError:
-            raise InvalidRequestError(HALF_A_CHARACTER, field=field) from None
-    return value
-
-
-def load_valid_json(text: str, field: str) -> Any:
-    try:
-        return load_json(text, field)
-    except MalformedJsonError as error:
-        raise InvalidRequestError(f"is not valid JSON: {error}", field=field) from None
-
-
-def load_json_object(text: str, field: str) -> dict[str, Any]:
-    if not isinstance(value := load_valid_json(text, field), dict):
-        raise InvalidRequestError("must be a JSON object", field=field)
-    return value
-
-
-def _containers(values: list[Any]) -> list[Any]:
-    return [value for value in values if isinstance(value, dict | list)]
-
-
-def _refuse_constant(name: str) -> None:
-    raise ValueError(f"{name} is not a JSON value")

@@ -15,6 +15,7 @@ from tokenwire_server.chat.job import Adapter, Score
 from tokenwire_server.chat.prompt import Prompt
 from tokenwire_server.output.choice import Choice
 from tokenwire_server.output.reply import Delta
+from tokenwire_server.prompts import overflow
 from tokenwire_server.prompts.infilling import infilling_ids
 from tokenwire_server.service import constraints
 from tokenwire_server.service.conversation import ignored_hints, read_conversation, render
@@ -30,7 +31,9 @@ from tokenwire_server.service.replies import (
 )
 from tokenwire_server.service.sampling import SamplingOptions
 from tokenwire_server.service.tokenizing import EncodeOptions, blamed_on
+from tokenwire_server.tokenizers import slicing
 from tokenwire_server.tokenizers.decoding import decode
+from tokenwire_server.work import stop_if_abandoned
 
 Chunk = TypeVar("Chunk", ChatChunk, CompletionChunk)
 
@@ -53,7 +56,11 @@ class Plan(Generic[Chunk]):
         self.choices: list[Choice] = []
         self.earlier: list[Chunk] = []
         """Chunks to send before the one that `chunk` last returned."""
+        self.unscored: list[tuple[Chunk, Sequence[Score]]] = []
+        """Chunks that need `score_prompt` before they are sent."""
         self._sampling = sampling
+        self.n: int = sampling.params.n
+        self.context_length = sampling.context_length
         self._return_token_ids = return_token_ids
 
     def prepare(self) -> None:
@@ -79,6 +86,12 @@ class Plan(Generic[Chunk]):
             reasoning_tokens=sum(choice.reasoning_tokens for choice in self.choices),
         )
 
+    def score_prompt(self, chunk: Chunk, scores: Sequence[Score]) -> None:
+        """A long prompt has millions of scores, so this runs in a thread."""
+        for score in scores:
+            stop_if_abandoned()
+            chunk.prompt_logprobs.append(self._scored(score))
+
     def _add_details(self, chunk: Chunk, delta: Delta) -> None:
         if self._return_token_ids:
             chunk.token_ids.extend(delta.token_ids)
@@ -95,7 +108,7 @@ class Plan(Generic[Chunk]):
         job = self.choices[chunk.index].job
         if job.sampling.prompt_logprobs is not None:
             chunk.prompt_logprobs.append(self._token(job.prompt.ids[0]))
-            chunk.prompt_logprobs.extend(map(self._scored, scores))
+            self.unscored.append((chunk, scores))
 
     def _scored(self, score: Score) -> TokenLogprob:
         top = [self._token(token_id, logprob=logprob) for token_id, logprob in score.top]
@@ -123,6 +136,7 @@ class ChatPlan(Plan[ChatChunk]):
     def prepare(self) -> None:
         model, request = self.model, self._request
         conversation = read_conversation(model, request, request.cache_salt)
+        conversation.context_length = self.context_length
         prompt, reuse = render(model, conversation, for_engine=True)
         output = self._sampling.output_options()
         constraints.choose_tools(model, request, conversation.tools, output)
@@ -237,13 +251,20 @@ class CompletionPlan(Plan[CompletionChunk]):
             if prompt.token_ids:
                 raise InvalidRequestError("must be a text if there is a suffix", field=field)
             with blamed_on(f"{field}.text"):
+                for text in (prompt.text, self._request.suffix):
+                    overflow.check_fits(self.model.tokenizer, text, self.context_length)
                 return infilling_ids(self.model.tokenizer, prompt.text, self._request.suffix)
         if not prompt.token_ids:
             with blamed_on(f"{field}.text"):
                 options = EncodeOptions.of(self._request, self.model.tokenizer)
-                return self.model.tokenizer.encode(prompt.text, **options._asdict())
+                overflow.check_fits(self.model.tokenizer, prompt.text, self.context_length)
+                parts = slicing.encode(self.model.tokenizer, prompt.text, **options._asdict())
+                return slicing.joined(ids for ids, _ in parts)
         if prompt.text:
             raise InvalidRequestError("must have text or token_ids, not both", field=field)
+        with blamed_on(field):
+            overflow.check_count(len(prompt.token_ids), self.context_length)
+        check_count(prompt.token_ids, f"{field}.token_ids", LIMITS.max_values)
         ids = list(prompt.token_ids)
         check_ids(ids, f"{field}.token_ids", self._vocab_size)
         return ids

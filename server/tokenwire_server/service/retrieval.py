@@ -21,6 +21,7 @@ from tokenwire_server.service.limits import LIMITS, check_count, check_ids, chec
 from tokenwire_server.service.model import ServedModel
 from tokenwire_server.service.sampling import check_scheduling
 from tokenwire_server.service.tokenizing import blamed_on
+from tokenwire_server.work import charge
 
 Response = TypeVar("Response", EmbedResponse, RerankResponse)
 _DOCUMENT_PROMPTS = ("document", "passage", "corpus")  # As sentence-transformers looks for them.
@@ -77,6 +78,7 @@ class PoolingPlan(Generic[Response]):
             self._note_cut(count - limit)
         if not (whole := [*before, *ids[: limit - fixed], *after]):
             raise InvalidRequestError("gives an input with no tokens", field=field)
+        charge(len(whole) * 48)
         check_ids(whole, field, self.pooler.vocab_size, indexed=False)
         self.jobs.append(PoolingJob(whole, second_type_from, *self._scheduling))
 
@@ -121,6 +123,7 @@ class EmbedPlan(PoolingPlan[EmbedResponse]):
 
     def _own_ids(self, given: Prompt, field: str) -> list[int]:
         """The caller's ids, less any wrapping that will be put back after a cut."""
+        check_count(given.token_ids, field, LIMITS.max_values)
         request, passages, ids = self._request, self.model.passages, list(given.token_ids)
         if given.text:
             raise InvalidRequestError("must have text or token_ids, not both", field=field)

@@ -104,6 +104,12 @@ class SamplingOptions:
         self._check_tokens()
         check_scheduling(model, request.priority, request.cache_salt)
 
+    @property
+    def context_length(self) -> int | None:
+        """What the prompt must fit in. None if it is to be cut to fit."""
+        is_cut = self._request.HasField("truncate_prompt_tokens")
+        return None if is_cut else self._engine.context_length
+
     def output_options(self) -> OutputOptions:
         params = self.params
         return OutputOptions(

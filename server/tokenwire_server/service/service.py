@@ -4,30 +4,31 @@ from collections.abc import AsyncGenerator, AsyncIterable, Callable, Collection
 from functools import partial
 from typing import Any, TypeVar
 
-from tokenwire.errors import ModelNotFoundError, UnavailableError, UnsupportedError
+from tokenwire.errors import ModelNotFoundError, TokenwireError, UnavailableError, UnsupportedError
 from tokenwire.v1 import tokenizer_pb2 as pb
 from tokenwire.v1.chat_pb2 import ChatChunk, ChatRequest, ChatResponse
 from tokenwire.v1.completion_pb2 import CompletionChunk, CompletionRequest, CompletionResponse
 from tokenwire.v1.embedding_pb2 import EmbedRequest, EmbedResponse, RerankRequest, RerankResponse
 from tokenwire.v1.model_pb2 import GetModelRequest, ListModelsRequest, ListModelsResponse, Model
-from tokenwire.wire.fold import fold_chat, fold_completion
-from tokenwire_server.service import tokenizing
+from tokenwire.wire.fold import ChatFold, CompletionFold
+from tokenwire_server.service import costs, tokenizing
 from tokenwire_server.service.adapters import Adapters
 from tokenwire_server.service.admin import administer
 from tokenwire_server.service.admission import Admission
+from tokenwire_server.service.backlog import CLIENT_TIMEOUT, Rounds
 from tokenwire_server.service.calls import Caller, Keys, OpenCall
 from tokenwire_server.service.chunk_scheduler import ChunkScheduler
 from tokenwire_server.service.detokenize_chat import detokenize_chat
-from tokenwire_server.service.fetching import Fetcher
 from tokenwire_server.service.gate import Gate
 from tokenwire_server.service.generation import Generation, GenerationContext
-from tokenwire_server.service.images import ConversationRequest, has_few_parts, image_parts
 from tokenwire_server.service.lifecycle import Lifecycle, State
+from tokenwire_server.service.memory import Budget
 from tokenwire_server.service.model import ServedModel
 from tokenwire_server.service.plans import ChatPlan, Chunk, CompletionPlan, Plan
 from tokenwire_server.service.pooling import PoolingRun
+from tokenwire_server.service.preparing import Preparer
 from tokenwire_server.service.retrieval import EmbedPlan, PoolingPlan, RerankPlan, Response
-from tokenwire_server.service.threads import RecentTexts, TokenizerThreads
+from tokenwire_server.service.threads import Lane, lane_for
 from tokenwire_server.service.weights import Weights
 from tokenwire_server.telemetry.metrics import Metrics
 from tokenwire_server.telemetry.tracing import Tracer
@@ -47,6 +48,8 @@ class Service:
         max_sequences: int | None = None,
         tracer: Tracer | None = None,
         media_domains: Collection[str] = (),
+        budget: Budget | None = None,
+        client_timeout: float = CLIENT_TIMEOUT,
     ) -> None:
         self.lifecycle = Lifecycle()
         self.metrics = Metrics(model_name)
@@ -55,12 +58,20 @@ class Service:
         self._admin_keys = Keys(admin_keys, "admin")
         self.adapters = Adapters()
         self._tracer = tracer
-        self._threads = TokenizerThreads()
-        self._recent = RecentTexts()
-        self._fetcher = Fetcher(media_domains)
+        self._preparer = Preparer(media_domains)
+        self.budget = budget or Budget()
+        self.client_timeout = client_timeout
+        self.budget.report_to(self.metrics)
+        gate = Gate()
         admission = Admission(max_sequences, self.metrics)
         self._context = GenerationContext(
-            admission, ChunkScheduler(), self.lifecycle, self.metrics, gate := Gate()
+            admission,
+            ChunkScheduler(),
+            self.lifecycle,
+            self.metrics,
+            gate,
+            Rounds(gate.passed),
+            client_timeout,
         )
         self._weights: Weights | None = None
         self.metrics.gauge("paused", "1 while new generations are held.", lambda: not gate.is_open)
@@ -85,7 +96,7 @@ class Service:
         self.lifecycle.enter(State.READY)
 
     def close(self) -> None:
-        self._threads.close()
+        self._preparer.threads.close()
         if self.model and self.model.any_engine:
             self.model.any_engine.close()
         self.adapters.close()
@@ -96,8 +107,17 @@ class Service:
 
     def authorize_admin(self, caller: Caller) -> None:
         if not self._admin_keys:
+            self._keys.check(caller)
             raise UnsupportedError("admin calls are off: the server runs without --admin-key")
         self._admin_keys.check(caller)
+
+    def check_key_first(self, method: str, caller: Caller, is_admins: bool) -> None:
+        """Refuses a wrong key, as a call of that method, before its request takes any memory."""
+        try:
+            (self.authorize_admin if is_admins else self.authorize)(caller)
+        except TokenwireError:
+            with self._open(method, caller):
+                raise
 
     async def confirm_key(self, caller: Caller) -> None:
         self.authorize(caller)
@@ -165,24 +185,26 @@ class Service:
                 skip = (
                     request.skip_special_tokens if request.HasField("skip_special_tokens") else None
                 )
-                text = await self._threads.run(
-                    request.ByteSize(), partial(stream.feed, request, skip)
-                )
+                feed = partial(stream.feed, request, skip)
+                text = await self._preparer.tokenize(model, request, caller.memory, feed)
                 yield pb.DetokenizeStreamResponse(text=text)
             if rest := stream.flush():
                 yield pb.DetokenizeStreamResponse(text=rest)
 
     async def chat(self, request: ChatRequest, caller: Caller) -> ChatResponse:
-        return fold_chat(
-            [chunk async for chunk in self._generate("Chat", ChatPlan, request, caller)]
-        )
+        caller.keeps_reply, fold = True, ChatFold()
+        async for chunk in self._generate("Chat", ChatPlan, request, caller):
+            fold.add(chunk)
+        return fold.result()
 
     def chat_stream(self, request: ChatRequest, caller: Caller) -> AsyncGenerator[ChatChunk, None]:
         return self._generate("ChatStream", ChatPlan, request, caller)
 
     async def complete(self, request: CompletionRequest, caller: Caller) -> CompletionResponse:
-        chunks = self._generate("Complete", CompletionPlan, request, caller)
-        return fold_completion([chunk async for chunk in chunks])
+        caller.keeps_reply, fold = True, CompletionFold()
+        async for chunk in self._generate("Complete", CompletionPlan, request, caller):
+            fold.add(chunk)
+        return fold.result()
 
     def complete_stream(
         self, request: CompletionRequest, caller: Caller
@@ -225,11 +247,6 @@ class Service:
             del description.other_names[:]
         return description
 
-    def _size_of_work(self, model: ServedModel, request: ChatRequest | CompletionRequest) -> int:
-        if isinstance(request, ChatRequest) and model.renderer and model.renderer.cache:
-            return self._recent.size_of_work(request)
-        return request.ByteSize()
-
     async def _unary(
         self,
         method: str,
@@ -239,23 +256,8 @@ class Service:
     ) -> _Response:
         with self._open(method, caller):
             model = self._model_for(caller, request.model)
-            bound = partial(work, model, request)
-            if model.images and (images := await self._fetch_images(model, request)):
-                return await self._threads.run_with_images(request.ByteSize(), images, bound)
-            return await self._threads.run(request.ByteSize(), bound)
-
-    async def _fetch_images(self, model: ServedModel, request: object) -> int:
-        """Returns the bytes of the request's image parts, which is 0 only if it has none."""
-        if not isinstance(request, ConversationRequest):
-            return 0
-        find = partial(image_parts, model, request)
-        if has_few_parts(request):
-            parts = find()
-        else:
-            parts = await self._threads.run(request.ByteSize(), find)
-        if parts:
-            await self._fetcher.fetch_into(parts)
-        return sum(part.content.ByteSize() for part in parts)
+            task = partial(work, model, request)
+            return await self._preparer.tokenize(model, request, caller.memory, task)
 
     async def _pool(
         self,
@@ -267,10 +269,13 @@ class Service:
         with self._open(method, caller) as call:
             call.generates = True
             plan = kind(self._model_for(caller, request.model), request)
+            threads, memory, size = self._preparer.threads, caller.memory, request.ByteSize()
             with PoolingRun(plan, call, self._context) as run:
-                await self._threads.run(request.ByteSize(), plan.prepare)
+                await memory.add(costs.pooling(size, plan.size * plan.pooler.dimensions))
+                await threads.run(lane_for(size), plan.prepare, memory)
                 vectors = await run.vectors()
-            return await self._threads.run(0, partial(plan.response, vectors), slow=plan.size > 8)
+            lane = Lane.ORDINARY if plan.size > 8 else None
+            return await threads.run(lane, partial(plan.response, vectors), memory)
 
     async def _generate(
         self,
@@ -286,14 +291,14 @@ class Service:
                 self.adapters.using(request.model) as plan.adapter,
                 Generation(plan, call, self._context) as generation,
             ):
-                if plan.model.images and (images := await self._fetch_images(plan.model, request)):
-                    await self._threads.run_with_images(request.ByteSize(), images, plan.prepare)
-                else:
-                    size = self._size_of_work(plan.model, request)
-                    await self._threads.run(size, plan.prepare, plan.needs_grammar)
+                await generation.reserve(await self._preparer.prepare(plan, request, caller.memory))
                 await generation.start()
-                while generation.running:
+                while generation.has_more:
                     chunk = await generation.next_chunk()
-                    while plan.earlier:
-                        yield plan.earlier.pop(0)
+                    while plan.unscored:
+                        task = partial(plan.score_prompt, *plan.unscored[0])
+                        await self._preparer.threads.run(Lane.INTRICATE, task, caller.memory)
+                        del plan.unscored[0]
                     yield chunk
+            if caller.keeps_reply:
+                await generation.reserve_sending()

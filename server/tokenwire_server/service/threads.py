@@ -1,23 +1,21 @@
 """Keeps large inputs off the event loop."""
 
 import asyncio
-import os
-import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import Context
+from enum import Enum
 from typing import TypeVar
 
-from tokenwire.errors import OverloadedError
 from tokenwire.v1.chat_pb2 import ChatRequest
-from tokenwire_server.images.base import caller_left
+from tokenwire_server import work
+from tokenwire_server.service.memory import MAX_WAIT_SECONDS, Reservation
 
 _Result = TypeVar("_Result")
 
 _SMALL = 4 << 10  # Bytes. For less, handing the work to a thread costs as much as doing it.
 _ENCODING_TO_RENDERING = 16  # Encoding a byte costs about this many times as much as rendering it.
-_HUGE = 256 << 10
-_MAX_WAITING_BYTES = 256 << 20
+_HUGE = 1 << 20
 
 
 class RecentTexts:
@@ -26,9 +24,8 @@ class RecentTexts:
     def __init__(self) -> None:
         self._hashes: set[int] = set()
 
-    def size_of_work(self, request: ChatRequest) -> int:
+    def size_of_work(self, request: ChatRequest, size: int) -> int:
         """The request's size in bytes, with recent texts discounted: they need no encoding."""
-        size = request.ByteSize()
         if not _SMALL <= size < _SMALL * _ENCODING_TO_RENDERING or len(request.messages) > 200:
             return size
         if len(self._hashes) > 20_000:
@@ -40,47 +37,42 @@ class RecentTexts:
         return size - known + known // _ENCODING_TO_RENDERING
 
 
-class TokenizerThreads:
-    """Huge inputs take turns on a thread of their own, so they never hold up ordinary ones."""
+class Lane(Enum):
+    """Each has threads of its own, so that one kind of slow work never holds up another kind."""
 
+    ORDINARY = "tokenize", 8
+    HUGE = "tokenize-huge", 2
+    INTRICATE = "tokenize-intricate", 4
+    """A grammar, or a template with very many messages: slow out of proportion to its size."""
+    IMAGES = "images", 8
+
+
+def lane_for(size: int) -> Lane | None:
+    """None if the work is so small that it stays on the event loop."""
+    return None if size < _SMALL else Lane.HUGE if size > _HUGE else Lane.ORDINARY
+
+
+class Threads:
     def __init__(self) -> None:
-        self._ordinary = ThreadPoolExecutor(max(2, min(8, os.cpu_count() or 2)), "tokenize")
-        self._huge = ThreadPoolExecutor(1, "tokenize-huge")
-        self._images = ThreadPoolExecutor(8, "images")  # Some only wait for their turn to decode.
-        self._waiting = {self._ordinary: 0, self._huge: 0, self._images: 0}
+        self._pools = {lane: ThreadPoolExecutor(lane.value[1], lane.value[0]) for lane in Lane}
 
-    async def run(self, size: int, work: Callable[[], _Result], slow: bool = False) -> _Result:
-        """`size` is the input's, in bytes. `slow` work leaves the loop whatever its size."""
-        if size < _SMALL and not slow:
-            return work()
-        return await self._run_on(self._huge if size > _HUGE else self._ordinary, size, work)
-
-    async def run_with_images(
-        self, size: int, image_size: int, work: Callable[[], _Result]
+    async def run(
+        self, lane: Lane | None, task: Callable[[], _Result], memory: Reservation, credit: int = 0
     ) -> _Result:
-        """A small file can take long to decode, so images have threads of their own.
+        """`credit` is the part of `memory` that the task may charge before it needs more."""
+        if lane is None:
+            return task()
+        loop, context = asyncio.get_running_loop(), Context()
 
-        `image_size` is the part of `size` that is not text.
-        """
-        context = Context()
-        context.run(caller_left.set, left := threading.Event())
-        pool = self._huge if size - image_size > _HUGE else self._images
-        try:
-            return await self._run_on(pool, size, lambda: context.run(work))
-        finally:
-            left.set()
+        def reserve(size: int) -> None:
+            asyncio.run_coroutine_threadsafe(memory.add(size), loop).result(2 * MAX_WAIT_SECONDS)
 
-    async def _run_on(
-        self, pool: ThreadPoolExecutor, size: int, work: Callable[[], _Result]
-    ) -> _Result:
-        if self._waiting[pool] + size > _MAX_WAITING_BYTES:
-            raise OverloadedError("too much input is waiting to be tokenized", retry_after=1)
-        self._waiting[pool] += size
+        context.run(work.current.set, own := work.Work(credit, reserve))
         try:
-            return await asyncio.get_running_loop().run_in_executor(pool, work)
+            return await loop.run_in_executor(self._pools[lane], context.run, task)
         finally:
-            self._waiting[pool] -= size
+            own.is_abandoned = True
 
     def close(self) -> None:
-        for pool in self._waiting:
+        for pool in self._pools.values():
             pool.shutdown(wait=False, cancel_futures=True)

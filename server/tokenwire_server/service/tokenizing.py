@@ -2,18 +2,25 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
+from itertools import accumulate
+from typing import Any, NamedTuple, TypeVar
 
 from tokenwire.errors import InvalidRequestError
 from tokenwire.v1 import tokenizer_pb2 as pb
 from tokenwire.v1.completion_pb2 import CompletionRequest
 from tokenwire_server.chat.capability import Capability
+from tokenwire_server.service import costs
 from tokenwire_server.service.conversation import ignored_hints, read_conversation, render
 from tokenwire_server.service.limits import LIMITS, check_count, check_range, unknown_id
 from tokenwire_server.service.model import ServedModel
+from tokenwire_server.tokenizers import slicing
 from tokenwire_server.tokenizers.base import Tokenizer
 from tokenwire_server.tokenizers.decoding import Decoder, decode
 from tokenwire_server.tokenizers.truncation import truncate
+from tokenwire_server.work import charge, stop_if_abandoned
+
+_STEP = 1 << 14
+_Item = TypeVar("_Item")
 
 
 class EncodeOptions(NamedTuple):
@@ -54,15 +61,17 @@ def tokenize(model: ServedModel, request: pb.TokenizeRequest) -> pb.TokenizeResp
     for index, text in enumerate(request.texts):
         result = response.results.add()
         with blamed_on(f"texts[{index}]"):
-            ids = tokenizer.encode(text, **options)
-            if request.HasField("max_tokens") and len(ids) > request.max_tokens:
-                text = truncate(tokenizer, text, request.max_tokens, **options)
-                result.truncated_text, ids = text, tokenizer.encode(text, **options)
-            if request.return_offsets:
-                spans = tokenizer.spans(text, **options)
-                result.start_offsets.extend(start for start, _ in spans)
-                result.end_offsets.extend(end for _, end in spans)
-        _describe(result, ids, request, tokenizer)
+            if request.HasField("max_tokens"):
+                parts = slicing.encode(tokenizer, text, **options)
+                limit = request.max_tokens
+                if any(count > limit for count in accumulate(len(ids) for ids, _ in parts)):
+                    text = result.truncated_text = truncate(tokenizer, text, limit, **options)
+            offsets = request.return_offsets
+            for ids, spans in slicing.encode(tokenizer, text, **options, with_spans=offsets):
+                _describe(result, ids, request, tokenizer)
+                if spans:
+                    result.start_offsets.extend(start for start, _ in spans)
+                    result.end_offsets.extend(end for _, end in spans)
     return response
 
 
@@ -73,7 +82,9 @@ def tokenize_chat(model: ServedModel, request: pb.TokenizeChatRequest) -> pb.Tok
     prompt, reuse = render(model, conversation, with_spans=request.return_assistant_mask)
     response = pb.TokenizeChatResponse(token_reuse=reuse, context_length=model.context_length)
     response.ignored.extend(ignored_hints(model, request.template_options))
-    _describe(response.result, prompt.ids, request, model.tokenizer)
+    response.result.SetInParent()
+    for ids in _in_steps(prompt.ids):
+        _describe(response.result, ids, request, model.tokenizer)
     for span in prompt.spans:
         response.result.image_spans.add(
             message_index=span.image.message_index,
@@ -85,7 +96,8 @@ def tokenize_chat(model: ServedModel, request: pb.TokenizeChatRequest) -> pb.Tok
         mask = [False] * len(prompt.ids)
         for own in prompt.sampled:
             mask[own.start : own.stop] = [True] * len(own)
-        response.result.assistant_mask.extend(mask)
+        for part in _in_steps(mask):
+            response.result.assistant_mask.extend(part)
         for own in prompt.message_spans:
             response.result.message_spans.add(start=own.start, end=own.stop)
     return response
@@ -93,11 +105,11 @@ def tokenize_chat(model: ServedModel, request: pb.TokenizeChatRequest) -> pb.Tok
 
 def detokenize(model: ServedModel, request: pb.DetokenizeRequest) -> pb.DetokenizeResponse:
     check_count(request.sequences, "sequences", LIMITS.max_batch_size, required=True)
-    texts = []
+    response = pb.DetokenizeResponse()
     for index, sequence in enumerate(request.sequences):
         stream = TextStream(model.tokenizer, f"sequences[{index}].")
-        texts.append(stream.feed(sequence, request.skip_special_tokens) + stream.flush())
-    return pb.DetokenizeResponse(texts=texts)
+        response.texts.append(stream.feed(sequence, request.skip_special_tokens, is_last=True))
+    return response
 
 
 class TextStream:
@@ -110,9 +122,15 @@ class TextStream:
         self._skip_special = False
 
     def feed(
-        self, message: pb.TokenSequence | pb.DetokenizeStreamRequest, skip_special: bool | None
-    ) -> str:
-        context = self._known(message.context_token_ids, "context_token_ids")
+        self,
+        message: pb.TokenSequence | pb.DetokenizeStreamRequest,
+        skip_special: bool | None,
+        is_last: bool = False,
+    ) -> Any:
+        """Returns UTF-8, which a proto's string takes too: a `str` may be four times as big."""
+        context: list[int] = []
+        for ids in self._known(message.context_token_ids, "context_token_ids"):
+            context = context[-_STEP:] + ids
         if self._decoder is None:
             self._skip_special = bool(skip_special)
             self._decoder = self._tokenizer.decoder(
@@ -121,19 +139,28 @@ class TextStream:
         elif context or skip_special not in (None, self._skip_special):
             field = "context_token_ids" if context else "skip_special_tokens"
             raise InvalidRequestError("can be set only in the stream's first request", field=field)
-        return decode(self._decoder, self._known(message.token_ids, "token_ids"))
+        parts = []
+        for ids in self._known(message.token_ids, "token_ids"):
+            parts.append(decode(self._decoder, ids).encode())
+            charge(len(parts[-1]) * costs.DECODED_BYTE)
+        return b"".join([*parts, self.flush().encode() if is_last else b""])
 
     def flush(self) -> str:
         return self._decoder.flush() if self._decoder else ""
 
-    def _known(self, given: Sequence[int], field: str) -> list[int]:
-        ids = list(given)
-        if unknown := {token_id for token_id in set(ids) if not self._tokenizer.has(token_id)}:
-            index = next(index for index, token_id in enumerate(ids) if token_id in unknown)
-            raise unknown_id(
-                ids[index], f"{self._path}{field}[{index}]", self._tokenizer.vocab_size
-            )
-        return ids
+    def _known(self, given: Sequence[int], field: str) -> Iterator[list[int]]:
+        for step, ids in enumerate(_in_steps(given)):
+            stop_if_abandoned()
+            if unknown := {own for own in set(ids) if not self._tokenizer.has(own)}:
+                index = next(index for index, own in enumerate(ids) if own in unknown)
+                path = f"{self._path}{field}[{step * _STEP + index}]"
+                raise unknown_id(ids[index], path, self._tokenizer.vocab_size)
+            yield ids
+
+
+def _in_steps(items: Sequence[_Item]) -> Iterator[list[_Item]]:
+    """One call into a library holds Python's lock throughout, so none may get a long list."""
+    return (list(items[start : start + _STEP]) for start in range(0, len(items), _STEP))
 
 
 def _check_count_only(request: pb.TokenizeRequest | pb.TokenizeChatRequest, *more: str) -> None:
@@ -148,7 +175,8 @@ def _describe(
     request: pb.TokenizeRequest | pb.TokenizeChatRequest,
     tokenizer: Tokenizer,
 ) -> None:
-    result.count = len(ids)
+    charge(len(ids) * costs.token_in_reply(request))
+    result.count += len(ids)
     if not request.count_only:
         result.token_ids.extend(ids)
     if request.return_pieces:

@@ -17,7 +17,7 @@ from tokenwire.errors import (
 from tokenwire.v1 import admin_pb2 as pb
 from tokenwire_server.chat.capability import Capability
 from tokenwire_server.engines.base import Colocation
-from tokenwire_server.service import limits
+from tokenwire_server.service import json_text
 from tokenwire_server.service.gate import Gate
 from tokenwire_server.service.lifecycle import Lifecycle, State
 from tokenwire_server.service.model import ServedModel
@@ -119,7 +119,7 @@ class Weights:
 
         match step:
             case "init_info":
-                info = limits.load_json_object(request.init_info, step)
+                info = json_text.load_json_object(request.init_info, step)
                 return await self._in_turn(lambda: engine.connect(info))
             case "disconnect" if request.disconnect:
                 return await self._in_turn(engine.disconnect)
@@ -127,7 +127,7 @@ class Weights:
                 _check_mode(request.start, step)
                 return await self._in_turn(start)
             case "update_info":
-                update = limits.load_valid_json(request.update_info, step)
+                update = json_text.load_valid_json(request.update_info, step)
                 return await self._in_turn(lambda: go_on(lambda: engine.receive(update)))
             case "finish":
                 _check_version(request.finish, step)

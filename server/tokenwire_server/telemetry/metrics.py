@@ -36,6 +36,10 @@ class Histogram:
 class HttpMetrics(Collector):
     def __init__(self) -> None:
         self.http_requests: Counter[tuple[str, int]] = Counter()
+        self._gauges: list[tuple[str, str, Callable[[], float]]] = []
+
+    def gauge(self, name: str, help: str, read: Callable[[], float]) -> None:
+        self._gauges.append((name, help, read))
 
     def exposition(self) -> bytes:
         """Ours, and those of the process and of vLLM, which use the global registry."""
@@ -43,6 +47,8 @@ class HttpMetrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         yield _counter("http_requests", "REST requests.", self.http_requests, "route", "status")
+        for name, help, read in self._gauges:
+            yield GaugeMetricFamily(f"tokenwire_{name}", help, read())
 
 
 class Metrics(HttpMetrics):
@@ -56,10 +62,6 @@ class Metrics(HttpMetrics):
         self.between_tokens = Histogram()
         self.cache_lookups: Callable[[], Mapping[str, int]] = dict
         self.image_lookups: Callable[[], Mapping[str, int]] = dict
-        self._gauges: list[tuple[str, str, Callable[[], float]]] = []
-
-    def gauge(self, name: str, help: str, read: Callable[[], float]) -> None:
-        self._gauges.append((name, help, read))
 
     def collect(self) -> Iterator[Metric]:
         for family in self._families():
@@ -76,8 +78,6 @@ class Metrics(HttpMetrics):
         yield _histogram("call_duration", "The time that a call took.", self.duration, "method")
         yield _histogram("time_to_first_token", "From a call's start.", {(): self.first_token})
         yield _histogram("inter_token", "Between a choice's tokens.", {(): self.between_tokens})
-        for name, help, read in self._gauges:
-            yield GaugeMetricFamily(f"tokenwire_{name}", help, read())
 
 
 def _counter(name: str, help: str, values: Mapping[Any, int], *labels: str) -> Metric:

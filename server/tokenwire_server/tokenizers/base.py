@@ -168,6 +168,15 @@ class Tokenizer(ABC):
         return PieceTable(self.piece, self.vocab_size)
 
     @cached_property
+    def wrapping(self) -> tuple[list[int], list[int]]:
+        """The ids that `add_special` puts before and after a text."""
+        bare, wrapped = (
+            self.encode("a", add_special=own, parse_special=True) for own in (False, True)
+        )
+        start = wrapped.index(bare[0])
+        return wrapped[:start], wrapped[start + len(bare) :]
+
+    @cached_property
     def special_ids(self) -> frozenset[int]:
         return frozenset(self.special_tokens.values())
 

@@ -2,6 +2,7 @@
 
 from codecs import utf_8_decode
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import filterfalse
 from typing import Protocol
 
 PieceOf = Callable[[int], bytes | None]
@@ -16,6 +17,8 @@ class Decoder(Protocol):
 
 
 def decode(decoder: Decoder, token_ids: Iterable[int]) -> str:
+    if type(decoder) is PieceDecoder:
+        return decoder.push_all(token_ids)
     return "".join(map(decoder.push, token_ids))
 
 
@@ -65,6 +68,16 @@ class PieceDecoder:
         text, used = utf_8_decode(data, "replace", False)
         self._unfinished = data[used:]
         return text
+
+    def push_all(self, token_ids: Iterable[int]) -> str:
+        """The same as a `push` for each, several times faster."""
+        rest, opening = filterfalse(self._skipped.__contains__, token_ids), ""
+        while self._at_start and (token_id := next(rest, None)) is not None:
+            opening += self.push(token_id)
+        data = self._unfinished + b"".join(map(self._pieces.__getitem__, rest))
+        text, used = utf_8_decode(data, "replace", False)
+        self._unfinished = data[used:]
+        return opening + text
 
     def flush(self) -> str:
         data, self._unfinished = self._unfinished, b""

@@ -2,6 +2,7 @@
 
 from tokenwire.errors import InvalidRequestError
 from tokenwire_server.tokenizers.base import Tokenizer
+from tokenwire_server.tokenizers.slicing import SLICE, text_slices
 
 
 def truncate(
@@ -16,6 +17,22 @@ def truncate(
             numbers={"value": budget, "minimum": overhead},
         )
     room = budget - overhead
+    if len(text) > 2 * SLICE:
+        return _truncate_long(tokenizer, text, room, parse_special)
+    return _cut(tokenizer, text, room, parse_special)
+
+
+def _truncate_long(tokenizer: Tokenizer, text: str, room: int, parse_special: bool) -> str:
+    """Only the slice in which the budget runs out is looked at closely."""
+    for own in text_slices(tokenizer, text, parse_special):
+        if len(own.ids) > room:
+            last = _cut(tokenizer, text[own.start : own.end], own.skipped + room, parse_special)
+            return text[: own.start] + last
+        room -= len(own.ids)
+    return text
+
+
+def _cut(tokenizer: Tokenizer, text: str, room: int, parse_special: bool) -> str:
     # A cut text may encode differently at its end, so check, and cut again if need be.
     while (
         len(spans := tokenizer.spans(text, add_special=False, parse_special=parse_special)) > room

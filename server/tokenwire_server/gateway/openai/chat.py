@@ -8,7 +8,7 @@ import msgspec
 from tokenwire.v1.chat_pb2 import ChatChoice, ChatChunk, ChatRequest, ChatResponse, ToolCallDelta
 from tokenwire.v1.generation_pb2 import TokenLogprob
 from tokenwire.v1.tokenizer_pb2 import TokenizeChatResponse
-from tokenwire_server.gateway.exchange import Json
+from tokenwire_server.gateway.exchange import Json, json_array
 from tokenwire_server.gateway.openai import mistral, shapes
 from tokenwire_server.gateway.openai.shapes import event
 
@@ -81,7 +81,7 @@ class EventWriter:
 
 def _prompt(first: ChatResponse | ChatChunk) -> Json:
     data: Json = (
-        {"prompt_token_ids": list(first.prompt_token_ids)} if first.prompt_token_ids else {}
+        {"prompt_token_ids": json_array(first.prompt_token_ids)} if first.prompt_token_ids else {}
     )
     if first.prompt_logprobs:
         data["prompt_logprobs"] = shapes.prompt_logprobs(first.prompt_logprobs)
@@ -97,7 +97,7 @@ def token_reuse(first: ChatResponse | ChatChunk | TokenizeChatResponse) -> Json:
 
 def _choice(choice: ChatChoice, style: Style) -> Json:
     own = choice.message
-    ids = {"token_ids": list(own.token_ids)} if own.token_ids else {}
+    ids = {"token_ids": json_array(own.token_ids)} if own.token_ids else {}
     message = {
         "role": own.role,
         "content": "" if own.HasField("content") else None,
@@ -152,5 +152,7 @@ def _logprobs(tokens: Sequence[TokenLogprob]) -> Json | None:
     def entry(token: TokenLogprob) -> Json:
         return {"token": token.text, "logprob": shapes.logprob(token), "bytes": list(token.piece)}
 
-    content = [entry(token) | {"top_logprobs": list(map(entry, token.top))} for token in tokens]
-    return {"content": content} if content else None
+    def with_top(token: TokenLogprob) -> Json:
+        return entry(token) | {"top_logprobs": list(map(entry, token.top))}
+
+    return {"content": json_array(tokens, with_top)} if tokens else None

@@ -1,6 +1,7 @@
 """Completion replies in OpenAI's shapes."""
 
 from collections import Counter
+from operator import attrgetter
 
 from tokenwire.v1.completion_pb2 import (
     CompletionChoice,
@@ -9,7 +10,7 @@ from tokenwire.v1.completion_pb2 import (
     CompletionResponse,
 )
 from tokenwire.v1.generation_pb2 import TokenLogprob
-from tokenwire_server.gateway.exchange import Json
+from tokenwire_server.gateway.exchange import Json, json_array
 from tokenwire_server.gateway.openai import shapes
 from tokenwire_server.gateway.openai.shapes import event
 
@@ -52,7 +53,7 @@ class CompletionWriter:
             choice["prompt_logprobs"] = shapes.prompt_logprobs(own.prompt_logprobs)
         for key in ("token_ids", "prompt_token_ids"):
             if ids := getattr(own, key):
-                choice[key] = list(ids)
+                choice[key] = json_array(ids)
         return choice
 
     def _columns(self, index: int, tokens: list[TokenLogprob]) -> Json:
@@ -62,10 +63,10 @@ class CompletionWriter:
             # A character belongs to the token that has its first byte.
             self._offsets[index] += sum(byte & 0xC0 != 0x80 for byte in token.piece)
         return {
-            "tokens": [token.text for token in tokens],
-            "token_logprobs": [shapes.logprob(token) for token in tokens],
-            "top_logprobs": [_by_text(token) for token in tokens],
-            "text_offset": offsets,
+            "tokens": json_array(tokens, attrgetter("text")),
+            "token_logprobs": json_array(tokens, shapes.logprob),
+            "top_logprobs": json_array(tokens, _by_text),
+            "text_offset": json_array(offsets),
         }
 
 

@@ -11,7 +11,7 @@ from tokenwire.v1.model_pb2 import GetModelRequest, ListModelsRequest, Model
 from tokenwire.v1.tokenizer_pb2 import TokenizeChatResponse, TokenizeRequest, TokenizeResponse
 from tokenwire.wire.fields import Fields
 from tokenwire_server.gateway.backend import Backend
-from tokenwire_server.gateway.exchange import Exchange
+from tokenwire_server.gateway.exchange import Exchange, Json, json_array
 from tokenwire_server.gateway.ignored import Ignored
 from tokenwire_server.gateway.openai import chat, mistral, requests
 from tokenwire_server.gateway.openai.completions import CompletionWriter
@@ -53,7 +53,8 @@ class OpenAiApi:
         )
         if stream.on:
             writer = chat.EventWriter(request, stream.include_usage, style)
-            await exchange.stream(backend.chat_stream(request, exchange.caller), writer.events)
+            chunks = backend.chat_stream(request, exchange.caller)
+            await exchange.stream(chunks, writer.events, request.HasField("prompt_logprobs"))
             await exchange.end_stream(_DONE)
         else:
             response = await backend.chat(request, exchange.caller)
@@ -80,7 +81,7 @@ class OpenAiApi:
     ) -> None:
         if streams:
             chunks = self._backend.complete_stream(request, exchange.caller)
-            await exchange.stream(chunks, writer.events)
+            await exchange.stream(chunks, writer.events, request.HasField("prompt_logprobs"))
             await exchange.end_stream(_DONE)
         else:
             response = await self._backend.complete(request, exchange.caller)
@@ -91,29 +92,15 @@ class OpenAiApi:
         response: TokenizeResponse | TokenizeChatResponse
         if isinstance(request, TokenizeRequest):
             response = await self._backend.tokenize(request, exchange.caller)
-            result, more = response.results[0], {}
         else:
             response = await self._backend.tokenize_chat(request, exchange.caller)
             exchange.note_ignored(response.ignored)
-            result = response.result
-            more = chat.token_reuse(response)
-            if request.return_assistant_mask:
-                more["assistant_tokens_mask"] = list(map(int, result.assistant_mask))
-                more["message_spans"] = [[own.start, own.end] for own in result.message_spans]
-        await exchange.respond_json(
-            {
-                "count": result.count,
-                "max_model_len": response.context_length or None,
-                "tokens": result.token_ids[:],
-                "token_strs": result.spellings[:] if request.return_spellings else None,
-                **more,
-            }
-        )
+        await exchange.respond_with(partial(_tokens, request.return_spellings), response)
 
     async def _detokenize(self, exchange: Exchange) -> None:
         request = await _read(exchange, requests.detokenize)
         response = await self._backend.detokenize(request, exchange.caller)
-        await exchange.respond_json({"prompt": response.texts[0]})
+        await exchange.respond_with(lambda own: {"prompt": own.texts[0]}, response)
 
     async def _tokenizer_info(self, exchange: Exchange) -> None:
         request = GetModelRequest(return_tokenizer_config=True)
@@ -141,6 +128,23 @@ class OpenAiApi:
             "max_model_len": model.context_length or None,
             **mistral.card(model),
         }
+
+
+def _tokens(with_spellings: bool, response: TokenizeResponse | TokenizeChatResponse) -> Json:
+    if isinstance(response, TokenizeResponse):
+        result, more = response.results[0], {}
+    else:
+        result, more = response.result, chat.token_reuse(response)
+    if result.message_spans:
+        more["assistant_tokens_mask"] = json_array(result.assistant_mask, int)
+        more["message_spans"] = [[own.start, own.end] for own in result.message_spans]
+    return {
+        "count": result.count,
+        "max_model_len": response.context_length or None,
+        "tokens": json_array(result.token_ids),
+        "token_strs": json_array(result.spellings) if with_spellings else None,
+        **more,
+    }
 
 
 async def _read(exchange: Exchange, reader: Callable[[Fields, Ignored], _Request]) -> _Request:

@@ -1,14 +1,14 @@
 """The parts that OpenAI's chat and completion replies share."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
 
 from tokenwire.v1.generation_pb2 import TokenLogprob, Usage
 from tokenwire.wire.constants import FINISH_NAMES
-from tokenwire_server.gateway.exchange import Json
+from tokenwire_server.gateway.exchange import Json, json_array
 from tokenwire_server.gateway.extensions import weights_changes
 
 LOGPROB_FLOOR = -9999.0  # JSON has no infinity. OpenAI and vLLM use this value too.
@@ -55,9 +55,9 @@ def running_usage(chunk: Any) -> Json:
     return {"usage": usage(chunk.running_usage)} if chunk.HasField("running_usage") else {}
 
 
-def prompt_logprobs(tokens: Iterable[TokenLogprob]) -> list[Json | None]:
+def prompt_logprobs(tokens: Sequence[TokenLogprob]) -> msgspec.Raw:
     """vLLM's shape."""
-    return list(map(_by_id, tokens))
+    return json_array(tokens, _by_id)
 
 
 def _by_id(token: TokenLogprob) -> Json | None:

@@ -19,6 +19,7 @@ from tokenwire_server.service.limits import LIMITS
 Item = tuple[Any, str]
 """An input item, and the field of the body that it came through."""
 _VERSION = 1
+_STORED_BYTE = 10  # Of memory: read, decoded, as a proto request, and stored again.
 _RESPONSE_ID = re.compile(r"resp_[0-9a-f]{32}")
 _ITEM_ID = re.compile(r"[a-z]+_([0-9a-f]{32})_\d+")
 
@@ -68,6 +69,7 @@ class Memory:
         is_ours = _RESPONSE_ID.fullmatch(response_id)
         if not is_ours or (value := await self._store.get(self._prefix + response_id)) is None:
             raise self._missing(response_id, field)
+        await self._caller.memory.add(len(value) * _STORED_BYTE)
         if msgspec.json.decode(value, type=_Versioned).version != _VERSION:
             raise UnavailableError(
                 "a later release of the server stored this response", field=field

@@ -1,0 +1,38 @@
+"""Refuses a prompt that is far too long, after tokenizing only as much as shows it.
+
+Nothing is estimated from a text's length, so no prompt that fits is refused. One that is a little
+too long is still tokenized whole, so that its error can give the exact count.
+"""
+
+from tokenwire.errors import ContextLengthError
+from tokenwire_server.tokenizers.base import Tokenizer
+from tokenwire_server.tokenizers.slicing import SLICE, text_slices
+from tokenwire_server.work import charge
+
+_CHARACTERS_PER_TOKEN = 16  # Few texts have more, and up to that the work is in proportion anyway.
+_COPIES = 20  # Bytes for each character, which a suspect text reserves only once it may fit.
+
+
+def is_suspect(characters: int, context_length: int | None) -> bool:
+    return bool(
+        context_length and characters > max(context_length * _CHARACTERS_PER_TOKEN, 2 * SLICE)
+    )
+
+
+def check_fits(tokenizer: Tokenizer, text: str, context_length: int | None) -> None:
+    """Spelled control tokens count as one, which is the least that they can take."""
+    if is_suspect(len(text), context_length):
+        count = 0
+        for own in text_slices(tokenizer, text, parse_special=True):
+            check_count(count := count + len(own.ids), context_length)
+        charge(len(text) * _COPIES)
+
+
+def check_count(count: int, context_length: int | None) -> None:
+    """`count` is that of the prompt's tokens so far."""
+    if context_length and count > max(2 * context_length, SLICE):
+        raise ContextLengthError(
+            f"this model's maximum context length is {context_length} tokens, and the prompt has "
+            f"{count} or more, which leaves no room for output",
+            numbers={"prompt_tokens": count, "context_length": context_length},
+        )

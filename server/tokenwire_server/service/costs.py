@@ -1,0 +1,84 @@
+"""How many bytes of memory a call is expected to take.
+
+The factors are measured by benchmarks/memory.py. Where the true cost shows only during the work,
+as with a text that has a token for every byte, the work reserves the rest as it goes.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tokenwire.v1 import tokenizer_pb2 as pb
+from tokenwire_server.chat.job import Job
+from tokenwire_server.engines.base import MAX_MERGED_SCORES
+
+CALL = 32 << 10
+"""Any open call: its tasks, its buffers and its record."""
+ID_IN_A_REPLY = 28  # Protobuf's arrays keep their smaller selves as they grow.
+DECODED_BYTE = 6
+_VECTOR_VALUE = 48
+_BYTES_PER_TOKEN = 3
+_CHAT_BYTE = 28  # Rendering and marker protection make several copies, at 4 bytes a character.
+_SUSPECT_BYTE = 12
+_FILE_BYTE = 4
+_ID_IN_A_PROMPT = 48
+_TOKEN, _SCORE, _SCORE_SENT, _PROMPT_SCORE = 100, 130, 180, 600
+_REPORT = 4 << 10
+_USUAL_REPLY = 1024
+
+
+def token_in_reply(request: pb.TokenizeRequest | pb.TokenizeChatRequest) -> int:
+    if request.count_only:
+        return 0
+    offsets = isinstance(request, pb.TokenizeRequest) and request.return_offsets
+    mask = isinstance(request, pb.TokenizeChatRequest) and request.return_assistant_mask
+    texts = request.return_pieces + request.return_spellings
+    return ID_IN_A_REPLY * (1 + 2 * offsets + mask) + 96 * texts
+
+
+def tokenizing(request: Any, size: int, image_size: int) -> tuple[int, int]:
+    """What the work takes in any case, and what it is expected to charge for its tokens."""
+    text = size - image_size
+    tokens = text // _BYTES_PER_TOKEN
+    match request:
+        case pb.TokenizeRequest():
+            return 5 * size, tokens * token_in_reply(request)
+        case pb.DetokenizeRequest() | pb.DetokenizeStreamRequest():
+            return 0, size * DECODED_BYTE
+        case pb.TokenizeChatRequest():
+            return prompting(size, image_size), tokens * token_in_reply(request)
+        case pb.DetokenizeChatRequest():
+            return prompting(size, image_size) + len(request.token_ids) * _TOKEN, 0
+    return 0, 0
+
+
+def prompting(size: int, image_size: int = 0, is_suspect: bool = False) -> int:
+    """A suspect prompt is probably too long, and is rendered only once to find out."""
+    per_byte = _SUSPECT_BYTE if is_suspect else _CHAT_BYTE
+    return (size - image_size) * per_byte + image_size * _FILE_BYTE
+
+
+def pooling(size: int, values: int) -> int:
+    return 6 * size + values * _VECTOR_VALUE
+
+
+class ReplyCost:
+    """A generation's memory once its prompts are made."""
+
+    def __init__(self, jobs: Sequence[Job], n: int, is_kept: bool) -> None:
+        """`is_kept`: the whole reply stays in memory, as it is not streamed."""
+        sampling = jobs[0].sampling
+        scores = 0 if sampling.logprobs is None else 1 + sampling.logprobs
+        prompt_scores = 0 if sampling.prompt_logprobs is None else 1 + sampling.prompt_logprobs
+        prompt_tokens = sum(len(job.prompt.ids) for job in jobs[::n])
+        self.fixed = prompt_tokens * (_ID_IN_A_PROMPT + n * (8 + prompt_scores * _PROMPT_SCORE))
+        self.unread_report = _REPORT + scores * _SCORE * MAX_MERGED_SCORES
+        self.while_generating = (_TOKEN + scores * _SCORE) * is_kept
+        """For each token."""
+        self.when_sent = self.while_generating + scores * _SCORE_SENT * is_kept
+        self.expected = self.when_sent * sum(
+            min(job.sampling.max_tokens, _USUAL_REPLY) for job in jobs
+        )
+        self.certain = self.when_sent * sum(
+            job.sampling.min_tokens if job.sampling.stop_ids else job.sampling.max_tokens
+            for job in jobs
+        )

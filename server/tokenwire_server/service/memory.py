@@ -1,0 +1,115 @@
+"""One budget for the memory of all calls in flight. Use it only on the event loop.
+
+A call reserves an estimate before it does the work. Whatever fits goes ahead, so a large call that
+waits holds nobody up, and the last part of the budget is kept for smaller calls.
+"""
+
+import asyncio
+import sys
+
+from tokenwire.errors import OverloadedError, TokenwireError, TooLargeError
+from tokenwire_server.telemetry.metrics import HttpMetrics
+
+DEFAULT_MIB = 1024
+MAX_WAIT_SECONDS = 30.0
+_SMALL, _MEDIUM = 1 << 20, 32 << 20
+
+
+class Budget:
+    def __init__(self, capacity: int = DEFAULT_MIB << 20) -> None:
+        self.capacity = capacity
+        self.largest = capacity // 8 * 7
+        """The most that one call can have."""
+        self.used = 0
+        self.waiting: dict[Reservation, tuple[int, asyncio.Future[None]]] = {}
+
+    def report_to(self, metrics: HttpMetrics) -> None:
+        metrics.gauge("memory_reserved_bytes", "Reserved by open calls.", lambda: self.used)
+        metrics.gauge("memory_budget_bytes", "The most that they may.", lambda: self.capacity)
+        metrics.gauge("memory_waiting_calls", "Calls that wait for it.", lambda: len(self.waiting))
+
+    def ceiling(self, size: int) -> int:
+        """How much of the budget may be in use once a call of this size is in."""
+        if size <= _SMALL:
+            return self.capacity
+        return self.capacity // 32 * 31 if size <= _MEDIUM else self.largest
+
+    def admit_waiting(self) -> None:
+        for reservation, (size, admitted) in self.waiting.items():
+            if not admitted.done() and reservation.try_raise_to(size):
+                admitted.set_result(None)
+
+
+class Reservation:
+    """One call's part. Its transport closes it once the reply has been sent."""
+
+    __slots__ = ("budget", "is_closed", "size")
+
+    def __init__(self, budget: Budget) -> None:
+        self.budget = budget
+        self.size = 0
+        self.is_closed = False
+
+    def try_raise_to(self, size: int) -> bool:
+        budget, more = self.budget, size - self.size
+        if more > 0:
+            if self.is_closed or size > budget.largest or budget.used + more > budget.ceiling(size):
+                return False
+            budget.used += more
+            self.size = size
+        return True
+
+    async def raise_to(self, size: int) -> None:
+        """Waits for room, unless the wait could never end."""
+        if self.try_raise_to(size):
+            return
+        budget = self.budget
+        # Those that wait keep what they have. All of them must be able to go on, one at a time.
+        sizes = {own: wanted for own, (wanted, _) in budget.waiting.items()} | {self: size}
+        held = sum(own.size for own in sizes)
+        if self.is_closed or any(
+            held - own.size + wanted > min(budget.ceiling(wanted), budget.largest)
+            for own, wanted in sizes.items()
+        ):
+            raise self.refusal(size)
+        budget.waiting[self] = size, (admitted := asyncio.get_running_loop().create_future())
+        try:
+            await asyncio.wait_for(admitted, MAX_WAIT_SECONDS)
+        except TimeoutError:
+            raise self.refusal(size) from None
+        finally:
+            del budget.waiting[self]
+
+    async def add(self, more: int) -> None:
+        await self.raise_to(self.size + more)
+
+    def lower_to(self, size: int) -> None:
+        if size < self.size:
+            self.budget.used -= self.size - size
+            self.size = size
+            if self.budget.waiting:
+                self.budget.admit_waiting()
+
+    def close(self, *_: object) -> None:
+        self.is_closed = True
+        self.lower_to(0)
+
+    def refusal(self, size: int) -> TokenwireError:
+        budget = self.budget
+        if size > budget.largest:
+            return TooLargeError(
+                f"this call needs about {size >> 20} MiB of the server's memory, and "
+                f"--memory-budget-mib allows one call {budget.largest >> 20}; split the request, "
+                "ask for less detail, or stream the reply",
+                numbers={"value": size, "limit": budget.largest},
+            )
+        return OverloadedError(
+            f"the server's memory for calls is in use: this one needs about {size >> 20} MiB, "
+            f"and {budget.used >> 20} of {budget.capacity >> 20} are taken",
+            numbers={"value": size, "limit": budget.capacity},
+            retry_after=1 if size <= _MEDIUM else 5,
+        )
+
+
+UNLIMITED = Budget(sys.maxsize)
+"""For a call that no transport brought."""

@@ -1,0 +1,74 @@
+"""Runs a request's tokenizer work in the right place, once its images and its memory are there."""
+
+from collections.abc import Callable, Collection
+from functools import partial
+from typing import Any, TypeVar
+
+from tokenwire.v1.chat_pb2 import ChatRequest
+from tokenwire.v1.completion_pb2 import CompletionRequest
+from tokenwire_server.prompts.overflow import is_suspect
+from tokenwire_server.service import costs
+from tokenwire_server.service.fetching import Fetcher
+from tokenwire_server.service.images import ConversationRequest, has_few_parts, image_parts
+from tokenwire_server.service.memory import Reservation
+from tokenwire_server.service.model import ServedModel
+from tokenwire_server.service.plans import Plan
+from tokenwire_server.service.threads import Lane, RecentTexts, Threads, lane_for
+
+_Result = TypeVar("_Result")
+_MANY_MESSAGES = 200
+
+
+class Preparer:
+    def __init__(self, media_domains: Collection[str]) -> None:
+        self.threads = Threads()
+        self._recent = RecentTexts()
+        self._fetcher = Fetcher(media_domains)
+
+    async def tokenize(
+        self, model: ServedModel, request: Any, memory: Reservation, task: Callable[[], _Result]
+    ) -> _Result:
+        """For a call of TokenizerService."""
+        images = await self._fetch_images(model, request, memory)
+        size = request.ByteSize()
+        fixed, credit = costs.tokenizing(request, size, images)
+        await memory.add(fixed + credit)
+        return await self.threads.run(_lane(request, size, images), task, memory, credit)
+
+    async def prepare(
+        self, plan: Plan[Any], request: ChatRequest | CompletionRequest, memory: Reservation
+    ) -> int:
+        """Returns the memory that the request goes on taking afterwards."""
+        model = plan.model
+        images = await self._fetch_images(model, request, memory)
+        held, size = memory.size, request.ByteSize()
+        await memory.add(costs.prompting(size, images, is_suspect(size, plan.context_length)))
+        work = size
+        if (
+            not images
+            and isinstance(request, ChatRequest)
+            and model.renderer
+            and model.renderer.cache
+        ):
+            work = self._recent.size_of_work(request, size)
+        lane = Lane.INTRICATE if plan.needs_grammar else _lane(request, work, images)
+        await self.threads.run(lane, plan.prepare, memory)
+        return held + images
+
+    async def _fetch_images(self, model: ServedModel, request: Any, memory: Reservation) -> int:
+        """Returns the bytes of the request's image parts, which is 0 only if it has none."""
+        if not model.images or not isinstance(request, ConversationRequest):
+            return 0
+        lane = None if has_few_parts(request) else Lane.INTRICATE
+        parts = await self.threads.run(lane, partial(image_parts, model, request), memory)
+        if parts:
+            await self._fetcher.fetch_into(parts, memory)
+        return sum(part.content.ByteSize() for part in parts)
+
+
+def _lane(request: Any, size: int, images: int) -> Lane | None:
+    """A small file can take long to decode, so any image takes the work off the event loop."""
+    if len(getattr(request, "messages", ())) > _MANY_MESSAGES:
+        return Lane.INTRICATE
+    lane = lane_for(size - images)
+    return Lane.IMAGES if images and lane is not Lane.HUGE else lane

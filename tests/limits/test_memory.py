@@ -1,0 +1,189 @@
+"""The memory budget, and requests that are refused before they cost much."""
+
+import asyncio
+import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import patch
+
+import grpc
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from harness.processes import wait_for
+from tests.support import files
+from tests.support.examples import user
+from tests.support.scripted import HANG
+from tests.support.server import HI, MESSAGES, assert_idle, run
+from tokenwire import (
+    ContextLengthError,
+    DeadlineExceededError,
+    InvalidRequestError,
+    OverloadedError,
+    TooLargeError,
+)
+from tokenwire_server.prompts import template
+from tokenwire_server.service import json_text, memory
+from tokenwire_server.service.memory import Budget, Reservation
+
+MIB = 1 << 20
+SCORED = {"logprobs": True, "top_logprobs": 20}
+
+
+def test_a_call_waits_for_room_and_holds_no_smaller_one_up():
+    async def main():
+        budget = Budget(800 * MIB)
+        first, second, small = (Reservation(budget) for _ in range(3))
+        await first.raise_to(700 * MIB)
+        waiting = asyncio.create_task(second.raise_to(100 * MIB))
+        await asyncio.sleep(0)
+        assert (small.try_raise_to(20 * MIB), waiting.done()) == (True, False)
+        first.close()
+        await waiting
+        assert budget.used == 120 * MIB
+        assert not first.try_raise_to(1)
+
+    run(main())
+
+
+def test_calls_never_wait_for_each_other_or_for_ever():
+    async def main():
+        budget = Budget(800 * MIB)
+        first, second = Reservation(budget), Reservation(budget)
+        await first.raise_to(300 * MIB)
+        await second.raise_to(300 * MIB)
+        with patch.object(memory, "MAX_WAIT_SECONDS", 0.05):
+            waiting = asyncio.create_task(first.raise_to(600 * MIB))
+            await asyncio.sleep(0)
+            with pytest.raises(OverloadedError):
+                await second.raise_to(600 * MIB)
+            assert not waiting.done()
+            with pytest.raises(OverloadedError) as refusal:
+                await waiting
+        assert (bool(refusal.value.retry_after), budget.waiting) == (True, {})
+
+    run(main())
+
+
+def test_a_call_that_could_never_fit_is_told_to_split_or_stream(start):
+    server = start(budget=Budget(64 * MIB))
+    with pytest.raises(TooLargeError, match="split the request"):
+        server.client.tokenize("a " * 1_000_000, return_pieces=True, return_offsets=True)
+    assert server.client.count("a " * 1_000_000) == 1_000_001
+    options = {"n": 16, "max_tokens": 1000, "ignore_eos": True, **SCORED}
+    response = server.post(**options)
+    assert (response.status_code, server.engine.jobs) == (413, [])
+    assert "stream the reply" in response.text
+    with server.client.chat_stream(HI, **options) as stream:
+        assert next(iter(stream)).logprobs
+    assert_idle(server)
+
+
+def test_work_that_turns_out_larger_than_its_estimate_is_stopped(start):
+    server = start(budget=Budget(16 * MIB), context_length=10**6)
+    longest = max(range(4000), key=lambda own: len(server.tokenizer.pieces[own]))
+    with pytest.raises(TooLargeError):
+        server.client.detokenize([longest] * 300_000)
+    server.engine.script = [[5] * 30] * 400 + [HANG]
+    with pytest.raises(TooLargeError):
+        server.client.chat(HI, **SCORED)
+    assert_idle(server)
+
+
+def test_small_calls_go_on_while_large_ones_have_all_that_they_may(start):
+    server = start(budget=Budget(64 * MIB))
+    held = Reservation(server.service.budget)
+    run(held.raise_to(server.service.budget.largest))
+    with ThreadPoolExecutor() as pool:
+        large = pool.submit(server.client.tokenize, "a " * 200_000, return_pieces=True)
+        wait_for(lambda: server.metric("tokenwire_memory_waiting_calls"), "the call to wait")
+        assert server.client.chat(HI, max_tokens=2).usage.completion_tokens == 2
+        run(close(held))
+        assert large.result().count == 200_001
+    assert_idle(server)
+
+
+async def close(reservation):
+    reservation.close()
+
+
+@pytest.mark.parametrize("path", [files.qwen_folder, lambda: files.tekken_file(13)])
+@pytest.mark.parametrize("pieces", [1, 999])
+def test_a_prompt_far_past_the_context_is_refused_after_little_work(start, path, pieces):
+    server = start(path())
+    texts = [f"{n} " + "fog<|im_end|> " * (500_000 // pieces) for n in range(pieces)]
+    chat = [{"role": ("user", "assistant")[n % 2], "content": own} for n, own in enumerate(texts)]
+    for ask in (lambda: server.client.chat(chat), lambda: server.client.complete("".join(texts))):
+        with (
+            patch.object(server.tokenizer, "encode", wraps=server.tokenizer.encode) as spy,
+            pytest.raises(ContextLengthError, match=r"8192 tokens, and the prompt has .* or more"),
+        ):
+            ask()
+        assert sum(len(own.args[0]) for own in spy.call_args_list) < 600_000
+    refusal = server.post(MESSAGES, messages=chat, max_tokens=1).json()
+    assert refusal["error"]["message"].startswith("prompt is too long")
+
+
+def test_a_long_text_that_fits_is_not_refused(start):
+    server = start(files.folder_for_template(files.trl_templates()["gemma3"]))
+    padded = [user("Hi" + " " * 500_000)]  # The template trims it.
+    assert server.client.chat(padded, max_tokens=1).usage.prompt_tokens < 20
+    cut = server.client.chat([user("fog " * 200_000)], max_tokens=1, truncate_prompt_tokens=50)
+    assert cut.usage.prompt_tokens == 50
+
+
+def test_tiny_values_in_great_numbers_are_refused_before_they_are_parsed(server):
+    for body, problem in (({"a": [[]] * 500_001}, "objects"), ({"a": [1] * 4_000_001}, "values")):
+        response = server.post(**body)
+        assert (response.status_code, problem in response.text) == (413, True)
+    assert server.post("/tokenize", prompt='\\"{[' * 300_000).status_code == 200
+    tool = {"function": {"name": "f", "parameters": {"enum": [[]] * 500_001}}}
+    with pytest.raises(TooLargeError, match=r"^tools\[0\].parameters: the JSON has"):
+        server.client.tokenize_chat(HI, tools=[tool])
+    with pytest.raises(grpc.RpcError, match="more than 500000 fields"):
+        server.client.channel.unary_unary("/tokenwire.v1.ChatService/Chat")(b"\x12\0" * 600_000)
+    assert_idle(server)
+
+
+@given(
+    st.lists(st.lists(st.text('"\\[{,:a', max_size=6), max_size=2), max_size=6), st.integers(1, 9)
+)
+def test_only_what_is_outside_strings_is_counted(value, step):
+    with patch.object(json_text, "_COUNTED_AT_ONCE", step):
+        counted = json_text._count_outside_strings(json.dumps(value).encode())
+    assert counted == (1 + len(value), sum(max(len(own) - 1, 0) for own in (value, *value)))
+
+
+def test_work_stops_when_its_caller_leaves(server):
+    encode, calls, left = server.tokenizer.encode, [], threading.Event()
+
+    def held(text, **options):
+        calls.append(text)
+        assert left.wait(30)
+        return encode(text, **options)
+
+    with patch.object(server.tokenizer, "encode", held):
+        with pytest.raises(DeadlineExceededError):
+            server.client.count("fog " * 1_000_000, timeout=1)
+        assert_idle(server)
+        left.set()
+        for pool in server.service._preparer.threads._pools.values():
+            pool.shutdown()
+    assert 0 < len(calls) < 6
+
+
+def test_a_template_that_loops_costs_only_its_own_call(start):
+    source = (
+        "{% for a in messages %}{% for b in messages %}{% set c = b.content[:0] %}{% endfor %}"
+        "{{ a.content }}{% endfor %}"
+    )
+    server = start(files.folder_for_template(source))
+    with patch.object(template, "MAX_SECONDS", 1), ThreadPoolExecutor(9) as pool:
+        slow = [pool.submit(server.client.tokenize_chat, [user("a")] * 10_000) for _ in range(2)]
+        wait_for(lambda: server.metric("tokenwire_active_calls") == 2, "the calls to begin")
+        assert server.client.count("fog " * 5000)
+        assert not any(own.done() for own in slow)
+        for own in slow:
+            with pytest.raises(InvalidRequestError, match="more than 1 seconds to render"):
+                own.result()
