@@ -147,7 +147,7 @@ def _server(generates: bool) -> Tokenwire:
     command = ("serve", SMOLLM2, "--engine", "none")
     if not generates:
         return Tokenwire(*command)
-    env = {"PYTHONPATH": str(ROOT), "SCRIPTED_PACE": "0", "SCRIPTED_CONTEXT": str(1 << 17)}
+    env = {"PYTHONPATH": str(ROOT), "SCRIPTED_PACE": "0.001", "SCRIPTED_CONTEXT": str(1 << 17)}
     return Tokenwire(*command, env=env, program=(sys.executable, "-m", "tests.support.scripted"))
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import signal
+import threading
 import time
 from itertools import cycle, islice
 from types import SimpleNamespace
@@ -157,3 +158,29 @@ def test_a_frozen_engine_turns_unready_recovers_and_at_last_ends_the_server(proc
         assert server.popen.wait(60) == 1
     finally:
         core.popen.send_signal(signal.SIGCONT)
+
+
+def test_vllm_checks_a_grammar_once_and_not_on_the_event_loop():
+    from vllm.v1.structured_output import backend_guidance
+
+    from tokenwire_server.engines.vllm.core import Launch
+    from tokenwire_server.engines.vllm.engine import VllmEngine
+
+    def check(*arguments, real=backend_guidance.validate_guidance_grammar, **named):
+        threads.append(threading.current_thread().name)
+        real(*arguments, **named)
+
+    async def submit(engine):
+        for _ in range(2):
+            job = Job(Prompt([5]), Sampling(max_tokens=1, grammar='start: "a"'))
+            (await engine.start(job, SimpleNamespace(put=repr)))()
+        engine.close()
+
+    threads = []
+    with (
+        running_paced_core() as (_, flags),
+        patch.object(backend_guidance, "validate_guidance_grammar", check),
+    ):
+        launch = Launch(engine_arguments({"model": SMOLLM2, **parse_flags(flags)}))
+        asyncio.run(submit(VllmEngine(launch, UpdateChecker(resolve(SMOLLM2, weights=False)))))
+    assert threads == ["grammar_0"]

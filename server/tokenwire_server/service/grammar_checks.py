@@ -6,7 +6,7 @@ from typing import Any
 from tokenwire.errors import InvalidRequestError
 from tokenwire_server.service.model import ServedModel
 
-_MAX_GRAMMAR_LENGTH = 1 << 20  # vLLM validates each grammar on the event loop, so keep it short.
+_MAX_GRAMMAR_LENGTH = 1 << 20  # One of this length can take ten seconds to compile.
 _PREFILL_CHECKED = 4096
 
 

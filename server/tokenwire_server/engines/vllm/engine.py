@@ -36,6 +36,7 @@ class VllmEngine(VllmCore):
         super().__init__(launch)
         config = launch.config
         patches.remember_eos_id(self._llm)
+        self._grammars = patches.GrammarChecks(self._llm)
         self._can_bypass = patches.can_bypass_collector(config)
         limit = config.model_config.max_logprobs
         self.max_logprobs: int = limit if limit >= 0 else self.vocab_size
@@ -75,6 +76,8 @@ class VllmEngine(VllmCore):
     async def _submit(self, request_id: str, job: Job) -> Any:
         images = self._images if job.prompt.spans else None
         try:
+            if job.sampling.grammar:
+                await self._grammars.check_ahead(sampling_params(job.sampling))
             if images:
                 prompt = await images.prompt_of(job)
             else:

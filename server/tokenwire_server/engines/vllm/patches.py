@@ -3,12 +3,18 @@
 Each is made only on a release that it is known to fit. On any other, vLLM runs as it is.
 """
 
+import asyncio
+import hashlib
 import inspect
 import logging
-from functools import cache
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
 from typing import Any
 
 import vllm
+from cachetools import LRUCache
+from vllm.inputs import tokens_input
 
 from tokenwire_server.chat.job import Step
 from tokenwire_server.engines.base import Outbox
@@ -24,6 +30,47 @@ def remember_eos_id(llm: Any) -> None:
     ask = getattr(llm.renderer, "get_eos_token_id", None)
     if ask and is_supported_release():
         llm.renderer.get_eos_token_id = cache(ask)
+
+
+class GrammarChecks:
+    """vLLM checks a grammar on the event loop, for each choice, and a large one takes seconds.
+
+    So its check is run on a thread first, and is made to remember what has passed.
+    """
+
+    def __init__(self, llm: Any) -> None:
+        from vllm.v1.structured_output import backend_guidance
+
+        self._llm = llm
+        self._passed: LRUCache[str, bool] = LRUCache(256)
+        self._lock = threading.Lock()
+        self._threads = ThreadPoolExecutor(4, "grammar")
+        self._check: Any = getattr(backend_guidance, "validate_guidance_grammar", None)
+        if self._check and is_supported_release():
+            backend_guidance.validate_guidance_grammar = self._check_once
+        else:
+            self._check = None
+
+    async def check_ahead(self, params: Any) -> None:
+        if self._check and not self._has_passed(params):
+            tasks = await self._llm.get_supported_tasks()
+            process = self._llm.input_processor.process_inputs
+            trial = partial(process, "trial", tokens_input([0]), params, supported_tasks=tasks)
+            await asyncio.get_running_loop().run_in_executor(self._threads, trial)
+
+    def _check_once(self, params: Any, *rest: Any, **named: Any) -> None:
+        if not self._has_passed(params):
+            self._check(params, *rest, **named)
+            with self._lock:
+                self._passed[_digest(params)] = True
+
+    def _has_passed(self, params: Any) -> bool:
+        with self._lock:
+            return bool(self._passed.get(_digest(params)))
+
+
+def _digest(params: Any) -> str:
+    return hashlib.sha256(params.structured_outputs.grammar.encode()).hexdigest()
 
 
 def can_bypass_collector(config: Any) -> bool:
