@@ -17,7 +17,7 @@ from benchmarks.frontends import peer
 from harness.processes import BIN, MINILM, VLLM_ON_CPU, Process, Tokenwire
 from tokenwire import Client
 
-STARTS, RUNS, PEER = 2, 3, "vllm serve"
+STARTS, RUNS, PEER = 2, 2, "vllm serve"
 Embed = Callable[[list[str]], list[list[float]]]
 
 
@@ -41,7 +41,7 @@ def _server(name: str) -> Iterator[tuple[Process, dict[str, Embed]]]:
 
 def main() -> None:
     prose = " ".join(message["content"] for n in range(20) for message in texts.history(n))
-    passages = [prose[start : start + 300] for start in range(0, 300_000, 300)]
+    passages = [prose[start : start + 150] for start in range(0, 150_000, 150)]
     figures: dict[str, list[tuple[float, float]]] = defaultdict(list)
     first = None
     for _, server in itertools.product(range(STARTS), (PEER, "tokenwire")):

@@ -63,7 +63,8 @@ async def _soak(server: Tokenwire, adapter: str) -> tuple[Counter[str], list[flo
             await admin.pause()
             await admin.resume()
             await asyncio.gather(*(make("abandoned", number) for number in range(STORM)))
-            await asyncio.gather(make("grpc_stalled", 0), make("rest_stalled", 0))
+            await make("grpc_stalled", 0)
+            await make("rest_stalled", 0)
 
         for start in range(0, CALLS, CALLS // ROUNDS):
             numbers = range(start, start + CALLS // ROUNDS)

@@ -127,19 +127,26 @@ class Call:
         options = [("grpc.http2.bdp_probe", 0), ("grpc.use_local_subchannel_pool", 1)]
         async with grpc.aio.insecure_channel(self._llm._target, options) as channel:
             rpc = type(self._llm.stubs.chat)(channel).ChatStream(request)
-            await asyncio.sleep(15)
+            await self._until_one_is_cut_off()
             with suppress(grpc.RpcError):
                 async for _ in rpc:
                     pass
             return bool(await rpc.code() is grpc.StatusCode.ABORTED)
 
     async def rest_stalled(self) -> bool:
-        """It stays away until its connection is closed, which may lose the error."""
         # Each choice begins with the prompt, which fills the sockets' buffers at once.
         body = {"prompt": [10_000] * 5000, "echo": True, "return_token_ids": True, "n": 128}
         body |= {"stream": True, "max_tokens": 3000}
         async with self._http.stream("POST", "/v1/completions", json=body) as response:
-            await asyncio.sleep(15)
-            with suppress(httpx.TransportError):
-                return b"cut off" in (await response.aread())[-500:]
-        return True
+            await self._until_one_is_cut_off()
+            return b"cut off" in (await response.aread())[-500:]
+
+    async def _until_one_is_cut_off(self) -> None:
+        async def counts() -> list[str]:
+            lines = (await self._http.get("/metrics")).text.splitlines()
+            return [own for own in lines if 'status="ABORTED"' in own]
+
+        async with asyncio.timeout(120):
+            before = await counts()
+            while await counts() == before:  # noqa: ASYNC110
+                await asyncio.sleep(0.5)

@@ -187,3 +187,28 @@ def test_a_template_that_loops_costs_only_its_own_call(start):
         for own in slow:
             with pytest.raises(InvalidRequestError, match="more than 1 seconds to render"):
                 own.result()
+
+
+def test_calls_in_the_queue_for_a_thread_do_not_hold_what_the_running_ones_need(start):
+    server = start(budget=Budget(96 * MIB))
+
+    def tokenize(_):
+        try:
+            return server.client.tokenize("1 2 3 4 5 " * 110_000, timeout=20).count
+        except OverloadedError:
+            return None
+
+    with ThreadPoolExecutor(5) as pool:
+        assert set(pool.map(tokenize, range(5))) - {None} == {550_001}
+    assert_idle(server)
+
+
+def test_wide_characters_long_numbers_and_many_small_documents_count_too(start):
+    server = start(budget=Budget(256 * MIB))
+    with pytest.raises(TooLargeError, match="memory"):
+        server.client.tokenize("\U00020001" * 200_000, return_offsets=True)
+    assert "400 digits" in server.post(a=[10**4000] * 300).text
+    nested = '{"a":[%s]}' % ",".join(["[" * 20 + "]" * 20] * 1500)  # noqa: UP031
+    tools = [{"function": {"name": f"f{n}", "parameters": nested}} for n in range(60)]
+    with pytest.raises(TooLargeError, match="memory"):
+        server.client.chat(HI, tools=tools)

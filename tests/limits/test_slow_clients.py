@@ -109,9 +109,10 @@ def test_a_connection_whose_headers_do_not_come_is_closed(start, sent):
         assert connection.recv(100) == b""
 
 
-def test_headers_without_end_are_refused(server):
+@pytest.mark.parametrize("earlier", [b"", head(2) + b"{}"])
+def test_headers_without_end_are_refused(server, earlier):
     with connect(server) as connection, pytest.raises(ConnectionError):
-        connection.sendall(b"GET / HTTP/1.1\r\na: " + b"a" * (32 << 20))
+        connection.sendall(earlier + b"GET / HTTP/1.1\r\na: " + b"a" * (32 << 20))
 
 
 def test_a_body_counts_while_it_comes_and_has_a_deadline(start):

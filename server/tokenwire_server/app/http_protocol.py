@@ -12,7 +12,8 @@ def with_deadlines(client_timeout: float) -> type[asyncio.Protocol]:
     class Protocol(HttpToolsProtocol):
         _head_timer: asyncio.TimerHandle | None = None
         _write_timer: asyncio.TimerHandle | None = None
-        _head_bytes = 0
+        _head_bytes: int | None = None
+        """Set only between the start of a request and the end of its headers."""
 
         def connection_made(self, transport: Any) -> None:
             super().connection_made(transport)
@@ -22,12 +23,17 @@ def with_deadlines(client_timeout: float) -> type[asyncio.Protocol]:
             super().data_received(data)
             if self.cycle and self.cycle.response_complete:
                 self._await_head()  # Also for the rest of a body that was refused.
-            if self._head_timer and not (self.cycle and self.cycle.more_body):
+            if self._head_bytes is not None:
                 self._head_bytes += len(data)
                 if self._head_bytes > MAX_HEAD_BYTES:
                     self.send_400_response(f"The headers have over {MAX_HEAD_BYTES} bytes.")
 
+        def on_message_begin(self) -> None:
+            super().on_message_begin()
+            self._head_bytes = 0
+
         def on_headers_complete(self) -> None:
+            self._head_bytes = None
             self._stop_head_timer()
             super().on_headers_complete()
 
@@ -54,6 +60,6 @@ def with_deadlines(client_timeout: float) -> type[asyncio.Protocol]:
         def _stop_head_timer(self) -> None:
             if self._head_timer:
                 self._head_timer.cancel()
-            self._head_timer, self._head_bytes = None, 0
+            self._head_timer = None
 
     return Protocol

@@ -9,10 +9,11 @@ from starlette.types import Receive
 from tokenwire.errors import InvalidRequestError, TooLargeError
 from tokenwire.wire.fields import HALF_A_CHARACTER, Fields
 from tokenwire_server.gateway.errors import SlowRequestError
-from tokenwire_server.service.json_text import COUNTED_FROM, json_cost
+from tokenwire_server.service.json_text import json_cost
 from tokenwire_server.service.limits import LIMITS
 from tokenwire_server.service.memory import Reservation
 
+_COUNTED_FROM = 64 << 10  # Bytes. Less is parsed unseen.
 _SLOWEST = 64 << 10  # Bytes a second. Each that many give the body another second.
 # Bytes of memory for each byte of the body: while it is parsed, and as its values and their proto.
 _PARSING, _PARSED = 5, 3
@@ -48,7 +49,7 @@ async def receive_body(
 async def parse_body(data: bytearray, memory: Reservation) -> Fields:
     """Afterwards `memory` covers the values, and the proto request that is made of them."""
     held = memory.size - len(data)
-    if len(data) <= COUNTED_FROM:
+    if len(data) <= _COUNTED_FROM:
         await memory.add(len(data) * _PARSED)
         return _parse(data)
     values, width = await asyncio.to_thread(_cost, data) if len(data) >> 20 else _cost(data)
@@ -76,7 +77,8 @@ def _parse(data: bytearray) -> Fields:
     except UnicodeDecodeError:
         raise InvalidRequestError("the body is not UTF-8") from None
     except (msgspec.DecodeError, ValueError) as error:
-        if _has_lone_surrogate(data):
+        # Finding out takes a slow second parse, and the message mostly tells.
+        if "surrogate" in str(error) or (len(data) <= _COUNTED_FROM and _has_lone_surrogate(data)):
             raise InvalidRequestError(f"the body {HALF_A_CHARACTER}") from None
         raise InvalidRequestError(f"the body is not valid JSON: {error}") from None
     if not isinstance(value, dict):

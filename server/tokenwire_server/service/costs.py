@@ -23,7 +23,7 @@ _FILE_BYTE = 4
 _ID_IN_A_PROMPT = 48
 _TOKEN, _SCORE, _SCORE_SENT, _PROMPT_SCORE = 100, 130, 180, 600
 _REPORT = 4 << 10
-_USUAL_REPLY = 1024
+_LIKELY_REACHED, _USUAL_REPLY = 1024, 256  # Tokens. A higher limit says little about the reply.
 
 
 def token_in_reply(request: pb.TokenizeRequest | pb.TokenizeChatRequest) -> int:
@@ -75,8 +75,9 @@ class ReplyCost:
         self.while_generating = (_TOKEN + scores * _SCORE) * is_kept
         """For each token."""
         self.when_sent = self.while_generating + scores * _SCORE_SENT * is_kept
+        limits = (job.sampling.max_tokens for job in jobs)
         self.expected = self.when_sent * sum(
-            min(job.sampling.max_tokens, _USUAL_REPLY) for job in jobs
+            own if own <= _LIKELY_REACHED else _USUAL_REPLY for own in limits
         )
         self.certain = self.when_sent * sum(
             job.sampling.min_tokens if job.sampling.stop_ids else job.sampling.max_tokens

@@ -26,6 +26,8 @@ from tokenwire_server.service.lifecycle import Lifecycle
 from tokenwire_server.service.plans import Chunk, Plan
 from tokenwire_server.telemetry.metrics import Metrics
 
+_LEEWAY = 1 << 20  # A full budget does not end a stream over the few chunks that are on their way.
+
 
 @dataclass(frozen=True, slots=True)
 class GenerationContext:
@@ -161,7 +163,8 @@ class Generation(Generic[Chunk]):
         size = self._fixed_memory + self._backlog.size + self._backlog.unmade
         if self._cost.while_generating:
             size += self._generated * self._cost.while_generating
-        if not failure and not self._memory.try_raise_to(size):
+        is_short = not self._memory.try_raise_to(size) and size - self._memory.size > _LEEWAY
+        if is_short and not failure:
             failure = self._memory.refusal(size)
         if failure:
             self._cut_off(failure)

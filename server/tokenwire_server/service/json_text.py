@@ -10,17 +10,17 @@ from tokenwire.wire.fields import HALF_A_CHARACTER
 from tokenwire_server.service.limits import LIMITS
 from tokenwire_server.work import charge
 
-COUNTED_FROM = 64 << 10
-"""Bytes. Less is parsed unseen."""
+_CHARGED_FROM = 128  # A request can have very many such texts.
 _SURELY_FEW = 100_000
-_COUNTED_AT_ONCE = 1 << 20
+_LONG = _COUNTED_AT_ONCE = 1 << 20
+_LONGEST_NUMBER = 400
 
 
 def json_cost(data: bytes | bytearray, field: str = "") -> int:
     """The memory that its values take. No parser can be stopped, so they are counted first."""
     objects, values = data.count(b"{") + data.count(b"["), data.count(b",") + data.count(b":")
-    if objects + values > _SURELY_FEW:  # Most of them may be inside strings.
-        objects, values = _count_outside_strings(data)
+    if objects + values > _SURELY_FEW or len(data) > _LONG:  # Most may be inside strings.
+        objects, values = _count_outside_strings(data, field)
     for count, limit, kind in (
         (objects, LIMITS.max_objects, "objects and arrays"),
         (values, LIMITS.max_values, "values"),
@@ -31,7 +31,7 @@ def json_cost(data: bytes | bytearray, field: str = "") -> int:
     return 200 * objects + 64 * values
 
 
-def _count_outside_strings(data: bytes | bytearray) -> tuple[int, int]:
+def _count_outside_strings(data: bytes | bytearray, field: str = "") -> tuple[int, int]:
     counts, quotes, carried = np.zeros(256, np.int64), 0, b""
     for start in range(0, len(data), _COUNTED_AT_ONCE):
         part = (carried + data[start : start + _COUNTED_AT_ONCE]).replace(b"\\\\", b"")
@@ -40,6 +40,10 @@ def _count_outside_strings(data: bytes | bytearray) -> tuple[int, int]:
         is_quote = characters == ord('"')
         is_inside = np.logical_xor.accumulate(is_quote) ^ bool(quotes % 2)
         counts += np.bincount(characters[~is_inside], minlength=256)
+        is_digit = (characters - ord("0") < 10) & ~is_inside
+        if b"\1" * _LONGEST_NUMBER in is_digit.tobytes():  # Reading one takes quadratic time.
+            problem = f"the JSON has a number of {_LONGEST_NUMBER} digits or more"
+            raise TooLargeError(problem, field=field, numbers={"limit": _LONGEST_NUMBER})
         quotes += int(is_quote.sum())
     return int(counts[list(b"{[")].sum()), int(counts[list(b",:")].sum())
 
@@ -55,7 +59,7 @@ def load_json(text: str, field: str) -> Any:
         field=field,
         numbers={"limit": LIMITS.max_json_depth},
     )
-    if len(text) > COUNTED_FROM:
+    if len(text) > _CHARGED_FROM:
         charge(json_cost(text.encode(), field))
     try:
         value = json.loads(text.removeprefix("\ufeff"), parse_constant=_refuse_constant)

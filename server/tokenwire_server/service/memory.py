@@ -6,6 +6,8 @@ waits holds nobody up, and the last part of the budget is kept for smaller calls
 
 import asyncio
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from tokenwire.errors import OverloadedError, TokenwireError, TooLargeError
 from tokenwire_server.telemetry.metrics import HttpMetrics
@@ -21,6 +23,8 @@ class Budget:
         self.largest = capacity // 8 * 7
         """The most that one call can have."""
         self.used = 0
+        self.queued: set[Reservation] = set()
+        """Calls that wait for a thread, which a call that waits for memory may be holding."""
         self.waiting: dict[Reservation, tuple[int, asyncio.Future[None]]] = {}
 
     def report_to(self, metrics: HttpMetrics) -> None:
@@ -66,7 +70,7 @@ class Reservation:
         budget = self.budget
         # Those that wait keep what they have. All of them must be able to go on, one at a time.
         sizes = {own: wanted for own, (wanted, _) in budget.waiting.items()} | {self: size}
-        held = sum(own.size for own in sizes)
+        held = sum(own.size for own in {*sizes, *budget.queued})
         if self.is_closed or any(
             held - own.size + wanted > min(budget.ceiling(wanted), budget.largest)
             for own, wanted in sizes.items()
@@ -80,6 +84,14 @@ class Reservation:
         finally:
             del budget.waiting[self]
 
+    @contextmanager
+    def while_queued(self) -> Iterator[None]:
+        self.budget.queued.add(self)
+        try:
+            yield
+        finally:
+            self.budget.queued.remove(self)
+
     async def add(self, more: int) -> None:
         await self.raise_to(self.size + more)
 
@@ -92,6 +104,8 @@ class Reservation:
 
     def close(self, *_: object) -> None:
         self.is_closed = True
+        if waiting := self.budget.waiting.get(self):  # A thread may be waiting on its behalf.
+            waiting[1].cancel()
         self.lower_to(0)
 
     def refusal(self, size: int) -> TokenwireError:

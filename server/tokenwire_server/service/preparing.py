@@ -16,7 +16,7 @@ from tokenwire_server.service.plans import Plan
 from tokenwire_server.service.threads import Lane, RecentTexts, Threads, lane_for
 
 _Result = TypeVar("_Result")
-_MANY_MESSAGES = 200
+_MANY_MESSAGES = 1000
 
 
 class Preparer:
@@ -32,8 +32,7 @@ class Preparer:
         images = await self._fetch_images(model, request, memory)
         size = request.ByteSize()
         fixed, credit = costs.tokenizing(request, size, images)
-        await memory.add(fixed + credit)
-        return await self.threads.run(_lane(request, size, images), task, memory, credit)
+        return await self.threads.run(_lane(request, size, images), task, memory, fixed, credit)
 
     async def prepare(
         self, plan: Plan[Any], request: ChatRequest | CompletionRequest, memory: Reservation
@@ -42,7 +41,7 @@ class Preparer:
         model = plan.model
         images = await self._fetch_images(model, request, memory)
         held, size = memory.size, request.ByteSize()
-        await memory.add(costs.prompting(size, images, is_suspect(size, plan.context_length)))
+        cost = costs.prompting(size, images, is_suspect(size, plan.context_length))
         work = size
         if (
             not images
@@ -52,7 +51,7 @@ class Preparer:
         ):
             work = self._recent.size_of_work(request, size)
         lane = Lane.INTRICATE if plan.needs_grammar else _lane(request, work, images)
-        await self.threads.run(lane, plan.prepare, memory)
+        await self.threads.run(lane, plan.prepare, memory, cost)
         return held + images
 
     async def _fetch_images(self, model: ServedModel, request: Any, memory: Reservation) -> int:

@@ -271,8 +271,8 @@ class Service:
             plan = kind(self._model_for(caller, request.model), request)
             threads, memory, size = self._preparer.threads, caller.memory, request.ByteSize()
             with PoolingRun(plan, call, self._context) as run:
-                await memory.add(costs.pooling(size, plan.size * plan.pooler.dimensions))
-                await threads.run(lane_for(size), plan.prepare, memory)
+                cost = costs.pooling(size, plan.size * plan.pooler.dimensions)
+                await threads.run(lane_for(size), plan.prepare, memory, cost)
                 vectors = await run.vectors()
             lane = Lane.ORDINARY if plan.size > 8 else None
             return await threads.run(lane, partial(plan.response, vectors), memory)

@@ -55,13 +55,41 @@ def lane_for(size: int) -> Lane | None:
 class Threads:
     def __init__(self) -> None:
         self._pools = {lane: ThreadPoolExecutor(lane.value[1], lane.value[0]) for lane in Lane}
+        self._turns = {lane: asyncio.Semaphore(lane.value[1]) for lane in Lane}
 
     async def run(
-        self, lane: Lane | None, task: Callable[[], _Result], memory: Reservation, credit: int = 0
+        self,
+        lane: Lane | None,
+        task: Callable[[], _Result],
+        memory: Reservation,
+        cost: int = 0,
+        credit: int = 0,
     ) -> _Result:
-        """`credit` is the part of `memory` that the task may charge before it needs more."""
+        """Reserves `cost` for the task, and `credit` that it may charge before it needs more.
+
+        That waits for a thread, or calls in the queue would hold what the running ones need.
+        """
+        size = memory.size + cost + credit
         if lane is None:
+            await memory.raise_to(size)
             return task()
+        if size > memory.budget.largest:
+            raise memory.refusal(size)
+        with memory.while_queued():
+            await self._turns[lane].acquire()
+        try:
+            await memory.raise_to(size)
+            return await self._run_on(self._pools[lane], task, memory, credit)
+        finally:
+            self._turns[lane].release()
+
+    async def _run_on(
+        self,
+        pool: ThreadPoolExecutor,
+        task: Callable[[], _Result],
+        memory: Reservation,
+        credit: int,
+    ) -> _Result:
         loop, context = asyncio.get_running_loop(), Context()
 
         def reserve(size: int) -> None:
@@ -69,7 +97,7 @@ class Threads:
 
         context.run(work.current.set, own := work.Work(credit, reserve))
         try:
-            return await loop.run_in_executor(self._pools[lane], context.run, task)
+            return await loop.run_in_executor(pool, context.run, task)
         finally:
             own.is_abandoned = True
 

@@ -23,7 +23,7 @@ LONGEST_RUN = 1 << 21
 _CONTEXT = 512  # Characters on each side of a cut. Longer than any token.
 _TRIES = 16
 _WORD_END = re.compile(r"(?<=\w)\W|(?<=\S)\s")
-_BYTES_PER_CHARACTER = 130
+_COST, _COST_WITH_SPANS = 130, 600  # Bytes of memory for a byte of text.
 _IDS_AT_ONCE = 1 << 16
 
 Token = TypeVar("Token", int, tuple[int, int, int])
@@ -40,13 +40,15 @@ class Slice(Generic[Token]):
     ids: list[Token]
 
 
-def slices(text: str, encode: Callable[[int, int], list[Token]]) -> Iterator[Slice[Token]]:
+def slices(
+    text: str, encode: Callable[[int, int], list[Token]], cost: int = _COST
+) -> Iterator[Slice[Token]]:
     """`encode` gives the tokens of the text between two positions, as if that were all of it."""
     held: tuple[Slice[Token], list[Token]] | None = None  # Until the next begins as expected.
     head: list[Token] = []
     start = end = 0
     while True:
-        end, ids, context = _next_cut(text, encode, start, end + SLICE)
+        end, ids, context = _next_cut(text, encode, start, end + SLICE, cost)
         if ids[: len(head)] == head:
             if held:
                 yield held[0]
@@ -63,12 +65,12 @@ def slices(text: str, encode: Callable[[int, int], list[Token]]) -> Iterator[Sli
 
 
 def _next_cut(
-    text: str, encode: Callable[[int, int], list[Token]], start: int, low: int
+    text: str, encode: Callable[[int, int], list[Token]], start: int, low: int, cost: int
 ) -> tuple[int, list[Token], list[Token]]:
     """The cut, the ids from `start` up to it, and those of the context before it."""
 
     def encode_to(end: int) -> list[Token]:
-        with borrowed((end - start) * _BYTES_PER_CHARACTER):
+        with borrowed(len(text[start:end].encode()) * cost):
             return encode(start, end)
 
     for region in range(low, len(text) - SLICE, SLICE):
@@ -119,7 +121,9 @@ def encode(
     before, after = tokenizer.wrapping if add_special else ([], [])
     yield before, [(0, 0)] * len(before) * with_spans
     if with_spans:
-        for own in slices(text, partial(_located, tokenizer, text, parse_special)):
+        for own in slices(
+            text, partial(_located, tokenizer, text, parse_special), _COST_WITH_SPANS
+        ):
             yield [token[0] for token in own.ids], [token[1:] for token in own.ids]
     else:
         yield from ((own.ids, []) for own in text_slices(tokenizer, text, parse_special))
