@@ -19,7 +19,7 @@ from tokenwire import AsyncAdmin, AsyncClient
 
 CALLS, ROUNDS, WORKERS, STORM = 20_000, 10, 32, 300
 # The caches are meant to grow until they are full, so they are made small enough to fill at once.
-CACHE_MIB, MAX_GROWTH_MB = 4, 40
+CACHE_MIB, MAX_GROWTH_MB = 4, 15
 MIX = {
     "grpc_stream": 20, "grpc_chat": 10, "rest_stream": 10, "rest_chat": 5, "complete": 5,
     "responses": 5, "messages": 5, "adapter": 5, "image": 2, "round_trip": 8, "mask": 5,

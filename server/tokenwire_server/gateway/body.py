@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from functools import partial
 
 import msgspec
 from starlette.types import Receive
@@ -11,13 +12,12 @@ from tokenwire.wire.fields import HALF_A_CHARACTER, Fields
 from tokenwire_server.gateway.errors import SlowRequestError
 from tokenwire_server.service.json_text import json_cost
 from tokenwire_server.service.limits import LIMITS
-from tokenwire_server.service.memory import Reservation
+from tokenwire_server.service.memory import LARGE_REQUEST, Reservation
 
 _COUNTED_FROM = 64 << 10  # Bytes. Less is parsed unseen.
 _SLOWEST = 64 << 10  # Bytes a second. Each that many give the body another second.
 # Bytes of memory for each byte of the body: while it is parsed, and as its values and their proto.
 _PARSING, _PARSED = 5, 3
-_WIDE_CHARACTERS = (b"\xf0", b"\\ud8", b"\\uD8")  # One makes a Python string four times as big.
 
 
 async def receive_body(
@@ -52,9 +52,11 @@ async def parse_body(data: bytearray, memory: Reservation) -> Fields:
     if len(data) <= _COUNTED_FROM:
         await memory.add(len(data) * _PARSED)
         return _parse(data)
-    values, width = await asyncio.to_thread(_cost, data) if len(data) >> 20 else _cost(data)
+    values, width = (
+        await asyncio.to_thread(_cost, data) if len(data) > LARGE_REQUEST else _cost(data)
+    )
     await memory.add(values + len(data) * _PARSING * width // 2)
-    body = _parse(data)
+    body = await memory.budget.parse_in_turn(len(data), partial(_parse, data))
     memory.lower_to(held + values + len(data) * (_PARSED + width - 1))
     return body
 
@@ -62,9 +64,9 @@ async def parse_body(data: bytearray, memory: Reservation) -> Fields:
 def _cost(data: bytearray) -> tuple[int, int]:
     if not (encoding := json.detect_encoding(data)).startswith("utf-8"):
         data = bytearray(data.decode(encoding, "replace").encode())
-    return json_cost(data), 4 if any(
-        own in data for own in _WIDE_CHARACTERS
-    ) else 2 - data.isascii()
+    # One character past U+FFFF makes a whole Python string four times as big.
+    is_wide = b"\xf0" in data or (b"\\" in data and (b"\\ud8" in data or b"\\uD8" in data))
+    return json_cost(data), 4 if is_wide else 2 - data.isascii()
 
 
 def _parse(data: bytearray) -> Fields:

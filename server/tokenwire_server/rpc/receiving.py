@@ -1,6 +1,7 @@
 """Takes in a call's request, within a deadline and the memory budget."""
 
 import asyncio
+from functools import partial
 from typing import Any
 
 import grpc
@@ -60,7 +61,7 @@ async def parse(kind: Any, data: bytes, memory: Reservation) -> Any:
     try:
         if len(data) > _COUNTED_FROM:
             await memory.add(await asyncio.to_thread(_cost_of_fields, kind.DESCRIPTOR, data))
-        return kind.FromString(data)
+        return await memory.budget.parse_in_turn(len(data), partial(kind.FromString, data))
     except (DecodeError, IndexError):
         problem = f"the request is not a valid {kind.__name__}, or its text is not UTF-8"
         raise InvalidRequestError(problem) from None

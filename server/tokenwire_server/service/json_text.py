@@ -11,15 +11,18 @@ from tokenwire_server.service.limits import LIMITS
 from tokenwire_server.work import charge
 
 _CHARGED_FROM = 128  # A request can have very many such texts.
-_SURELY_FEW = 100_000
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b"{[,:"))
+_SURELY_FEW, _FEW_IF_LONG = 100_000, 500  # In a long text, each value may be a very long number.
 _LONG = _COUNTED_AT_ONCE = 1 << 20
 _LONGEST_NUMBER = 400
 
 
 def json_cost(data: bytes | bytearray, field: str = "") -> int:
     """The memory that its values take. No parser can be stopped, so they are counted first."""
-    objects, values = data.count(b"{") + data.count(b"["), data.count(b",") + data.count(b":")
-    if objects + values > _SURELY_FEW or len(data) > _LONG:  # Most may be inside strings.
+    marks = data.translate(None, _NOT_STRUCTURE)
+    values = marks.count(b",") + marks.count(b":")
+    objects = len(marks) - values
+    if len(marks) > (_FEW_IF_LONG if len(data) > _LONG else _SURELY_FEW):  # Most may be in strings.
         objects, values = _count_outside_strings(data, field)
     for count, limit, kind in (
         (objects, LIMITS.max_objects, "objects and arrays"),

@@ -6,14 +6,17 @@ waits holds nobody up, and the last part of the budget is kept for smaller calls
 
 import asyncio
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import TypeVar
 
 from tokenwire.errors import OverloadedError, TokenwireError, TooLargeError
 from tokenwire_server.telemetry.metrics import HttpMetrics
 
 DEFAULT_MIB = 1024
 MAX_WAIT_SECONDS = 30.0
+LARGE_REQUEST = 4 << 20
+_Parsed = TypeVar("_Parsed")
 _SMALL, _MEDIUM = 1 << 20, 32 << 20
 
 
@@ -23,9 +26,20 @@ class Budget:
         self.largest = capacity // 8 * 7
         """The most that one call can have."""
         self.used = 0
+        self._parsing = asyncio.Lock()
         self.queued: set[Reservation] = set()
         """Calls that wait for a thread, which a call that waits for memory may be holding."""
         self.waiting: dict[Reservation, tuple[int, asyncio.Future[None]]] = {}
+
+    async def parse_in_turn(self, size: int, parse: Callable[[], _Parsed]) -> _Parsed:
+        """A parser holds Python's lock in any thread, so the loop rests after a large request."""
+        if size <= LARGE_REQUEST:
+            return parse()
+        async with self._parsing:
+            try:
+                return parse()
+            finally:
+                await asyncio.sleep(0.05)
 
     def report_to(self, metrics: HttpMetrics) -> None:
         metrics.gauge("memory_reserved_bytes", "Reserved by open calls.", lambda: self.used)

@@ -17,6 +17,13 @@ from tokenwire_server.startup import StartupError
 _MODES = {"MEAN": "mean", "CLS": "cls", "LAST": "lasttoken"}
 
 
+class _OwnParams(PoolingParams):  # type: ignore[misc]
+    """Made for one job, so vLLM needs no deep copy of them."""
+
+    def clone(self) -> "_OwnParams":
+        return self
+
+
 class VllmPooler(VllmCore):
     def __init__(self, launch: Launch, pooling: Pooling) -> None:
         from vllm.entrypoints.pooling.scoring.utils import compress_token_type_ids
@@ -32,7 +39,7 @@ class VllmPooler(VllmCore):
         self._takes_type_range = isinstance(compress_token_type_ids([0, 1]), tuple)
 
     async def pool(self, job: PoolingJob) -> Vector:
-        params = PoolingParams(task=self._task, use_activation=False)
+        params = _OwnParams(task=self._task, use_activation=False)
         if (start := job.second_type_from) is not None:
             types = (start, len(job.ids)) if self._takes_type_range else start
             params.extra_kwargs = {"compressed_token_type_ids": types}
