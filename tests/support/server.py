@@ -6,7 +6,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 
 import httpx
 
@@ -39,7 +39,7 @@ def run(coroutine):
     return asyncio.run_coroutine_threadsafe(coroutine, _loop()).result()
 
 
-@cache
+@lru_cache(maxsize=32)  # There are hundreds of templates, and each has a tokenizer of its own.
 def load(path, **settings):
     """What `tokenwire serve --engine none` loads from a folder or a tokenizer file."""
     if path.is_file():
