@@ -207,7 +207,7 @@ def test_wide_characters_long_numbers_and_many_small_documents_count_too(start):
     server = start(budget=Budget(256 * MIB))
     with pytest.raises(TooLargeError, match="memory"):
         server.client.tokenize("\U00020001" * 200_000, return_offsets=True)
-    assert "400 digits" in server.post(a=[10**4000] * 300).text
+    assert "400 digits" in server.post(a=[10**4000] * 600).text
     nested = '{"a":[%s]}' % ",".join(["[" * 20 + "]" * 20] * 1500)  # noqa: UP031
     tools = [{"function": {"name": f"f{n}", "parameters": nested}} for n in range(60)]
     with pytest.raises(TooLargeError, match="memory"):
