@@ -3,6 +3,7 @@
 import asyncio
 import json
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 from urllib.parse import urlsplit
@@ -11,9 +12,11 @@ import grpc
 import msgspec
 
 from tokenwire.v1.chat_pb2 import ChatChunk, ChatRequest
-from tokenwire.wire.messages import read_message
+from tokenwire.wire.messages import read_message, read_tool
 
 Messages = list[dict[str, Any]]
+Tools = Sequence[dict[str, Any]]
+"""Each has a name, a description and parameters."""
 
 
 @dataclass
@@ -21,6 +24,7 @@ class Result:
     started: float = field(default_factory=time.monotonic)
     arrivals: list[float] = field(default_factory=list)
     texts: list[str] = field(default_factory=list)
+    """The reply's thought, text and arguments, as they came."""
     tokens: int = 0
 
     def add(self, text: str | None) -> None:
@@ -30,7 +34,7 @@ class Result:
 
 
 class Client(Protocol):
-    def prepare(self, messages: Messages, max_tokens: int) -> bytes: ...
+    def prepare(self, messages: Messages, max_tokens: int, tools: Tools = ()) -> bytes: ...
     async def stream(self, request: bytes) -> Result: ...
     async def close(self) -> None: ...
 
@@ -38,17 +42,20 @@ class Client(Protocol):
 class RestClient:
     """Streaming chat over kept-alive HTTP/1.1 connections."""
 
+    path = "/v1/chat/completions"
+
     def __init__(self, url: str, model: str) -> None:
         self._address = urlsplit(url)
         self._model = model
         self._idle: list[tuple[asyncio.StreamReader, asyncio.StreamWriter]] = []
 
-    def prepare(self, messages: Messages, max_tokens: int) -> bytes:
-        options = {"stream": True, "stream_options": {"include_usage": True}, "temperature": 0}
-        fields = {"model": self._model, "messages": messages, "max_tokens": max_tokens}
-        body = json.dumps({**fields, **options, "ignore_eos": True}).encode()
-        head = "POST /v1/chat/completions HTTP/1.1\r\nhost: x\r\ncontent-type: application/json"
-        return f"{head}\r\ncontent-length: {len(body)}\r\n\r\n".encode() + body
+    def prepare(self, messages: Messages, max_tokens: int, tools: Tools = ()) -> bytes:
+        fields = self._fields(messages, max_tokens, tools)
+        if not tools:
+            del fields["tools"]
+        body = json.dumps({"model": self._model, "stream": True, "temperature": 0, **fields})
+        head = f"POST {self.path} HTTP/1.1\r\nhost: x\r\ncontent-type: application/json"
+        return f"{head}\r\ncontent-length: {len(body)}\r\n\r\n{body}".encode()
 
     async def stream(self, request: bytes) -> Result:
         result, address = Result(), self._address
@@ -66,8 +73,8 @@ class RestClient:
         while size := int(await reader.readline(), 16):
             *events, pending = (pending + (await reader.readexactly(size + 2))[:-2]).split(b"\n\n")
             for event in events:
-                if event.startswith(b"data: {"):
-                    _read_event(msgspec.json.decode(event[6:]), result)
+                if (start := event.find(b"data: {")) >= 0:
+                    self._read_event(msgspec.json.decode(event[start + 6 :]), result)
         await reader.readline()
         self._idle.append(connection)
         return result
@@ -76,12 +83,54 @@ class RestClient:
         for _, writer in self._idle:
             writer.close()
 
+    def _fields(self, messages: Messages, max_tokens: int, tools: Tools) -> dict[str, Any]:
+        return {
+            "messages": messages,
+            "max_tokens": max_tokens,
+            "tools": [{"type": "function", "function": tool} for tool in tools],
+            "stream_options": {"include_usage": True},
+            "ignore_eos": True,
+        }
 
-def _read_event(data: dict[str, Any], result: Result) -> None:
-    for choice in data["choices"]:
-        result.add(choice["delta"].get("content"))
-    if data.get("usage"):
-        result.tokens = data["usage"]["completion_tokens"]
+    def _read_event(self, data: dict[str, Any], result: Result) -> None:
+        for choice in data["choices"]:
+            delta = choice["delta"]
+            result.add(delta.get("reasoning"))
+            result.add(delta.get("content"))
+            for call in delta.get("tool_calls") or ():
+                result.add(call["function"].get("arguments"))
+        if data.get("usage"):
+            result.tokens = data["usage"]["completion_tokens"]
+
+
+class ResponsesClient(RestClient):
+    path = "/v1/responses"
+
+    def _fields(self, messages: Messages, max_tokens: int, tools: Tools) -> dict[str, Any]:
+        offered = [{"type": "function", **tool} for tool in tools]
+        return {"input": messages, "max_output_tokens": max_tokens, "tools": offered}
+
+    def _read_event(self, data: dict[str, Any], result: Result) -> None:
+        result.add(data.get("delta"))
+        if usage := data.get("response", {}).get("usage"):
+            result.tokens = usage["output_tokens"]
+
+
+class MessagesClient(RestClient):
+    path = "/v1/messages"
+
+    def _fields(self, messages: Messages, max_tokens: int, tools: Tools) -> dict[str, Any]:
+        offered = [
+            {"name": t["name"], "description": t["description"], "input_schema": t["parameters"]}
+            for t in tools
+        ]
+        return {"messages": messages, "max_tokens": max_tokens, "tools": offered}
+
+    def _read_event(self, data: dict[str, Any], result: Result) -> None:
+        delta = data.get("delta", {})
+        result.add(delta.get("text") or delta.get("thinking") or delta.get("partial_json"))
+        if usage := data.get("usage"):
+            result.tokens = usage["output_tokens"]
 
 
 class GrpcClient:
@@ -91,9 +140,10 @@ class GrpcClient:
             "/tokenwire.v1.ChatService/ChatStream", None, ChatChunk.FromString
         )
 
-    def prepare(self, messages: Messages, max_tokens: int) -> bytes:
+    def prepare(self, messages: Messages, max_tokens: int, tools: Tools = ()) -> bytes:
         fields: Any = {
             "messages": [read_message(message, "messages") for message in messages],
+            "tools": [read_tool({"function": tool}, "tools") for tool in tools],
             "sampling": {"max_tokens": max_tokens, "temperature": 0, "ignore_eos": True},
         }
         return ChatRequest(**fields).SerializeToString()
@@ -101,7 +151,10 @@ class GrpcClient:
     async def stream(self, request: bytes) -> Result:
         result = Result()
         async for chunk in self._call(request):
+            result.add(chunk.reasoning)
             result.add(chunk.text)
+            for call in chunk.tool_calls:
+                result.add(call.arguments)
         result.tokens = chunk.usage.completion_tokens
         return result
 

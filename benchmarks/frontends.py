@@ -12,72 +12,74 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
 from importlib.metadata import distribution
 from pathlib import Path
 
-from huggingface_hub import hf_hub_download
-from tokenizers import Tokenizer
-
-from benchmarks import texts
-from benchmarks.clients import Client, GrpcClient, Messages, RestClient, Result, run_all
+from benchmarks.clients import (
+    Client,
+    GrpcClient,
+    MessagesClient,
+    ResponsesClient,
+    RestClient,
+    Result,
+    run_all,
+)
+from benchmarks.loads import LOADS, SETUPS, Load, Setup
 from benchmarks.rust_grpc import RustGrpcClient
 from harness import processes
-from harness.paced_core import REPLY
-from harness.processes import BIN, SMOLLM2, VLLM_WITHOUT_GPU, Endpoint, Process
+from harness.processes import BIN, SMOLLM2, VLLM_WITHOUT_GPU, Endpoint, Process, Tokenwire
 from tokenwire_server.rpc import loop
 
 Figures = dict[str, float]
-_numbers = itertools.count(1)
-# None of these renders a chat, so only the cost of a token can be compared.
-_ONLY_STREAM64 = ("vllm-rs gRPC", "bare uvicorn", "bare grpc.aio")
-RUST_GRPC, BARE_REST, BARE_GRPC = _ONLY_STREAM64
-
-
-@dataclass(frozen=True)
-class Load:
-    requests: int
-    concurrency: int
-    tokens: int
-    messages: Callable[[int], Messages]
-
-
-_SEEN = texts.history(0)
-LOADS = {
-    "stream64": Load(64, 64, 400, texts.question),
-    "stream512": Load(512, 512, 400, texts.question),
-    "short": Load(2000, 64, 1, texts.question),
-    "agent": Load(300, 16, 1, lambda number: _SEEN + texts.question(number)),
-    "unseen": Load(200, 16, 1, lambda number: texts.history(number) + texts.question(number)),
+Transports = dict[str, Callable[[], Client]]
+RUST_GRPC, BARE_REST, BARE_GRPC = "vllm-rs gRPC", "bare uvicorn", "bare grpc.aio"
+RESPONSES, MESSAGES = "tokenwire Responses", "tokenwire Messages"
+# The first three render no chat, and the others are compared only with Chat Completions.
+_ONLY_ON = {
+    **dict.fromkeys((RUST_GRPC, BARE_REST, BARE_GRPC), ("stream64",)),
+    **dict.fromkeys((RESPONSES, MESSAGES), ("stream64", "tools")),
 }
+_PARSERS = ("--tool-call-parser", "hermes", "--reasoning-parser", "qwen3")
 
 
 @contextmanager
-def front_end(name: str) -> Iterator[tuple[Process, dict[str, Callable[[], Client]]]]:
+def front_end(name: str, setup: Setup, *options: str) -> Iterator[tuple[Process, Transports]]:
     """Yields the process, and a client maker for each of its transports."""
-    if name == "tokenwire":
-        with processes.on_paced_core() as (ours, _):
-            rest, grpc = partial(RestClient, ours.url, SMOLLM2), partial(GrpcClient, ours.target)
-            yield ours, {"tokenwire REST": rest, "tokenwire gRPC": grpc}
-        return
     port = processes.free_port()
-    target = f"127.0.0.1:{port}"
+    target, model = f"127.0.0.1:{port}", setup.model
     if name == "bare":
         http_port = processes.free_port()
         with Process(sys.executable, "-m", "benchmarks.bare", port, http_port) as process:
             process.wait_until(lambda: "Uvicorn running" in process.output, "start-up")
-            rest = partial(RestClient, f"http://127.0.0.1:{http_port}", SMOLLM2)
+            rest = partial(RestClient, f"http://127.0.0.1:{http_port}", model)
             yield process, {BARE_REST: rest, BARE_GRPC: partial(GrpcClient, target)}
         return
-    with processes.running_paced_core() as (_, flags):
-        program, others = BIN / "vllm", dict[str, Callable[[], Client]]()
+    with setup.core() as (_, flags):
+        if name == "tokenwire":
+            command = ("serve", model, "--engine", "vllm", *options, "--", *flags)
+            with Tokenwire(*command, env=VLLM_WITHOUT_GPU) as ours:
+                yield ours, _transports(ours, model)
+            return
+        program, others = BIN / "vllm", Transports()
+        flags += _PARSERS * setup.is_agents
         if name == "vllm-rs":
             program = Path(str(distribution("vllm").locate_file("vllm/vllm-rs")))
             flags += ["--grpc-port", str(port)]
-            others[RUST_GRPC] = partial(RustGrpcClient, target, SMOLLM2)
-        with peer(program, *flags, env=VLLM_WITHOUT_GPU) as (process, url):
-            yield process, {name: partial(RestClient, url, SMOLLM2), **others}
+            others[RUST_GRPC] = partial(RustGrpcClient, target, model)
+        elif setup.is_agents:
+            flags.append("--enable-auto-tool-choice")
+        with peer(program, *flags, env=VLLM_WITHOUT_GPU, model=model) as (process, url):
+            yield process, {name: partial(RestClient, url, model), **others}
+
+
+def _transports(ours: Tokenwire, model: str) -> Transports:
+    return {
+        "tokenwire REST": partial(RestClient, ours.url, model),
+        "tokenwire gRPC": partial(GrpcClient, ours.target),
+        RESPONSES: partial(ResponsesClient, ours.url, model),
+        MESSAGES: partial(MessagesClient, ours.url, model),
+    }
 
 
 @contextmanager
@@ -93,26 +95,21 @@ def peer(
         yield process, endpoint.url
 
 
-def expected_text(count: int) -> str:
-    tokenizer = Tokenizer.from_file(hf_hub_download(SMOLLM2, "tokenizer.json"))
-    ids = itertools.islice(itertools.cycle(tokenizer.encode(REPLY).ids), count)
-    return str(tokenizer.decode(list(ids))).rstrip("\ufffd")
-
-
 async def measure(process: Process, make_client: Callable[[], Client], load: Load) -> Figures:
-    client, expected = make_client(), expected_text(load.tokens)
+    client, length = make_client(), load.tokens or len(load.setup.reply_ids)
 
     def requests(count: int, tokens: int) -> list[bytes]:
-        return [client.prepare(load.messages(next(_numbers)), tokens) for _ in range(count)]
+        return [client.prepare(next(load.chats), tokens, load.setup.tools) for _ in range(count)]
 
-    await run_all(client, requests(load.concurrency, min(load.tokens, 5)), load.concurrency)
-    batch = requests(load.requests, load.tokens)
+    await run_all(client, requests(load.concurrency, min(length, 5)), load.concurrency)
+    batch = requests(load.requests, length)
     cpu, started = process.cpu_seconds(), time.monotonic()
     results = await asyncio.wait_for(run_all(client, batch, load.concurrency), 300)
     seconds, cpu = time.monotonic() - started, process.cpu_seconds() - cpu
     await client.close()
+    expected = load.setup.expected_text(length)
     for result in results:
-        if result.tokens != load.tokens or "".join(result.texts) != expected:
+        if result.tokens != length or not load.setup.is_same("".join(result.texts), expected):
             raise RuntimeError(
                 f"a wrong reply of {result.tokens} tokens: {''.join(result.texts)!r}"
             )
@@ -148,19 +145,17 @@ def main() -> None:
     args = parser.parse_args()
     runs: dict[str, dict[str, list[Figures]]] = {load: {} for load in args.loads}
     # Each run starts every server anew, so that a machine whose speed drifts is fair to all.
-    for _, server in itertools.product(range(args.runs), args.servers):
-        with front_end(server) as (process, transports):
-            for load, name in itertools.product(args.loads, transports):
-                if name in _ONLY_STREAM64 and load != "stream64":
-                    continue
-                figures = loop.run(measure(process, transports[name], LOADS[load]))
-                runs[load].setdefault(name, []).append(figures)
-                print(
-                    load,
-                    name,
-                    {key: round(value) for key, value in figures.items()},
-                    file=sys.stderr,
-                )
+    for _, setup, server in itertools.product(range(args.runs), SETUPS, args.servers):
+        loads = [name for name in args.loads if LOADS[name].setup is setup]
+        if not loads or (server == "bare" and "stream64" not in loads):
+            continue
+        with front_end(server, setup) as (process, transports):
+            for load, name in itertools.product(loads, transports):
+                if load in _ONLY_ON.get(name, LOADS):
+                    figures = loop.run(measure(process, transports[name], LOADS[load]))
+                    runs[load].setdefault(name, []).append(figures)
+                    rounded = {key: round(value) for key, value in figures.items()}
+                    print(load, name, rounded, file=sys.stderr)
     args.output.parent.mkdir(exist_ok=True)
     args.output.write_text(json.dumps(runs, indent=1))
 

@@ -10,7 +10,7 @@ from google.protobuf import text_format
 from google.protobuf.descriptor_pb2 import FileDescriptorProto
 from google.protobuf.message_factory import GetMessages
 
-from benchmarks.clients import Messages, Result
+from benchmarks.clients import Messages, Result, Tools
 
 # Only the fields that the benchmark uses, with the numbers that vLLM gives them.
 _FIELDS = """
@@ -48,7 +48,7 @@ class RustGrpcClient:
             "/vllm.Inference/GenerateStream", None, _TYPES["Response"].FromString
         )
 
-    def prepare(self, messages: Messages, max_tokens: int) -> bytes:
+    def prepare(self, messages: Messages, max_tokens: int, tools: Tools = ()) -> bytes:
         stopping = {"max_new_tokens": max_tokens, "ignore_eos": True}
         request = _TYPES["Request"](
             model=self._model, text=messages[-1]["content"], temperature=0, stopping=stopping

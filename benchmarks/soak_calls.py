@@ -11,14 +11,14 @@ import httpx
 from PIL import Image
 
 from benchmarks import texts
-from benchmarks.frontends import expected_text
+from benchmarks.loads import PLAIN
 from tokenwire import AsyncClient, DeadlineExceededError, InvalidRequestError, UnsupportedError
 from tokenwire.v1.chat_pb2 import ChatRequest
 from tokenwire.v1.conversation_pb2 import Message
 from tokenwire.v1.generation_pb2 import SamplingParams
 
 _CHAT = "/v1/chat/completions"
-_expected = cache(expected_text)
+_expected = cache(PLAIN.expected_text)
 
 
 @cache

@@ -157,12 +157,12 @@ class Tokenwire(Process, Endpoint):
 
 @contextmanager
 def running_paced_core(
-    step_ms: float = 20, prefill_chunk: int = 0
+    *options: object, step_ms: float = 20, prefill_chunk: int = 0, tokenizer: Path | None = None
 ) -> Iterator[tuple[Process, list[str]]]:
     """Yields the core, and the vLLM flags that connect a front end to it."""
-    port, tokenizer = free_port(), hf_hub_download(SMOLLM2, "tokenizer.json")
-    command = (sys.executable, paced_core.__file__, tokenizer, "--port", port, "--step-ms", step_ms)
-    with Process(*command, "--prefill-chunk", prefill_chunk) as core:
+    port, file = free_port(), tokenizer or hf_hub_download(SMOLLM2, "tokenizer.json")
+    command = (sys.executable, paced_core.__file__, file, "--port", port, "--step-ms", step_ms)
+    with Process(*command, "--prefill-chunk", prefill_chunk, *options) as core:
         yield core, paced_core.front_end_flags(port)
 
 
@@ -171,7 +171,7 @@ def on_paced_core(
     *options: object, step_ms: float = 20, prefill_chunk: int = 0, model: str = SMOLLM2
 ) -> Iterator[tuple[Tokenwire, Process]]:
     """Yields a server with the real vLLM adapter, and the core behind it."""
-    with running_paced_core(step_ms, prefill_chunk) as (core, flags):
+    with running_paced_core(step_ms=step_ms, prefill_chunk=prefill_chunk) as (core, flags):
         command = ("serve", model, "--engine", "vllm", *options, "--", *flags)
         with Tokenwire(*command, env=VLLM_WITHOUT_GPU) as server:
             yield server, core
