@@ -123,7 +123,7 @@ async def measure(process: Process, make_client: Callable[[], Client], load: Loa
 
 
 def latencies(results: list[Result]) -> Figures:
-    firsts = [result.arrivals[0] - result.started for result in results]
+    firsts = [result.arrivals[0] - result.started for result in results if result.arrivals]
     gaps = [b - a for result in results for a, b in itertools.pairwise(result.arrivals)]
     figures: Figures = {}
     for name, values in (("first_token", firsts), ("gap", gaps)):

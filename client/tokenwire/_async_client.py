@@ -24,7 +24,8 @@ class AsyncConnection(Connection[grpc.aio.Channel]):
 
     async def close(self) -> None:
         """Closes the connection and cancels any open calls."""
-        await self.channel.close()
+        for line in self._connection().all:
+            await line.channel.close()
 
     async def __aenter__(self) -> Self:
         return self

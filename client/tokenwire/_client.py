@@ -24,7 +24,8 @@ class BlockingConnection(Connection[grpc.Channel]):
 
     def close(self) -> None:
         """Closes the connection and cancels any open calls."""
-        self.channel.close()
+        for line in self._connection().all:
+            line.channel.close()
 
     def __enter__(self) -> Self:
         return self

@@ -13,14 +13,7 @@ import grpc.aio
 
 from tokenwire._attempts import Attempts
 from tokenwire._calls import Call
-from tokenwire.v1 import (
-    admin_pb2_grpc,
-    chat_pb2_grpc,
-    completion_pb2_grpc,
-    embedding_pb2_grpc,
-    model_pb2_grpc,
-    tokenizer_pb2_grpc,
-)
+from tokenwire._lines import Lines, Stubs
 from tokenwire.wire.constants import MAX_REQUEST_BYTES
 
 # Replies can be far larger than their requests: pieces, offsets and logprobs for every token.
@@ -45,18 +38,6 @@ _OPTIONS = {
 }
 
 
-class Stubs:
-    """The generated stubs on a client's channel. Pass `client.metadata` with each call."""
-
-    def __init__(self, channel: Any) -> None:
-        self.chat: Any = chat_pb2_grpc.ChatServiceStub(channel)
-        self.completion: Any = completion_pb2_grpc.CompletionServiceStub(channel)
-        self.tokenizer: Any = tokenizer_pb2_grpc.TokenizerServiceStub(channel)
-        self.model: Any = model_pb2_grpc.ModelServiceStub(channel)
-        self.embedding: Any = embedding_pb2_grpc.EmbeddingServiceStub(channel)
-        self.admin: Any = admin_pb2_grpc.AdminServiceStub(channel)
-
-
 class Connection(Generic[_Channel]):
     _grpc: Any
     _service_config: ClassVar[Mapping[str, Any]] = _BALANCING
@@ -71,6 +52,7 @@ class Connection(Generic[_Channel]):
         metadata: Mapping[str, str] | None = None,
         timeout: float | None = 600,
         max_retries: int = 2,
+        connections: int = 1,
     ) -> None:
         """Connects on first use.
 
@@ -84,7 +66,11 @@ class Connection(Generic[_Channel]):
             timeout: Seconds that a call may take, a whole stream included. None: no limit.
             max_retries: How often to try again when a server is unavailable or overloaded.
                 A call is never repeated once it has given output.
+            connections: How many to open to each server. One reaches only one of a server's
+                --workers. With about four for each worker, the calls are spread over all.
         """
+        if connections < 1:
+            raise ValueError(f"connections must be 1 or more, not {connections}")
         if max_retries < 0:
             raise ValueError(f"max_retries must be 0 or more, not {max_retries}")
         # Even gRPC's silent retries can hang a blocking stream; see _attempts.py.
@@ -95,12 +81,15 @@ class Connection(Generic[_Channel]):
         options.append(("grpc.service_config", json.dumps(self._service_config)))
         if _LOOPBACK.fullmatch(target):  # A proxy would take it for its own machine.
             options.append(("grpc.enable_http_proxy", 0))
+        if connections > 1:  # Otherwise gRPC gives equal channels the same connection.
+            options.append(("grpc.use_local_subchannel_pool", 1))
+        self._connections = connections
         self._open: Callable[[], _Channel] = (
             partial(self._grpc.secure_channel, target, credentials, options)
             if credentials
             else partial(self._grpc.insecure_channel, target, options)
         )
-        self._opened: tuple[_Channel, Stubs] | None = None
+        self._opened: Lines | None = None
         self._loop: asyncio.AbstractEventLoop | None = None
         if self._grpc is not grpc.aio:
             self._connection()
@@ -113,17 +102,18 @@ class Connection(Generic[_Channel]):
 
     @property
     def channel(self) -> _Channel:
-        return self._connection()[0]
+        channel: _Channel = self._connection().all[0].channel
+        return channel
 
     @property
     def stubs(self) -> Stubs:
-        return self._connection()[1]
+        return self._connection().all[0].stubs
 
-    def _connection(self) -> tuple[_Channel, Stubs]:
+    def _connection(self) -> Lines:
         """An async channel belongs to one event loop, so it opens in the one that uses it."""
         if self._opened is None or (self._loop and self._loop.is_closed()):
-            channel = self._open()
-            self._opened, self._loop = (channel, Stubs(channel)), None
+            self._opened = Lines([self._open() for _ in range(self._connections)])
+            self._loop = None
             if self._grpc is grpc.aio:
                 with suppress(RuntimeError):
                     self._loop = asyncio.get_running_loop()
@@ -132,11 +122,12 @@ class Connection(Generic[_Channel]):
     def _attempts(self, call: Call[Any]) -> Attempts:
         if hasattr(call.request, "model"):
             call.request.model = call.options.get("model") or self._model
-        send = partial(
-            getattr(getattr(self.stubs, call.service), call.method),
-            call.request,
-            metadata=self.metadata + _pairs(call.options.get("metadata") or {}),
-        )
+        lines, metadata = self._connection(), _pairs(call.options.get("metadata") or {})
+
+        def send(timeout: float | None) -> Any:
+            method = getattr(getattr(lines.next().stubs, call.service), call.method)
+            return method(call.request, metadata=self.metadata + metadata, timeout=timeout)
+
         timeout = self._timeout if (own := call.options.get("timeout")) is None else own
         return Attempts(send, self._target, timeout, self._max_retries)
 

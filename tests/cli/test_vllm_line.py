@@ -73,7 +73,7 @@ def test_flags_come_in_any_order_on_either_side_of_the_dashes(order):
     ("line", "problem"),
     [
         ("--lora-modules {", "--lora-modules takes NAME=PATH"),
-        ("-asc 4", "--api-server-count is not supported. Run several servers"),
+        ("-dpm", "--data-parallel-multi-port-external-lb is not supported. Run several servers"),
         ("--root-path /a", "Put a proxy in front"),
         ("--ssl-cert-reqs 2", "together with --ssl-ca-certs"),
         ("--config-format hf --load-format mistral", "mistral contradicts --config-format hf"),
@@ -156,6 +156,7 @@ def test_where_to_download_and_with_which_token_become_the_hubs_variables():
         ("tokenizer-backend: null", "", {"tokenizer_backend": "null"}),
         ("clamp-max-tokens: false", "", {"clamp_max_tokens": False}),
         ("", "--clamp-max-tokens --no-clamp-max-tokens", {"clamp_max_tokens": False}),
+        ("", "-asc 4", {"workers": 4}),
         ("", "--api-server-count 0", {"headless": True, "clamp_max_tokens": True}),
     ],
 )

@@ -8,7 +8,6 @@ import os
 from copy import copy
 from dataclasses import replace
 from functools import partialmethod
-from unittest.mock import patch
 
 from tokenwire import InvalidRequestError
 from tokenwire_server.app import loading
@@ -30,6 +29,9 @@ class ScriptedWeights:
     async def freeze(self, clear_caches):
         self.is_frozen = True
         self.calls.append("freeze and clear" if clear_caches else "freeze")
+
+    async def catch_up(self):
+        pass
 
     async def thaw(self):
         self.is_frozen = False
@@ -139,7 +141,7 @@ def _step(ids, job):
     return Step(ids, [Score(i, -0.5, top) for i, top in zip(ids, tops, strict=True)])
 
 
-def _load_with_scripted_engine(settings, flags, load=loading.load_model):
+def _load_with_scripted_engine(settings, flags, seat=None, load=loading.load_model):
     model = load(replace(settings, engine="none"), flags)
     engine = ScriptedEngine(model.tokenizer, int(os.environ.get("SCRIPTED_CONTEXT", 8192)))
     engine.waits_for_reader = False
@@ -147,6 +149,7 @@ def _load_with_scripted_engine(settings, flags, load=loading.load_model):
     return replace(model, engine=engine)
 
 
+if __name__ in ("__main__", "__mp_main__"):  # The second is its name in a worker.
+    loading.load_model = _load_with_scripted_engine
 if __name__ == "__main__":
-    with patch.object(loading, "load_model", _load_with_scripted_engine):
-        main()
+    main()

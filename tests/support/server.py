@@ -20,7 +20,7 @@ from tokenwire_server.app.settings import ListenSettings, ServeSettings
 from tokenwire_server.gateway import Gateway
 from tokenwire_server.rpc import make_server
 from tokenwire_server.rpc.loop import EventLoop
-from tokenwire_server.service import Service
+from tokenwire_server.service import Service, State
 
 HI = [{"role": "user", "content": "Hi"}]
 RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
@@ -66,7 +66,8 @@ class Server(Endpoint):
 
     async def _start(self, options):
         self.service = service = Service(model_name=self.model.facts.name, **options)
-        service.serve(self.model)
+        service.attach(self.model)
+        service.lifecycle.enter(State.READY)
         self._stack.callback(service.close)
         rpc = make_server(service)
         self.target = f"127.0.0.1:{rpc.add_insecure_port('127.0.0.1:0')}"

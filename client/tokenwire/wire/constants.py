@@ -12,3 +12,5 @@ FINISH_NAMES: dict[int, FinishName] = {
     generation_pb2.FINISH_REASON_LENGTH: "length",
     generation_pb2.FINISH_REASON_TOOL_CALLS: "tool_calls",
 }
+WORKER_KEY = "x-tokenwire-worker"
+"""The trailer in which a health check says which of the server's workers has the connection."""

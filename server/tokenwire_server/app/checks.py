@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import sys
 from difflib import get_close_matches
 from typing import Any
 
@@ -30,6 +31,10 @@ def check_options(settings: ServeSettings, engine_flags: list[str]) -> None:
         raise StartupError("--chat-template is empty. Give it a file, or drop it.")
     if "" in settings.names:
         raise StartupError("--served-model-name is empty. Give it a name, or drop it.")
+    if settings.workers > 1 and settings.headless:
+        raise StartupError("--workers has no effect with --headless, which takes no calls.")
+    if settings.workers > 1 and sys.platform != "linux":
+        raise StartupError("--workers needs Linux, whose kernel spreads connections over them.")
     template_defaults(settings)
     operator_sampling(settings)
     tokenizer_options(settings)

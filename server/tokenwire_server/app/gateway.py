@@ -31,10 +31,10 @@ async def _serve(settings: GatewaySettings, announce: Callable[[str], None]) -> 
         AsyncClient(settings.target, credentials=credentials) as client,
         AsyncAdmin(settings.target, credentials=credentials) as admin,
     ):
-        backend = RemoteBackend(client, admin)
-        loop.check_grpc_patch()
         metrics, budget = HttpMetrics(), Budget(settings.memory_budget_mib << 20)
         budget.report_to(metrics)
+        backend = RemoteBackend(client, admin, metrics)
+        loop.check_grpc_patch()
         app = Gateway(
             backend, metrics, tracer, store, budget=budget, client_timeout=settings.client_timeout
         )

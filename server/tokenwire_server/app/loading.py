@@ -22,6 +22,7 @@ from tokenwire_server.app.vllm_setup import VllmSetup, read_engine_flags
 from tokenwire_server.chat.capability import Capability, Missing
 from tokenwire_server.checkpoint import read_json
 from tokenwire_server.engines.base import Pooler
+from tokenwire_server.engines.vllm.shared import Seat
 from tokenwire_server.prompts.base import Renderer
 from tokenwire_server.service import ServedModel
 from tokenwire_server.service.sampling import default_sampling, model_defaults
@@ -33,19 +34,21 @@ from tokenwire_server.tokenizers.registry import load_tokenizer
 log = logging.getLogger(__name__)
 
 
-def load_model(settings: ServeSettings, engine_flags: list[str]) -> ServedModel:
-    return _Loader(settings, engine_flags).load()
+def load_model(
+    settings: ServeSettings, engine_flags: list[str], seat: Seat | None = None
+) -> ServedModel:
+    return _Loader(settings, engine_flags, seat).load()
 
 
 class _Loader:
-    def __init__(self, settings: ServeSettings, engine_flags: list[str]) -> None:
+    def __init__(self, settings: ServeSettings, engine_flags: list[str], seat: Seat | None) -> None:
         self._settings = settings
         self._engine, reason = choose_engine(settings.engine, bool(engine_flags or settings.lora))
         log.info("Engine: %s (%s)", self._engine.name, reason)
         flags = read_engine_flags(engine_flags)
         backend = checks.named_backend(settings)
         self._sources = find_sources(settings, backend, weights=bool(self._engine.load))
-        self._vllm = VllmSetup(settings, self._sources, flags)
+        self._vllm = VllmSetup(settings, self._sources, flags, seat)
 
     def load(self) -> ServedModel:
         settings, sources, found = self._settings, self._sources, self._sources.checkpoint

@@ -49,6 +49,17 @@ def listen(host: str, port: int, flag: str) -> socket.socket:
         raise StartupError(f"Cannot listen on {host} port {port}: {cause}. {advice}") from None
 
 
+def shareable(address: Any, family: int) -> socket.socket:
+    """Bound to a port that other such sockets can have too. Linux spreads connections over them."""
+    own = socket.socket(family)
+    for option in (socket.SO_REUSEADDR, socket.SO_REUSEPORT):
+        own.setsockopt(socket.SOL_SOCKET, option, 1)
+    if family == socket.AF_INET6:  # As in `listen`.
+        own.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 1)
+    own.bind(address)
+    return own
+
+
 def address_of(listener: socket.socket) -> str:
     host, port = listener.getsockname()[:2]
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

@@ -1,22 +1,16 @@
-"""`tokenwire serve`: listen, load, serve until told to stop, then drain."""
+"""One process of `tokenwire serve`: listen, load, serve until told to stop, then drain."""
 
 import asyncio
 import gc
 import logging
-import multiprocessing
-import os
-import sys
-import threading
 from collections.abc import Callable
-from concurrent.futures import Future
 from dataclasses import dataclass
 
 from tokenwire.errors import TokenwireError
 from tokenwire_server.app import checks, network
-from tokenwire_server.app.headless import join_engine
-from tokenwire_server.app.loading import load_model
+from tokenwire_server.app.background import abandon_loading, in_background
+from tokenwire_server.app.post import Post
 from tokenwire_server.app.settings import ServeSettings
-from tokenwire_server.checkpoint.views import remove_views
 from tokenwire_server.gateway import Gateway, open_store
 from tokenwire_server.rpc import loop, make_server
 from tokenwire_server.service import ServedModel, Service, State
@@ -37,28 +31,27 @@ class Listening:
     needs_key: bool
 
 
-def serve(
-    settings: ServeSettings, engine_flags: list[str], announce: Callable[[Listening], None]
+Announce = Callable[[Listening], None]
+
+
+def serve_at(
+    post: Post, settings: ServeSettings, load: Callable[[], ServedModel], announce: Announce
 ) -> None:
-    checks.check_options(settings, engine_flags)
-    if settings.headless:
-        join_engine(settings, engine_flags)
-        return
-    loop.run(_serve(settings, lambda: load_model(settings, engine_flags), announce))
+    async def main() -> None:
+        async with post.manned():
+            await _serve(post, settings, load, announce)
+
+    loop.run(main())
 
 
 async def _serve(
-    settings: ServeSettings, load: Callable[[], ServedModel], announce: Callable[[Listening], None]
+    post: Post, settings: ServeSettings, load: Callable[[], ServedModel], announce: Announce
 ) -> None:
     keys, credentials = checks.api_keys(settings), network.server_credentials(settings)
-    signals = network.stop_requested()
     network.raise_open_file_limit()
-    http_listener = network.listen(settings.host, settings.http_port, "--http-port")
-    # gRPC cannot adopt a socket, and its own report of a taken port is many unclear lines.
-    with network.listen(settings.host, settings.grpc_port, "--grpc-port") as trial:
+    http_listener = post.ports.http
+    with post.ports.grpc as trial:
         grpc_address = network.address_of(trial)
-    if network.is_exposed(http_listener) and not keys and not settings.tls_client_ca:
-        log.warning("Anyone who can reach %s can use this server. Set --api-key.", settings.host)
     tracer = Tracer(settings.otlp_endpoint) if settings.otlp_endpoint else None
     service = Service(
         model_name=settings.names[0],
@@ -67,10 +60,11 @@ async def _serve(
         max_sequences=settings.max_sequences,
         tracer=tracer,
         media_domains=settings.allowed_media_domains or (),
-        budget=Budget(settings.memory_budget_mib << 20),
+        budget=Budget(settings.memory_budget_mib << 20, post.team),
+        team=post.team,
         client_timeout=settings.client_timeout,
     )
-    store = open_store(settings.response_store)
+    store = open_store(settings.response_store, settings.workers)
     rpc = make_server(service, settings.max_connection_age)
     if credentials:
         rpc.add_secure_port(grpc_address, credentials)
@@ -89,16 +83,22 @@ async def _serve(
             client_timeout=settings.client_timeout,
         )
         async with network.serving_http(gateway, http_listener, settings, grace=1):
-            loading = _in_background(load)
-            if await network.first_of(loading, signals.get()) == 1:
-                _abandon_loading()
-            service.model = loading.result()  # From here on, closing the service stops its engine.
-            await _load_adapters(service, loading.result(), settings)
-            service.serve(loading.result())
+            loading = in_background(load)
+            if await network.first_of(loading, post.stop_requests.get()) == 1:
+                abandon_loading()
+            service.attach(model := loading.result())
+            await post.meet()
+            if is_leader := post.team.index == 0:
+                await _load_adapters(service, model, settings)
             _tune_garbage_collection()
-            url = f"{'https' if credentials else 'http'}://{http_address}"
-            announce(Listening(loading.result(), grpc_address, url, needs_key=bool(keys)))
-            await _run(service, settings, signals)
+            await post.meet()
+            service.lifecycle.enter(State.READY)
+            await post.meet()
+            if is_leader:
+                url = f"{'https' if credentials else 'http'}://{http_address}"
+                announce(Listening(model, grpc_address, url, needs_key=bool(keys)))
+            await _run(service, settings, post)
+            await post.meet()  # Until all have drained, metrics are asked of all.
     finally:
         await rpc.stop(grace=0.5)
         service.close()
@@ -114,15 +114,15 @@ async def _load_adapters(service: Service, model: ServedModel, settings: ServeSe
             raise StartupError(f"--lora {name}={path}: {error.problem}") from None
 
 
-async def _run(service: Service, settings: ServeSettings, signals: asyncio.Queue[int]) -> None:
-    lifecycle, model = service.lifecycle, service.model
+async def _run(service: Service, settings: ServeSettings, post: Post) -> None:
+    lifecycle, model, signals = service.lifecycle, service.model, post.stop_requests
     assert model
     failure = (
         lifecycle.watch(model, settings.stall_timeout)
         if model.any_engine
         else asyncio.Event().wait()
     )
-    if await network.first_of(signals.get(), failure) == 1:
+    if await network.first_of(signals.get(), failure, post.engine_died.wait()):
         lifecycle.enter(State.DEAD)
         await lifecycle.fail_calls()
         raise StartupError(
@@ -133,34 +133,6 @@ async def _run(service: Service, settings: ServeSettings, signals: asyncio.Queue
         lifecycle.drain(settings.drain_delay, settings.drain_grace), signals.get()
     ):
         await lifecycle.drain(0, 0)
-
-
-def _in_background(load: Callable[[], ServedModel]) -> asyncio.Future[ServedModel]:
-    """Loads on a thread that cannot hold up an exit, while health checks are answered."""
-    result: Future[ServedModel] = Future()
-    result.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            result.set_result(load())
-        except SystemExit as exit:
-            result.set_exception(StartupError(f"Loading ended with exit status {exit.code}."))
-        except Exception as error:
-            result.set_exception(error)
-
-    threading.Thread(target=run, name="load", daemon=True).start()
-    return asyncio.wrap_future(result)
-
-
-def _abandon_loading() -> None:
-    """A download or a load cannot be interrupted, and an orderly exit would wait for it."""
-    for child in multiprocessing.active_children():
-        child.terminate()
-        child.join(5)
-        child.kill()
-    remove_views()
-    sys.stderr.flush()
-    os._exit(0)
 
 
 def _tune_garbage_collection() -> None:

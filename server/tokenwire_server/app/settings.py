@@ -237,6 +237,10 @@ class ServeSettings(ListenSettings):
     max_connection_age: Annotated[
         float | None, Flag("Seconds until a gRPC client is asked to reconnect.", NETWORK, min=1)
     ] = None
+    workers: Annotated[
+        int,
+        Flag("Processes that take calls, on the same ports and engine.", OPERATIONS, min=1, max=64),
+    ] = 1
     max_sequences: Annotated[
         int | None,
         Flag(

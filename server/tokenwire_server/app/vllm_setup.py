@@ -19,6 +19,7 @@ from tokenwire_server.checkpoint.updates import UpdateChecker
 from tokenwire_server.checkpoint.views import clean_folder, is_view, lasting_copy
 from tokenwire_server.engines.base import Generator, Pooler
 from tokenwire_server.engines.vllm import arguments as vllm_arguments
+from tokenwire_server.engines.vllm.shared import Seat, SharedEngine
 from tokenwire_server.engines.vllm.worker import EXTENSION
 from tokenwire_server.prompts.base import Renderer
 from tokenwire_server.startup import StartupError, one_line
@@ -51,8 +52,13 @@ class VllmSetup:
     """Making one costs nothing and needs no vLLM. Its members import vLLM when they are used."""
 
     def __init__(
-        self, settings: ServeSettings, sources: ModelSources, flags: dict[str, Any]
+        self,
+        settings: ServeSettings,
+        sources: ModelSources,
+        flags: dict[str, Any],
+        seat: Seat | None = None,
     ) -> None:
+        self._seat = seat
         self._settings = settings
         self._sources = sources
         self._flags = flags
@@ -182,13 +188,23 @@ class VllmSetup:
         from tokenwire_server.engines.vllm.core import Launch
         from tokenwire_server.engines.vllm.engine import VllmEngine
 
-        if (launch := Launch(arguments)).config.model_config.runner_type == "pooling":
+        if (launch := Launch(arguments, self._seat)).config.model_config.runner_type == "pooling":
             return self._pooler(launch)
         why = f"vLLM cannot load the {self._sources.backend} backend's vocabulary"
         updates = UpdateChecker(self._sources.checkpoint)
         return VllmEngine(
             launch, updates, "" if self._sources.traits.vllm_mode else why, self._checker
         )
+
+    def shared_engine(self, folder: Path) -> SharedEngine:
+        """Starts the engine that the workers will connect to."""
+        arguments = vllm_arguments.engine_arguments(self.values)
+        from tokenwire_server.engines.vllm.core import Launch, starting
+
+        workers = self._settings.workers
+        arguments._api_process_count, arguments._api_process_rank = workers, -1
+        with starting():
+            return SharedEngine(arguments, Launch(arguments).config, workers, folder)
 
     def _pooler(self, launch: Any) -> Pooler:
         from tokenwire_server.engines.vllm.pooler import VllmPooler, agreed_pooling

@@ -118,7 +118,7 @@ class _Translation:
             line.engine_flags += given.words
         elif given.key:
             self._set_json_entry(flag, given)
-        elif (flag, given.values) == ("--api-server-count", ["0"]):
+        elif (given.flag, given.values) == ("--api-server-count", ["0"]):
             line.own.append("--headless")
         elif flag in vllm_flags.REFUSED:
             if given.values != [vllm_flags.HARMLESS_VALUES.get(flag)]:

@@ -3,8 +3,8 @@
 import logging
 
 from tokenwire_server.app.gateway import gateway as run_gateway
+from tokenwire_server.app.launch import launch
 from tokenwire_server.app.serve import Listening
-from tokenwire_server.app.serve import serve as run_server
 from tokenwire_server.app.settings import GatewaySettings, ServeSettings
 from tokenwire_server.chat.capability import Capability
 from tokenwire_server.cli.serve_line import ServeLine
@@ -17,13 +17,17 @@ def serve(settings: ServeSettings, line: ServeLine) -> None:
     configure_logs(settings.log_level, settings.log_format == "json")
     for note in line.notes:
         log.info("%s", note)
-    run_server(settings, line.engine_flags, lambda server: print(_banner(server), flush=True))
+    launch(settings, line.engine_flags, _announce)
 
 
 def gateway(settings: GatewaySettings) -> None:
     configure_logs(settings.log_level, settings.log_format == "json")
     title = f"Tokenwire's gateway to {settings.target}"
     run_gateway(settings, lambda url: print(f"{title}\n  REST  {url}/v1", flush=True))
+
+
+def _announce(server: Listening) -> None:
+    print(_banner(server), flush=True)
 
 
 def _banner(server: Listening) -> str:

@@ -4,6 +4,7 @@ docs/from-vllm.md tells operators the same. A test compares these tables with vL
 """
 
 RENAMED = {
+    "--api-server-count": "--workers",
     "--port": "--http-port",
     "--ssl-certfile": "--tls-cert",
     "--ssl-keyfile": "--tls-key",
@@ -53,7 +54,6 @@ NOT_NEEDED = {
 _PROXY = "Put a proxy in front for that."
 _REFUSALS = {
     "Run several servers behind a proxy instead.": [
-        "--api-server-count",
         "--data-parallel-multi-port-external-lb",
         "--data-parallel-supervisor-port",
         "--dp-supervisor-probe-failure-threshold",
@@ -93,7 +93,6 @@ _REFUSALS = {
 REFUSED = {flag: advice for advice, flags in _REFUSALS.items() for flag in flags}
 # With this value, a refused flag asks for what Tokenwire does anyway.
 HARMLESS_VALUES = {
-    "--api-server-count": "1",
     "--response-role": "assistant",
     "--allowed-headers": '["*"]',
     "--allowed-methods": '["*"]',

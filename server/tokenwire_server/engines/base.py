@@ -106,6 +106,9 @@ class WeightControl(Protocol):
         `clear_caches` drops all that was computed with the weights, also for the jobs that run.
         """
 
+    async def catch_up(self) -> None:
+        """After any worker's `freeze`, returns once this one's steps are in their outboxes too."""
+
     async def thaw(self) -> None: ...
 
     async def reset_prefix_cache(self) -> None: ...

@@ -50,7 +50,7 @@ class Gateway:
             **RetrievalApi(backend).routes(),
             **AdaptersApi(backend).routes(),
             **WeightsApi(backend).routes(),
-            **OperationsApi(backend, metrics).routes(),
+            **OperationsApi(backend).routes(),
         }
         self._prefixes = [path for path in self._routes if path.endswith("/")]
         self._unknown = Route(self._refuse_route, send_error)

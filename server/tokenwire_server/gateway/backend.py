@@ -1,5 +1,6 @@
 """What the gateway calls: the service in the same process, or a server over the Python client."""
 
+import asyncio
 from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Protocol
@@ -17,6 +18,8 @@ from tokenwire.v1.embedding_pb2 import EmbedRequest, EmbedResponse, RerankReques
 from tokenwire.v1.model_pb2 import GetModelRequest, ListModelsRequest, ListModelsResponse, Model
 from tokenwire.wire.status import from_rpc_error
 from tokenwire_server.service import Caller, State
+from tokenwire_server.telemetry.exposition import exposition
+from tokenwire_server.telemetry.metrics import HttpMetrics
 
 _Scope = Callable[[], AbstractContextManager[None]]
 
@@ -31,8 +34,9 @@ class Backend(Protocol):
     async def confirm_key(self, caller: Caller) -> None:
         """Refuses a wrong key in any case, for a route that makes no call which would."""
 
-    @property
-    def open_generations(self) -> int: ...
+    async def open_generations(self) -> int: ...
+    async def exposition(self) -> bytes:
+        """The text of /metrics."""
 
     async def health(self) -> tuple[bool, bool]: ...
     async def get_model(self, request: GetModelRequest, caller: Caller) -> Model: ...
@@ -64,11 +68,12 @@ class Backend(Protocol):
 class RemoteBackend:
     """Forwards the caller's own key, so the gateway holds no secret and grants nothing."""
 
-    def __init__(self, client: AsyncClient, admin: AsyncAdmin) -> None:
+    def __init__(self, client: AsyncClient, admin: AsyncAdmin, metrics: HttpMetrics) -> None:
         stubs = client.stubs
         self._health: Any = HealthStub(client.channel)
         self.state = State.READY
-        self.open_generations = 0
+        self._metrics = metrics
+        self._generations = 0
         self.get_model = _unary(stubs.model.GetModel)
         self.list_models = _unary(stubs.model.ListModels)
         self._admin = admin.stubs.admin  # Its channel also reaches a server that is unready.
@@ -92,6 +97,13 @@ class RemoteBackend:
     async def administer(self, method: str, request: Any, caller: Caller) -> Any:
         return await _unary(getattr(self._admin, method))(request, caller)
 
+    async def open_generations(self) -> int:
+        return self._generations
+
+    async def exposition(self) -> bytes:
+        """The gateway's own metrics. The server has a route for its own."""
+        return await asyncio.to_thread(lambda: exposition([self._metrics.snapshot()]))
+
     async def confirm_key(self, caller: Caller) -> None:
         await self.get_model(GetModelRequest(), caller)
 
@@ -104,11 +116,11 @@ class RemoteBackend:
 
     @contextmanager
     def _generation(self) -> Iterator[None]:
-        self.open_generations += 1
+        self._generations += 1
         try:
             yield
         finally:
-            self.open_generations -= 1
+            self._generations -= 1
 
 
 def _metadata(caller: Caller) -> list[tuple[str, str]]:

@@ -1,19 +1,16 @@
 """The routes for probes and monitoring."""
 
-import asyncio
 from importlib.metadata import version
 
 from tokenwire_server.gateway.backend import Backend
 from tokenwire_server.gateway.exchange import Exchange
 from tokenwire_server.gateway.openai.errors import send_error
 from tokenwire_server.gateway.routes import Route, Routes
-from tokenwire_server.telemetry.metrics import HttpMetrics
 
 
 class OperationsApi:
-    def __init__(self, backend: Backend, metrics: HttpMetrics) -> None:
+    def __init__(self, backend: Backend) -> None:
         self._backend = backend
-        self._metrics = metrics
         self._release = version("tokenwire")
 
     def routes(self) -> Routes:
@@ -37,9 +34,9 @@ class OperationsApi:
 
     async def _load(self, exchange: Exchange) -> None:
         await self._backend.confirm_key(exchange.caller)
-        await exchange.respond_json({"server_load": self._backend.open_generations})
+        await exchange.respond_json({"server_load": await self._backend.open_generations()})
 
     async def _scrape(self, exchange: Exchange) -> None:
         await self._backend.confirm_key(exchange.caller)
-        text = await asyncio.to_thread(self._metrics.exposition)
+        text = await self._backend.exposition()
         await exchange.respond(200, text, b"text/plain; version=0.0.4; charset=utf-8")

@@ -6,6 +6,7 @@ from typing import Any
 import grpc
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 
+from tokenwire.wire.constants import WORKER_KEY
 from tokenwire_server.rpc.handlers import SERVICES, Context
 from tokenwire_server.service import Service
 
@@ -23,6 +24,7 @@ def health_handler(service: Service) -> grpc.GenericRpcHandler:
 
     async def check(request: HealthCheckRequest, context: Context) -> HealthCheckResponse:
         response = await status(request.service)
+        context.set_trailing_metadata(((WORKER_KEY, str(service.team.index)),))
         if response.status == HealthCheckResponse.SERVICE_UNKNOWN:
             await context.abort(grpc.StatusCode.NOT_FOUND, "no service has that name")
         return response

@@ -7,13 +7,14 @@ import shutil
 from collections.abc import Coroutine, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from tokenwire.errors import InvalidRequestError, ModelNotFoundError
 from tokenwire_server.chat.capability import Capability
 from tokenwire_server.chat.job import Adapter
 from tokenwire_server.engines.base import AdapterHost
 from tokenwire_server.service.model import ServedModel
+from tokenwire_server.service.team import ALONE, Team
 
 log = logging.getLogger(__name__)
 
@@ -29,9 +30,20 @@ class _Loaded:
         self.idle.set()
 
 
+class _Retiring(NamedTuple):
+    task: asyncio.Task[None]
+    was_in_use: bool
+
+
 class Adapters:
-    def __init__(self) -> None:
+    """Every worker knows the adapters and counts its own calls. Only the leader loads them."""
+
+    def __init__(self, team: Team = ALONE) -> None:
+        self._team = team
+        team.join(self)
         self._current: dict[str, _Loaded] = {}
+        self._replaced: dict[Adapter, _Loaded] = {}
+        self._one_change_at_a_time = asyncio.Lock()
         self._retiring: dict[asyncio.Task[None], str] = {}
         self._numbers = itertools.count(1)
         self._one_load_at_a_time = asyncio.Lock()
@@ -71,10 +83,10 @@ class Adapters:
     async def unload(self, model: ServedModel, name: str) -> None:
         """Waits for the calls on the name's earlier weights too."""
         host = _host_of(model)
-        if name not in self._current:
+        if not await asyncio.shield(self._spawn(self._replace(host, name, None))):
             raise ModelNotFoundError(f"no adapter is named {name[:100]!r}", field="name")
-        self._retire(host, self._current.pop(name))
-        await asyncio.wait([task for task, own in self._retiring.items() if own == name])
+        if retiring := [task for task, own in self._retiring.items() if own == name]:
+            await asyncio.wait(retiring)
 
     def close(self) -> None:
         while self._folders:
@@ -90,28 +102,44 @@ class Adapters:
             except Exception:
                 await self._delete(folder)
                 raise
-            old, self._current[name] = self._current.get(name), _Loaded(adapter)
+            retiring = await self._replace(host, name, adapter)
             log.info("Adapter %r is served, from %r", name, source)
-            if old:
-                retiring = self._retire(host, old)
-                if not old.calls:  # Its place in the engine is free before the next load.
-                    await retiring
-            return bool(old)
+            if retiring and not retiring.was_in_use:  # Its place is free before the next load.
+                await retiring.task
+            return bool(retiring)
 
-    def _retire(self, host: AdapterHost, loaded: _Loaded) -> asyncio.Task[None]:
-        async def retire() -> None:
-            await loaded.idle.wait()
-            try:
-                await host.remove(loaded.adapter)
-            except Exception:  # The engine may still read the files, so they stay.
-                log.exception("The engine did not drop the adapter %r", loaded.adapter.name)
-            else:
-                await self._delete(loaded.adapter.folder)
-
-        task = asyncio.create_task(retire())
-        self._retiring[task] = loaded.adapter.name
+    async def _replace(self, host: AdapterHost, name: str, new: Adapter | None) -> _Retiring | None:
+        async with self._one_change_at_a_time:
+            old = self._current.get(name)
+            in_use = await self._team.everywhere(self._serve_as, name, new)
+        if not old:
+            return None
+        task = asyncio.create_task(self._retire(host, old.adapter))
+        self._retiring[task] = name
         task.add_done_callback(self._retiring.pop)
-        return task
+        return _Retiring(task, any(in_use))
+
+    async def _serve_as(self, name: str, adapter: Adapter | None) -> bool:
+        """Says whether calls still use the adapter that had the name."""
+        if old := self._current.get(name):
+            self._replaced[old.adapter] = old
+        if adapter:
+            self._current[name] = _Loaded(adapter)
+        elif old:
+            del self._current[name]
+        return bool(old and old.calls)
+
+    async def _until_unused(self, adapter: Adapter) -> None:
+        await self._replaced.pop(adapter).idle.wait()
+
+    async def _retire(self, host: AdapterHost, adapter: Adapter) -> None:
+        await self._team.everywhere(self._until_unused, adapter)
+        try:
+            await host.remove(adapter)
+        except Exception:  # The engine may still read the files, so they stay.
+            log.exception("The engine did not drop the adapter %r", adapter.name)
+        else:
+            await self._delete(adapter.folder)
 
     async def _delete(self, folder: Path) -> None:
         await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)

@@ -1,23 +1,26 @@
 """The bounded number of choices that may be queued or generating."""
 
 from tokenwire.errors import InvalidRequestError, OverloadedError
+from tokenwire_server.service.team import ALONE, Count, Team
 from tokenwire_server.telemetry.metrics import Metrics
 
 _LOWEST_DEFAULT = 1024
 
 
 class Admission:
-    def __init__(self, max_sequences: int | None, metrics: Metrics) -> None:
+    def __init__(self, max_sequences: int | None, metrics: Metrics, team: Team = ALONE) -> None:
         self._is_fixed = max_sequences is not None
         self.max_sequences = max_sequences or _LOWEST_DEFAULT
-        self._admitted = 0
+        self._admitted = team.tally(Count.SEQUENCES)
         self.started = 0
         """How many of the admitted choices have had a token."""
-        metrics.gauge("sequences", "Choices that are queued or generating.", lambda: self._admitted)
+        metrics.gauge(
+            "sequences", "Choices that are queued or generating.", lambda: self._admitted.own
+        )
         metrics.gauge(
             "queued_sequences",
             "Choices that have no token yet.",
-            lambda: self._admitted - self.started,
+            lambda: self._admitted.own - self.started,
         )
 
     def fit_to(self, batch_size: int) -> None:
@@ -32,13 +35,13 @@ class Admission:
                 field="sampling.n",
                 numbers={"value": count, "limit": self.max_sequences},
             )
-        if self._admitted + count > self.max_sequences:
+        if not self._admitted.try_add(count, self.max_sequences):
+            used = self._admitted.total
             raise OverloadedError(
-                f"the server is full: {self._admitted} of {self.max_sequences} sequences in use",
+                f"the server is full: {used} of {self.max_sequences} sequences in use",
                 numbers={"limit": self.max_sequences},
                 retry_after=1,
             )
-        self._admitted += count
 
     def release(self, count: int) -> None:
-        self._admitted -= count
+        self._admitted.own -= count

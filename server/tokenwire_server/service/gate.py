@@ -6,6 +6,8 @@ from typing import Protocol
 from tokenwire.errors import TokenwireError, UnavailableError
 from tokenwire_server.service.backlog import Watched
 
+FIRST_VERSION = "initial"
+
 
 class Passenger(Watched, Protocol):
     is_submitting: bool
@@ -19,7 +21,7 @@ class Passenger(Watched, Protocol):
 
 class Gate:
     def __init__(self) -> None:
-        self.version = "initial"
+        self.version = FIRST_VERSION
         self.passed: set[Passenger] = set()
         self.is_open = True
         self.refusal = ""

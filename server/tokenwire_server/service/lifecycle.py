@@ -13,6 +13,7 @@ from tokenwire_server.chat.prompt import Prompt
 from tokenwire_server.engines.base import Outbox
 from tokenwire_server.service.calls import OpenCall
 from tokenwire_server.service.model import ServedModel
+from tokenwire_server.service.team import ALONE, Count, Team
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +32,10 @@ class State(Enum):
 
 
 class Lifecycle:
-    def __init__(self) -> None:
+    def __init__(self, team: Team = ALONE) -> None:
+        # All workers judge the engine by the same counts, so that they are ready or not together.
+        self._progress = team.tally(Count.ENGINE_PROGRESS)
+        self._waiting = team.tally(Count.WAITING_FOR_ENGINE)
         self.state = State.LOADING
         self.calls: set[OpenCall] = set()
         self.steps = 0
@@ -73,9 +77,11 @@ class Lifecycle:
             while not engine.is_dead:
                 await asyncio.sleep(min(0.25, stall_timeout / 4))
                 now = time.monotonic()
-                pending = self.state is State.STALLED or any(call.waiting for call in self.calls)
-                if (self.steps + engine.heartbeat) != steps or not pending or self.is_paused:
-                    steps, since = self.steps + engine.heartbeat, now
+                self._progress.own = self.steps + engine.heartbeat
+                self._waiting.own = any(call.waiting for call in self.calls)
+                pending = self.state is State.STALLED or self._waiting.total
+                if self._progress.total != steps or not pending or self.is_paused:
+                    steps, since = self._progress.total, now
                     if self.state is State.STALLED:
                         log.info("The engine is making progress again")
                         self.enter(State.READY)

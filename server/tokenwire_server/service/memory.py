@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from typing import TypeVar
 
 from tokenwire.errors import OverloadedError, TokenwireError, TooLargeError
+from tokenwire_server.service.team import ALONE, Count, Team
 from tokenwire_server.telemetry.metrics import HttpMetrics
 
 DEFAULT_MIB = 1024
@@ -21,15 +22,22 @@ _SMALL, _MEDIUM = 1 << 20, 32 << 20
 
 
 class Budget:
-    def __init__(self, capacity: int = DEFAULT_MIB << 20) -> None:
+    def __init__(self, capacity: int = DEFAULT_MIB << 20, team: Team = ALONE) -> None:
         self.capacity = capacity
         self.largest = capacity // 8 * 7
         """The most that one call can have."""
-        self.used = 0
+        self.reserved = team.tally(Count.MEMORY)
+        self.held_while_waiting = team.tally(Count.MEMORY_OF_WAITING_CALLS)
+        self._is_shared = team.size > 1
+        self._next_look: asyncio.TimerHandle | None = None
         self._parsing = asyncio.Lock()
         self.queued: set[Reservation] = set()
         """Calls that wait for a thread, which a call that waits for memory may be holding."""
         self.waiting: dict[Reservation, tuple[int, asyncio.Future[None]]] = {}
+
+    @property
+    def used(self) -> int:
+        return self.reserved.total
 
     async def parse_in_turn(self, size: int, parse: Callable[[], _Parsed]) -> _Parsed:
         """A parser holds Python's lock in any thread, so the loop rests after a large request."""
@@ -42,7 +50,7 @@ class Budget:
                 await asyncio.sleep(0.05)
 
     def report_to(self, metrics: HttpMetrics) -> None:
-        metrics.gauge("memory_reserved_bytes", "Reserved by open calls.", lambda: self.used)
+        metrics.gauge("memory_reserved_bytes", "Reserved by open calls.", lambda: self.reserved.own)
         metrics.gauge("memory_budget_bytes", "The most that they may.", lambda: self.capacity)
         metrics.gauge("memory_waiting_calls", "Calls that wait for it.", lambda: len(self.waiting))
 
@@ -56,6 +64,17 @@ class Budget:
         for reservation, (size, admitted) in self.waiting.items():
             if not admitted.done() and reservation.try_raise_to(size):
                 admitted.set_result(None)
+
+    def watch_other_workers(self) -> None:
+        """Nothing tells a worker that another has freed memory, so it looks while calls wait."""
+
+        def look() -> None:
+            self._next_look = None
+            self.admit_waiting()
+            self.watch_other_workers()
+
+        if self._is_shared and self.waiting and not self._next_look:
+            self._next_look = asyncio.get_running_loop().call_later(0.02, look)
 
 
 class Reservation:
@@ -71,9 +90,9 @@ class Reservation:
     def try_raise_to(self, size: int) -> bool:
         budget, more = self.budget, size - self.size
         if more > 0:
-            if self.is_closed or size > budget.largest or budget.used + more > budget.ceiling(size):
+            may_ask = size <= budget.largest and not self.is_closed
+            if not (may_ask and budget.reserved.try_add(more, budget.ceiling(size))):
                 return False
-            budget.used += more
             self.size = size
         return True
 
@@ -85,14 +104,17 @@ class Reservation:
         # Those that wait keep what they have. All of them must be able to go on, one at a time.
         sizes = {own: wanted for own, (wanted, _) in budget.waiting.items()} | {self: size}
         held = sum(own.size for own in {*sizes, *budget.queued})
+        held += budget.held_while_waiting.total - budget.held_while_waiting.own
         if self.is_closed or any(
             held - own.size + wanted > min(budget.ceiling(wanted), budget.largest)
             for own, wanted in sizes.items()
         ):
             raise self.refusal(size)
         budget.waiting[self] = size, (admitted := asyncio.get_running_loop().create_future())
+        budget.watch_other_workers()
         try:
-            await asyncio.wait_for(admitted, MAX_WAIT_SECONDS)
+            with self._shown_as_waiting():
+                await asyncio.wait_for(admitted, MAX_WAIT_SECONDS)
         except TimeoutError:
             raise self.refusal(size) from None
         finally:
@@ -102,16 +124,26 @@ class Reservation:
     def while_queued(self) -> Iterator[None]:
         self.budget.queued.add(self)
         try:
-            yield
+            with self._shown_as_waiting():
+                yield
         finally:
             self.budget.queued.remove(self)
+
+    @contextmanager
+    def _shown_as_waiting(self) -> Iterator[None]:
+        tally, size = self.budget.held_while_waiting, self.size
+        tally.own += size
+        try:
+            yield
+        finally:
+            tally.own -= size
 
     async def add(self, more: int) -> None:
         await self.raise_to(self.size + more)
 
     def lower_to(self, size: int) -> None:
         if size < self.size:
-            self.budget.used -= self.size - size
+            self.budget.reserved.own -= self.size - size
             self.size = size
             if self.budget.waiting:
                 self.budget.admit_waiting()

@@ -1,8 +1,11 @@
 """The RPCs, with proto messages in and out. Every method takes the same path through `_open`."""
 
+import asyncio
 from collections.abc import AsyncGenerator, AsyncIterable, Callable, Collection
 from functools import partial
 from typing import Any, TypeVar
+
+from prometheus_client.core import Metric
 
 from tokenwire.errors import ModelNotFoundError, TokenwireError, UnavailableError, UnsupportedError
 from tokenwire.v1 import tokenizer_pb2 as pb
@@ -19,6 +22,7 @@ from tokenwire_server.service.backlog import CLIENT_TIMEOUT, Rounds
 from tokenwire_server.service.calls import Caller, Keys, OpenCall
 from tokenwire_server.service.chunk_scheduler import ChunkScheduler
 from tokenwire_server.service.detokenize_chat import detokenize_chat
+from tokenwire_server.service.engine_access import EngineAccess
 from tokenwire_server.service.gate import Gate
 from tokenwire_server.service.generation import Generation, GenerationContext
 from tokenwire_server.service.lifecycle import Lifecycle, State
@@ -28,8 +32,10 @@ from tokenwire_server.service.plans import ChatPlan, Chunk, CompletionPlan, Plan
 from tokenwire_server.service.pooling import PoolingRun
 from tokenwire_server.service.preparing import Preparer
 from tokenwire_server.service.retrieval import EmbedPlan, PoolingPlan, RerankPlan, Response
+from tokenwire_server.service.team import ALONE, Team
 from tokenwire_server.service.threads import Lane, lane_for
 from tokenwire_server.service.weights import Weights
+from tokenwire_server.telemetry.exposition import exposition
 from tokenwire_server.telemetry.metrics import Metrics
 from tokenwire_server.telemetry.tracing import Tracer
 
@@ -50,20 +56,23 @@ class Service:
         media_domains: Collection[str] = (),
         budget: Budget | None = None,
         client_timeout: float = CLIENT_TIMEOUT,
+        team: Team = ALONE,
     ) -> None:
-        self.lifecycle = Lifecycle()
+        self.team = team
+        team.join(self)
+        self.lifecycle = Lifecycle(team)
         self.metrics = Metrics(model_name)
         self.model: ServedModel | None = None
         self._keys = Keys(api_keys)
         self._admin_keys = Keys(admin_keys, "admin")
-        self.adapters = Adapters()
+        self.adapters = Adapters(team)
         self._tracer = tracer
         self._preparer = Preparer(media_domains)
         self.budget = budget or Budget()
         self.client_timeout = client_timeout
         self.budget.report_to(self.metrics)
         gate = Gate()
-        admission = Admission(max_sequences, self.metrics)
+        admission = Admission(max_sequences, self.metrics, team)
         self._context = GenerationContext(
             admission,
             ChunkScheduler(),
@@ -74,15 +83,19 @@ class Service:
             client_timeout,
         )
         self._weights: Weights | None = None
+        self._access: EngineAccess | None = None
         self.metrics.gauge("paused", "1 while new generations are held.", lambda: not gate.is_open)
         self.metrics.gauge("active_calls", "Open calls.", lambda: len(self.lifecycle.calls))
         self.metrics.gauge("ready", "1 while ready.", lambda: self.lifecycle.state is State.READY)
 
-    def serve(self, model: ServedModel) -> None:
+    def attach(self, model: ServedModel) -> None:
+        """From here on, closing the service stops its engine. Calls wait for the state READY."""
         self.model = model
         if model.engine:
             self._context.admission.fit_to(model.engine.batch_size)
-            self._weights = Weights(model, self._context.gate, self.lifecycle)
+            self._access = EngineAccess(model.engine, self._context.gate, self.lifecycle)
+            self._weights = Weights(model, self._access, self.team)
+            self.team.join(self._access)
         if engine := model.any_engine:
             self.metrics.gauge(
                 "engine_jobs",
@@ -93,7 +106,6 @@ class Service:
             self.metrics.cache_lookups = lambda: {"hit": cache.hits, "miss": cache.misses}
         if placer := model.images:
             self.metrics.image_lookups = lambda: {"hit": placer.hits, "miss": placer.misses}
-        self.lifecycle.enter(State.READY)
 
     def close(self) -> None:
         self._preparer.threads.close()
@@ -122,9 +134,19 @@ class Service:
     async def confirm_key(self, caller: Caller) -> None:
         self.authorize(caller)
 
-    @property
-    def open_generations(self) -> int:
+    async def open_generations(self) -> int:
+        return sum(await self.team.everywhere(self._own_generations))
+
+    async def _own_generations(self) -> int:
         return sum(call.generates for call in self.lifecycle.calls)
+
+    async def exposition(self) -> bytes:
+        """The metrics of all workers, added up."""
+        families = await self.team.everywhere(self._own_metrics)
+        return await asyncio.to_thread(exposition, families)
+
+    async def _own_metrics(self) -> list[Metric]:
+        return await asyncio.to_thread(self.metrics.snapshot)
 
     async def health(self) -> tuple[bool, bool]:
         """Whether the server is live, and whether it is ready."""
@@ -146,9 +168,11 @@ class Service:
         """Takes each RPC of AdminService, by its name."""
         with self._open(method, caller):
             self.authorize_admin(caller)
-            return await administer(
-                method, request, self._ready_model(), self.adapters, self._weights
-            )
+            self._ready_model()
+            return await self.team.at_leader(self._administer, method, request)
+
+    async def _administer(self, method: str, request: Any) -> Any:
+        return await administer(method, request, self._ready_model(), self.adapters, self._weights)
 
     async def embed(self, request: EmbedRequest, caller: Caller) -> EmbedResponse:
         return await self._pool("Embed", EmbedPlan, request, caller)
@@ -238,8 +262,8 @@ class Service:
         description.CopyFrom(model.description)
         if model.any_engine:
             description.weights_version = self._context.gate.version
-        if self._weights:
-            description.pause_reason = self._weights.state.pause_reason
+        if self._access:
+            description.pause_reason = self._access.pause_reason
         if request.return_tokenizer_config:
             description.tokenizer.config = model.tokenizer_config
         if request.model in self.adapters:

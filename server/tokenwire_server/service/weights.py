@@ -1,6 +1,7 @@
 """Pauses, updates of the weights, and sleep: the order of their steps, and what a failure leaves.
 
 The engine generates only while nobody has paused it, it is awake, and its weights are whole.
+This runs in the leader, which tells every worker what it decides.
 """
 
 import asyncio
@@ -9,7 +10,6 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from tokenwire.errors import (
-    AbortedError,
     InternalError,
     InvalidRequestError,
     TokenwireError,
@@ -18,9 +18,10 @@ from tokenwire.v1 import admin_pb2 as pb
 from tokenwire_server.chat.capability import Capability
 from tokenwire_server.engines.base import Colocation
 from tokenwire_server.service import json_text
-from tokenwire_server.service.gate import Gate
-from tokenwire_server.service.lifecycle import Lifecycle, State
+from tokenwire_server.service.engine_access import EngineAccess, EngineStatus
+from tokenwire_server.service.gate import FIRST_VERSION
 from tokenwire_server.service.model import ServedModel
+from tokenwire_server.service.team import Team
 from tokenwire_server.startup import one_line
 
 log = logging.getLogger(__name__)
@@ -30,12 +31,15 @@ _LONGEST_VERSION = 256
 
 
 class Weights:
-    def __init__(self, model: ServedModel, gate: Gate, lifecycle: Lifecycle) -> None:
+    def __init__(self, model: ServedModel, access: EngineAccess, team: Team) -> None:
         assert model.engine
         self._model = model
         self._engine = model.engine
-        self._gate = gate
-        self._lifecycle = lifecycle
+        self._access = access
+        self._team = team
+        self._version = FIRST_VERSION
+        self._is_closed = False
+        self._refusal = ""
         self._turn = asyncio.Lock()
         self._tasks: set[asyncio.Task[pb.EngineState]] = set()
         self._updates = 0
@@ -48,9 +52,9 @@ class Weights:
 
     @property
     def state(self) -> pb.EngineState:
-        reason = "" if self._gate.is_open else self._obstacle or "an admin paused the engine"
+        reason = (self._obstacle or "an admin paused the engine") if self._is_closed else ""
         return pb.EngineState(
-            weights_version=self._gate.version, pause_reason=reason, is_asleep=bool(self._asleep)
+            weights_version=self._version, pause_reason=reason, is_asleep=bool(self._asleep)
         )
 
     async def pause(self, request: pb.PauseRequest) -> pb.EngineState:
@@ -60,7 +64,7 @@ class Weights:
 
         _check_mode(request.mode, "mode")
         if request.mode == pb.PAUSE_MODE_ABORT:  # Whoever has the turn may be waiting for them.
-            self._abort_calls()
+            await self._team.everywhere(self._access.abort_calls)
         return await self._in_turn(pause)
 
     async def resume(self, _: pb.ResumeRequest) -> pb.EngineState:
@@ -81,6 +85,7 @@ class Weights:
             await self._halt(request.mode, clear_caches=True)
             await self._give_up_transfer()
             self._incomplete = "the weights are being updated"
+            await self._publish()
             with self._changing_weights():
                 await self._engine.weights.load(weights)
             self._finish_update(request.version)
@@ -174,6 +179,7 @@ class Weights:
                 try:
                     await work()
                 finally:
+                    await self._publish()  # A new version is known everywhere before any step.
                     await self._go_on_if_able()
             except TokenwireError:
                 raise
@@ -190,23 +196,23 @@ class Weights:
         return await asyncio.shield(task)
 
     async def _halt(self, mode: int, clear_caches: bool = False) -> None:
-        gate, control = self._gate, self._engine.weights
-        gate.close()
-        await _until(lambda: not any(own.is_submitting for own in gate.passed))
+        access, everywhere = self._access, self._team.everywhere
+        self._is_closed = True
+        await self._publish()
+        await everywhere(access.until_submitted)
         if mode == pb.PAUSE_MODE_ABORT:
-            self._abort_calls()
-        elif mode == pb.PAUSE_MODE_FINISH and self._engine.active_jobs:
+            await everywhere(access.abort_calls)
+        elif mode == pb.PAUSE_MODE_FINISH and any(await everywhere(access.has_jobs)):
             if self._obstacle:
                 raise InvalidRequestError(f"running calls cannot finish: {self._obstacle}")
             await self._thaw()
-            await _until(lambda: not self._engine.active_jobs or self._engine.is_dead)
+            await self._publish()
+            await everywhere(access.until_idle)
         if not self._asleep and (clear_caches or not self._is_frozen):
-            self._is_frozen = self._lifecycle.is_paused = True
-            await control.freeze(clear_caches)
-
-    def _abort_calls(self) -> None:
-        for own in list(self._gate.passed):
-            own.abort(AbortedError("an admin aborted the running calls"))
+            self._is_frozen = True
+            await self._publish()
+            await self._engine.weights.freeze(clear_caches)
+            await everywhere(access.catch_up)
 
     async def _give_up_transfer(self) -> None:
         """A trainer may have died halfway. vLLM begins no update until that one is closed."""
@@ -216,14 +222,24 @@ class Weights:
                 await self._engine.colocation.finish_transfer()
 
     async def _go_on_if_able(self) -> None:
-        if not (self._is_held or self._obstacle or self._gate.is_open):
+        if not (self._is_held or self._obstacle) and self._is_closed:
             await self._thaw()
-            self._gate.open()
+            self._is_closed = False
+            await self._publish()
 
     async def _thaw(self) -> None:
         if self._is_frozen:
             await self._engine.weights.thaw()
-        self._is_frozen = self._lifecycle.is_paused = False
+        self._is_frozen = False
+
+    async def _publish(self) -> None:
+        status = EngineStatus(
+            version=self._version,
+            pause_reason=self.state.pause_reason,
+            refusal=self._refusal,
+            is_frozen=self._is_frozen,
+        )
+        await self._team.everywhere(self._access.adopt, status)
 
     @contextmanager
     def _changing_weights(self) -> Iterator[None]:
@@ -231,22 +247,18 @@ class Weights:
             yield
         except Exception as error:
             self._is_receiving = False
-            self._incomplete = self._gate.refusal = (
+            self._incomplete = self._refusal = (
                 f"an update of the weights failed, and another must succeed: {one_line(error)}"
             )
             log.exception("Paused and unready: %s", self._incomplete)
-            if self._lifecycle.state in (State.READY, State.STALLED):
-                self._lifecycle.enter(State.INCOMPLETE)
             raise InternalError(self._incomplete) from None
 
     def _finish_update(self, version: str) -> None:
         self._updates += 1
-        self._gate.change_version(version or f"update-{self._updates}")
-        self._incomplete = self._gate.refusal = ""
+        self._version = version or f"update-{self._updates}"
+        self._incomplete = self._refusal = ""
         self._is_receiving = False
-        if self._lifecycle.state is State.INCOMPLETE:
-            self._lifecycle.enter(State.READY)
-        log.info("The weights are now version %r", self._gate.version)
+        log.info("The weights are now version %r", self._version)
 
     def _require_awake_weights(self) -> None:
         if "weights" in self._asleep:
@@ -256,11 +268,6 @@ class Weights:
         self._model.require(capability)
         assert self._engine.colocation
         return self._engine.colocation
-
-
-async def _until(condition: Callable[[], bool]) -> None:
-    while not condition():  # noqa: ASYNC110 (engines have no event for these)
-        await asyncio.sleep(0.005)
 
 
 def _check_mode(mode: int, field: str) -> None:

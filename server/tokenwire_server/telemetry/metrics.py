@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 from itertools import accumulate
 from typing import Any
 
-from prometheus_client import REGISTRY, generate_latest
+from prometheus_client import REGISTRY
 from prometheus_client.core import (
     CounterMetricFamily,
     GaugeMetricFamily,
@@ -41,9 +41,9 @@ class HttpMetrics(Collector):
     def gauge(self, name: str, help: str, read: Callable[[], float]) -> None:
         self._gauges.append((name, help, read))
 
-    def exposition(self) -> bytes:
+    def snapshot(self) -> list[Metric]:
         """Ours, and those of the process and of vLLM, which use the global registry."""
-        return generate_latest(self) + generate_latest(REGISTRY)
+        return [*self.collect(), *REGISTRY.collect()]
 
     def collect(self) -> Iterator[Metric]:
         yield _counter("http_requests", "REST requests.", self.http_requests, "route", "status")

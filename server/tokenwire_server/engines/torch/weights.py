@@ -29,6 +29,9 @@ class TorchWeights:
     async def thaw(self) -> None:
         self._thaw()
 
+    async def catch_up(self) -> None:
+        """This engine has only one worker, which `freeze` has waited for."""
+
     async def reset_prefix_cache(self) -> None:
         """This engine shares nothing between jobs."""
 

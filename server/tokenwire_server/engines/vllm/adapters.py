@@ -1,6 +1,5 @@
 """LoRA adapters in vLLM."""
 
-import secrets
 import shutil
 import tempfile
 from contextlib import suppress
@@ -18,12 +17,13 @@ from tokenwire_server.checkpoint.adapters import AdapterChecker, AdapterFiles, A
 from tokenwire_server.engines.vllm.arguments import needs_empty_lora_slot
 from tokenwire_server.startup import StartupError, one_line
 
-_THIS_RUN = secrets.token_hex(4)  # A cache of prefixes outside the engine can outlive it.
-
 
 def lora_request(adapter: Adapter) -> Any:
-    """vLLM keeps weights by the id and prefixes by the name, so each load gets a new pair."""
-    name = f"{adapter.name}@{_THIS_RUN}.{adapter.number}"
+    """vLLM keeps weights by the id and prefixes by the name, so each load gets a new pair.
+
+    A cache of prefixes can outlive the engine, so the name has the folder's random ending.
+    """
+    name = f"{adapter.name}@{adapter.folder.name[-8:]}.{adapter.number}"
     return LoRARequest(name, adapter.number, str(adapter.folder))
 
 

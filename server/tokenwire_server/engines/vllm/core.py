@@ -13,14 +13,17 @@ from vllm.v1.metrics.loggers import StatLoggerBase
 
 from tokenwire_server.chat.capability import Capability
 from tokenwire_server.engines.vllm.arguments import engine_config
+from tokenwire_server.engines.vllm.shared import Seat
 from tokenwire_server.engines.vllm.signals import shielding_children
 from tokenwire_server.startup import StartupError, one_line
 
 
 @contextmanager
-def _starting() -> Iterator[None]:
+def starting() -> Iterator[None]:
     try:
         yield
+    except StartupError:
+        raise
     except Exception as error:
         raise StartupError(f"vLLM failed to start: {one_line(error)}") from error
 
@@ -28,10 +31,24 @@ def _starting() -> Iterator[None]:
 class Launch:
     """vLLM's arguments, and the configuration that it makes of them."""
 
-    def __init__(self, arguments: Any) -> None:
+    def __init__(self, arguments: Any, seat: Seat | None = None) -> None:
+        """Without a `seat`, this process starts an engine of its own."""
         self.arguments = arguments
-        with _starting():
+        self.seat = seat
+        if seat:
+            arguments._api_process_count, arguments._api_process_rank = seat.count, seat.index
+        with starting():
             self.config = engine_config(arguments)
+
+    def client_options(self) -> dict[str, Any]:
+        if not (seat := self.seat):
+            return {}
+        addresses = seat.receive_sockets().client_addresses()
+        return {
+            "client_addresses": addresses,
+            "client_count": seat.count,
+            "client_index": seat.index,
+        }
 
 
 class _StepCounter(StatLoggerBase):  # type: ignore[misc]
@@ -54,7 +71,7 @@ class VllmCore:
         """Blocks until the weights are loaded. Call it outside the event loop's thread."""
         arguments, config = launch.arguments, launch.config
         self._counter = counter = _StepCounter()
-        with _starting(), shielding_children():
+        with starting(), shielding_children():
             self._llm = AsyncLLM.from_vllm_config(
                 config,
                 usage_context=UsageContext.OPENAI_API_SERVER,
@@ -62,6 +79,7 @@ class VllmCore:
                 enable_log_requests=arguments.enable_log_requests,
                 aggregate_engine_logging=arguments.aggregate_engine_logging,
                 disable_log_stats=arguments.disable_log_stats,
+                **launch.client_options(),
             )
         envs.enable_envs_cache()  # Otherwise vLLM reads its variables anew for each request.
         self.context_length: int = config.model_config.max_model_len
@@ -71,12 +89,14 @@ class VllmCore:
             self.missing[Capability.PRIORITY] = (
                 "vLLM was started without --scheduling-policy priority"
             )
-        self._ids = map(str, itertools.count())
+        seat = launch.seat
+        self._ids = map(str, itertools.count(seat.index, seat.count) if seat else itertools.count())
         self._tasks: set[asyncio.Task[None]] = set()
-        self._is_logging = False
+        self._has_tasks = False
 
     @property
     def heartbeat(self) -> int:
+        self._start_tasks()  # A step without tokens is reported to one worker, which may be idle.
         return self._counter.steps
 
     @property
@@ -92,10 +112,15 @@ class VllmCore:
 
     def _new_request_id(self) -> str:
         """vLLM aborts every request that shares an id, so a caller's id is never used."""
-        if not self._is_logging:  # The constructor had no event loop to start it on.
-            self._is_logging = True
-            self._spawn(self._log_statistics())
+        self._start_tasks()
         return next(self._ids)
+
+    def _start_tasks(self) -> None:
+        """The constructor had no event loop to start them on."""
+        if not self._has_tasks:
+            self._has_tasks = True
+            self._llm._run_output_handler()
+            self._spawn(self._log_statistics())
 
     async def _log_statistics(self) -> None:
         """vLLM's loggers hold what they record until they are told to write it."""

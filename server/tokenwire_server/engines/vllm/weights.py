@@ -1,5 +1,6 @@
 """Pausing vLLM, and changing its weights."""
 
+import asyncio
 from collections.abc import Sequence
 from typing import Any
 
@@ -43,6 +44,11 @@ class VllmWeights:
 
     async def freeze(self, clear_caches: bool) -> None:
         await self._llm.pause_generation(mode="keep", clear_cache=clear_caches)
+
+    async def catch_up(self) -> None:
+        if self._llm.vllm_config.parallel_config._api_process_count > 1:
+            await self._llm.is_paused()  # The answer comes after all that was sent to this worker.
+            await asyncio.sleep(0.02)  # As in vLLM's own pause, its output task gets a turn.
 
     async def thaw(self) -> None:
         await self._llm.resume_generation()

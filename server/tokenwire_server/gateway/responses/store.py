@@ -14,6 +14,10 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 MAX_BYTES = 256 << 20
 MAX_HOURS = 24
+CANNOT_BE_SHARED = (
+    "a store in memory cannot be shared by several --workers, so none is kept; "
+    "--response-store redis://... keeps them"
+)
 _REDIS_TIMEOUT = 2  # Seconds.
 
 
@@ -31,7 +35,11 @@ class ResponseStore(Protocol):
     async def delete(self, key: str) -> bool: ...
 
 
-def open_store(where: str) -> ResponseStore:
+def open_store(where: str, workers: int = 1) -> ResponseStore:
+    if where == "memory" and workers > 1:
+        store = MemoryStore(0)
+        store.why_missing = CANNOT_BE_SHARED
+        return store
     if where in ("memory", "none"):
         return MemoryStore(MAX_BYTES if where == "memory" else 0)
     try:

@@ -1,0 +1,22 @@
+"""`tokenwire serve`: as one process, as several workers, or as a headless node."""
+
+from functools import partial
+
+from tokenwire_server.app import checks, loading
+from tokenwire_server.app.headless import join_engine
+from tokenwire_server.app.post import Ports, Post
+from tokenwire_server.app.serve import Announce, serve_at
+from tokenwire_server.app.settings import ServeSettings
+from tokenwire_server.app.workers.supervisor import supervise
+
+
+def launch(settings: ServeSettings, engine_flags: list[str], announce: Announce) -> None:
+    """`announce` is called once the server is ready, maybe in another process."""
+    checks.check_options(settings, engine_flags)
+    if settings.headless:
+        join_engine(settings, engine_flags)
+    elif settings.workers > 1:
+        supervise(settings, engine_flags, announce)
+    else:
+        load = partial(loading.load_model, settings, engine_flags)
+        serve_at(Post(Ports.take(settings)), settings, load, announce)

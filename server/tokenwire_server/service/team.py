@@ -1,0 +1,85 @@
+"""What the workers of one server share. Each worker is a process with a whole service in it.
+
+Counts that every call needs are in shared memory. All else is rare, and is asked for in a message.
+"""
+
+from collections.abc import Awaitable, Callable, MutableSequence
+from enum import Enum, auto
+from typing import ParamSpec, TypeVar
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+class Count(Enum):
+    SEQUENCES = auto()
+    MEMORY = auto()
+    MEMORY_OF_WAITING_CALLS = auto()
+    ENGINE_PROGRESS = auto()
+    WAITING_FOR_ENGINE = auto()
+
+
+class Tally:
+    """A sum to which each worker gives a part. Only that worker writes it, so there is no lock."""
+
+    __slots__ = ("_index", "_parts")
+
+    def __init__(self, parts: MutableSequence[int], index: int) -> None:
+        self._parts = parts
+        self._index = index
+
+    @property
+    def own(self) -> int:
+        return self._parts[self._index]
+
+    @own.setter
+    def own(self, value: int) -> None:
+        self._parts[self._index] = value
+
+    @property
+    def total(self) -> int:
+        return sum(self._parts)
+
+    def try_add(self, more: int, limit: int) -> bool:
+        """It adds before it looks, so that two workers cannot both take the last of the room."""
+        self._parts[self._index] += more
+        if sum(self._parts) <= limit:
+            return True
+        self._parts[self._index] -= more
+        return False
+
+
+class Team:
+    """The team of a server with one worker. `app.workers` has the one for several.
+
+    The worker with index 0 is the leader, which carries out all admin calls.
+    """
+
+    index = 0
+    size = 1
+
+    def tally(self, count: Count) -> Tally:
+        return Tally([0], 0)
+
+    def join(self, part: object) -> None:
+        """Lets the other workers call this object's methods. There is one of each class."""
+
+    async def everywhere(
+        self,
+        method: Callable[Arguments, Awaitable[Result]],
+        *args: Arguments.args,
+        **kwargs: Arguments.kwargs,
+    ) -> list[Result]:
+        """Calls a joined object's method in this worker, and then in all others that are alive."""
+        return [await method(*args, **kwargs)]
+
+    async def at_leader(
+        self,
+        method: Callable[Arguments, Awaitable[Result]],
+        *args: Arguments.args,
+        **kwargs: Arguments.kwargs,
+    ) -> Result:
+        return await method(*args, **kwargs)
+
+
+ALONE = Team()
