@@ -17,7 +17,7 @@ _INTRODUCTION = """\
 # API reference
 
 The package is `tokenwire.v1`. Its `.proto` files are in [protos/](../protos), and in the installed
-Python package under `tokenwire/protos`. [Errors](client.md#errors) are gRPC statuses.
+Python package under `tokenwire/protos`. [Errors](errors.md) are gRPC statuses.
 """
 # Where things are in a file's descriptor, which is how its comments are addressed.
 _MESSAGES, _ENUMS, _SERVICES, _MEMBERS, _NESTED_ENUMS = 4, 5, 6, 2, 4

@@ -1,4 +1,4 @@
-"""The public interface for tokenizer backends from other packages. See docs/tokenizers.md."""
+"""The public interface for other packages' tokenizer backends. See docs/tokenizer-plugins.md."""
 
 from tokenwire_server.startup import StartupError
 from tokenwire_server.tokenizers.base import Tokenizer, TokenizerSource, fingerprint_of

@@ -8,6 +8,7 @@ import pytest
 
 from harness.processes import ROOT
 from tests.support import files
+from tests.support.manual import PAGES, example
 from tests.support.replies import parsed_calls, read, written
 from tests.support.scripted import ScriptedEngine
 from tests.support.server import load
@@ -15,15 +16,14 @@ from tokenwire_server.app.settings import GatewaySettings, ServeSettings, flag_o
 from tokenwire_server.cli import settings
 from tokenwire_server.formats import registry
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-
 
 def test_every_option_is_described():
     kinds = [ServeSettings, GatewaySettings, settings.ChatSettings, settings.InfoSettings]
     kinds += [settings.TokenizeSettings, settings.DetokenizeSettings]
     names = {field.name for kind in kinds for field in fields(kind)}
     options = set(map(flag_of, names - {"model", "text", "ids"}))
-    described = re.findall(r"--[a-z-]+", (ROOT / "docs/configuration.md").read_text())
+    pages = (ROOT / "docs/configuration.md", ROOT / "docs/terminal.md")
+    described = re.findall(r"--[a-z-]+", "".join(page.read_text() for page in pages))
     assert len(options) > 30
     assert options <= set(described)
 
@@ -38,13 +38,15 @@ def test_every_link_leads_somewhere(page):
             assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
 
 
+def test_the_readme_leads_to_every_page():
+    readme, *others = PAGES
+    assert [page.name for page in others if f"(docs/{page.name})" not in readme.read_text()] == []
+
+
 @patch.dict(registry.TOOL_FORMATS)
 def test_the_recipe_for_a_format_works():
     recipe = {}
-    exec(
-        re.search(r"```python\n(.*?)```", (ROOT / "docs/contributing.md").read_text(), re.S)[1],
-        recipe,
-    )
+    exec(example("extending.md#a-tool-call-format:python"), recipe)
     registry.TOOL_FORMATS["granite"] = lambda _: recipe["GRANITE"]
     template = (
         "{{ tools | tojson }}{% for m in messages %}{{ m.role }}\n{{ m.content }}"

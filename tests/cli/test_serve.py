@@ -1,15 +1,15 @@
 """Start-up: it works, or it ends with one line that says what to do."""
 
-import re
 import socket
 import subprocess
 import sys
 
 import pytest
 
-from harness.processes import ROOT, Tokenwire
+from harness.processes import Tokenwire
 from tests.support import checkpoints, files
 from tests.support.commands import refusal
+from tests.support.manual import example
 from tokenwire import Client, UnsupportedError
 
 
@@ -68,9 +68,8 @@ def test_options_can_come_from_the_environment_and_none_only_tokenizes():
 
 
 def test_the_manuals_third_party_backend_installs_and_serves(tmp_path):
-    section = (ROOT / "docs/tokenizers.md").read_text().partition("## Writing a backend")[2]
-    blocks = dict(re.findall(r"```(python|toml)\n(.*?)```", section, re.DOTALL))
-    package = files.new_folder({"latin1.py": blocks["python"], "pyproject.toml": blocks["toml"]})
+    code, project = example("tokenizer-plugins.md:python"), example("tokenizer-plugins.md:toml")
+    package = files.new_folder({"latin1.py": code, "pyproject.toml": project})
     pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", tmp_path]
     subprocess.run([*pip, package], check=True)
     command = ("serve", package, "--engine", "none", "--tokenizer-backend", "latin1")

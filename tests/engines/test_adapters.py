@@ -7,7 +7,8 @@ import pytest
 
 from harness.processes import wait_for
 from tests.support.adapters import adapter_folder, adapter_weights, base_model, greedy_ids
-from tests.support.commands import real_server, run_example
+from tests.support.commands import real_server
+from tests.support.manual import run_example
 from tokenwire import Admin, InvalidRequestError, ModelNotFoundError, UnsupportedError
 
 pytestmark = pytest.mark.vllm_cpu
@@ -84,14 +85,12 @@ def test_bad_adapters_harm_no_running_call(llm, admin):
     assert_each_gets_its_own(llm)
 
 
-def test_the_manuals_example(served, monkeypatch):
-    monkeypatch.setenv("ADMIN_KEY", "root")
+def test_the_manuals_example(served):
     changes = {
-        "Client()": f"Client({served.target!r})",
-        "Admin(": f"Admin({served.target!r}, ",
+        "localhost:50051": served.target,
         "./adapters/support": str(adapter_folder(adapter_weights(6))),
     }
-    assert f"('support', '{base_model()}')" in run_example("adapters.md", {}, changes)
+    assert f"('support', '{base_model()}')" in run_example("adapters.md:python", {}, changes)
 
 
 def test_the_slot_that_this_build_gives_the_base_model_stays_empty(llm, admin):

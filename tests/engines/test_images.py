@@ -9,8 +9,9 @@ from openai import OpenAI
 
 from harness.processes import SMOLVLM
 from tests.support import checkpoints, parity, vision_families
-from tests.support.commands import real_server, run_example
+from tests.support.commands import real_server
 from tests.support.examples import user
+from tests.support.manual import run_example
 from tests.support.pictures import png
 from tests.support.programs import grpcurl, with_torchvision
 from tokenwire import Client, UnsupportedError
@@ -55,7 +56,7 @@ class TestSmolVlm:
         image = self.recorded["one-image"]["body"]["messages"][0]["content"][0]
         photo = base64.b64decode(image["image_url"]["url"].partition(",")[2])
         printed = run_example(
-            "images.md", {"photo.png": photo}, {"Client()": f"Client({served.target!r})"}
+            "images.md:python", {"photo.png": photo}, {"localhost:50051": served.target}
         )
         assert printed.startswith(" This is a circle.\n")
         assert "end: " in printed

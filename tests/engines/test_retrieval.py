@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from harness.processes import MINILM, SMOLLM2, wait_for
-from tests.support.commands import real_server, run_example, scripted_server
+from tests.support.commands import real_server, scripted_server
+from tests.support.manual import run_example
 from tests.support.programs import grpcurl
 from tests.support.retrieval import E5, MARCO, QUERY, TEXTS, recorded
 from tests.support.server import HI
@@ -83,7 +84,7 @@ def test_the_manuals_example(engine, served, reranker):
         targets = {
             f"localhost:5005{n}": own.target for n, own in enumerate((chat, served, reranker), 1)
         }
-        printed = run_example("retrieval.md", {}, targets)
+        printed = run_example("retrieval.md:python", {}, targets)
     source, _, answer = printed.partition("\n")
     assert source == "Source: The ferry to Skomer leaves at 10:00."
     assert ("10" if engine == "torch" else "1") in answer

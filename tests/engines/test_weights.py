@@ -15,7 +15,8 @@ from transformers import LlamaForCausalLM
 from harness.processes import ROOT, SMOLLM2, wait_for
 from tests.support import files
 from tests.support.adapters import adapter_folder, adapter_weights, base_model, greedy_ids
-from tests.support.commands import real_server, run_example
+from tests.support.commands import real_server
+from tests.support.manual import run_example
 from tests.support.server import begun
 from tokenwire import (
     AbortedError,
@@ -141,8 +142,9 @@ def test_the_training_example(engine):
         command = [sys.executable, "examples/train.py", "secret", served.target, "1"]
         rounds = re.findall(r"(.*): reward .* by (.*)", check_output(command, cwd=ROOT, text=True))
         folder = snapshot_download(SMOLLM2, allow_patterns=["config.json", "model.safetensors"])
-        places = {"./checkpoint": folder, "Client()": f"Client({served.target!r})"}
-        printed = run_example("training.md", {}, places | {"Admin(": f"Admin({served.target!r}, "})
+        address = {"localhost:50051": served.target}
+        printed = run_example("training.md:python", {}, address)
+        printed += run_example("weights.md:python", {}, address | {"./checkpoint": folder})
     assert re.fullmatch(r"[1-9]\d* of \d+ tokens were sampled\nstep-1\n", printed)
     assert [version for version, _ in rounds] == ["initial", "step-1"]
     assert max(float(gap) for _, gap in rounds) < 1e-3

@@ -8,10 +8,10 @@ import pytest
 
 from harness.processes import ROOT
 from tests.support import programs
+from tests.support.manual import example
 
 pytestmark = pytest.mark.programs
 FOLDER = ROOT / "tests/data/coding-agents"
-MANUAL = (ROOT / "docs/clients.md").read_text()
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -41,9 +41,8 @@ def output_of(program, *arguments, home, env):
     return done.stdout.strip()
 
 
-def from_manual(language, start, server):
-    block = re.search(rf"```{language}\n({start}.*?)```", MANUAL, re.DOTALL)[1]
-    return block.replace("http://localhost:8000", server.url).replace("NAME", "test")
+def from_manual(name, server):
+    return example(name).replace("http://localhost:8000", server.url).replace("NAME", "test")
 
 
 def test_codex(server, tmp_path):
@@ -51,7 +50,7 @@ def test_codex(server, tmp_path):
     quiet = (
         "check_for_update_on_startup = false\nanalytics.enabled = false\nfeatures.plugins = false\n"
     )
-    (tmp_path / "config.toml").write_text(quiet + from_manual("toml", "model", server))
+    (tmp_path / "config.toml").write_text(quiet + from_manual("clients.md#codex:toml", server))
     # Its sandbox needs user namespaces, which containers lack. Only the scripted command runs.
     arguments = ("exec", "--skip-git-repo-check", "--sandbox", "danger-full-access")
     env = {"CODEX_HOME": str(tmp_path), "TOKENWIRE_API_KEY": "key"}
@@ -61,7 +60,8 @@ def test_codex(server, tmp_path):
 
 def test_claude_code(server, tmp_path):
     server.call_then_answer("Read", {"file_path": str(tmp_path / "word.txt")}, "marzipan")
-    env = dict(re.findall(r"(\w+)=(\S+)", from_manual("sh", "export ANTHROPIC", server)))
+    exports = from_manual("clients.md#claude-code-and-the-anthropic-sdk:sh", server)
+    env = dict(re.findall(r"(\w+)=(\S+)", exports))
     env |= {"ANTHROPIC_API_KEY": "key", "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1"}
     assert output_of("claude", "-p", home=tmp_path, env=env) == "It is marzipan."
     statuses = {status for _, status in server.service.metrics.http_requests}

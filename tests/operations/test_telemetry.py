@@ -89,7 +89,7 @@ def test_metrics_count_calls_tokens_and_times(server):
 def test_every_metric_is_in_the_manual(server):
     server.client.chat(HI, max_tokens=1)
     names = set(re.findall(r"# TYPE tokenwire_(\w+)", server.http.get("/metrics").text))
-    manual = (ROOT / "docs/operations.md").read_text()
+    manual = (ROOT / "docs/monitoring.md").read_text()
     assert names == set(re.findall(r"\| `tokenwire_(\w+)`", manual))
 
 

@@ -1,7 +1,6 @@
 """The `tokenwire` command as a process."""
 
 import os
-import re
 import subprocess
 import sys
 from unittest.mock import patch
@@ -61,13 +60,3 @@ def real_server(engine, model, *options, flags=(), env=None):
 
 def is_alive(process):
     return process.is_running() and process.status() != "zombie"
-
-
-def run_example(page, content, replacements):
-    """Runs a page's first Python example in a folder with this content. Returns what it prints."""
-    code = re.search(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)[1]
-    for old, new in replacements.items():
-        code = code.replace(old, new)
-    return subprocess.check_output(
-        [sys.executable, "-c", code], cwd=files.new_folder(content), text=True
-    )

@@ -6,6 +6,7 @@ from vllm.entrypoints.cli.serve import make_arg_parser
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from tests.support.commands import parsed
+from tests.support.manual import PARSED_ONLY, serve_lines
 from tests.support.vllm_lines import LINES
 from tokenwire_server.app.checks import check_options
 from tokenwire_server.app.vllm_setup import read_engine_flags
@@ -32,6 +33,14 @@ def test_a_published_line_means_what_it_does_to_vllm(name):
     assert settings.checkpoint_format == theirs["config_format"]
     assert settings.tool_call_parser == (theirs["tool_call_parser"] or "auto")
     assert settings.reasoning_parser == (theirs["reasoning_parser"] or "auto")
+
+
+@pytest.mark.parametrize("name", PARSED_ONLY)
+def test_vllm_takes_the_flags_in_the_manual(name):
+    for words in serve_lines(name):
+        settings, line = parsed(*words)
+        check_options(settings, line.engine_flags)
+        assert bool(read_engine_flags(line.engine_flags)) == bool(line.engine_flags)
 
 
 def test_every_flag_of_vllms_front_end_is_accounted_for():

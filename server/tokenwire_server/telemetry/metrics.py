@@ -1,4 +1,4 @@
-"""The Prometheus metrics. Their names and labels are public; docs/operations.md lists them.
+"""The Prometheus metrics. Their names and labels are public; docs/monitoring.md lists them.
 
 Values are plain numbers that only the event loop writes. The library's own counters take a lock
 for each update, which would add 5% to the CPU of a token.
