@@ -12,5 +12,6 @@ def engine(request):
 
 @pytest.fixture
 def llm(served):
-    with Client(served.target) as client:
+    """It reaches every worker of a server that has several."""
+    with Client(served.target, connections=16) as client:
         yield client

@@ -24,6 +24,7 @@ def weights(name):
 def served(engine):
     first, wide = adapter_folder(weights("first")), adapter_folder(weights("wide"), rank=24)
     options = ("--lora", f"first={first}", "--lora-modules", f"wide={wide}", "--admin-key", "root")
+    options += ("--workers", 2)
     with real_server(engine, base_model(), *options, flags=("--max-loras", 4)) as server:
         yield server
 

@@ -21,13 +21,15 @@ def assert_replies_as_one_rank(llm):
     assert texts == {CASE["expect"]["choices"][0]["text"]}
 
 
-def test_two_tensor_parallel_ranks_serve_and_outlast_a_signal_to_them_all():
+@pytest.mark.parametrize("flags", ["-tp 2", "-dp 2 --api-server-count 2"])
+def test_two_ranks_serve_and_outlast_a_signal_to_them_all(flags):
     with (
-        real_server("vllm", checkpoints.tiny_mistral(), "-tp", 2, env=SHARED_CORES) as server,
+        real_server("vllm", checkpoints.tiny_mistral(), *flags.split(), env=SHARED_CORES) as server,
         Client(server.target) as llm,
     ):
         tree = server.tree()
-        assert sum("Worker_TP" in " ".join(process.cmdline()) for process in tree) == 2
+        rank = "Worker_TP" if "-tp" in flags else "EngineCore_DP"
+        assert sum(rank in " ".join(process.cmdline()) for process in tree) == 2
         assert_replies_as_one_rank(llm)
         stream = llm.chat_stream(HI, max_tokens=100, ignore_eos=True)
         for number, _ in enumerate(stream):

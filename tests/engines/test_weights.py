@@ -51,7 +51,8 @@ class TestUpdates:
     @pytest.fixture(scope="class")
     def served(self, engine):
         lora = ("--lora", f"tuned={adapter_folder(adapter_weights(1))}") * (engine == "vllm")
-        with real_server(engine, base_model(), "--admin-key", "root", *lora) as server:
+        workers = ("--workers", 2) * (engine == "vllm")
+        with real_server(engine, base_model(), "--admin-key", "root", *lora, *workers) as server:
             yield server
 
     @pytest.fixture

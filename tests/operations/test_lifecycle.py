@@ -22,6 +22,7 @@ from tokenwire.v1.model_pb2 import GetModelRequest
 from tokenwire.v1.model_pb2_grpc import ModelServiceStub
 
 SERVING, NOT_SERVING = HealthCheckResponse.SERVING, HealthCheckResponse.NOT_SERVING
+ONE_OR_TWO_WORKERS = pytest.mark.parametrize("workers", [1, 2])
 
 
 def test_a_server_is_live_but_not_ready_while_it_loads(tmp_path):
@@ -48,11 +49,12 @@ def test_a_server_is_live_but_not_ready_while_it_loads(tmp_path):
         assert next(watch).status == NOT_SERVING
 
 
+@ONE_OR_TWO_WORKERS
 @pytest.mark.parametrize("grace", [20, 0.3])
-def test_sigterm_refuses_new_calls_and_gives_open_ones_their_grace(grace):
+def test_sigterm_refuses_new_calls_and_gives_open_ones_their_grace(grace, workers):
     body = {"messages": HI, "max_tokens": 300, "stream": True}
     with (
-        scripted_server("--drain-grace", grace) as server,
+        scripted_server("--drain-grace", grace, "--workers", workers) as server,
         Client(server.target, max_retries=0) as llm,
         grpc.insecure_channel(server.target) as plain,
         ThreadPoolExecutor(2) as pool,
@@ -76,9 +78,10 @@ def test_sigterm_refuses_new_calls_and_gives_open_ones_their_grace(grace):
         assert "Traceback" not in server.output
 
 
-def test_a_stall_needs_pending_work_and_ends_the_server_if_it_lasts():
+@ONE_OR_TWO_WORKERS
+def test_a_stall_needs_pending_work_and_ends_the_server_if_it_lasts(workers):
     with (
-        scripted_server("--stall-timeout", 0.2, pace=600) as server,
+        scripted_server("--stall-timeout", 0.2, "--workers", workers, pace=600) as server,
         Client(server.target, timeout=30) as llm,
     ):
         time.sleep(1)

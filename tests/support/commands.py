@@ -60,3 +60,9 @@ def real_server(engine, model, *options, flags=(), env=None):
 
 def is_alive(process):
     return process.is_running() and process.status() != "zombie"
+
+
+def workers_of(server):
+    """In the order of their indexes. They are started before any engine."""
+    spawned = [own for own in server.tree() if "spawn_main" in " ".join(own.cmdline())]
+    return sorted(spawned, key=lambda own: (own.create_time(), own.pid))[:2]

@@ -35,18 +35,19 @@ PARAMS = {
 }  # fmt: skip
 
 
-@pytest.fixture(scope="module")
-def processes():
+@pytest.fixture(scope="module", params=[1, 2], ids=["one worker", "two workers"])
+def processes(request):
+    options = ("--stall-timeout", 1, "--workers", request.param)
     with (
         patch.dict(os.environ, {"VLLM_LOG_STATS_INTERVAL": "0.5"}),
-        on_paced_core("--stall-timeout", 1, step_ms=2, prefill_chunk=4) as pair,
+        on_paced_core(*options, step_ms=2, prefill_chunk=4) as pair,
     ):
         yield pair
 
 
 @pytest.fixture
 def llm(processes):
-    with Client(processes[0].target, max_retries=0) as client:
+    with Client(processes[0].target, max_retries=0, connections=16) as client:
         yield client
 
 

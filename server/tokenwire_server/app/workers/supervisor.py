@@ -158,14 +158,15 @@ class _Supervisor:
     async def _next_from(self, worker: _Worker) -> object:
         """Until the server is ready, an import may keep a worker silent for any time."""
         patience = max(self._settings.stall_timeout, _LEAST_PATIENCE)
-        try:
-            return await asyncio.wait_for(
-                worker.link.receive(), patience if self._is_ready else None
-            )
-        except TimeoutError:
-            self._fail(StartupError(f"Worker {worker.index} hung for {patience:g} seconds."))
-            worker.process.kill()
-            return Word.CLOSED
+        while True:
+            was_ready = self._is_ready
+            try:
+                return await asyncio.wait_for(worker.link.receive(), patience if was_ready else 1)
+            except TimeoutError:
+                if was_ready:
+                    self._fail(StartupError(f"Worker {worker.index} hung for {patience:g} s."))
+                    worker.process.kill()
+                    return Word.CLOSED
 
     @property
     def _is_ready(self) -> bool:
