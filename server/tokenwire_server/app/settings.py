@@ -211,8 +211,8 @@ class ServeSettings(ListenSettings):
         bool, Flag("Let message text spell control tokens.", GENERATION)
     ] = False
     prompt_cache_mib: Annotated[
-        int, Flag("Memory for the ids of earlier turns; 0 is off.", GENERATION, min=0)
-    ] = 128
+        int, Flag("Memory for earlier turns and their ids; 0 is off.", GENERATION, min=0)
+    ] = 256
     image_cache_mib: Annotated[
         int, Flag("Memory for the processed images of earlier turns; 0 is off.", GENERATION, min=0)
     ] = 2048

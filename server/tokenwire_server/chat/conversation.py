@@ -42,8 +42,10 @@ class Call:
     """`arguments` as the caller wrote them."""
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, weakref_slot=True)
 class Message:
+    """Requests may share one, so it is never changed."""
+
     role: str
     content: str | list[Part]
     """A list only if the caller sent one, because templates may render the two differently."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 from functools import partial
 
 import msgspec
@@ -14,6 +15,7 @@ from tokenwire_server.service.json_text import json_cost
 from tokenwire_server.service.limits import LIMITS
 from tokenwire_server.service.memory import LARGE_REQUEST, Reservation
 
+_ESCAPED_PAIR = re.compile(rb"\\u[dD]8")
 _COUNTED_FROM = 64 << 10  # Bytes. Less is parsed unseen.
 _SLOWEST = 64 << 10  # Bytes a second. Each that many give the body another second.
 # Bytes of memory for each byte of the body: while it is parsed, and as its values and their proto.
@@ -65,7 +67,7 @@ def _cost(data: bytearray) -> tuple[int, int]:
     if not (encoding := json.detect_encoding(data)).startswith("utf-8"):
         data = bytearray(data.decode(encoding, "replace").encode())
     # One character past U+FFFF makes a whole Python string four times as big.
-    is_wide = b"\xf0" in data or (b"\\" in data and (b"\\ud8" in data or b"\\uD8" in data))
+    is_wide = b"\xf0" in data or (b"\\" in data and _ESCAPED_PAIR.search(data))
     return json_cost(data), 4 if is_wide else 2 - data.isascii()
 
 

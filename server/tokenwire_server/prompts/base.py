@@ -13,6 +13,8 @@ class Renderer(Protocol):
     source: str
     """The text of the chat template, if it has one."""
     cache: IdCache | None
+    keeps_histories: bool
+    """Whether it holds on to the messages of long conversations, for their next requests."""
     effort_variables: frozenset[str]
     """The template variables that a conversation's `reasoning_effort` may set."""
 

@@ -14,6 +14,7 @@ from tokenwire_server.chat.probes import (
     probe_question,
     probe_round,
 )
+from tokenwire_server.prompts.bookmarks import Bookmark, Shaped
 from tokenwire_server.prompts.effort import EffortMapping
 from tokenwire_server.prompts.history import HistoryFitter
 from tokenwire_server.prompts.template import Template
@@ -57,24 +58,31 @@ class ChatTemplate:
         self.history = HistoryFitter(self.write)
 
     def render(self, conversation: Conversation) -> str:
-        messages, effort = conversation.messages, conversation.reasoning_effort
+        messages = conversation.messages
         if conversation.continue_final:
             *parts, last = messages[-1].texts
             last += _OPEN_END
             content = list[Part](map(Text, [*parts, last])) if parts else last
             messages = [*messages[:-1], replace(messages[-1], content=content)]
-        text = self.template.render(
-            {
-                "documents": None,
-                **(self.effort.variables_for(effort) if effort else {}),
-                **conversation.variables,
-                **self._named_tokens,
-                "messages": [self._message(message) for message in messages],
-                "tools": [self._tool(tool) for tool in conversation.tools] or None,
-                "add_generation_prompt": conversation.add_generation_prompt,
-            }
-        )
+        text = self.template.render(self._variables(conversation, [*map(self._message, messages)]))
         return _cut_at_open_end(text) if conversation.continue_final else text
+
+    def render_from(self, start: Bookmark | None, rest: Conversation) -> tuple[str, Bookmark]:
+        """`rest` has the messages that follow all but the last of the bookmark's."""
+        messages = [*(start.messages[:-1] if start else ()), *map(self._message, rest.messages)]
+        return self.template.render_from(start, self._variables(rest, messages))
+
+    def _variables(self, conversation: Conversation, messages: Shaped) -> dict[str, Any]:
+        effort = conversation.reasoning_effort
+        return {
+            "documents": None,
+            **(self.effort.variables_for(effort) if effort else {}),
+            **conversation.variables,
+            **self._named_tokens,
+            "messages": messages,
+            "tools": [self._tool(tool) for tool in conversation.tools] or None,
+            "add_generation_prompt": conversation.add_generation_prompt,
+        }
 
     def _message(self, message: Message) -> dict[str, Any]:
         if self._needs_reasoning and message.role == "assistant" and message.reasoning is None:

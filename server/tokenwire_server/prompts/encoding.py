@@ -37,8 +37,8 @@ class PromptEncoder:
                 log.info("The prompt cache is off: this tokenizer's ids depend on distant text")
 
     def encode(self, parts: list[str], salt: str) -> list[int]:
-        if self.cache and (ids := self._encode_in_pieces(parts, salt, self.cache)) is not None:
-            return ids
+        if self.cache and (ids := self.encode_in_pieces(parts, salt)) is not None:
+            return as_list(ids)
         return self._encode_whole(parts)
 
     def _encode_whole(self, parts: Sequence[str]) -> list[int]:
@@ -69,8 +69,9 @@ class PromptEncoder:
         segments = (self._controls.ids[p] if i % 2 else p for i, p in enumerate(parts) if p)
         return self._tokenizer.encode_segments(segments, self._barred)
 
-    def _encode_in_pieces(self, parts: list[str], salt: str, cache: IdCache) -> list[int] | None:
+    def encode_in_pieces(self, parts: list[str], salt: str) -> "array[int] | None":
         """Encodes and caches each text with the markers beside it, which can alter its spaces."""
+        cache = self.cache or IdCache(0)
         markers = ["", *parts[1::2], ""]
         ids = array("i")
         for index, text in enumerate(parts[::2]):
@@ -84,7 +85,7 @@ class PromptEncoder:
                 ids += known
             if after:
                 ids.append(self._controls.ids[after])
-        return as_list(ids)
+        return ids
 
     def _encode_between(self, before: str, text: str, after: str) -> list[int] | None:
         ids = self._encode_whole(
@@ -101,7 +102,8 @@ class PromptEncoder:
             for marker in markers:
                 parts += [part for text in ("", *_PROBE_TEXTS) for part in (marker, text)]
             try:
-                if self._encode_in_pieces(parts, "", IdCache(0)) != self._encode_whole(parts):
+                whole = array("i", self._encode_whole(parts))
+                if self.encode_in_pieces(parts, "") != whole:
                     return False
             except InvalidRequestError:
                 return False

@@ -167,7 +167,7 @@ def _answered_calls(turn: Messages) -> list[int] | None:
 
 def _results_in_call_order(turn: Messages) -> Messages:
     """Most formats show no ids, so only its position says which call a result answers."""
-    if (positions := _answered_calls(turn)) is None:
+    if len(turn) < 3 or (positions := _answered_calls(turn)) is None:
         return turn
     by_position = dict(zip(positions, turn[1:], strict=True))
     return [turn[0], *(by_position[position] for position in sorted(positions))]

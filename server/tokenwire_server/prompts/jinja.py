@@ -9,6 +9,7 @@ from tokenwire_server.chat.conversation import Conversation
 from tokenwire_server.chat.prompt import Prompt
 from tokenwire_server.checkpoint.templates import WITH_IMAGES
 from tokenwire_server.prompts.chat_template import ChatTemplate
+from tokenwire_server.prompts.histories import Histories
 from tokenwire_server.prompts.placeholders import Placeholder, find_placeholder
 from tokenwire_server.prompts.template import GLOBAL_NAMES
 from tokenwire_server.prompts.text_prompts import TextPrompts
@@ -62,8 +63,10 @@ class JinjaRenderer:
         literals = self._plain.template.literals | self._with_tools.template.literals
         if self._with_images:
             literals |= self._with_images.template.literals
-        self._prompts = TextPrompts(tokenizer, literals, protect_markers, cache_bytes, image_tokens)
-        self.cache = self._prompts.cache
+        prompts = TextPrompts(tokenizer, literals, protect_markers, cache_bytes // 2, image_tokens)
+        self.cache = prompts.cache
+        self.histories = Histories(prompts, tokenizer.vocab_size, cache_bytes // 2)
+        self.keeps_histories = self.histories.is_on and self._with_tools.template.takes_bookmarks
         if not protect_markers:
             self.missing[Capability.MARKER_PROTECTION] = (
                 "the server runs with --no-marker-protection"
@@ -82,7 +85,7 @@ class JinjaRenderer:
                 problem = "cannot be sent with tools: the model's template for images shows none"
                 raise UnsupportedError(problem, field=images[0].field)
         check_variables(conversation, self._reserved)
-        return self._prompts.build(chosen.history.fit(conversation), chosen.render)
+        return self.histories.build(chosen.history.fit(conversation), chosen)
 
     def write(self, conversation: Conversation) -> str:
         return (self._with_tools if conversation.tools else self._plain).write(conversation)

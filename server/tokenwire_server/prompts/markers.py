@@ -66,7 +66,7 @@ class MarkerGuard:
     ) -> list[str]:
         """Splits the rendered `text`: texts at even positions, and true controls at odd ones."""
         parts = split(self.controls, text)
-        mask = _Mask(self, text, set(parts[1::2]))
+        mask = Mask(self, text, set(parts[1::2]))
         masked = mask.conversation(conversation)
         if not mask.stand_ins:
             return parts
@@ -77,16 +77,23 @@ class MarkerGuard:
         return shadow
 
 
-class _Mask:
+class Mask:
+    """Hides the brackets of the `markers` that a prompt has, behind characters that it lacks."""
+
     def __init__(self, guard: MarkerGuard, prompt: str, markers: set[str]) -> None:
         self._guard = guard
         self._brackets = {marker[0] for marker in markers}
         # A template that writes '<' + key + '>' also lets a caller supply a marker's middle or end.
-        self._completable = "\0".join(markers) if guard.builds_markers else ""
+        self._completable = "\0".join(sorted(markers)) if guard.builds_markers else ""
         self._brackets |= {marker[-1] for marker in markers if guard.builds_markers}
         self._unused = _unused_characters(prompt)
         self.stand_ins: dict[str, str] = {}
         self.hid_a_marker = False
+
+    @property
+    def rule(self) -> object:
+        """Two masks with equal rules and stand-ins hide every text alike."""
+        return self._brackets, self._completable
 
     def conversation(self, conversation: Conversation) -> Conversation:
         tools = [
@@ -139,7 +146,7 @@ class _Mask:
         return value
 
     def _text(self, text: str, trusted: bool, whole: bool) -> str:
-        if any(bracket in text for bracket in self._brackets):
+        if any(map(text.__contains__, self._brackets)):
             visible = self._guard.visible_if_trusted if trusted else self._guard.visible
             parts = split(visible, text)
             parts[::2] = map(self._hide_brackets, parts[::2])

@@ -42,6 +42,7 @@ class MistralRenderer:
         self._thinks = self._version >= 13 and "[THINK]" in tokenizer.special_tokens
         self._encoder = CachingEncoder(tokenizer, cache_bytes)
         self.cache = self._encoder.cache
+        self.keeps_histories = False
         self._tokenizer = tokenizer
         self._history = HistoryFitter(self.write)
         self.missing: dict[Capability, str] = {}

@@ -23,19 +23,19 @@ class TextPrompts:
         """`literals` are the texts that the renderer itself writes or looks for."""
         controls = control_tokens(tokenizer, [*literals, *image_tokens])
         self._tokenizer = tokenizer
-        self._controls = controls.pattern
-        self._encoder = PromptEncoder(tokenizer, controls, literals, cache_bytes)
-        self._guard = (
+        self.controls = controls
+        self.encoder = PromptEncoder(tokenizer, controls, literals, cache_bytes)
+        self.guard = (
             MarkerGuard(tokenizer, controls, literals, image_tokens) if protect_markers else None
         )
-        self.cache = self._encoder.cache
+        self.cache = self.encoder.cache
 
     def build(self, conversation: Conversation, write: Callable[[Conversation], str]) -> Prompt:
         text = write(conversation)
         check_fits(self._tokenizer, text, conversation.context_length)
-        if self._guard:
-            parts = self._guard.split(conversation, text, write)
+        if self.guard:
+            parts = self.guard.split(conversation, text, write)
         else:
-            parts = split(self._controls, text)
-        ids = self._encoder.encode(parts, conversation.cache_salt)
+            parts = split(self.controls.pattern, text)
+        ids = self.encoder.encode(parts, conversation.cache_salt)
         return Prompt(ids, unplaced=conversation.images)

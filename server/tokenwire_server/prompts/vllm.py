@@ -57,6 +57,7 @@ class VllmRenderer:
         self.source = template or str(getattr(self._renderer.tokenizer, "chat_template", "") or "")
         self.missing: dict[Capability, str] = {}
         self.cache: IdCache | None = None
+        self.keeps_histories = False
         greeting = Conversation([Message("user", "Hi")])
         plain = self._write(greeting)
         if self._try(replace(greeting, tools=[PROBE_TOOL])) in (None, plain):

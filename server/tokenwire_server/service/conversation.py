@@ -1,6 +1,8 @@
 """Checks a request's messages and tools, and renders them, for every RPC that takes a chat."""
 
+from tokenwire_server.prompts.histories import FEWEST_MESSAGES
 import logging
+from collections.abc import Sequence
 
 from tokenwire.errors import InvalidRequestError
 from tokenwire.v1 import conversation_pb2 as pb
@@ -25,6 +27,8 @@ log = logging.getLogger(__name__)
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _EFFORT_FIELD = "template_options.reasoning_effort"
+_RESULT = {"role", "content", "tool_call_id"}
+_TURN = {"role", "content", "tool_calls", "reasoning"}
 _ONLY_FOR = {
     "tool_calls": "assistant",
     "reasoning": "assistant",
@@ -46,10 +50,7 @@ def read_conversation(
         model.require(Capability.TOOLS, "tools")
     options = request.template_options
     conversation = Conversation(
-        [
-            _message(model, message, index, cache_salt)
-            for index, message in enumerate(request.messages)
-        ],
+        _messages(model, request.messages[:], cache_salt),
         [_function(tool, f"tools[{index}]") for index, tool in enumerate(request.tools)],
         add_generation_prompt=not options.continue_final_message,
         continue_final=options.continue_final_message,
@@ -135,11 +136,27 @@ def _apply_defaults(model: ServedModel, conversation: Conversation) -> None:
     conversation.variables = defaults | given
 
 
+def _messages(model: ServedModel, messages: list[pb.Message], cache_salt: str) -> list[Message]:
+    def read(message: pb.Message, index: int) -> Message:
+        return _message(model, message, index, cache_salt)
+
+    if len(messages) >= FEWEST_MESSAGES and model.renderer and model.renderer.keeps_histories:
+        return model.known_messages.read(messages, cache_salt, read)
+    return [read(message, index) for index, message in enumerate(messages)]
+
+
 def _message(model: ServedModel, message: pb.Message, index: int, cache_salt: str) -> Message:
     given = message.ListFields()
-    # Most messages have only a role and a text, and need none of the checks below.
+    # Most messages have one of a few shapes, which need none of the checks below.
     if len(given) == 2 and message.role in _ROLES[:4] and given[1][0].name == "content":
         return Message(message.role, given[1][1])
+    values = {field.name: value for field, value in given}
+    if values.keys() == _RESULT and values["role"] == "tool":
+        return Message("tool", values["content"], call_id=values["tool_call_id"])
+    if values.keys() <= _TURN and values.get("role") == "assistant":
+        calls = _calls(values.get("tool_calls", ()), index)
+        reasoning = values.get("reasoning") or None
+        return Message("assistant", values.get("content", ""), calls=calls, reasoning=reasoning)
     path = f"messages[{index}]"
     _check_one_of(message.role, _ROLES, f"{path}.role")
     for field, value in given:
@@ -149,12 +166,11 @@ def _message(model: ServedModel, message: pb.Message, index: int, cache_salt: st
         raise InvalidRequestError("is required in a tool message", field=f"{path}.tool_call_id")
     limits.check_count(message.token_ids, f"{path}.token_ids", LIMITS.max_values)
     limits.check_ids(message.token_ids, f"{path}.token_ids", model.id_limit)
-    limits.check_count(message.tool_calls, f"{path}.tool_calls", LIMITS.max_tools)
     return Message(
         message.role,
         _content(model, message, index, cache_salt),
         name=message.name or None,
-        calls=[_call(call, f"{path}.tool_calls[{i}]") for i, call in enumerate(message.tool_calls)],
+        calls=_calls(message.tool_calls, index),
         call_id=message.tool_call_id if message.role == "tool" else None,
         reasoning=message.reasoning or None,
         token_ids=list(message.token_ids),
@@ -179,6 +195,12 @@ def _content(
         else read_image(model, message.role, ImagePart(part, index, position), cache_salt)
         for position, part in enumerate(message.parts)
     ]
+
+
+def _calls(calls: Sequence[pb.ToolCall], index: int) -> list[Call]:
+    path = f"messages[{index}].tool_calls"
+    limits.check_count(calls, path, LIMITS.max_tools)
+    return [_call(call, f"{path}[{position}]") for position, call in enumerate(calls[:])]
 
 
 def _call(call: pb.ToolCall, path: str) -> Call:

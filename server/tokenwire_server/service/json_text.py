@@ -11,7 +11,7 @@ from tokenwire_server.service.limits import LIMITS
 from tokenwire_server.work import charge
 
 _CHARGED_FROM = 128  # A request can have very many such texts.
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b"{[,:"))
+_FASTER_WITH_NUMPY = 8 << 10
 _SURELY_FEW, _FEW_IF_LONG = 100_000, 500  # In a long text, each value may be a very long number.
 _LONG = _COUNTED_AT_ONCE = 1 << 20
 _LONGEST_NUMBER = 400
@@ -19,10 +19,10 @@ _LONGEST_NUMBER = 400
 
 def json_cost(data: bytes | bytearray, field: str = "") -> int:
     """The memory that its values take. No parser can be stopped, so they are counted first."""
-    marks = data.translate(None, _NOT_STRUCTURE)
-    values = marks.count(b",") + marks.count(b":")
-    objects = len(marks) - values
-    if len(marks) > (_FEW_IF_LONG if len(data) > _LONG else _SURELY_FEW):  # Most may be in strings.
+    objects, values = _count_anywhere(data)
+    if objects + values > (
+        _FEW_IF_LONG if len(data) > _LONG else _SURELY_FEW
+    ):  # Most may be in strings.
         objects, values = _count_outside_strings(data, field)
     for count, limit, kind in (
         (objects, LIMITS.max_objects, "objects and arrays"),
@@ -32,6 +32,17 @@ def json_cost(data: bytes | bytearray, field: str = "") -> int:
             problem = f"the JSON has {count} {kind}, and the limit is {limit}"
             raise TooLargeError(problem, field=field, numbers={"value": count, "limit": limit})
     return 200 * objects + 64 * values
+
+
+def _count_anywhere(data: bytes | bytearray) -> tuple[int, int]:
+    if len(data) < _FASTER_WITH_NUMPY:
+        return data.count(b"{") + data.count(b"["), data.count(b",") + data.count(b":")
+    whole, objects, values = np.frombuffer(data, np.uint8), 0, 0
+    for start in range(0, len(data), _COUNTED_AT_ONCE):
+        part = whole[start : start + _COUNTED_AT_ONCE]
+        objects += sum(int(np.count_nonzero(part == mark)) for mark in b"{[")
+        values += sum(int(np.count_nonzero(part == mark)) for mark in b",:")
+    return objects, values
 
 
 def _count_outside_strings(data: bytes | bytearray, field: str = "") -> tuple[int, int]:
@@ -57,17 +68,12 @@ class MalformedJsonError(Exception):
 
 def load_json(text: str, field: str) -> Any:
     """Raises MalformedJsonError, which some callers forgive, or InvalidRequestError."""
-    too_deep = InvalidRequestError(
-        f"is nested more than {LIMITS.max_json_depth} levels deep",
-        field=field,
-        numbers={"limit": LIMITS.max_json_depth},
-    )
     if len(text) > _CHARGED_FROM:
         charge(json_cost(text.encode(), field))
     try:
-        value = json.loads(text.removeprefix("\ufeff"), parse_constant=_refuse_constant)
+        value = _decode(text.removeprefix("\ufeff"))
     except RecursionError:
-        raise too_deep from None
+        raise _too_deep(field) from None
     except ValueError as error:
         raise MalformedJsonError(str(error)) from None
     if text.count("{") + text.count("[") > LIMITS.max_json_depth:
@@ -78,7 +84,7 @@ def load_json(text: str, field: str) -> Any:
             )
             level = [child for children in inside for child in children]
         if _containers(level):
-            raise too_deep
+            raise _too_deep(field)
     if "\\ud" in text or "\\uD" in text:
         try:
             json.dumps(value, ensure_ascii=False).encode()
@@ -100,9 +106,18 @@ def load_json_object(text: str, field: str) -> dict[str, Any]:
     return value
 
 
+def _too_deep(field: str) -> InvalidRequestError:
+    limit = LIMITS.max_json_depth
+    problem = f"is nested more than {limit} levels deep"
+    return InvalidRequestError(problem, field=field, numbers={"limit": limit})
+
+
 def _containers(values: list[Any]) -> list[Any]:
     return [value for value in values if isinstance(value, dict | list)]
 
 
 def _refuse_constant(name: str) -> None:
     raise ValueError(f"{name} is not a JSON value")
+
+
+_decode = json.JSONDecoder(parse_constant=_refuse_constant).decode

@@ -1,5 +1,6 @@
 """Everything that was loaded for the served model, and its description."""
 
+from tokenwire_server.service.known_messages import KnownMessages
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -50,6 +51,7 @@ class ServedModel:
     """The operator's template variables, for requests that do not set them."""
     tokenizer_config: str = ""
     clamp_max_tokens: bool = False
+    known_messages: KnownMessages = field(default_factory=KnownMessages)
     disabled: Missing = field(default_factory=dict)
     """The capabilities that the operator turned off, or that start-up found not to work."""
 

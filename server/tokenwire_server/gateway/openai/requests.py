@@ -13,8 +13,10 @@ from tokenwire.v1.tokenizer_pb2 import (
     TokenSequence,
 )
 from tokenwire.wire import requests
-from tokenwire.wire.fields import Fields
+from tokenwire.wire.fields import Fields, as_list
+from tokenwire.wire.messages import read_message
 from tokenwire_server.gateway.ignored import Ignored, refuse_unsupported
+from tokenwire_server.gateway.openai.usual_messages import add_if_usual
 
 # Fields of OpenAI's and vLLM's that would change the answer, each with the value that would not.
 _UNSUPPORTED: dict[str, Any] = {
@@ -40,7 +42,7 @@ _READ_BY_BOTH = {
     *(field.name for field in SamplingParams.DESCRIPTOR.fields),
     *("model", "stream", "stream_options", "max_completion_tokens", "random_seed"),
     *("response_format", "structured_outputs", "return_token_ids", "priority", "cache_salt"),
-    *("truncate_prompt_tokens", "truncation_side", "prompt_logprobs"),
+    *("truncate_prompt_tokens", "truncation_side", "prompt_logprobs", "stream_interval"),
 }
 _CONVERSATION = {
     *("model", "messages", "tools", "chat_template_kwargs", "reasoning_effort"),
@@ -77,7 +79,7 @@ def streaming(body: Fields, ignored: Ignored) -> Streaming:
 def chat(body: Fields, ignored: Ignored) -> ChatRequest:
     refuse_unsupported(body, _UNSUPPORTED_IN_CHAT)
     _check_truncation(body)
-    request = requests.chat_request(body)
+    request = requests.chat_request(_without_messages(body))
     request.return_running_usage = _wants_running_usage(body)
     _finish_conversation(request, body, ignored)
     ignored.add_others(body, _READ_BY_CHAT)
@@ -109,7 +111,7 @@ def tokenize(body: Fields, ignored: Ignored) -> TokenizeRequest | TokenizeChatRe
     ignored.add_others(body, {*read, "return_token_strs", _MASK})
     if "messages" in body:
         refuse_unsupported(body, _UNSUPPORTED_IN_CHAT | _ONLY_FOR_GENERATING)
-        chat = requests.tokenize_chat_request(body)
+        chat = requests.tokenize_chat_request(_without_messages(body))
         chat.count_only, chat.return_pieces, chat.return_spellings = False, False, bool(spellings)
         chat.return_assistant_mask = bool(body.boolean(_MASK))
         _finish_conversation(chat, body, ignored)
@@ -160,14 +162,17 @@ def _wants_running_usage(body: Fields) -> bool:
     return bool(body.object("stream_options").boolean("continuous_usage_stats"))
 
 
+def _without_messages(body: Fields) -> Fields:
+    return Fields({**body.require("messages").data, "messages": []})
+
+
 def _finish_conversation(
     request: ChatRequest | TokenizeChatRequest, body: Fields, ignored: Ignored
 ) -> None:
-    options, messages = request.template_options, body.data["messages"]
-    options.reasoning_effort_is_hint = options.HasField("reasoning_effort")
-    options.continue_final_message |= prefix(body)
+    options, messages = request.template_options, as_list(body.data["messages"], "messages")
     for index, message in enumerate(messages):
-        if len(message) > 2 or not isinstance(message.get("content"), str):
+        if not add_if_usual(request, message):
+            request.messages.append(read_message(message, f"messages[{index}]"))
             fields = Fields(message, f"messages[{index}]")
             if index < len(messages) - 1 and fields.boolean("prefix"):
                 raise InvalidRequestError(
@@ -177,6 +182,8 @@ def _finish_conversation(
             for part in fields.items("content") if isinstance(message.get("content"), list) else ():
                 if isinstance(part[0], dict):
                     _note_ignored_in_part(Fields(*part), ignored)
+    options.reasoning_effort_is_hint = options.HasField("reasoning_effort")
+    options.continue_final_message |= prefix(body)
     for tool in (Fields(*item) for item in body.items("tools")):
         ignored.add_others(tool, ("type", "function"))
         ignored.add_others(tool.object("function"), ("name", "description", "parameters", "strict"))
