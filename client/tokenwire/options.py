@@ -74,6 +74,7 @@ class _Generation(CallOptions, total=False):
     return_token_ids: bool | None
     priority: int | None
     cache_salt: str | None
+    stream_interval: int | None
 
 
 class _TokenDetails(TypedDict, total=False):

@@ -130,6 +130,9 @@ class ScriptedEngine:
         except Exception as error:
             outbox.put(error)
 
+    def begin(self):
+        pass
+
     def close(self):
         pass
 

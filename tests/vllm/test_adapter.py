@@ -123,7 +123,10 @@ def test_the_core_is_told_to_abort(processes, llm, way):
 
 def test_vllms_statistics_are_logged_on_its_interval(processes, llm):
     llm.chat(HI, max_tokens=5)
-    wait_for(lambda: "Avg generation throughput" in processes[0].output, "the log line")
+    expected = "Avg generation throughput"
+    if processes[0].popen.args[processes[0].popen.args.index("--workers") + 1] == "2":
+        expected = "disabling stats logging"  # Each worker would see only a part.
+    wait_for(lambda: expected in processes[0].output, "the log line")
 
 
 def test_a_prompt_that_takes_longer_than_the_stall_timeout_is_progress(processes, llm):
@@ -151,11 +154,11 @@ def test_a_frozen_engine_turns_unready_recovers_and_at_last_ends_the_server(proc
             wait_for(lambda: server.status() == 503, "the stall")
         assert server.status("/health/live") == 200
         core.popen.send_signal(signal.SIGCONT)
-        wait_for(lambda: server.status() == 200, "the recovery")
+        wait_for(lambda: server.metric("tokenwire_ready"), "every worker's recovery")
         wait_for(lambda: server.metric("tokenwire_engine_jobs") == 0, "an idle engine")
         core.popen.send_signal(signal.SIGSTOP)
-        with pytest.raises(UnavailableError):
-            llm.chat(HI)
+        with pytest.raises(UnavailableError), Client(server.target, max_retries=0) as fresh:
+            fresh.chat(HI)
         assert server.popen.wait(60) == 1
     finally:
         core.popen.send_signal(signal.SIGCONT)

@@ -42,6 +42,7 @@ class ChatRequest(_message.Message):
     RETURN_RUNNING_USAGE_FIELD_NUMBER: _builtins.int
     CLAMP_MAX_TOKENS_FIELD_NUMBER: _builtins.int
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
+    STREAM_INTERVAL_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """The name of the served model, or of one of its adapters. Default: the model itself."""
     return_token_ids: _builtins.bool
@@ -68,6 +69,11 @@ class ChatRequest(_message.Message):
     prompt_logprobs: _builtins.int
     """Return each prompt token's log probability, with this many of the likeliest tokens at its
     position. Default: return none.
+    """
+    stream_interval: _builtins.int
+    """Gather this many tokens of a choice into each chunk but its first and last, which costs both
+    ends less CPU. A chunk is sent in any case at 256 tokens, or at 32 with logprobs. Default: 0,
+    send each token as it comes.
     """
     @_builtins.property
     def messages(self) -> _containers.RepeatedCompositeFieldContainer[_conversation_pb2.Message]:
@@ -111,10 +117,11 @@ class ChatRequest(_message.Message):
         return_running_usage: _builtins.bool | None = ...,
         clamp_max_tokens: _builtins.bool | None = ...,
         prompt_logprobs: _builtins.int | None = ...,
+        stream_interval: _builtins.int | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_parallel_tool_calls", b"_parallel_tool_calls", "_prompt_logprobs", b"_prompt_logprobs", "_truncate_prompt_tokens", b"_truncate_prompt_tokens", "output_format", b"output_format", "parallel_tool_calls", b"parallel_tool_calls", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "template_options", b"template_options", "tool_choice", b"tool_choice", "truncate_prompt_tokens", b"truncate_prompt_tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_parallel_tool_calls", b"_parallel_tool_calls", "_prompt_logprobs", b"_prompt_logprobs", "_truncate_prompt_tokens", b"_truncate_prompt_tokens", "cache_salt", b"cache_salt", "clamp_max_tokens", b"clamp_max_tokens", "messages", b"messages", "model", b"model", "output_format", b"output_format", "parallel_tool_calls", b"parallel_tool_calls", "priority", b"priority", "prompt_logprobs", b"prompt_logprobs", "return_running_usage", b"return_running_usage", "return_token_ids", b"return_token_ids", "sampling", b"sampling", "template_options", b"template_options", "tool_choice", b"tool_choice", "tools", b"tools", "truncate_prompt_tokens", b"truncate_prompt_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_parallel_tool_calls", b"_parallel_tool_calls", "_prompt_logprobs", b"_prompt_logprobs", "_truncate_prompt_tokens", b"_truncate_prompt_tokens", "cache_salt", b"cache_salt", "clamp_max_tokens", b"clamp_max_tokens", "messages", b"messages", "model", b"model", "output_format", b"output_format", "parallel_tool_calls", b"parallel_tool_calls", "priority", b"priority", "prompt_logprobs", b"prompt_logprobs", "return_running_usage", b"return_running_usage", "return_token_ids", b"return_token_ids", "sampling", b"sampling", "stream_interval", b"stream_interval", "template_options", b"template_options", "tool_choice", b"tool_choice", "tools", b"tools", "truncate_prompt_tokens", b"truncate_prompt_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__parallel_tool_calls: _TypeAlias = _typing.Literal["parallel_tool_calls"]  # noqa: Y015
     _WhichOneofArgType__parallel_tool_calls: _TypeAlias = _typing.Literal["_parallel_tool_calls", b"_parallel_tool_calls"]  # noqa: Y015

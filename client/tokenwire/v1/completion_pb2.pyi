@@ -39,6 +39,7 @@ class CompletionRequest(_message.Message):
     TRUNCATE_PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
     RETURN_RUNNING_USAGE_FIELD_NUMBER: _builtins.int
     SUFFIX_FIELD_NUMBER: _builtins.int
+    STREAM_INTERVAL_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """The name of the served model, or of one of its adapters. Default: the model itself."""
     return_token_ids: _builtins.bool
@@ -71,6 +72,11 @@ class CompletionRequest(_message.Message):
     """Fill in the middle: generate what lies between each text prompt and this text. Both are read
     as plain text. Needs a tokenizer that has the markers. Default: continue the prompts.
     """
+    stream_interval: _builtins.int
+    """Gather this many tokens of a choice into each chunk but its first and last, which costs both
+    ends less CPU. A chunk is sent in any case at 256 tokens, or at 32 with logprobs. Default: 0,
+    send each token as it comes.
+    """
     @_builtins.property
     def prompts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Prompt]:
         """At least one prompt. Each is continued on its own."""
@@ -102,10 +108,11 @@ class CompletionRequest(_message.Message):
         truncate_prompt_tokens: _builtins.int | None = ...,
         return_running_usage: _builtins.bool | None = ...,
         suffix: _builtins.str | None = ...,
+        stream_interval: _builtins.int | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "_parse_special_tokens", b"_parse_special_tokens", "_prompt_logprobs", b"_prompt_logprobs", "_suffix", b"_suffix", "_truncate_prompt_tokens", b"_truncate_prompt_tokens", "add_special_tokens", b"add_special_tokens", "output_format", b"output_format", "parse_special_tokens", b"parse_special_tokens", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "suffix", b"suffix", "truncate_prompt_tokens", b"truncate_prompt_tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "_parse_special_tokens", b"_parse_special_tokens", "_prompt_logprobs", b"_prompt_logprobs", "_suffix", b"_suffix", "_truncate_prompt_tokens", b"_truncate_prompt_tokens", "add_special_tokens", b"add_special_tokens", "cache_salt", b"cache_salt", "echo", b"echo", "model", b"model", "output_format", b"output_format", "parse_special_tokens", b"parse_special_tokens", "priority", b"priority", "prompt_logprobs", b"prompt_logprobs", "prompts", b"prompts", "return_running_usage", b"return_running_usage", "return_token_ids", b"return_token_ids", "sampling", b"sampling", "suffix", b"suffix", "truncate_prompt_tokens", b"truncate_prompt_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "_parse_special_tokens", b"_parse_special_tokens", "_prompt_logprobs", b"_prompt_logprobs", "_suffix", b"_suffix", "_truncate_prompt_tokens", b"_truncate_prompt_tokens", "add_special_tokens", b"add_special_tokens", "cache_salt", b"cache_salt", "echo", b"echo", "model", b"model", "output_format", b"output_format", "parse_special_tokens", b"parse_special_tokens", "priority", b"priority", "prompt_logprobs", b"prompt_logprobs", "prompts", b"prompts", "return_running_usage", b"return_running_usage", "return_token_ids", b"return_token_ids", "sampling", b"sampling", "stream_interval", b"stream_interval", "suffix", b"suffix", "truncate_prompt_tokens", b"truncate_prompt_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__add_special_tokens: _TypeAlias = _typing.Literal["add_special_tokens"]  # noqa: Y015
     _WhichOneofArgType__add_special_tokens: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens"]  # noqa: Y015

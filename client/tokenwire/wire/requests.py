@@ -129,6 +129,7 @@ def _generation(body: Fields) -> dict[str, Any]:
         "output_format": _output_format(body),
         "priority": body.integer("priority"),
         "cache_salt": body.string("cache_salt"),
+        "stream_interval": body.integer("stream_interval"),
         "truncate_prompt_tokens": body.integer("truncate_prompt_tokens"),
     }
 

@@ -34,3 +34,5 @@ class CallEnd(Struct):
 
 
 Event = Text | Reasoning | CallStart | Arguments | CallEnd
+Piece = Text | Reasoning | Arguments
+"""More of something that has begun, which is what nearly every token is."""

@@ -31,27 +31,44 @@ Abort = Callable[[], None]
 class Outbox:
     """One job's reports, until they are read. Steps that wait are merged. Not thread-safe."""
 
-    __slots__ = ("_on_first", "unread")
+    __slots__ = ("_interval", "_is_gathering", "_least_tokens", "_on_first", "unread")
 
-    def __init__(self, on_first: Callable[[], object]) -> None:
-        """`on_first` is called when a report arrives and none was unread."""
+    def __init__(self, on_first: Callable[[], object], interval: int = 1) -> None:
+        """`on_first` is called when a report arrives and none was unread.
+
+        After the first step, that call waits for `interval` tokens, or for another report.
+        """
         self._on_first = on_first
+        self._interval = interval
+        self._least_tokens = 0
+        self._is_gathering = False
         self.unread: list[Report] = []
 
     def put(self, report: Report) -> None:
-        if not self.unread:
-            self.unread.append(report)
-            self._on_first()
+        unread = self.unread
+        if not unread:
+            unread.append(report)
+            if self._interval <= 1:
+                self._on_first()
+                return
+            self._is_gathering = True
         elif (
             isinstance(report, Step)
-            and isinstance(newest := self.unread[-1], Step)
+            and isinstance(newest := unread[-1], Step)
             and len(newest.token_ids) < (MAX_MERGED_SCORES if report.scores else _MAX_MERGED_TOKENS)
         ):
             newest.token_ids = [*newest.token_ids, *report.token_ids]
             if report.scores:
                 newest.scores = [*newest.scores, *report.scores]
         else:
-            self.unread.append(report)
+            unread.append(report)
+        if self._is_gathering and (
+            len(unread) > 1
+            or not isinstance(unread[0], Step)
+            or len(unread[0].token_ids) >= self._least_tokens
+        ):
+            self._is_gathering, self._least_tokens = False, self._interval
+            self._on_first()
 
 
 class Engine(Protocol):
@@ -76,6 +93,9 @@ class Engine(Protocol):
 
     @property
     def is_dead(self) -> bool: ...
+
+    def begin(self) -> None:
+        """Called on the event loop before the first job. Loading was done on another thread."""
 
     def close(self) -> None:
         """Stops the engine and any processes of its own."""

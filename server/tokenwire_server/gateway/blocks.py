@@ -7,8 +7,10 @@ from typing import Literal
 
 from tokenwire.v1.chat_pb2 import ChatChunk, ToolCallDelta
 from tokenwire.v1.generation_pb2 import FINISH_REASON_LENGTH, WeightsChange
+from tokenwire_server.chat.events import Arguments, Piece, Reasoning, Text
 
 Kind = Literal["reasoning", "text", "call"]
+_KINDS = {Reasoning: "reasoning", Text: "text", Arguments: "call"}
 
 
 @dataclass
@@ -64,6 +66,14 @@ class Blocks:
         if chunk.finish_reason:
             yield from self._close_call()
             yield from self._close(is_whole=chunk.finish_reason != FINISH_REASON_LENGTH)
+
+    def grow(self, piece: Piece) -> Block | None:
+        """Adds the piece to the open block and returns that, if it is of the piece's kind."""
+        block = self._open
+        if not block or block.kind != _KINDS[type(piece)]:
+            return None
+        block.parts.append(piece.text)
+        return block
 
     def _grow_call(self, delta: ToolCallDelta) -> Changes:
         if (block := self._open) and delta.arguments:

@@ -3,7 +3,8 @@
 import asyncio
 from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable, Sequence
 from contextlib import aclosing
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any, Protocol, TypeVar
 
 import msgspec
 from starlette.types import Receive, Scope, Send
@@ -11,6 +12,7 @@ from starlette.types import Receive, Scope, Send
 from tokenwire.v1.chat_pb2 import ChatChunk
 from tokenwire.v1.completion_pb2 import CompletionChunk
 from tokenwire.wire.fields import Fields
+from tokenwire_server.chat.events import Piece
 from tokenwire_server.gateway.body import parse_body, receive_body
 from tokenwire_server.gateway.ignored import Ignored
 from tokenwire_server.service import Caller
@@ -30,6 +32,24 @@ _JSON = b"application/json"
 _UNCACHED = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
 
 
+OUTLET = "tokenwire.outlet"
+"""The key under which the HTTP server may put an Outlet in a request's scope."""
+PieceWriter = Callable[[int, Piece], bytes | None]
+"""Makes the event for a piece of a choice. None if it needs a whole chunk to do that."""
+
+
+class Outlet(Protocol):
+    """Adds to a streamed body that has begun, without waiting."""
+
+    def is_clear(self) -> bool:
+        """False while the client is behind, or gone."""
+
+    def write(self, body: bytes) -> None: ...
+
+    def flush(self) -> None:
+        """What was written is sent in the loop's next pass anyway. Call this to go after it."""
+
+
 class Exchange:
     def __init__(
         self, scope: Scope, receive: Receive, send: Send, budget: Budget, client_timeout: float
@@ -37,6 +57,7 @@ class Exchange:
         self._client_timeout = client_timeout
         self._receive = receive
         self._send = send
+        self._outlet: Outlet | None = scope.get(OUTLET)
         self._headers: dict[bytes, bytes] = dict(scope["headers"])
         key = self.header(b"x-api-key")
         self.caller = Caller(
@@ -127,6 +148,7 @@ class Exchange:
         self,
         chunks: AsyncGenerator[_Chunk, None],
         write: Callable[[_Chunk], bytes],
+        write_piece: PieceWriter | None,
         scores_prompt: bool = False,
     ) -> None:
         """Sends each chunk's events. `end_stream` must follow.
@@ -144,20 +166,27 @@ class Exchange:
                         await self._open_stream(
                             chunk.ignored if isinstance(chunk, ChatChunk) else ()
                         )
+                        if write_piece and self._outlet:
+                            send = partial(self._send_piece, self._outlet, write_piece)
+                            self.caller.send_piece = send
                     if scores_prompt and chunk.prompt_logprobs:  # There may be millions.
                         await self._write(_on_one_line(await asyncio.to_thread(write, chunk)))
                     elif chunk.HasField("usage"):  # The stream ends next, so one write serves both.
                         self._last_events += write(chunk)
                     elif events := write(chunk):
                         self._is_quiet = False
-                        body = events if events.isascii() else _on_one_line(events)
-                        await self._send(
-                            {"type": "http.response.body", "body": body, "more_body": True}
-                        )
+                        await self._write(events if events.isascii() else _on_one_line(events))
         finally:
             assert self._reminder
             self._reminder.cancel()
-            self._reminder = None
+            self._reminder = self.caller.send_piece = None
+
+    def _send_piece(self, outlet: Outlet, write: PieceWriter, index: int, piece: Piece) -> bool:
+        if not outlet.is_clear() or not (event := write(index, piece)):
+            return False
+        self._is_quiet = False
+        outlet.write(event if event.isascii() else _on_one_line(event))
+        return True
 
     async def collect(
         self, chunks: AsyncGenerator[ChatChunk, None], take: Callable[[ChatChunk], object]
@@ -196,11 +225,13 @@ class Exchange:
     async def _comment(self, text: bytes) -> None:
         await self._write(b": %b\n\n" % text)
 
-    async def _write(self, body: bytes) -> None:
-        await self._send({"type": "http.response.body", "body": body, "more_body": True})
+    async def _write(self, body: bytes, more: bool = True) -> None:
+        if self._outlet:
+            self._outlet.flush()
+        await self._send({"type": "http.response.body", "body": body, "more_body": more})
 
     async def _end(self, body: bytes) -> None:
-        await self._send({"type": "http.response.body", "body": body})
+        await self._write(body, more=False)
 
     async def _begin(self, status: int, content_type: bytes, more: Headers) -> None:
         self.status = status

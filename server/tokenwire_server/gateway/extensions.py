@@ -12,7 +12,7 @@ _SAMPLING = (
     *("temperature", "top_p", "top_k", "min_p", "seed"),
     *("presence_penalty", "frequency_penalty", "repetition_penalty"),
 )
-FIELDS = (*_SAMPLING, "chat_template_kwargs", "cache_salt", "priority")
+FIELDS = (*_SAMPLING, "chat_template_kwargs", "cache_salt", "priority", "stream_interval")
 NAMES = {"template_options.kwargs": "chat_template_kwargs"}
 
 
@@ -22,6 +22,7 @@ def apply(body: Fields, request: ChatRequest, max_tokens: int | None) -> None:
     request.template_options.kwargs = body.json_text("chat_template_kwargs") or ""
     request.cache_salt = body.string("cache_salt") or ""
     request.priority = body.integer("priority") or 0
+    request.stream_interval = body.integer("stream_interval") or 0
 
 
 def weights_changes(changes: Sequence[WeightsChange]) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from tokenwire_server.chat.conversation import Function
 from tokenwire_server.chat.events import Text
 from tokenwire_server.chat.job import Job, Step
 from tokenwire_server.formats.format import Format
-from tokenwire_server.formats.stages import Stage, Start
+from tokenwire_server.formats.stages import Stage, Start, ThinkingStage
 from tokenwire_server.output.reply import Delta, Finish, Reply
 from tokenwire_server.output.stops import StopMatcher
 from tokenwire_server.tokenizers.base import Tokenizer
@@ -60,19 +60,22 @@ class Choice:
             format.reader(reply, tools, options.start, job.prompt.ids) if format else None
         )
         self._first: Stage = self._reader or reply
-        self._is_only_decoded = (
-            self._first is reply and not options.stops and job.sampling.logprobs is None
-        )
+        self._is_simple = not options.stops and job.sampling.logprobs is None
 
     def feed(self, step: Step) -> Delta:
         """Ids that follow a stop in the same step are left out of everything, usage included."""
         ids, before = step.token_ids, self.generated
         if (
-            self._is_only_decoded
+            self._is_simple
             and 0 < before < self._sampling.max_tokens - len(ids)
             and self._sampling.stop_ids.isdisjoint(ids)
             and max(ids) < self._vocab_size
-        ):  # Most steps are in the middle of a plain reply, and need only decoding.
+        ):  # Most steps are in the middle of a reply, where nothing can end it.
+            if self._reader:
+                for token_id in ids:
+                    self.generated += 1
+                    self._read(self._reader, token_id)
+                return Delta(self.index, self._reply.take_events(), ids)
             self.generated += len(ids)
             text = "".join(map(self._decode, ids))
             return Delta(self.index, (Text(text),) if text else (), ids)
@@ -109,13 +112,19 @@ class Choice:
             self.unknown_tokens += 1
         is_stop = token_id in sampling.stop_ids
         if not is_stop or (self._options.include_stop and token_id in self._options.own_stop_ids):
-            was_thinking = reader and reader.thinking
-            self._first.feed(self._decode(token_id), token_id)
-            if reader and (was_thinking or reader.thinking):
-                self.reasoning_tokens = self.generated
+            if reader:
+                self._read(reader, token_id)
+            else:
+                self._reply.feed(self._decode(token_id), token_id)
         if is_stop or self._reply.stopped_by is not None:
             return Finish.STOP
         return Finish.LENGTH if self.generated == sampling.max_tokens else None
+
+    def _read(self, reader: ThinkingStage, token_id: int) -> None:
+        was_thinking = reader.thinking
+        reader.feed(self._decode(token_id), token_id)
+        if was_thinking or reader.thinking:
+            self.reasoning_tokens = self.generated
 
 
 def _check_scores(delta: Delta) -> None:

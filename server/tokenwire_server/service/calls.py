@@ -7,12 +7,13 @@ import logging
 import re
 import secrets
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from types import TracebackType
 from typing import Any
 
 from tokenwire.errors import AuthenticationError, InternalError, InvalidRequestError, TokenwireError
 from tokenwire.wire.status import code_of
+from tokenwire_server.chat.events import Piece
 from tokenwire_server.service.memory import UNLIMITED, Budget, Reservation
 from tokenwire_server.telemetry.logs import log_call
 from tokenwire_server.telemetry.metrics import Metrics
@@ -26,7 +27,15 @@ _SAFE_LABEL = re.compile(r"[\w.:/=+-]{1,128}", re.ASCII)
 class Caller:
     """What a transport knows about a call, from its headers or metadata."""
 
-    __slots__ = ("authorization", "cut_off", "keeps_reply", "memory", "request_id", "traceparent")
+    __slots__ = (
+        "authorization",
+        "cut_off",
+        "keeps_reply",
+        "memory",
+        "request_id",
+        "send_piece",
+        "traceparent",
+    )
 
     def __init__(
         self,
@@ -45,6 +54,12 @@ class Caller:
         """Whether the whole reply stays in memory until it is sent."""
         self.cut_off: TokenwireError | None = None
         """Why the service cancelled the transport's task, which should now send this error."""
+        self.send_piece: Callable[[int, Piece], bool] | None = None
+        """A transport's shortcut for a stream's commonest chunks, which spares it a task switch.
+
+        It is called while the transport waits for the next chunk, with a choice's index and all
+        that is new in it. If it returns False, it has done nothing, and a chunk is made as usual.
+        """
 
 
 class Keys:

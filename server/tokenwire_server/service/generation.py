@@ -24,6 +24,7 @@ from tokenwire_server.service.costs import ReplyCost
 from tokenwire_server.service.gate import Gate
 from tokenwire_server.service.lifecycle import Lifecycle
 from tokenwire_server.service.plans import Chunk, Plan
+from tokenwire_server.service.replies import as_one_piece
 from tokenwire_server.telemetry.metrics import Metrics
 
 _LEEWAY = 1 << 20  # A full budget does not end a stream over the few chunks that are on their way.
@@ -116,7 +117,7 @@ class Generation(Generic[Chunk]):
         self._task = self._call.waiting = asyncio.current_task()
         await (gate := self._context.gate).enter(self)
         for choice in self._plan.choices:
-            outbox = Outbox(partial(self._on_report, choice.index))
+            outbox = Outbox(partial(self._on_report, choice.index), self._plan.stream_interval)
             abort = await engine.start(choice.job, outbox)
             self._running[choice.index] = _Run(choice, outbox, abort, gate.version)
         self.is_submitting = False
@@ -259,6 +260,15 @@ class Generation(Generic[Chunk]):
         if run.version is not run.told_version:
             self._note_version(run)
         delta = run.choice.feed(step)
+        if (
+            (send := self._call.caller.send_piece)
+            and self._requested
+            and delta.events
+            and not (delta.finish or self._changes)
+            and (piece := as_one_piece(delta.events))
+            and send(index, piece)
+        ):
+            return None
         chunk = self._plan.chunk(delta)
         if (self._is_first_chunk or self._changes) and chunk is not None:
             self._tell_versions(self._plan.earlier[0] if self._plan.earlier else chunk)

@@ -10,7 +10,7 @@ from tokenwire.v1.chat_pb2 import ChatChunk, ChatRequest
 from tokenwire.v1.completion_pb2 import CompletionChunk, CompletionRequest
 from tokenwire.v1.generation_pb2 import TokenLogprob, Usage
 from tokenwire_server.chat.capability import Capability
-from tokenwire_server.chat.events import Text
+from tokenwire_server.chat.events import Arguments, Reasoning, Text
 from tokenwire_server.chat.job import Adapter, Score
 from tokenwire_server.chat.prompt import Prompt
 from tokenwire_server.output.choice import Choice
@@ -23,6 +23,7 @@ from tokenwire_server.service.limits import LIMITS, check_count, check_ids, chec
 from tokenwire_server.service.model import ServedModel
 from tokenwire_server.service.replies import (
     FINISH_REASONS,
+    as_one_piece,
     chat_chunk,
     in_chunk_order,
     new_chat_id,
@@ -60,6 +61,7 @@ class Plan(Generic[Chunk]):
         """Chunks that need `score_prompt` before they are sent."""
         self._sampling = sampling
         self.n: int = sampling.params.n
+        self.stream_interval = sampling.stream_interval
         self.context_length = sampling.context_length
         self._return_token_ids = return_token_ids
 
@@ -161,8 +163,14 @@ class ChatPlan(Plan[ChatChunk]):
 
     def chunk(self, delta: Delta) -> ChatChunk | None:
         events = delta.events
-        if len(events) == 1 and type(events[0]) is Text:  # By far the commonest delta.
-            chunk = ChatChunk(index=delta.index, text=events[0].text)
+        piece = as_one_piece(events) if events else None
+        if type(piece) is Text:
+            chunk = ChatChunk(index=delta.index, text=piece.text)
+        elif type(piece) is Reasoning:
+            chunk = ChatChunk(index=delta.index, reasoning=piece.text)
+        elif type(piece) is Arguments:
+            chunk = ChatChunk(index=delta.index)
+            chunk.tool_calls.add(index=piece.index, arguments=piece.text)
         else:
             *self.earlier, chunk = (chat_chunk(delta.index, own) for own in in_chunk_order(events))
         if self._return_token_ids or delta.scores or delta.finish:

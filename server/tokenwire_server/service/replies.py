@@ -3,10 +3,20 @@
 import secrets
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from tokenwire.v1 import generation_pb2
 from tokenwire.v1.chat_pb2 import ChatChunk
 from tokenwire_server.chat.conversation import Conversation
-from tokenwire_server.chat.events import Arguments, CallEnd, CallStart, Event, Reasoning, Text
+from tokenwire_server.chat.events import (
+    Arguments,
+    CallEnd,
+    CallStart,
+    Event,
+    Piece,
+    Reasoning,
+    Text,
+)
 from tokenwire_server.chat.prompt import Prompt
 from tokenwire_server.output.choice import OutputOptions
 from tokenwire_server.output.reply import Finish
@@ -33,6 +43,17 @@ def start_from_prompt(output: OutputOptions, conversation: Conversation, prompt:
 
 def text_of(events: Sequence[Event]) -> str:
     return "".join([event.text for event in events if type(event) is Text])
+
+
+def as_one_piece(events: Sequence[Event]) -> Piece | None:
+    """Takes one event or more. None unless they only add to one thought, text or call."""
+    first = events[0]
+    if not isinstance(first, Piece):
+        return None
+    if len(events) == 1:
+        return first
+    texts = [own.text for own in events if type(own) is type(first)]
+    return replace(first, text="".join(texts)) if len(texts) == len(events) else None
 
 
 def in_chunk_order(events: Sequence[Event]) -> list[list[Event]]:

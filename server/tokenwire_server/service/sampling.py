@@ -103,6 +103,8 @@ class SamplingOptions:
         self._check_stops()
         self._check_tokens()
         check_scheduling(model, request.priority, request.cache_salt)
+        check_range(request.stream_interval, "stream_interval", 0, _INT32_MAX)
+        self.stream_interval = request.stream_interval
 
     @property
     def context_length(self) -> int | None:

@@ -97,6 +97,7 @@ class Service:
             self._weights = Weights(model, self._access, self.team)
             self.team.join(self._access)
         if engine := model.any_engine:
+            engine.begin()
             self.metrics.gauge(
                 "engine_jobs",
                 "Sequences submitted to the engine and not yet finished.",

@@ -113,6 +113,9 @@ class TorchEngine:
             self._changed.notify()
         return sequence.abort
 
+    def begin(self) -> None:
+        """Its own thread needs nothing of the event loop."""
+
     def close(self) -> None:
         with self._changed:
             self._closing = True
@@ -226,6 +229,7 @@ class TorchEngine:
         except Exception as error:
             _fail(batch.rows, error)
             return
+        self.heartbeat += 1  # A caller may have its tokens gathered, and so read none for long.
         for sequence, logits in zip(batch.rows, all_logits, strict=True):
             try:
                 _advance(sequence, logits)

@@ -68,6 +68,9 @@ class TorchPooler:
         finally:
             self.active_jobs -= 1
 
+    def begin(self) -> None:
+        """Its own thread needs nothing of the event loop."""
+
     def close(self) -> None:
         self._thread.shutdown(wait=False, cancel_futures=True)
 

@@ -92,11 +92,9 @@ class VllmCore:
         seat = launch.seat
         self._ids = map(str, itertools.count(seat.index, seat.count) if seat else itertools.count())
         self._tasks: set[asyncio.Task[None]] = set()
-        self._has_tasks = False
 
     @property
     def heartbeat(self) -> int:
-        self._start_tasks()  # A step without tokens is reported to one worker, which may be idle.
         return self._counter.steps
 
     @property
@@ -107,20 +105,17 @@ class VllmCore:
     def is_dead(self) -> bool:
         return bool(self._llm.errored)
 
+    def begin(self) -> None:
+        # vLLM would wait for a request, but it reports a step without tokens to any one worker.
+        self._llm._run_output_handler()
+        self._spawn(self._log_statistics())
+
     def close(self) -> None:
         self._llm.shutdown()
 
     def _new_request_id(self) -> str:
         """vLLM aborts every request that shares an id, so a caller's id is never used."""
-        self._start_tasks()
         return next(self._ids)
-
-    def _start_tasks(self) -> None:
-        """The constructor had no event loop to start them on."""
-        if not self._has_tasks:
-            self._has_tasks = True
-            self._llm._run_output_handler()
-            self._spawn(self._log_statistics())
 
     async def _log_statistics(self) -> None:
         """vLLM's loggers hold what they record until they are told to write it."""

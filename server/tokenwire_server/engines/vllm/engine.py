@@ -36,6 +36,9 @@ class VllmEngine(VllmCore):
         super().__init__(launch)
         config = launch.config
         patches.remember_eos_id(self._llm)
+        patches.trust_long_prompts(self._llm)
+        patches.pack_prompts_faster()
+        patches.count_token_gaps_together(self._llm)
         self._grammars = patches.GrammarChecks(self._llm)
         self._can_bypass = patches.can_bypass_collector(config)
         limit = config.model_config.max_logprobs

@@ -3,6 +3,9 @@
 Each is made only on a release that it is known to fit. On any other, vLLM runs as it is.
 """
 
+from array import array
+from bisect import bisect_left
+from collections import Counter
 import asyncio
 import hashlib
 import inspect
@@ -22,6 +25,7 @@ from tokenwire_server.engines.vllm.arguments import is_supported_release
 
 log = logging.getLogger(__name__)
 
+_LONG_PROMPT = 1024  # For fewer ids, a second check costs next to nothing.
 _EXPECTED_PARAMETERS = ["self", "new_token_ids", "pooling_output", "finish_reason"]
 
 
@@ -30,6 +34,51 @@ def remember_eos_id(llm: Any) -> None:
     ask = getattr(llm.renderer, "get_eos_token_id", None)
     if ask and is_supported_release():
         llm.renderer.get_eos_token_id = cache(ask)
+
+
+def trust_long_prompts(llm: Any) -> None:
+    """vLLM goes twice through a prompt to check its ids, which the service has already checked."""
+    check = getattr(llm.renderer, "validate_token_ids", None)
+
+    def check_if_short(ids: Any, *rest: Any, **named: Any) -> None:
+        if check and len(ids) < _LONG_PROMPT:
+            check(ids, *rest, **named)
+
+    if check and is_supported_release():
+        llm.renderer.validate_token_ids = check_if_short
+
+
+def pack_prompts_faster() -> None:
+    """Python packs unsigned numbers in under half the time, and ids have the same bytes as such."""
+    from vllm.v1.engine import core_client
+
+    def pack(kind: str, values: Any) -> Any:
+        return array("I" if kind == "i" else kind, values)
+
+    if hasattr(core_client, "_with_packed_prompt") and is_supported_release():
+        vars(core_client)["array"] = pack
+
+
+def count_token_gaps_together(llm: Any) -> None:
+    """vLLM puts each token's delay in a histogram, under two locks. In a step, most are equal."""
+    for logger in getattr(llm.logger_manager, "stat_loggers", ()):
+        if hasattr(logger, "histogram_inter_token_latency") and is_supported_release():
+            logger.record = partial(_record, logger.record, logger.histogram_inter_token_latency)
+
+
+def _record(
+    record: Any, histograms: Any, scheduler_stats: Any, iteration_stats: Any, **named: Any
+) -> None:
+    if not iteration_stats or not (gaps := iteration_stats.inter_token_latencies_iter):
+        record(scheduler_stats, iteration_stats, **named)
+        return
+    histogram = histograms[named["engine_idx"]]
+    for seconds, count in Counter(gaps).items():
+        histogram._sum.inc(seconds * count)
+        histogram._buckets[bisect_left(histogram._upper_bounds, seconds)].inc(count)
+    iteration_stats.inter_token_latencies_iter = []
+    record(scheduler_stats, iteration_stats, **named)
+    iteration_stats.inter_token_latencies_iter = gaps  # An operator's own logger may come next.
 
 
 class GrammarChecks:

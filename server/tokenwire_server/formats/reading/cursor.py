@@ -67,6 +67,15 @@ class Cursor:
         """The reply ended in the middle of something that could have matched."""
         self.tapes: list[list[str]] = []
         """Lists that get a copy of all that is taken."""
+        self._waiting: tuple[Exits, Emit] | None = None
+
+    def pass_on(self, text: str) -> bool:
+        """Emits a text at once if all that the reading would do is emit it, as with most tokens."""
+        if not (waiting := self._waiting) or self.tapes or waiting[0].search(text):
+            return False
+        self._dropped += len(text)
+        waiting[1](text)
+        return True
 
     def push(self, text: str) -> None:
         """Takes a token's text, or a piece of `in_pieces`."""
@@ -131,8 +140,9 @@ class Cursor:
             if end > self._at:
                 emit(self._take_to(end))
             if not candidate:
-                tried = 0
+                tried, self._waiting = 0, (exits, emit)
                 yield
+                self._waiting = None
             elif candidate[0] in ENDS:
                 return None
             elif found := (yield from self.choose(exits.by_first[candidate[0]], accept)):

@@ -114,7 +114,8 @@ class TurnReader:
             self._shown[ord(symbol)] = spelling if text else ""
             self._advance(text.removesuffix(spelling) + symbol, text, token_id)
         elif text:
-            self._advance(text, text, token_id)
+            if not self._cursor.pass_on(text):
+                self._advance(text, text, token_id)
         elif not self.thinking:
             self._answer.feed(text, token_id)
 
@@ -185,8 +186,9 @@ class TurnReader:
             self._sink.reasoning(trimmer.feed(text))
 
         def watch(symbols: str) -> None:
-            inner.push(symbols)
-            next(drafts)
+            if not inner.pass_on(symbols):
+                inner.push(symbols)
+                next(drafts)
 
         drafts = self._drafts(inner, think)
         found = yield from cursor.until(

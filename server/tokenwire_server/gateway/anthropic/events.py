@@ -10,16 +10,21 @@ import msgspec
 from tokenwire.errors import InternalError
 from tokenwire.v1.chat_pb2 import ChatChunk
 from tokenwire.v1.generation_pb2 import FINISH_REASON_LENGTH, Usage
+from tokenwire_server.chat.events import Piece, Reasoning
 from tokenwire_server.gateway import thoughts
 from tokenwire_server.gateway.anthropic.requests import Translation
 from tokenwire_server.gateway.blocks import Block, Blocks, Change
 from tokenwire_server.gateway.exchange import Json, named_event
 from tokenwire_server.gateway.extensions import weights_changes
 
+_DELTA = (
+    b"event: content_block_delta\n"
+    b'data: {"type":"content_block_delta","index":%d,"delta":{%b:%b}}\n\n'
+)
 _DELTAS = {
-    "reasoning": ("thinking_delta", "thinking"),
-    "text": ("text_delta", "text"),
-    "call": ("input_json_delta", "partial_json"),
+    "reasoning": b'"type":"thinking_delta","thinking"',
+    "text": b'"type":"text_delta","text"',
+    "call": b'"type":"input_json_delta","partial_json"',
 }
 
 
@@ -50,6 +55,11 @@ class MessageWriter:
         for change, block in self._blocks.follow(chunk):
             events += self._events_for(change, block)
         return b"".join(events)
+
+    def piece(self, _: int, piece: Piece) -> bytes | None:
+        if self._hides_thoughts and type(piece) is Reasoning:
+            return None
+        return _delta(block) if (block := self._blocks.grow(piece)) else None
 
     def ending(self) -> bytes:
         """Arguments that were streamed cannot be taken back, and SDKs would complete them."""
@@ -92,10 +102,7 @@ class MessageWriter:
                 yield _event("content_block_delta", index=index, delta=delta)
             yield _event("content_block_stop", index=index)
         elif not (is_thought and self._hides_thoughts):
-            kind, key = _DELTAS[block.kind]
-            yield _event(
-                "content_block_delta", index=index, delta={"type": kind, key: block.parts[-1]}
-            )
+            yield _delta(block)
 
     def _content(self, block: Block) -> Json:
         if block.kind == "text":
@@ -113,6 +120,10 @@ class MessageWriter:
     def _signature(self, block: Block) -> str:
         """A thought that is not shown comes back in its signature."""
         return thoughts.pack(block.text if self._hides_thoughts else "")
+
+
+def _delta(block: Block) -> bytes:
+    return _DELTA % (block.index, _DELTAS[block.kind], msgspec.json.encode(block.parts[-1]))
 
 
 def _object(call: Block) -> Json | None:

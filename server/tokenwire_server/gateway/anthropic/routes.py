@@ -38,7 +38,7 @@ class AnthropicApi:
         writer = MessageWriter(translation)
         chunks = self._backend.chat_stream(translation.request, exchange.caller)
         if streams:
-            await exchange.stream(chunks, writer.events)
+            await exchange.stream(chunks, writer.events, writer.piece)
             await exchange.end_stream(writer.ending())
         else:
             await exchange.collect(chunks, writer.events)

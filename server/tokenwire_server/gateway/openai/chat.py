@@ -8,9 +8,16 @@ import msgspec
 from tokenwire.v1.chat_pb2 import ChatChoice, ChatChunk, ChatRequest, ChatResponse, ToolCallDelta
 from tokenwire.v1.generation_pb2 import TokenLogprob
 from tokenwire.v1.tokenizer_pb2 import TokenizeChatResponse
+from tokenwire_server.chat.events import Arguments, Piece, Text
 from tokenwire_server.gateway.exchange import Json, json_array
 from tokenwire_server.gateway.openai import mistral, shapes
 from tokenwire_server.gateway.openai.shapes import event
+
+_encode = msgspec.json.Encoder().encode
+_GOES_ON = b'},"logprobs":null,"finish_reason":null,"stop_reason":null}]}\n\n'
+_TEXT = b'%b"content":%b},"finish_reason":null}]}\n\n'
+_REASONING = b'%b"reasoning":%b,"reasoning_content":%b' + _GOES_ON
+_ARGUMENTS = b'%b"tool_calls":[{"index":%d,"function":{"arguments":%b}}]' + _GOES_ON
 
 
 class Style(NamedTuple):
@@ -45,13 +52,13 @@ class EventWriter:
         )
         self._may_call = bool(request.tools)
         self._envelope: Json = {}
-        self._heads: dict[int, bytes] = {}  # For each open choice, its events up to the text.
+        self._heads: dict[int, bytes] = {}  # For each open choice, its events up to the delta.
 
     def events(self, chunk: ChatChunk) -> bytes:
         head = self._heads.get(chunk.index)
         has_more = chunk.finish_reason or chunk.reasoning or (self._may_call and chunk.tool_calls)
         if head and self._is_plain and not (has_more or chunk.weights_changes):  # The usual case.
-            return head + msgspec.json.encode(chunk.text) + b'},"finish_reason":null}]}\n\n'
+            return _TEXT % (head, _encode(chunk.text))
         data = b"" if head else self._open(chunk)
         calls = self._whole_calls.take(chunk) if self._whole_calls else chunk.tool_calls
         usage = shapes.running_usage(chunk)
@@ -62,12 +69,24 @@ class EventWriter:
             data += event({**self._envelope, "choices": [], "usage": shapes.usage(chunk.usage)})
         return data
 
+    def piece(self, index: int, piece: Piece) -> bytes | None:
+        if not ((head := self._heads.get(index)) and self._is_plain):
+            return None
+        text = _encode(piece.text)
+        if type(piece) is Text:
+            return _TEXT % (head, text)
+        if self._style.is_mistrals:
+            return None
+        if type(piece) is Arguments:
+            return _ARGUMENTS % (head, piece.index, text)
+        return _REASONING % (head, text, text) if self._style.shows_reasoning else None
+
     def _open(self, chunk: ChatChunk) -> bytes:
         envelope = self._envelope = self._envelope or shapes.envelope(
             chunk, "chat.completion.chunk"
         )
         self._heads[chunk.index] = (
-            event(envelope)[:-3] + b',"choices":[{"index":%d,"delta":{"content":' % chunk.index
+            event(envelope)[:-3] + b',"choices":[{"index":%d,"delta":{' % chunk.index
         )
         opening = {
             "index": chunk.index,

@@ -10,9 +10,12 @@ from tokenwire.v1.completion_pb2 import (
     CompletionResponse,
 )
 from tokenwire.v1.generation_pb2 import TokenLogprob
+from tokenwire_server.chat.events import Piece
 from tokenwire_server.gateway.exchange import Json, json_array
 from tokenwire_server.gateway.openai import shapes
 from tokenwire_server.gateway.openai.shapes import event
+
+_GOES_ON = dict.fromkeys(("logprobs", "finish_reason", "stop_reason"))
 
 
 class CompletionWriter:
@@ -24,7 +27,11 @@ class CompletionWriter:
         self._echo = request.echo
         self._lists_prompt_logprobs = lists_prompt_logprobs
         self._include_usage = include_usage
+        self._is_plain = not (
+            self._logprobs or request.return_token_ids or request.return_running_usage
+        )
         self._envelope: Json = {}
+        self._begun: set[int] = set()
         self._offsets: Counter[int] = Counter()
 
     def reply(self, response: CompletionResponse) -> Json:
@@ -38,11 +45,18 @@ class CompletionWriter:
 
     def events(self, chunk: CompletionChunk) -> bytes:
         envelope = self._envelope = self._envelope or shapes.envelope(chunk, "text_completion")
+        self._begun.add(chunk.index)
         more = shapes.running_usage(chunk) | shapes.weights_version(chunk)
         data = event({**envelope, "choices": [self._choice(chunk)], **more})
         if self._include_usage and chunk.HasField("usage"):
             data += event({**envelope, "choices": [], "usage": shapes.usage(chunk.usage)})
         return data
+
+    def piece(self, index: int, piece: Piece) -> bytes | None:
+        if not self._is_plain or index not in self._begun:
+            return None
+        choice = {"index": index, "text": piece.text, **_GOES_ON}
+        return event({**self._envelope, "choices": [choice]})
 
     def _choice(self, own: CompletionChoice | CompletionChunk) -> Json:
         choice = {"index": own.index, "text": own.text, "logprobs": None, **shapes.ending(own)}

@@ -54,7 +54,9 @@ class OpenAiApi:
         if stream.on:
             writer = chat.EventWriter(request, stream.include_usage, style)
             chunks = backend.chat_stream(request, exchange.caller)
-            await exchange.stream(chunks, writer.events, request.HasField("prompt_logprobs"))
+            await exchange.stream(
+                chunks, writer.events, writer.piece, request.HasField("prompt_logprobs")
+            )
             await exchange.end_stream(_DONE)
         else:
             response = await backend.chat(request, exchange.caller)
@@ -81,7 +83,8 @@ class OpenAiApi:
     ) -> None:
         if streams:
             chunks = self._backend.complete_stream(request, exchange.caller)
-            await exchange.stream(chunks, writer.events, request.HasField("prompt_logprobs"))
+            piece = writer.piece if isinstance(writer, CompletionWriter) else None
+            await exchange.stream(chunks, writer.events, piece, request.HasField("prompt_logprobs"))
             await exchange.end_stream(_DONE)
         else:
             response = await self._backend.complete(request, exchange.caller)

@@ -4,9 +4,12 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+import msgspec
+
 from tokenwire.v1.chat_pb2 import ChatChunk
 from tokenwire.v1.generation_pb2 import FINISH_REASON_LENGTH, Usage
 from tokenwire.wire.fields import Fields
+from tokenwire_server.chat.events import Piece
 from tokenwire_server.gateway import thoughts
 from tokenwire_server.gateway.blocks import Block, Blocks, Change
 from tokenwire_server.gateway.exchange import Json, named_event
@@ -14,6 +17,7 @@ from tokenwire_server.gateway.extensions import weights_changes
 from tokenwire_server.gateway.responses.memory import item_id, new_response_id
 from tokenwire_server.gateway.responses.requests import Translation
 
+_DELTA = b'%b,"sequence_number":%d,"delta":%b}\n\n'
 _ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
 _STREAMS = {"reasoning": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
 # The settings that a response repeats, each with what it says if the request does not.
@@ -32,6 +36,7 @@ class ResponseWriter:
         self._translation = translation
         self._blocks = Blocks()
         self._sent = 0
+        self._delta_head = b""  # What all deltas of the open block start with.
         self.response: Json = {
             "id": new_response_id(),
             "object": "response",
@@ -67,6 +72,9 @@ class ResponseWriter:
             self.response |= weights_changes(self._blocks.weights_changes)
         return b"".join(events)
 
+    def piece(self, _: int, piece: Piece) -> bytes | None:
+        return self._delta(piece.text) if self._blocks.grow(piece) else None
+
     def ending(self) -> bytes:
         return self._whole(self.response["status"])
 
@@ -78,15 +86,16 @@ class ResponseWriter:
         return self._event("error", **details, error=error) + self.ending()
 
     def _events_for(self, change: Change, block: Block) -> Iterator[bytes]:
+        if change is Change.GREW:
+            yield self._delta(block.parts[-1])
+            return
         stream, is_call = f"response.{_STREAMS[block.kind]}", block.kind == "call"
         place: Json = {"item_id": self._id(block), "output_index": block.index}
         place |= {} if is_call else {"content_index": 0}
         scores: Json = {"logprobs": []} if block.kind == "text" else {}
-        if change is Change.GREW:
-            yield self._event(f"{stream}.delta", **place, delta=block.parts[-1], **scores)
-            return
         item = self._item(block, change)
         if change is Change.OPENED:
+            self._delta_head = named_event({"type": f"{stream}.delta", **place, **scores})[:-3]
             yield self._event("response.output_item.added", output_index=block.index, item=item)
             if not is_call:
                 yield self._event("response.content_part.added", **place, part=_part(block))
@@ -98,6 +107,11 @@ class ResponseWriter:
             yield self._event(f"{stream}.done", **place, text=block.text, **scores)
             yield self._event("response.content_part.done", **place, part=_part(block))
         yield self._event("response.output_item.done", output_index=block.index, item=item)
+
+    def _delta(self, text: str) -> bytes:
+        event = _DELTA % (self._delta_head, self._sent, msgspec.json.encode(text))
+        self._sent += 1
+        return event
 
     def _item(self, block: Block, change: Change) -> Json:
         is_open = change is Change.OPENED

@@ -36,7 +36,10 @@ class ResponsesApi:
         exchange.name_in_body = translation.history.name_in_body
         exchange.failure_events = writer.failure
         chunks = self._backend.chat_stream(translation.request, exchange.caller)
-        await (exchange.stream if streams else exchange.collect)(chunks, writer.events)
+        if streams:
+            await exchange.stream(chunks, writer.events, writer.piece)
+        else:
+            await exchange.collect(chunks, writer.events)
         await _save(exchange, memory, writer.response, items)
         await (
             exchange.end_stream(writer.ending())
