@@ -105,6 +105,8 @@ def test_mistakes_in_the_arguments_are_found_before_sending(connect):
         llm.chat([user("\ud83e")])
     with pytest.raises(tokenwire.UnavailableError, match=r"127.0.0.1:\d+ is unavailable"):
         llm.chat(HI)
+    with pytest.raises(ValueError, match="connections must be 1 or more, not 0"):
+        connect("localhost:1", connections=0)
 
 
 def test_a_call_is_retried_before_any_output(server, connect):

@@ -62,6 +62,19 @@ def test_both_transports_stream_the_cores_tokens(processes, llm):
     assert processes[0].metric("vllm:generation_tokens_total") == 3 * len(ids)
 
 
+def test_vllms_own_metrics_count_every_gap_between_tokens(processes, llm):
+    def read():
+        name = "vllm:inter_token_latency_seconds"
+        parts = ("count", {}), ("bucket", {"le": "+Inf"}), ("sum", {})
+        return [processes[0].metric(f"{name}_{part}", **labels) for part, labels in parts]
+
+    before, decoding = read(), processes[0].metric("vllm:request_decode_time_seconds_sum")
+    llm.chat(HI, max_tokens=30, n=5)
+    decoding = processes[0].metric("vllm:request_decode_time_seconds_sum") - decoding
+    grown = [now - earlier for now, earlier in zip(read(), before, strict=True)]
+    assert grown == [5 * 29, 5 * 29, pytest.approx(decoding)]
+
+
 def test_many_streams_at_once_lose_and_reorder_nothing(llm):
     expected = list(islice(cycle(llm.tokenize(REPLY).token_ids), 300))
     streams = [llm.chat_stream(HI, max_tokens=300, return_token_ids=True) for _ in range(200)]

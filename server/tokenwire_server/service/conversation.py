@@ -1,6 +1,5 @@
 """Checks a request's messages and tools, and renders them, for every RPC that takes a chat."""
 
-from tokenwire_server.prompts.histories import FEWEST_MESSAGES
 import logging
 from collections.abc import Sequence
 
@@ -17,6 +16,7 @@ from tokenwire_server.chat.conversation import (
     Text,
 )
 from tokenwire_server.chat.prompt import Prompt
+from tokenwire_server.prompts.histories import FEWEST_MESSAGES
 from tokenwire_server.prompts.prefill import build_continued_prompt
 from tokenwire_server.service import json_text, limits
 from tokenwire_server.service.images import ConversationRequest, ImagePart, read_image

@@ -1,6 +1,5 @@
 """Everything that was loaded for the served model, and its description."""
 
-from tokenwire_server.service.known_messages import KnownMessages
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -18,6 +17,7 @@ from tokenwire_server.prompts import infilling
 from tokenwire_server.prompts.base import Renderer
 from tokenwire_server.prompts.building import PromptBuilder
 from tokenwire_server.prompts.passages import PassageEncoder
+from tokenwire_server.service.known_messages import KnownMessages
 from tokenwire_server.service.limits import LIMITS
 from tokenwire_server.tokenizers.base import Tokenizer
 

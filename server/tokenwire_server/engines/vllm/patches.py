@@ -3,14 +3,14 @@
 Each is made only on a release that it is known to fit. On any other, vLLM runs as it is.
 """
 
-from array import array
-from bisect import bisect_left
-from collections import Counter
 import asyncio
 import hashlib
 import inspect
 import logging
 import threading
+from array import array
+from bisect import bisect_left
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 from typing import Any
