@@ -130,6 +130,7 @@ families: install
 bench: install install-vllm-frontend
 	.venv-vllm-latest/bin/python -m benchmarks.frontends
 	.venv/bin/python -m benchmarks.report
+	.venv-vllm-latest/bin/python -m benchmarks.workers
 	.venv-vllm-latest/bin/python -m benchmarks.floor
 	.venv-vllm-latest/bin/python -m benchmarks.images
 	.venv/bin/python -m benchmarks.tokenizing
@@ -145,3 +146,4 @@ bench-memory: install
 
 soak: install-vllm-frontend
 	.venv-vllm-latest/bin/python -m benchmarks.soak
+	.venv-vllm-latest/bin/python -m benchmarks.soak --workers 2

@@ -1,11 +1,14 @@
 """20,000 mixed calls on the paced core: every reply is checked, and memory must stay flat."""
 
+import argparse
 import asyncio
 import json
 import random
 import sys
 import tempfile
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import httpx
@@ -14,10 +17,10 @@ import uvloop
 from safetensors.numpy import save_file
 
 from benchmarks.soak_calls import Call
-from harness.processes import SMOLVLM, Tokenwire, on_paced_core, wait_for
+from harness.processes import SMOLVLM, Process, Tokenwire, free_port, on_paced_core, wait_for
 from tokenwire import AsyncAdmin, AsyncClient
 
-CALLS, ROUNDS, WORKERS, STORM = 20_000, 10, 32, 300
+CALLS, ROUNDS, CALLERS, STORM = 20_000, 10, 32, 300
 # The caches are meant to grow until they are full, so they are made small enough to fill at once.
 CACHE_MIB, MAX_GROWTH_MB = 4, 15
 MIX = {
@@ -45,7 +48,7 @@ async def _soak(server: Tokenwire, adapter: str) -> tuple[Counter[str], list[flo
     wrong: Counter[str] = Counter()
     memory = []
     async with (
-        AsyncClient(server.target, max_retries=0, timeout=120) as llm,
+        AsyncClient(server.target, max_retries=0, timeout=120, connections=8) as llm,
         AsyncAdmin(server.target, api_key="root") as admin,
         httpx.AsyncClient(base_url=server.url, timeout=120) as http,
     ):
@@ -68,25 +71,39 @@ async def _soak(server: Tokenwire, adapter: str) -> tuple[Counter[str], list[flo
 
         for start in range(0, CALLS, CALLS // ROUNDS):
             numbers = range(start, start + CALLS // ROUNDS)
-            workers = (work(numbers[worker::WORKERS]) for worker in range(WORKERS))
-            await asyncio.gather(disturb(), *workers)
+            callers = (work(numbers[caller::CALLERS]) for caller in range(CALLERS))
+            await asyncio.gather(disturb(), *callers)
             memory.append(server.memory_mb())
             print(f"{numbers.stop} calls: {memory[-1]:.0f} MB, {wrong.total()} wrong", flush=True)
     return wrong, memory
 
 
+@contextmanager
+def _response_store(workers: int) -> Iterator[str]:
+    if workers == 1:
+        yield "memory"
+        return
+    port = free_port()
+    with Process("redis-server", "--bind", "127.0.0.1", "--port", port, "--save", "") as redis:
+        redis.wait_until(lambda: "Ready to accept" in redis.output, "Redis")
+        yield f"redis://127.0.0.1:{port}"
+
+
 def main() -> None:
-    with tempfile.TemporaryDirectory() as adapter:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--workers", type=int, default=1, help="More than one needs redis-server.")
+    workers = parser.parse_args().workers
+    with tempfile.TemporaryDirectory() as adapter, _response_store(workers) as store:
         _write_adapter(Path(adapter))
-        options = ("--prompt-cache-mib", CACHE_MIB, "--client-timeout", 5, "--admin-key", "root")
-        with on_paced_core(*options, "--lora", f"tuned={adapter}", step_ms=2, model=SMOLVLM) as (
-            server,
-            _,
-        ):
+        options = (
+            *("--prompt-cache-mib", CACHE_MIB, "--client-timeout", 5, "--admin-key", "root"),
+            *("--lora", f"tuned={adapter}", "--workers", workers, "--response-store", store),
+        )
+        with on_paced_core(*options, step_ms=2, model=SMOLVLM) as (server, _):
             wrong, memory = uvloop.run(_soak(server, adapter))
             for gauge in GAUGES:
                 wait_for(lambda: not server.metric(f"tokenwire_{gauge}"), f"no {gauge}")  # noqa: B023
-    if wrong or memory[-1] - memory[2] > MAX_GROWTH_MB:
+    if wrong or memory[-1] - memory[2] > MAX_GROWTH_MB * workers:
         sys.exit(f"Failed: wrong replies {dict(wrong)}, growth {memory[-1] - memory[2]:.0f} MB")
 
 
