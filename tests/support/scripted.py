@@ -69,6 +69,7 @@ class ScriptedEngine:
     max_logprobs = 20
     batch_size = 32
     heartbeat = 0
+    takes_packed_ids = False
     image_processor = None
     adapters = None
 

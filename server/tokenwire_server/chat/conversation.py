@@ -101,6 +101,8 @@ class Conversation:
     """If set, a renderer may give up on a prompt that is far longer."""
     requires_reuse: bool = False
     """Sampled ids that cannot be kept are an error."""
+    takes_packed_ids: bool = False
+    """The prompt's ids may be an array of int32, which needs no Python object for each."""
 
     @property
     def images(self) -> list[Image]:

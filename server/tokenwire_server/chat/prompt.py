@@ -22,7 +22,8 @@ class ImageSpan:
 
 @dataclass(slots=True)
 class Prompt:
-    ids: list[int]
+    ids: Sequence[int]
+    """A list, unless the conversation `takes_packed_ids`."""
     kept: list[int] = field(default_factory=list)
     """The indexes of the messages whose sampled ids stand in the prompt unchanged."""
     reencoded: list[int] = field(default_factory=list)

@@ -48,19 +48,22 @@ async def receive_body(
     return data
 
 
-async def parse_body(data: bytearray, memory: Reservation) -> Fields:
-    """Afterwards `memory` covers the values, and the proto request that is made of them."""
+async def parse_body(data: bytearray, memory: Reservation) -> tuple[Fields, int]:
+    """Also returns the memory that its many values take, beyond their texts. 0 for a short body.
+
+    Afterwards `memory` covers the values, and the proto request that is made of them.
+    """
     held = memory.size - len(data)
     if len(data) <= _COUNTED_FROM:
         await memory.add(len(data) * _PARSED)
-        return _parse(data)
+        return _parse(data), 0
     values, width = (
         await asyncio.to_thread(_cost, data) if len(data) > LARGE_REQUEST else _cost(data)
     )
     await memory.add(values + len(data) * _PARSING * width // 2)
     body = await memory.budget.parse_in_turn(len(data), partial(_parse, data))
     memory.lower_to(held + values + len(data) * (_PARSED + width - 1))
-    return body
+    return body, values
 
 
 def _cost(data: bytearray) -> tuple[int, int]:

@@ -23,7 +23,9 @@ Headers = list[tuple[bytes, bytes]]
 _Chunk = TypeVar("_Chunk", ChatChunk, CompletionChunk)
 _Request = TypeVar("_Request")
 KEEP_ALIVE_SECONDS = 10.0
-_LARGE_BODY = 256 << 10  # Bytes. A larger one is translated on a thread.
+# A body is translated on a thread if its values take more memory than this, or it is longer.
+_MANY_VALUES, _LARGE_BODY = 2 << 20, 1 << 20
+_LARGE_ADDITION = 256 << 10
 _LARGE_REPLY = 32 << 10
 _REPLY_TO_MEMORY = 12  # From the bytes of a proto response to those of it and its JSON together.
 _LARGEST_WRITE = 1 << 20
@@ -72,7 +74,7 @@ class Exchange:
         self.status = 0
         """0 until the response has begun."""
         self.body = Fields({})
-        self.size = 0
+        self.size = self._values = 0
         self.name_in_body: Callable[[str], str] = str
         """Set once the body is translated, since the service names the proto request's fields."""
         self.ignored = Ignored()
@@ -87,11 +89,12 @@ class Exchange:
         data = await receive_body(self._receive, declared, memory, self._client_timeout)
         self.size = len(data)
         if data or not may_be_empty:
-            self.body = await parse_body(data, memory)
+            self.body, self._values = await parse_body(data, memory)
 
     async def translate(self, work: Callable[[], _Request], size: int = 0) -> _Request:
         """Runs what translates the body, and `size` more bytes, to a proto request."""
-        return await asyncio.to_thread(work) if self.size + size > _LARGE_BODY else work()
+        is_large = self.size > _LARGE_BODY or self._values > _MANY_VALUES or size > _LARGE_ADDITION
+        return await asyncio.to_thread(work) if is_large else work()
 
     def note_ignored(self, fields: Iterable[str]) -> None:
         """Takes the fields of the proto request that the service did not apply."""

@@ -91,7 +91,7 @@ class ImagePlacer:
 
     def _split(self, prompt: Prompt) -> list[list[int]]:
         """The ids before, between and after the placeholders."""
-        ids, placeholder = prompt.ids, self._placeholder
+        ids, placeholder = list(prompt.ids), self._placeholder
         gaps, start = [], 0
         for position in [n for n, own in enumerate(ids) if own == placeholder[0]]:
             if position >= start and ids[position : position + len(placeholder)] == placeholder:

@@ -2,6 +2,7 @@
 
 import logging
 import threading
+from array import array
 
 from cachetools import LRUCache
 
@@ -12,6 +13,8 @@ from tokenwire_server.prompts.bookmarks import NotTheSameError
 from tokenwire_server.prompts.chat_template import ChatTemplate
 from tokenwire_server.prompts.resuming import History, Resumer
 from tokenwire_server.prompts.text_prompts import TextPrompts
+from tokenwire_server.tokenizers.slicing import as_list
+from tokenwire_server.work import end_trial_if_large
 
 log = logging.getLogger(__name__)
 
@@ -23,9 +26,9 @@ _NEW = History()
 
 
 class Histories:
-    def __init__(self, prompts: TextPrompts, vocab_size: int, max_bytes: int) -> None:
+    def __init__(self, prompts: TextPrompts, max_bytes: int) -> None:
         self._prompts = prompts
-        self._resumer = Resumer(prompts, vocab_size)
+        self._resumer = Resumer(prompts)
         self._known: LRUCache[object, History] = LRUCache(max_bytes, lambda own: own.size)
         self._lock = threading.Lock()
         self.is_on = bool(prompts.cache)  # It is there only if ids can be cut at control tokens.
@@ -37,16 +40,17 @@ class Histories:
         if self._suits(conversation, template):
             old = self._find(conversation, template)
             if old is not _NEW and (ids := self._resume(conversation, template, old, old)):
-                is_checked = not self.hits % CHECK_EVERY
+                if is_checked := not self.hits % CHECK_EVERY:
+                    end_trial_if_large()  # Before the hit counts, or the check would be skipped.
                 self.hits += 1
                 assert self._prompts.cache
                 self._prompts.cache.hits += len(old.messages)
             else:
                 ids = self._resume(conversation, template, _NEW, old)
         if ids and not is_checked:
-            return Prompt(ids)
+            return Prompt(ids if conversation.takes_packed_ids else as_list(ids))
         prompt = self._prompts.build(conversation, template.render)
-        if ids and ids != prompt.ids:
+        if ids and ids != array("i", prompt.ids):
             log.warning("Histories are no longer reused: one gave other ids than a whole render")
             self.is_on = False
         return prompt
@@ -70,7 +74,7 @@ class Histories:
 
     def _resume(
         self, conversation: Conversation, template: ChatTemplate, start: History, outdated: History
-    ) -> list[int] | None:
+    ) -> "array[int] | None":
         try:
             ids, new = self._resumer.build(conversation, template, start)
         except (NotTheSameError, InvalidRequestError):  # The whole build says what is wrong.

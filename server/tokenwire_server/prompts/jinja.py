@@ -65,7 +65,7 @@ class JinjaRenderer:
             literals |= self._with_images.template.literals
         prompts = TextPrompts(tokenizer, literals, protect_markers, cache_bytes // 2, image_tokens)
         self.cache = prompts.cache
-        self.histories = Histories(prompts, tokenizer.vocab_size, cache_bytes // 2)
+        self.histories = Histories(prompts, cache_bytes // 2)
         self.keeps_histories = self.histories.is_on and self._with_tools.template.takes_bookmarks
         if not protect_markers:
             self.missing[Capability.MARKER_PROTECTION] = (

@@ -26,7 +26,7 @@ def find_placeholder(
     def ids_of(role: str, *content: Part) -> list[int]:
         sample = probe_content(role, list(content))
         try:
-            return render(replace(sample, tools=[PROBE_TOOL] if role == "tool" else [])).ids
+            return list(render(replace(sample, tools=[PROBE_TOOL] if role == "tool" else [])).ids)
         except InvalidRequestError:
             return []
 

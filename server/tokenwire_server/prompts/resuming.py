@@ -5,9 +5,9 @@ and NotTheSameError says that the prompt must be built whole.
 """
 
 import sys
-from collections.abc import Sequence
+from array import array
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import partial
 
 from tokenwire_server.chat.conversation import Conversation, Message
 from tokenwire_server.prompts.bookmarks import Bookmark, NotTheSameError
@@ -16,9 +16,9 @@ from tokenwire_server.prompts.markers import Mask
 from tokenwire_server.prompts.overflow import is_suspect
 from tokenwire_server.prompts.text_prompts import TextPrompts
 from tokenwire_server.tokenizers.spellings import split
+from tokenwire_server.work import end_trial_if_large
 
 _MOST_CHARACTERS = 4 << 20
-_ID_BYTES = 8
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class History:
 
     messages: list[Message] = field(default_factory=list)
     """All but the last, which the next request may replace."""
-    ids: list[int] = field(default_factory=list)
+    ids: "array[int]" = field(default_factory=partial(array, "i"))
     markers: frozenset[str] = frozenset()
     """The control tokens that the text of these ids spells, rightly or not."""
     plain: _Place = _Place()
@@ -66,20 +66,20 @@ class _Render:
 
 
 class Resumer:
-    def __init__(self, prompts: TextPrompts, vocab_size: int) -> None:
+    def __init__(self, prompts: TextPrompts) -> None:
         self._prompts = prompts
         self._controls = prompts.controls.pattern
         self._longest_marker = max(map(len, prompts.controls.ids), default=0)
-        self._vocab_size = vocab_size
 
     def build(
         self, conversation: Conversation, template: ChatTemplate, old: History
-    ) -> tuple[list[int], History]:
+    ) -> tuple["array[int]", History]:
         """The conversation must begin with the history's messages."""
         rest = replace(conversation, messages=conversation.messages[len(old.messages) :])
         _require(_is_moderate(sum(len(text) for own in rest.messages for text in own.texts), rest))
+        end_trial_if_large(sum(sizes := list(map(_size_of, rest.messages))))
         plain = masked = _Render.of(template, old.plain, rest)
-        sizes = list(map(_size_of, rest.messages))
+        end_trial_if_large(len(plain.text))
         mask = None
         if guard := self._prompts.guard:
             mask = Mask(guard, plain.text, {*old.markers, *self._controls.findall(plain.text)})
@@ -102,7 +102,7 @@ class Resumer:
         _require(len(before) + len(restore(carried)) == plain.bookmark_at)
         earlier = self._encode([*parts[: cut + 1], ""], rest)[:-1]
         ids = old.ids + earlier if earlier else old.ids
-        lasting_size = old.lasting_size + sum(sizes[:-1]) + len(earlier) * _ID_BYTES
+        lasting_size = old.lasting_size + sum(sizes[:-1]) + len(earlier) * earlier.itemsize
         history = History(
             messages=[*old.messages, *rest.messages[:-1]],
             ids=ids,
@@ -125,16 +125,11 @@ class Resumer:
                 return index, offset
         raise NotTheSameError
 
-    def _encode(self, parts: list[str], conversation: Conversation) -> list[int]:
+    def _encode(self, parts: list[str], conversation: Conversation) -> "array[int]":
         ids = self._prompts.encoder.encode_in_pieces(parts, conversation.cache_salt)
         if ids is None:
             raise NotTheSameError
-        return list(map(self._shared_ids.__getitem__, ids))
-
-    @cached_property
-    def _shared_ids(self) -> Sequence[int]:
-        """One object for each id, so that a history needs only a pointer for each token."""
-        return list(range(self._vocab_size))
+        return ids
 
 
 def _require(premise: bool) -> None:

@@ -136,11 +136,15 @@ def _apply_defaults(model: ServedModel, conversation: Conversation) -> None:
     conversation.variables = defaults | given
 
 
+def may_have_a_history(model: ServedModel, messages: int) -> bool:
+    return messages >= FEWEST_MESSAGES and bool(model.renderer and model.renderer.keeps_histories)
+
+
 def _messages(model: ServedModel, messages: list[pb.Message], cache_salt: str) -> list[Message]:
     def read(message: pb.Message, index: int) -> Message:
         return _message(model, message, index, cache_salt)
 
-    if len(messages) >= FEWEST_MESSAGES and model.renderer and model.renderer.keeps_histories:
+    if may_have_a_history(model, len(messages)):
         return model.known_messages.read(messages, cache_salt, read)
     return [read(message, index) for index, message in enumerate(messages)]
 

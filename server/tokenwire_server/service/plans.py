@@ -139,6 +139,7 @@ class ChatPlan(Plan[ChatChunk]):
         model, request = self.model, self._request
         conversation = read_conversation(model, request, request.cache_salt)
         conversation.context_length = self.context_length
+        conversation.takes_packed_ids = bool(model.engine and model.engine.takes_packed_ids)
         prompt, reuse = render(model, conversation, for_engine=True)
         output = self._sampling.output_options()
         constraints.choose_tools(model, request, conversation.tools, output)

@@ -15,6 +15,7 @@ _Result = TypeVar("_Result")
 
 _SMALL = 4 << 10  # Bytes. For less, handing the work to a thread costs as much as doing it.
 _ENCODING_TO_RENDERING = 16  # Encoding a byte costs about this many times as much as rendering it.
+_QUICKER = 8
 _HUGE = 1 << 20
 
 
@@ -24,7 +25,7 @@ class RecentTexts:
     def __init__(self) -> None:
         self._hashes: set[int] = set()
 
-    def size_of_work(self, request: ChatRequest, size: int) -> int:
+    def size_of_work(self, request: ChatRequest, size: int, encodes_quickly: bool) -> int:
         """The request's size in bytes, with recent texts discounted: they need no encoding."""
         if not _SMALL <= size < _SMALL * _ENCODING_TO_RENDERING or len(request.messages) > 200:
             return size
@@ -34,7 +35,9 @@ class RecentTexts:
         sizes = {hash((salt, text)): len(text) for text in texts}
         known = sum(sizes[key] for key in self._hashes.intersection(sizes))
         self._hashes.update(sizes)
-        return size - known + known // _ENCODING_TO_RENDERING
+        return (size - known) // (
+            _QUICKER if encodes_quickly else 1
+        ) + known // _ENCODING_TO_RENDERING
 
 
 class Lane(Enum):

@@ -49,7 +49,7 @@ class Tokenizer(ABC):
 
     option_names: ClassVar[frozenset[str]] = frozenset()
     """The keys of --tokenizer-option that `load` reads. Any other stops start-up."""
-    traits: ClassVar[Traits] = Traits()
+    traits: Traits = Traits()
 
     vocab_size: int
     """One more than the highest id."""

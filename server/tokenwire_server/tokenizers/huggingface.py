@@ -4,6 +4,7 @@ import json
 import re
 import secrets
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -67,6 +68,7 @@ class HuggingFaceTokenizer(Tokenizer):
         definition = core.to_str()
         self.fingerprint = fingerprint_of(definition)
         self.fast_encoder = FastEncoder.matching(core, definition)
+        self.traits = replace(self.traits, encodes_quickly=bool(self.fast_encoder))
 
     @classmethod
     def load(cls, source: TokenizerSource) -> Self:

@@ -57,6 +57,7 @@ class TorchEngine:
     max_logprobs = 20
     batch_size = _MAX_RUNNING
     heartbeat = 0
+    takes_packed_ids = False
     adapters: AdapterHost | None = None
     colocation: Colocation | None = None
 

@@ -37,7 +37,7 @@ class VllmEngine(VllmCore):
         config = launch.config
         patches.remember_eos_id(self._llm)
         patches.trust_long_prompts(self._llm)
-        patches.pack_prompts_faster()
+        self.takes_packed_ids = patches.pack_prompts_faster()
         patches.count_token_gaps_together(self._llm)
         self._grammars = patches.GrammarChecks(self._llm)
         self._can_bypass = patches.can_bypass_collector(config)

@@ -15,6 +15,8 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 from typing import Any
 
+import msgspec
+import numpy as np
 import vllm
 from cachetools import LRUCache
 from vllm.inputs import tokens_input
@@ -48,15 +50,23 @@ def trust_long_prompts(llm: Any) -> None:
         llm.renderer.validate_token_ids = check_if_short
 
 
-def pack_prompts_faster() -> None:
-    """Python packs unsigned numbers in under half the time, and ids have the same bytes as such."""
+def pack_prompts_faster() -> bool:
+    """Says whether a prompt may now be an array of int32, which is sent as it is."""
     from vllm.v1.engine import core_client
 
-    def pack(kind: str, values: Any) -> Any:
-        return array("I" if kind == "i" else kind, values)
+    if not (hasattr(core_client, "_with_packed_prompt") and is_supported_release()):
+        return False
+    core_client._with_packed_prompt = _with_packed_prompt
+    return True
 
-    if hasattr(core_client, "_with_packed_prompt") and is_supported_release():
-        vars(core_client)["array"] = pack
+
+def _with_packed_prompt(request: Any) -> Any:
+    ids = request.prompt_token_ids
+    if isinstance(ids, list):
+        ids = array("I", ids)  # Python packs unsigned numbers in under half the time.
+    if not isinstance(ids, array):
+        return request
+    return msgspec.structs.replace(request, prompt_token_ids=np.frombuffer(ids, np.int32))
 
 
 def count_token_gaps_together(llm: Any) -> None:
