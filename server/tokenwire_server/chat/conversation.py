@@ -102,7 +102,7 @@ class Conversation:
     requires_reuse: bool = False
     """Sampled ids that cannot be kept are an error."""
     takes_packed_ids: bool = False
-    """The prompt's ids may be an array of int32, which needs no Python object for each."""
+    """The prompt's ids may be an array of 32-bit numbers, which needs no Python object for each."""
 
     @property
     def images(self) -> list[Image]:

@@ -178,7 +178,7 @@ class Generator(Engine, Protocol):
     batch_size: int
     """How many sequences it runs at once, over all its devices."""
     takes_packed_ids: bool
-    """Whether a prompt's ids may be an array of int32, in place of a list."""
+    """Whether a prompt's ids may be an array of 32-bit numbers, in place of a list."""
     image_processor: ImageProcessor | None
     """Makes the features that this engine wants with an image. None if it takes no images."""
     adapters: AdapterHost | None

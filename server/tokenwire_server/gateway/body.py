@@ -17,6 +17,7 @@ from tokenwire_server.service.memory import LARGE_REQUEST, Reservation
 
 _ESCAPED_PAIR = re.compile(rb"\\u[dD]8")
 _COUNTED_FROM = 64 << 10  # Bytes. Less is parsed unseen.
+_ASSUMED_WIDE = 1 << 20  # Bytes. For less, searching costs more than reserving too much.
 _SLOWEST = 64 << 10  # Bytes a second. Each that many give the body another second.
 # Bytes of memory for each byte of the body: while it is parsed, and as its values and their proto.
 _PARSING, _PARSED = 5, 3
@@ -70,8 +71,12 @@ def _cost(data: bytearray) -> tuple[int, int]:
     if not (encoding := json.detect_encoding(data)).startswith("utf-8"):
         data = bytearray(data.decode(encoding, "replace").encode())
     # One character past U+FFFF makes a whole Python string four times as big.
-    is_wide = b"\xf0" in data or (b"\\" in data and _ESCAPED_PAIR.search(data))
+    is_wide = len(data) <= _ASSUMED_WIDE or b"\xf0" in data or _has_escaped_pair(data)
     return json_cost(data), 4 if is_wide else 2 - data.isascii()
+
+
+def _has_escaped_pair(data: bytearray) -> bool:
+    return b"\\" in data and bool(_ESCAPED_PAIR.search(data))
 
 
 def _parse(data: bytearray) -> Fields:

@@ -64,16 +64,21 @@ class PromptEncoder:
         if not any(map(self._controls.pattern.search, parts[::2])):
             ids = self._tokenizer.encode("".join(parts), add_special=False, parse_special=True)
             # A normalizer can still make a marker out of text, such as ＜/s＞ in full width.
-            if sum(map(self._counted.__contains__, ids)) <= len(parts) // 2:
+            if self._has_at_most(len(parts) // 2, ids):
                 return ids
         segments = (self._controls.ids[p] if i % 2 else p for i, p in enumerate(parts) if p)
         return self._tokenizer.encode_segments(segments, self._barred)
+
+    def _has_at_most(self, markers: int, ids: list[int]) -> bool:
+        if markers >= 2 and self._counted.isdisjoint(ids[1:-1]):  # One text, as the cache asks.
+            return True
+        return sum(map(self._counted.__contains__, ids)) <= markers
 
     def encode_in_pieces(self, parts: list[str], salt: str) -> "array[int] | None":
         """Encodes and caches each text with the markers beside it, which can alter its spaces."""
         cache = self.cache or IdCache(0)
         markers = ["", *parts[1::2], ""]
-        ids = array("i")
+        ids = array("I")
         for index, text in enumerate(parts[::2]):
             before, after = markers[index], markers[index + 1]
             if text:
@@ -102,7 +107,7 @@ class PromptEncoder:
             for marker in markers:
                 parts += [part for text in ("", *_PROBE_TEXTS) for part in (marker, text)]
             try:
-                whole = array("i", self._encode_whole(parts))
+                whole = array("I", self._encode_whole(parts))
                 if self.encode_in_pieces(parts, "") != whole:
                     return False
             except InvalidRequestError:

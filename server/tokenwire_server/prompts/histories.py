@@ -50,7 +50,7 @@ class Histories:
         if ids and not is_checked:
             return Prompt(ids if conversation.takes_packed_ids else as_list(ids))
         prompt = self._prompts.build(conversation, template.render)
-        if ids and ids != array("i", prompt.ids):
+        if ids and ids != array("I", prompt.ids):
             log.warning("Histories are no longer reused: one gave other ids than a whole render")
             self.is_on = False
         return prompt

@@ -36,7 +36,7 @@ class History:
 
     messages: list[Message] = field(default_factory=list)
     """All but the last, which the next request may replace."""
-    ids: "array[int]" = field(default_factory=partial(array, "i"))
+    ids: "array[int]" = field(default_factory=partial(array, "I"))
     markers: frozenset[str] = frozenset()
     """The control tokens that the text of these ids spells, rightly or not."""
     plain: _Place = _Place()

@@ -51,7 +51,7 @@ def trust_long_prompts(llm: Any) -> None:
 
 
 def pack_prompts_faster() -> bool:
-    """Says whether a prompt may now be an array of int32, which is sent as it is."""
+    """Says whether a prompt may now be an array of 32-bit numbers, which is sent as it is."""
     from vllm.v1.engine import core_client
 
     if not (hasattr(core_client, "_with_packed_prompt") and is_supported_release()):
