@@ -2,16 +2,22 @@
 
 import asyncio
 import os
+import runpy
 import signal
 import threading
 import time
+from array import array
+from functools import partial
 from itertools import cycle, islice
 from types import SimpleNamespace
 from unittest.mock import patch
 
 import httpx
 import pytest
+from msgspec.structs import replace
+from vllm.v1.engine import EngineCoreRequest, core_client
 from vllm.v1.engine.output_processor import RequestState
+from vllm.v1.serial_utils import MsgpackEncoder
 
 from harness.paced_core import REPLY
 from harness.processes import SMOLLM2, on_paced_core, running_paced_core, wait_for
@@ -60,6 +66,23 @@ def test_both_transports_stream_the_cores_tokens(processes, llm):
     *chunks, _ = events(httpx.post(processes[0].url + CHAT, json=body))
     assert "".join(chunk["choices"][0]["delta"].get("content", "") for chunk in chunks) == REPLY
     assert processes[0].metric("vllm:generation_tokens_total") == 3 * len(ids)
+
+
+def test_a_known_history_goes_through_vllm(llm):
+    chat = [*HI, *[{"role": "assistant", "content": "So?"}, *HI] * 20]
+    expected = list(llm.tokenize_chat(chat).token_ids)
+    for _ in range(6):
+        reply = llm.chat(chat, max_tokens=3, n=2, return_token_ids=True)
+        assert (reply.prompt_token_ids, reply.usage.completion_tokens) == (expected, 6)
+
+
+@pytest.mark.parametrize("kind", [list, partial(array, "I")])
+def test_the_core_gets_the_bytes_that_vllm_itself_would_pack(kind):
+    ids, theirs = [0, 5, 262_143] * 500, runpy.run_path(core_client.__file__)["_with_packed_prompt"]
+    request = EngineCoreRequest("id", ids, None, None, None, 0.0, None, None, None)
+    ours = patches._with_packed_prompt(replace(request, prompt_token_ids=kind(ids)))
+    sent = [list(map(bytes, MsgpackEncoder().encode(own))) for own in (ours, theirs(request))]
+    assert sent[0] == sent[1]
 
 
 def test_vllms_own_metrics_count_every_gap_between_tokens(processes, llm):
