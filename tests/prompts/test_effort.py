@@ -5,7 +5,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from tests.support import files
 from tests.support.examples import user
-from tests.support.prompts import prompt_ids, spelled
+from tests.support.prompts import prompt_ids, spelled, tokenize_chat
 from tests.support.server import load
 from tokenwire_server.chat.conversation import EFFORTS
 
@@ -73,3 +73,10 @@ def test_the_request_overrides_the_operators_variable_and_its_own_variable_overr
     assert prompt(template, settings) == on
     assert prompt(template, settings, reasoning_effort="none") == off
     assert prompt(template, reasoning_effort="none", chat_template_kwargs={"thinking": True}) == on
+
+
+@pytest.mark.parametrize(("name", "ignored"), [("deepseek_r1_distill", True), ("qwen2_5", False)])
+def test_a_model_that_cannot_stop_thinking_says_that_it_ignores_none(name, ignored):
+    model = load(files.folder_for_template(files.trl_templates()[name]))
+    named = tokenize_chat(model, HI, reasoning_effort="none").ignored
+    assert named == ["template_options.reasoning_effort"] * ignored

@@ -85,10 +85,14 @@ def read_conversation(
 
 
 def ignored_hints(model: ServedModel, options: pb.TemplateOptions) -> list[str]:
-    if not options.reasoning_effort_is_hint or Capability.REASONING_EFFORT not in model.missing:
+    """An effort of "none" is never refused, so it counts as a hint."""
+    effort = options.reasoning_effort
+    if not effort or Capability.REASONING_EFFORT not in model.missing:
         return []
-    already_holds = options.reasoning_effort == "none" and not model.format.syntax.thought
-    return [_EFFORT_FIELD] if options.reasoning_effort and not already_holds else []
+    is_ignored = (
+        model.format.syntax.thought if effort == "none" else options.reasoning_effort_is_hint
+    )
+    return [_EFFORT_FIELD] if is_ignored else []
 
 
 def render(
