@@ -11,10 +11,12 @@ _COLOURS = ("#1f6fb5", "#6fb1e5", "#8a8a8a", "#c4c4c4")
 # For each load: the figure that matters, its scale, and its unit.
 _HEADLINES = {
     "stream64": ("cpu_us_per_token", 1, "CPU µs per token"),
+    "tools": ("cpu_us_per_token", 1, "CPU µs per token"),
     "stream512": ("tokens_per_s", 1, "tokens/s"),
-    "short": ("cpu_us_per_token", 1000, "CPU ms per request"),
-    "agent": ("cpu_us_per_token", 1000, "CPU ms per request"),
-    "unseen": ("cpu_us_per_token", 1000, "CPU ms per request"),
+    **dict.fromkeys(
+        ("session", "growing", "known", "unseen", "short"),
+        ("cpu_us_per_token", 1000, "CPU ms per request"),
+    ),
 }
 Runs = dict[str, dict[str, list[dict[str, float]]]]
 
@@ -51,6 +53,15 @@ def print_tables(runs: Runs) -> None:
         for peer in (PYTHON, RUST):
             cells.append(", ".join(f"{middle[ours] / middle[peer]:.2f}×" for ours in (REST, GRPC)))
         _row(f"{load}, {unit}", *cells)
+    _heading("API", "stream64, CPU µs per token", "tools", "To Chat Completions")
+    for api in ("Responses", "Messages"):
+        pairs_of_costs = [
+            [_headline(runs, load, server) for server in (f"tokenwire {api}", REST)]
+            for load in ("stream64", "tools")
+        ]
+        ratios = (statistics.median(own) / statistics.median(chat) for own, chat in pairs_of_costs)
+        spreads = (_spread(own) for own, _ in pairs_of_costs)
+        _row(api, *spreads, ", ".join(f"{ratio:.2f}×" for ratio in ratios))
     _heading("stream64", _HEADLINES["stream64"][2], "To `vllm`")
     for server in ("bare uvicorn", "bare grpc.aio", "vllm-rs gRPC"):
         costs, peers = (_headline(runs, "stream64", name) for name in (server, PYTHON))
@@ -68,10 +79,9 @@ def print_tables(runs: Runs) -> None:
 
 
 def draw_chart(runs: Runs, path: Path) -> None:
-    figure = Figure(figsize=(11, 2.3), layout="constrained")
-    for axes, load in zip(
-        figure.subplots(1, len(_HEADLINES), sharey=True), _HEADLINES, strict=True
-    ):
+    figure = Figure(figsize=(10, 4.2), layout="constrained")
+    grid = figure.subplots(2, len(_HEADLINES) // 2, sharey=True)
+    for axes, load in zip(grid.flat, _HEADLINES, strict=True):
         values = [statistics.median(_headline(runs, load, server)) for server in SERVERS]
         bars = axes.barh(SERVERS, values, color=_COLOURS)
         axes.bar_label(bars, list(map(_number, values)), padding=2, fontsize=9)
