@@ -1,6 +1,7 @@
 """Who may load adapters, how requests pick one, and when the engine may drop it."""
 
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import patch
 
 import httpx
 import pytest
@@ -174,3 +175,13 @@ def test_vllms_routes_work_through_a_separate_gateway(server):
         assert post(LOAD, lora_name="a", lora_path="bad").json()["error"]["param"] == "lora_path"
         assert post(LOAD, lora_name="a", lora_path="x").text.startswith("Success")
         assert [post(UNLOAD, lora_name="a").status_code for _ in "12"] == [200, 404]
+
+
+@pytest.mark.parametrize(("workers", "left"), [(1, 0), (2, 1)])
+def test_the_engine_keeps_an_adapter_unless_every_worker_has_let_it_go(
+    server, admin, workers, left
+):
+    admin.load_adapter("a", "x")
+    with patch.object(server.service.team, "size", workers):  # A second one would be lost.
+        admin.unload_adapter("a")
+    assert len(server.engine.adapters) == left

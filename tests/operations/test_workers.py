@@ -144,6 +144,7 @@ def test_a_lost_worker_fails_only_its_own_calls_and_ends_the_server(index, sent)
         wait_for(lambda: f"Worker {index}" in server.output, "the supervisor to notice")
         wait_for(lambda: server.status() == 503, "unreadiness")
         assert httpx.post(server.url + CHAT, json={"messages": HI}).status_code == 503
+        server.popen.terminate()  # As a first signal, it must not cut the drain short.
         outcomes = set()
         for stream in streams:
             try:

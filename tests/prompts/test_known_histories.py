@@ -211,12 +211,25 @@ def test_a_typed_marker_stays_text_in_the_history_and_in_the_new_turn(model):
     assert model.renderer.histories.hits == 2
 
 
-def test_histories_stay_within_the_prompt_caches_size(model):
+BULKY = {
+    "content": user,
+    "name": lambda text: user("Hi") | {"name": text},
+    "reasoning": lambda text: assistant("Hi", reasoning=text),
+    "arguments": lambda text: assistant("", call("pay", {"zone": text.split()})),
+    "ids": lambda text: assistant("Hi", token_ids=[1000] * 40),
+    "stop": lambda text: assistant("Hi", token_ids=[1], stop_reason=text),
+}
+
+
+@pytest.mark.parametrize("place", BULKY)
+def test_histories_stay_within_the_prompt_caches_size(model, place):
     prompt_ids(model, long_chat())
     tracemalloc.start()
     for number in range(100):
-        prompt_ids(model, [user(f"{number} {place} " + "word " * 200) for place in range(30)])
+        text = "word " * (20 if place == "arguments" else 400)
+        messages = [BULKY[place](f"{number} {index} {text}") for index in range(30)]
+        prompt_ids(model, [user("Hi"), user(str(number)), *messages, user("Hi")])
     gc.collect()
     kept = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
-    assert 2 << 20 < kept < 4 << 20
+    assert 1 << 18 < kept < 4 << 20

@@ -129,9 +129,8 @@ async def _run(service: Service, settings: ServeSettings, post: Post) -> None:
             "The engine has died or stopped making progress; the log above may say why."
         )
     log.info("Draining %d open calls. A second signal stops them at once.", len(lifecycle.calls))
-    if await network.first_of(
-        lifecycle.drain(settings.drain_delay, settings.drain_grace), signals.get()
-    ):
+    draining = lifecycle.drain(settings.drain_delay, settings.drain_grace)
+    if await network.first_of(draining, signals.get(), post.engine_died.wait()):
         await lifecycle.drain(0, 0)
 
 

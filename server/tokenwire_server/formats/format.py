@@ -41,6 +41,7 @@ class Format:
         self.syntax = replace(syntax, thought=thinking.block, padding="\n") if thinking else syntax
         self.markers = Markers(tokenizer, self.syntax.patterns())
         self.reads_calls = bool(calls or syntax.calls)
+        self.reads_whole_prompt = bool(thinking)
         self._tokenizer = tokenizer
         self._borrowed_calls = calls
         self._borrowed_thinking = thinking

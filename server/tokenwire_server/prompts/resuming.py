@@ -146,7 +146,7 @@ def _is_moderate(characters: int, conversation: Conversation) -> bool:
 
 def _size_of(message: Message) -> int:
     """An estimate, in bytes, which includes the form in which the template reads the message."""
-    texts = [*message.texts, message.reasoning, message.name, message.call_id]
+    texts = [*message.texts, message.reasoning, message.name, message.call_id, message.stop]
     if isinstance(message.content, list):  # The template may get the parts joined.
         texts += message.texts
     values = len(message.token_ids) // 4 + len(message.texts)

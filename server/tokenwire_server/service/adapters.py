@@ -133,7 +133,8 @@ class Adapters:
         await self._replaced.pop(adapter).idle.wait()
 
     async def _retire(self, host: AdapterHost, adapter: Adapter) -> None:
-        await self._team.everywhere(self._until_unused, adapter)
+        if len(await self._team.everywhere(self._until_unused, adapter)) < self._team.size:
+            return  # The engine still runs the jobs of a lost worker, which may use the adapter.
         try:
             await host.remove(adapter)
         except Exception:  # The engine may still read the files, so they stay.

@@ -139,7 +139,8 @@ class ChatPlan(Plan[ChatChunk]):
         model, request = self.model, self._request
         conversation = read_conversation(model, request, request.cache_salt)
         conversation.context_length = self.context_length
-        conversation.takes_packed_ids = bool(model.engine and model.engine.takes_packed_ids)
+        if model.engine and not model.format.reads_whole_prompt:
+            conversation.takes_packed_ids = model.engine.takes_packed_ids
         prompt, reuse = render(model, conversation, for_engine=True)
         output = self._sampling.output_options()
         constraints.choose_tools(model, request, conversation.tools, output)

@@ -50,7 +50,7 @@ class Preparer:
             if model.renderer and model.renderer.cache:
                 is_quick = model.tokenizer.traits.encodes_quickly
                 lane = lane_for(self._recent.size_of_work(request, size, is_quick))
-            if lane and _may_be_mostly_known(model, request):
+            if lane and plan.size == 1 and _may_be_mostly_known(model, request):
                 await memory.raise_to(held + cost)
                 if try_on_the_loop(plan.prepare):
                     return held

@@ -136,6 +136,9 @@ class _Supervisor:
                 self._fail(StartupError("The engine has died; the log above may say why."))
 
     async def _pass_on(self, signals: asyncio.Queue[int]) -> None:
+        await signals.get()
+        if not self._is_stopping:  # To a worker that already drains, it would be a second signal.
+            self._stop(Word.STOP)
         while await signals.get():
             self._stop(Word.STOP)
 

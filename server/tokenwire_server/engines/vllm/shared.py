@@ -46,14 +46,12 @@ class SharedEngine:
 
         if getattr(config.model_config.multimodal_config, "mm_tensor_ipc", "") == "torch_shm":
             raise StartupError("--mm-tensor-ipc torch_shm needs --workers 1.")
-        collects_statistics = not arguments.disable_log_stats or bool(
-            config.observability_config.otlp_traces_endpoint
-        )
         self._listeners = listeners = bind_engine_zmq_listeners(config, workers)
         executor = Executor.get_class(config)
+        # Statistics are always on, as they are the only sign of a step that gives no token.
         with (
             shielding_children(),
-            launch_core_engines(config, executor, collects_statistics, listeners.addresses) as own,
+            launch_core_engines(config, executor, True, listeners.addresses) as own,
         ):
             self._manager, self._coordinator = own.engine_manager, own.coordinator
         counters = _new_counters(arguments, workers, folder)
