@@ -164,6 +164,6 @@ def test_a_long_chat_leaves_the_event_loop_only_while_it_is_new(server, monkeypa
         return render(conversation)
 
     monkeypatch.setattr(server.model.renderer, "render", watched)
-    for text in (" the" * 3000, " the" * 3000, " and" * 3000):
+    for text in (*[" information" * 4000] * 2, " government" * 4000, " government" * 2000):
         server.client.chat([{"role": "user", "content": text}], max_tokens=1)
-    assert threads == [True, False, True]
+    assert threads == [True, False, True, False]
