@@ -42,7 +42,7 @@ def test_every_template_is_read_back_and_the_manual_lists_it():
     text, count = family_table.table()
     page = family_table.PAGE.read_text()
     assert family_table.TABLE.search(page)[0] == text, "Run: make families"
-    assert f"all {count} templates" in page
+    assert f"the {count} templates" in page
 
 
 @pytest.mark.parametrize("renaming", list(RENAMINGS)[1:])

@@ -29,6 +29,7 @@ PARSED_ONLY = {
     "parallelism.md:sh": "needs two nodes",
     "parallelism.md#data-parallelism:sh": "needs two nodes",
     "adapters.md:sh": "needs vLLM, on which tests/engines serves adapters with these flags",
+    "workers.md:sh": "needs vLLM, on which tests/engines runs two workers",
     "images.md:sh": "tests/engines already serves this model",
     "retrieval.md:sh": "tests/engines already serves these models",
 }
