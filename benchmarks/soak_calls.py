@@ -142,9 +142,9 @@ class Call:
             return b"cut off" in (await response.aread())[-500:]
 
     async def _until_one_is_cut_off(self) -> None:
-        async def counts() -> list[str]:
+        async def counts() -> set[str]:
             lines = (await self._http.get("/metrics")).text.splitlines()
-            return [own for own in lines if 'status="ABORTED"' in own]
+            return {own for own in lines if 'status="ABORTED"' in own}
 
         async with asyncio.timeout(120):
             before = await counts()
