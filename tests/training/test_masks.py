@@ -223,3 +223,12 @@ def test_rest_and_the_command_give_the_same_mask(server):
     assert "--mask needs --chat" in refusal(*command)
     refused = server.post("/tokenize", prompt="Hi", return_assistant_tokens_mask=True)
     assert refused.json()["error"]["param"] == "return_assistant_tokens_mask"
+
+
+@pytest.mark.parametrize("asked", [None, True])
+def test_the_command_opens_no_turn_after_a_finished_chat_unless_asked(server, asked):
+    chat = [user("Hi"), assistant("Hello.")]
+    body = json.dumps({"messages": chat, "add_generation_prompt": asked})
+    printed = tokenwire("tokenize", "--target", server.target, "--chat", "--mask", "--json", body)
+    text = server.client.detokenize(json.loads(printed.stdout)["token_ids"])
+    assert text.partition("Hello.")[2] == "<|im_end|>\n" + "<|im_start|>assistant\n" * bool(asked)

@@ -93,6 +93,10 @@ def _tokenize_chat(client: Client, text: str, mask: bool) -> Tokenization:
     options |= {"return_pieces": True, "return_spellings": True}
     if mask:
         options["return_assistant_mask"] = True
+        match body.get("messages"):
+            # A finished conversation is shown as it is trained on, with no header for a next turn.
+            case [*_, {"role": "assistant"}] if options.get("add_generation_prompt") is None:
+                options["add_generation_prompt"] = False
     options |= dict.fromkeys(("model", "timeout", "metadata"))  # These are not the file's to set.
     return client.tokenize_chat(body.get("messages"), **options)
 
