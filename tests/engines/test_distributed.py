@@ -8,7 +8,7 @@ from harness.processes import BIN, VLLM_ON_CPU, Process, free_port, wait_for
 from tests.support import checkpoints, parity
 from tests.support.commands import is_alive, real_server
 from tests.support.server import HI
-from tokenwire import Client
+from tokenwire import Client, UnavailableError
 
 pytestmark = pytest.mark.vllm_cpu
 CASE = parity.cases("tiny-mistral")["chat-plain"]
@@ -39,6 +39,27 @@ def test_two_ranks_serve_and_outlast_a_signal_to_them_all(flags):
         assert stream.reply().usage.completion_tokens == 100
         assert server.popen.wait(60) == 0
         wait_for(lambda: not any(map(is_alive, tree)), "the workers to end")
+
+
+def test_a_shared_engine_reports_each_step_and_its_death_ends_a_drain():
+    options, flags = ("--workers", 2, "--drain-grace", 600), ["--disable-log-stats"]
+    with (
+        real_server("vllm", checkpoints.tiny_mistral(), *options, flags=flags) as server,
+        Client(server.target, max_retries=0, timeout=60) as llm,
+    ):
+        tree = server.tree()
+        (core,) = [own for own in tree if "EngineCore" in " ".join(own.cmdline())]
+        chunks = iter(llm.chat_stream(HI, max_tokens=2000, ignore_eos=True))
+        next(chunks)
+        # This figure comes from the engine's own statistics, which the stall check relies on.
+        wait_for(lambda: server.metric("vllm:num_requests_running") == 1, "statistics", seconds=5)
+        server.popen.terminate()
+        wait_for(lambda: "Draining 1 open calls" in server.output, "the drain")
+        core.kill()
+        with pytest.raises(UnavailableError):
+            list(chunks)
+        assert server.popen.wait(60) == 1
+        wait_for(lambda: not any(map(is_alive, tree)), "every process to end")
 
 
 def test_a_headless_node_serves_the_second_data_parallel_rank():
