@@ -8,7 +8,7 @@ from unittest.mock import patch
 
 import grpc
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from harness.processes import wait_for
@@ -26,6 +26,7 @@ from tokenwire import (
 from tokenwire_server.prompts import template
 from tokenwire_server.service import json_text, memory
 from tokenwire_server.service.memory import Budget, Reservation
+from tokenwire_server.service.threads import Lane, Threads
 
 MIB = 1 << 20
 SCORED = {"logprobs": True, "top_logprobs": 20}
@@ -62,6 +63,37 @@ def test_calls_never_wait_for_each_other_or_for_ever():
             with pytest.raises(OverloadedError) as refusal:
                 await waiting
         assert (bool(refusal.value.retry_after), budget.waiting) == (True, {})
+
+    run(main())
+
+
+@given(st.lists(st.tuples(st.integers(0, 120), st.integers(0, 500), st.booleans()), max_size=8))
+@example([(100, 400, True)] * 2 + [(100, 400, False)] * 4)
+def test_calls_never_block_each_other_in_any_order_of_arrival(calls):
+    """Each has arrived with some MiB, needs more on a thread, and may come before room is made."""
+
+    async def serve(threads, reservation, cost):
+        try:
+            await threads.run(Lane.HUGE, str, reservation, cost * MIB)
+        except OverloadedError:
+            pass
+        finally:
+            reservation.close()
+
+    async def main():
+        budget, threads, tasks = Budget(), Threads(), []
+        arrived = [(Reservation(budget), *own) for own in calls]
+        arrived = [own for own in arrived if own[0].try_raise_to(own[1] * MIB)]
+        (other := Reservation(budget)).try_raise_to(budget.largest - budget.used)
+        for reservation, _, cost, is_early in arrived:
+            if not is_early:
+                other.close()
+            tasks.append(asyncio.create_task(serve(threads, reservation, cost)))
+            await asyncio.sleep(0)
+        other.close()
+        await asyncio.wait_for(asyncio.gather(*tasks), memory.MAX_WAIT_SECONDS / 3)
+        threads.close()
+        assert (budget.used, budget.held_while_waiting.total) == (0, 0)
 
     run(main())
 

@@ -60,6 +60,19 @@ class Budget:
             return self.capacity
         return self.capacity // 32 * 31 if size <= _MEDIUM else self.largest
 
+    def would_block(self, newcomer: "Reservation", wanted: int) -> bool:
+        """Whether some call could never get its memory, were this one to wait as well.
+
+        Those that wait keep what they have. All of them must be able to go on, one at a time.
+        """
+        sizes = {own: size for own, (size, _) in self.waiting.items()} | {newcomer: wanted}
+        held = sum(own.size for own in {*sizes, *self.queued})
+        held += self.held_while_waiting.total - self.held_while_waiting.own
+        return any(
+            size > own.size and held - own.size + size > min(self.ceiling(size), self.largest)
+            for own, size in sizes.items()
+        )
+
     def admit_waiting(self) -> None:
         for reservation, (size, admitted) in self.waiting.items():
             if not admitted.done() and reservation.try_raise_to(size):
@@ -101,14 +114,7 @@ class Reservation:
         if self.try_raise_to(size):
             return
         budget = self.budget
-        # Those that wait keep what they have. All of them must be able to go on, one at a time.
-        sizes = {own: wanted for own, (wanted, _) in budget.waiting.items()} | {self: size}
-        held = sum(own.size for own in {*sizes, *budget.queued})
-        held += budget.held_while_waiting.total - budget.held_while_waiting.own
-        if self.is_closed or any(
-            held - own.size + wanted > min(budget.ceiling(wanted), budget.largest)
-            for own, wanted in sizes.items()
-        ):
+        if self.is_closed or budget.would_block(self, size):
             raise self.refusal(size)
         budget.waiting[self] = size, (admitted := asyncio.get_running_loop().create_future())
         budget.watch_other_workers()
@@ -119,6 +125,11 @@ class Reservation:
             raise self.refusal(size) from None
         finally:
             del budget.waiting[self]
+
+    @property
+    def is_in_the_way(self) -> bool:
+        """Whether a call that waits needs what this one holds. A small call is never blamed."""
+        return self.size > _SMALL and self.budget.would_block(self, self.size)
 
     @contextmanager
     def while_queued(self) -> Iterator[None]:

@@ -78,6 +78,9 @@ class Threads:
             return task()
         if size > memory.budget.largest:
             raise memory.refusal(size)
+        # The calls that have the threads may be waiting for the very memory that this one holds.
+        if self._turns[lane].locked() and memory.is_in_the_way:
+            raise memory.refusal(size)
         with memory.while_queued():
             await self._turns[lane].acquire()
         try:
