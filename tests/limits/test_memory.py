@@ -23,6 +23,7 @@ from tokenwire import (
     OverloadedError,
     TooLargeError,
 )
+from tokenwire.v1.chat_pb2 import ChatRequest
 from tokenwire_server.prompts import template
 from tokenwire_server.service import json_text, memory
 from tokenwire_server.service.memory import Budget, Reservation
@@ -185,6 +186,11 @@ def test_only_what_is_outside_strings_is_counted(value, step):
     with patch.object(json_text, "_COUNTED_AT_ONCE", step):
         counted = json_text._count_outside_strings(json.dumps(value).encode())
     assert counted == (1 + len(value), sum(max(len(own) - 1, 0) for own in (value, *value)))
+
+
+def test_a_grpc_request_is_not_serialised_again_to_learn_its_size(server):
+    with patch.object(ChatRequest, "ByteSize", side_effect=AssertionError):
+        assert server.client.chat(HI, max_tokens=2).usage.completion_tokens == 2
 
 
 def test_work_stops_when_its_caller_leaves(server):

@@ -69,10 +69,12 @@ def _bind(service: Service, method: MethodDescriptor) -> "grpc.RpcMethodHandler[
     async def one_request(context: Context, caller: Caller) -> Any:
         service.check_key_first(method.name, caller, is_admins)
         data = await receive(context, caller.memory, service.client_timeout)
+        caller.request_size = len(data)
         return await parse(request_class, data, caller.memory)
 
     async def requests(incoming: Any, caller: Caller) -> AsyncIterator[Any]:
         async for data in incoming:
+            caller.request_size = len(data)
             yield await parse(request_class, data, caller.memory)
             caller.memory.lower_to(costs.CALL)
 

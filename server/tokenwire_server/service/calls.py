@@ -11,6 +11,8 @@ from collections.abc import Callable, Collection
 from types import TracebackType
 from typing import Any
 
+from google.protobuf.message import Message
+
 from tokenwire.errors import AuthenticationError, InternalError, InvalidRequestError, TokenwireError
 from tokenwire.wire.status import code_of
 from tokenwire_server.chat.events import Piece
@@ -33,6 +35,7 @@ class Caller:
         "keeps_reply",
         "memory",
         "request_id",
+        "request_size",
         "send_piece",
         "traceparent",
     )
@@ -50,6 +53,8 @@ class Caller:
         self.request_id = request_id if request_id and is_safe else secrets.token_hex(8)
         self.traceparent = traceparent
         self.memory = Reservation(budget)
+        self.request_size: int | None = None
+        """The bytes of the latest request, if it arrived as a protobuf message."""
         self.keeps_reply = False
         """Whether the whole reply stays in memory until it is sent."""
         self.cut_off: TokenwireError | None = None
@@ -60,6 +65,10 @@ class Caller:
         It is called while the transport waits for the next chunk, with a choice's index and all
         that is new in it. If it returns False, it has done nothing, and a chunk is made as usual.
         """
+
+    def size_of(self, request: Message) -> int:
+        """Protobuf measures a message by serialising it, which for a large one stalls the loop."""
+        return request.ByteSize() if self.request_size is None else self.request_size
 
 
 class Keys:

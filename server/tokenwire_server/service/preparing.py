@@ -8,6 +8,7 @@ from tokenwire.v1.chat_pb2 import ChatRequest
 from tokenwire.v1.completion_pb2 import CompletionRequest
 from tokenwire_server.prompts.overflow import is_suspect
 from tokenwire_server.service import costs
+from tokenwire_server.service.calls import Caller
 from tokenwire_server.service.conversation import may_have_a_history
 from tokenwire_server.service.fetching import Fetcher
 from tokenwire_server.service.images import ConversationRequest, has_few_parts, image_parts
@@ -29,21 +30,21 @@ class Preparer:
         self._fetcher = Fetcher(media_domains)
 
     async def tokenize(
-        self, model: ServedModel, request: Any, memory: Reservation, task: Callable[[], _Result]
+        self, model: ServedModel, request: Any, caller: Caller, task: Callable[[], _Result]
     ) -> _Result:
         """For a call of TokenizerService."""
-        images = await self._fetch_images(model, request, memory)
-        size = request.ByteSize()
+        memory = caller.memory
+        size, images = await self._complete(model, request, caller)
         fixed, credit = costs.tokenizing(request, size, images)
         return await self.threads.run(_lane(request, size, images), task, memory, fixed, credit)
 
     async def prepare(
-        self, plan: Plan[Any], request: ChatRequest | CompletionRequest, memory: Reservation
+        self, plan: Plan[Any], request: ChatRequest | CompletionRequest, caller: Caller
     ) -> int:
         """Returns the memory that the request goes on taking afterwards."""
-        model = plan.model
-        images = await self._fetch_images(model, request, memory)
-        held, size = memory.size, request.ByteSize()
+        model, memory = plan.model, caller.memory
+        size, images = await self._complete(model, request, caller)
+        held = memory.size
         cost = costs.prompting(size, images, is_suspect(size, plan.context_length))
         lane = Lane.INTRICATE if plan.needs_grammar else _lane(request, size, images)
         if lane is Lane.ORDINARY and isinstance(request, ChatRequest):
@@ -57,6 +58,11 @@ class Preparer:
                 memory.lower_to(held)
         await self.threads.run(lane, plan.prepare, memory, cost)
         return held + images
+
+    async def _complete(self, model: ServedModel, request: Any, caller: Caller) -> tuple[int, int]:
+        """Fetches the request's images into it. Returns its bytes then, and those of the images."""
+        images = await self._fetch_images(model, request, caller.memory)
+        return request.ByteSize() if images else caller.size_of(request), images
 
     async def _fetch_images(self, model: ServedModel, request: Any, memory: Reservation) -> int:
         """Returns the bytes of the request's image parts, which is 0 only if it has none."""

@@ -211,7 +211,7 @@ class Service:
                     request.skip_special_tokens if request.HasField("skip_special_tokens") else None
                 )
                 feed = partial(stream.feed, request, skip)
-                text = await self._preparer.tokenize(model, request, caller.memory, feed)
+                text = await self._preparer.tokenize(model, request, caller, feed)
                 yield pb.DetokenizeStreamResponse(text=text)
             if rest := stream.flush():
                 yield pb.DetokenizeStreamResponse(text=rest)
@@ -282,7 +282,7 @@ class Service:
         with self._open(method, caller):
             model = self._model_for(caller, request.model)
             task = partial(work, model, request)
-            return await self._preparer.tokenize(model, request, caller.memory, task)
+            return await self._preparer.tokenize(model, request, caller, task)
 
     async def _pool(
         self,
@@ -294,7 +294,7 @@ class Service:
         with self._open(method, caller) as call:
             call.generates = True
             plan = kind(self._model_for(caller, request.model), request)
-            threads, memory, size = self._preparer.threads, caller.memory, request.ByteSize()
+            threads, memory, size = self._preparer.threads, caller.memory, caller.size_of(request)
             with PoolingRun(plan, call, self._context) as run:
                 cost = costs.pooling(size, plan.size * plan.pooler.dimensions)
                 await threads.run(lane_for(size), plan.prepare, memory, cost)
@@ -316,7 +316,7 @@ class Service:
                 self.adapters.using(request.model) as plan.adapter,
                 Generation(plan, call, self._context) as generation,
             ):
-                await generation.reserve(await self._preparer.prepare(plan, request, caller.memory))
+                await generation.reserve(await self._preparer.prepare(plan, request, caller))
                 await generation.start()
                 while generation.has_more:
                     chunk = await generation.next_chunk()
