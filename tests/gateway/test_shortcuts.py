@@ -5,7 +5,7 @@ import re
 from unittest.mock import patch
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from tests.support.apis import ASK
@@ -39,13 +39,16 @@ def test_a_usual_message_is_read_as_any_other_is(message, data):
 
 def without_chance(response):
     """The events, without the ids and times that differ between any two replies."""
-    text = re.sub(r'"(id|item_id|call_id)": "[^"]*"', '"id": 0', json.dumps(events(response)))
+    text = re.sub(
+        r'"((item_|call_|request_)?id)": "[^"]*"', '"id": 0', json.dumps(events(response))
+    )
     return re.sub(r'"(created|created_at|completed_at)": \d+', '"time": 0', text)
 
 
 @pytest.mark.parametrize("path", BODIES)
 @settings(max_examples=15)
 @given(thought=texts, text=texts, zone=texts, length=st.integers(1, 150))
+@example(thought="", text="", zone="", length=23)  # Messages ends this broken call with an error.
 def test_pieces_written_directly_are_those_that_chunks_give(
     server, path, thought, text, zone, length
 ):
