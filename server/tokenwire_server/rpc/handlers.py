@@ -69,13 +69,11 @@ def _bind(service: Service, method: MethodDescriptor) -> "grpc.RpcMethodHandler[
     async def one_request(context: Context, caller: Caller) -> Any:
         service.check_key_first(method.name, caller, is_admins)
         data = await receive(context, caller.memory, service.client_timeout)
-        caller.request_size = len(data)
-        return await parse(request_class, data, caller.memory)
+        return await parse(request_class, data, caller)
 
     async def requests(incoming: Any, caller: Caller) -> AsyncIterator[Any]:
         async for data in incoming:
-            caller.request_size = len(data)
-            yield await parse(request_class, data, caller.memory)
+            yield await parse(request_class, data, caller)
             caller.memory.lower_to(costs.CALL)
 
     async def unary(_: Any, context: Context, caller: Caller) -> Any:

@@ -14,6 +14,7 @@ from tokenwire.errors import (
     TokenwireError,
     TooLargeError,
 )
+from tokenwire_server.service.calls import Caller
 from tokenwire_server.service.limits import LIMITS
 from tokenwire_server.service.memory import Reservation
 
@@ -54,8 +55,9 @@ async def receive(context: Any, memory: Reservation, client_timeout: float) -> b
     return data  # type: ignore[no-any-return]
 
 
-async def parse(kind: Any, data: bytes, memory: Reservation) -> Any:
+async def parse(kind: Any, data: bytes, caller: Caller) -> Any:
     """Left to gRPC, a message that cannot be parsed would be reported as the server's fault."""
+    caller.request_size, memory = len(data), caller.memory
     if not memory.try_raise_to(size := memory.size + 3 * len(data)):  # It is here, so no waiting.
         raise memory.refusal(size)
     try:

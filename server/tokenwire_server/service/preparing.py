@@ -34,7 +34,7 @@ class Preparer:
     ) -> _Result:
         """For a call of TokenizerService."""
         memory = caller.memory
-        size, images = await self._complete(model, request, caller)
+        size, images = await self._fetch_and_measure(model, request, caller)
         fixed, credit = costs.tokenizing(request, size, images)
         return await self.threads.run(_lane(request, size, images), task, memory, fixed, credit)
 
@@ -43,7 +43,7 @@ class Preparer:
     ) -> int:
         """Returns the memory that the request goes on taking afterwards."""
         model, memory = plan.model, caller.memory
-        size, images = await self._complete(model, request, caller)
+        size, images = await self._fetch_and_measure(model, request, caller)
         held = memory.size
         cost = costs.prompting(size, images, is_suspect(size, plan.context_length))
         lane = Lane.INTRICATE if plan.needs_grammar else _lane(request, size, images)
@@ -59,7 +59,9 @@ class Preparer:
         await self.threads.run(lane, plan.prepare, memory, cost)
         return held + images
 
-    async def _complete(self, model: ServedModel, request: Any, caller: Caller) -> tuple[int, int]:
+    async def _fetch_and_measure(
+        self, model: ServedModel, request: Any, caller: Caller
+    ) -> tuple[int, int]:
         """Fetches the request's images into it. Returns its bytes then, and those of the images."""
         images = await self._fetch_images(model, request, caller.memory)
         return request.ByteSize() if images else caller.size_of(request), images
