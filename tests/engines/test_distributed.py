@@ -6,7 +6,7 @@ import pytest
 
 from harness.processes import BIN, VLLM_ON_CPU, Process, free_port, wait_for
 from tests.support import checkpoints, parity
-from tests.support.commands import is_alive, real_server
+from tests.support.commands import engine_core_of, is_alive, real_server
 from tests.support.server import HI
 from tokenwire import Client, UnavailableError
 
@@ -47,8 +47,7 @@ def test_a_shared_engine_reports_each_step_and_its_death_ends_a_drain():
         real_server("vllm", checkpoints.tiny_mistral(), *options, flags=flags) as server,
         Client(server.target, max_retries=0, timeout=60) as llm,
     ):
-        tree = server.tree()
-        (core,) = [own for own in tree if "EngineCore" in " ".join(own.cmdline())]
+        tree, core = server.tree(), engine_core_of(server)
         chunks = iter(llm.chat_stream(HI, max_tokens=2000, ignore_eos=True))
         next(chunks)
         # This figure comes from the engine's own statistics, which the stall check relies on.
@@ -76,7 +75,7 @@ def test_a_headless_node_serves_the_second_data_parallel_rank():
         for rank in "01":
             assert first.metric("vllm:generation_tokens_total", engine=rank) > 0
         # A server that is killed outright must not leave its engine holding a device.
-        (core,) = [own for own in first.tree() if "EngineCore" in " ".join(own.cmdline())]
+        core = engine_core_of(first)
         tree = first.tree() + second.tree()
         first.popen.kill()
         second.popen.terminate()

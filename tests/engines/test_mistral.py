@@ -7,7 +7,7 @@ import pytest
 
 from harness.processes import wait_for
 from tests.support import checkpoints, parity
-from tests.support.commands import is_alive, real_server
+from tests.support.commands import engine_core_of, is_alive, real_server
 from tests.support.examples import result, tool, user
 from tests.support.server import HI
 from tokenwire import UnavailableError
@@ -74,7 +74,7 @@ class TestVllmTokenizer(Checks):
     options = ("--use-vllm-tokenizer",)
 
     def test_a_killed_engine_fails_open_calls_and_ends_the_server(self, served, llm):
-        (core,) = [p for p in served.tree() if "EngineCore" in " ".join(p.cmdline())]
+        core = engine_core_of(served)
         tree, chunks = served.tree(), iter(llm.chat_stream(HI, max_tokens=2000, ignore_eos=True))
         next(chunks)
         core.kill()

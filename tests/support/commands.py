@@ -62,6 +62,11 @@ def is_alive(process):
     return process.is_running() and process.status() != "zombie"
 
 
+def engine_core_of(server):
+    (core,) = [own for own in server.tree() if "EngineCore" in " ".join(own.cmdline())]
+    return core
+
+
 def workers_of(server):
     """In the order of their indexes. They are started before any engine."""
     spawned = [own for own in server.tree() if "spawn_main" in " ".join(own.cmdline())]
