@@ -11,7 +11,8 @@ from tests.support import checkpoints, files
 from tests.support.adapters import adapter_folder, adapter_weights, base_model
 from tests.support.commands import parsed
 from tokenwire_server import checkpoint
-from tokenwire_server.app.checks import admin_keys, check_options
+from tokenwire_server.app.checks import check_options
+from tokenwire_server.app.keys import admin_keys
 from tokenwire_server.checkpoint.adapters import AdapterChecker, AdapterFiles, AdapterSupport
 from tokenwire_server.startup import StartupError
 

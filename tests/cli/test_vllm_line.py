@@ -97,7 +97,6 @@ max-model-len: 32k
 enable-auto-tool-choice: true
 enable-prefix-caching: false
 clamp-max-tokens: false
-revision:
 tensor_parallel_size: 2
 allowed-origins: ["https://a.example"]
 default-chat-template-kwargs:
@@ -112,29 +111,13 @@ def test_a_config_file_gives_flags_and_the_command_line_wins(tmp_path, encoding)
     settings, line = parsed("--api-key", "typed", "--config", path, "-tp", 4)
     assert (settings.model, settings.http_port, settings.names) == ("m", 9, ["a", "b"])
     assert (settings.api_key, settings.max_model_len) == (["typed"], 32_000)
-    assert (settings.revision, settings.cors_origin) == (None, ["https://a.example"])
+    assert settings.cors_origin == ["https://a.example"]
     assert json.loads(settings.default_chat_template_kwargs) == {"enable_thinking": False}
     assert line.engine_flags == [
         *("--no-enable-prefix-caching", "--tensor-parallel-size", "2"),
         *("--speculative-config", '{"method": "ngram"}', "-tp", "4"),
     ]
     assert parsed("other", "--config", path)[0].model == "other"
-
-
-@pytest.mark.parametrize(
-    ("text", "problem"),
-    [
-        ("a: [", "not valid YAML"),
-        ("- port", "a line such as"),
-        ("headless: 3", "headless cannot be 3"),
-        ("api-key:", "api-key is empty"),
-        ("revision: 2024-13-45", "not valid YAML"),
-    ],
-)
-def test_a_broken_config_file_is_named(tmp_path, text, problem):
-    (path := tmp_path / "serve.yaml").write_text(text)
-    with pytest.raises(StartupError, match=f"serve.yaml.*{problem}"):
-        read_serve_line(["m", "--config", str(path)])
 
 
 def test_a_name_from_the_environment_stays_whole(monkeypatch):

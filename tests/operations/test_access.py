@@ -119,7 +119,7 @@ def test_mutual_tls_covers_both_ports_and_every_client(tmp_path):
         (["--tls-cert", __file__], {}, "needs both --tls-cert and --tls-key"),
         (["--tls-cert", __file__, "--tls-key", __file__], {}, "must be PEM files"),
         (["--api-key-file", "/no/such/file"], {}, "Cannot read /no/such/file"),
-        (["--api-key", ""], {}, "not empty"),
+        (["--api-key", ""], {}, "--api-key is empty"),
         ([], {"TOKENWIRE_API_KEY": ""}, "TOKENWIRE_API_KEY is set but empty"),
     ],
 )

@@ -1,8 +1,6 @@
 """Refuses options that contradict each other, before anything is downloaded or loaded."""
 
 import json
-import logging
-import os
 import sys
 from difflib import get_close_matches
 from typing import Any
@@ -10,7 +8,6 @@ from typing import Any
 from tokenwire.errors import InvalidRequestError
 from tokenwire_server.app.engines import ENGINES
 from tokenwire_server.app.settings import SERVE_FLAGS, ServeSettings
-from tokenwire_server.checkpoint import read_text
 from tokenwire_server.engines.vllm import arguments as vllm_arguments
 from tokenwire_server.formats.registry import BORROWED, thinking_name, tool_format_name
 from tokenwire_server.service.adapters import check_name
@@ -20,17 +17,11 @@ from tokenwire_server.startup import StartupError
 from tokenwire_server.tokenizers.registry import VLLM_BACKEND, traits_of
 from tokenwire_server.tokenizers.traits import Traits
 
-log = logging.getLogger(__name__)
-
 _ENDPOINTS = ("chat", "completions")
 _GET_VLLM = "Install Tokenwire with its vllm extra: pip install '.[vllm]' in its source folder."
 
 
 def check_options(settings: ServeSettings, engine_flags: list[str]) -> None:
-    if settings.chat_template == "":
-        raise StartupError("--chat-template is empty. Give it a file, or drop it.")
-    if "" in settings.names:
-        raise StartupError("--served-model-name is empty. Give it a name, or drop it.")
     if settings.workers > 1 and settings.headless:
         raise StartupError("--workers has no effect with --headless, which takes no calls.")
     if settings.workers > 1 and sys.platform != "linux":
@@ -167,33 +158,3 @@ def template_defaults(settings: ServeSettings) -> dict[str, Any]:
         return load_json_object(settings.default_chat_template_kwargs or "{}", flag)
     except InvalidRequestError as error:
         raise StartupError(f"{flag} {error.problem}.") from None
-
-
-def api_keys(settings: ServeSettings) -> list[str]:
-    keys = list(settings.api_key or ())
-    if settings.api_key_file:
-        lines = [line.strip() for line in read_text(settings.api_key_file).splitlines()]
-        if not (listed := [line for line in lines if line and not line.startswith("#")]):
-            raise StartupError(f"--api-key-file {settings.api_key_file} has no keys.")
-        keys += listed
-    # An empty variable usually means a secret that failed to load, not a wish for no key.
-    if not keys and "TOKENWIRE_API_KEY" in os.environ:
-        raise StartupError("TOKENWIRE_API_KEY is set but empty. Give it a key, or unset it.")
-    if not keys and "VLLM_API_KEY" in os.environ:
-        if key := os.environ["VLLM_API_KEY"]:
-            keys = [key]
-        else:  # Compose files for vLLM often pass it on unset, and vLLM then needs no key.
-            log.warning("VLLM_API_KEY is set but empty, so this server demands no key")
-    return _checked(keys, "API")
-
-
-def admin_keys(settings: ServeSettings, ordinary: list[str]) -> list[str]:
-    if not set(keys := settings.admin_key or []).isdisjoint(ordinary):
-        raise StartupError("--admin-key is also an ordinary key. Give it one of its own.")
-    return _checked(keys, "admin")
-
-
-def _checked(keys: list[str], kind: str) -> list[str]:
-    if not all(key and key.isascii() and key.isprintable() and " " not in key for key in keys):
-        raise StartupError(f"An {kind} key must be printable ASCII, not empty and without spaces.")
-    return keys

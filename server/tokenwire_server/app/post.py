@@ -7,7 +7,8 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
-from tokenwire_server.app import checks, network
+from tokenwire_server.app import network
+from tokenwire_server.app.keys import api_keys
 from tokenwire_server.app.settings import ServeSettings
 from tokenwire_server.service.team import ALONE
 
@@ -24,11 +25,7 @@ class Ports:
     def take(cls, settings: ServeSettings) -> "Ports":
         """gRPC's own report of a taken port is many unclear lines, so its port is tried here."""
         http = network.listen(settings.host, settings.http_port, "--http-port")
-        if (
-            network.is_exposed(http)
-            and not checks.api_keys(settings)
-            and not settings.tls_client_ca
-        ):
+        if network.is_exposed(http) and not api_keys(settings) and not settings.tls_client_ca:
             log.warning(
                 "Anyone who can reach %s can use this server. Set --api-key.", settings.host
             )

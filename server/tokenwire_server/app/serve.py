@@ -7,8 +7,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from tokenwire.errors import TokenwireError
-from tokenwire_server.app import checks, network
+from tokenwire_server.app import network
 from tokenwire_server.app.background import abandon_loading, in_background
+from tokenwire_server.app.keys import admin_keys, api_keys
 from tokenwire_server.app.post import Post
 from tokenwire_server.app.settings import ServeSettings
 from tokenwire_server.gateway import Gateway, open_store
@@ -47,7 +48,7 @@ def serve_at(
 async def _serve(
     post: Post, settings: ServeSettings, load: Callable[[], ServedModel], announce: Announce
 ) -> None:
-    keys, credentials = checks.api_keys(settings), network.server_credentials(settings)
+    keys, credentials = api_keys(settings), network.server_credentials(settings)
     network.raise_open_file_limit()
     http_listener = post.ports.http
     with post.ports.grpc as trial:
@@ -56,7 +57,7 @@ async def _serve(
     service = Service(
         model_name=settings.names[0],
         api_keys=keys,
-        admin_keys=checks.admin_keys(settings, keys),
+        admin_keys=admin_keys(settings, keys),
         max_sequences=settings.max_sequences,
         tracer=tracer,
         media_domains=settings.allowed_media_domains or (),

@@ -2,10 +2,12 @@
 
 import inspect
 import io
+import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib import import_module
+from pathlib import Path
 from typing import Annotated, Any, get_type_hints
 
 import typer
@@ -13,6 +15,7 @@ import typer
 from tokenwire_server.app.settings import (
     Flag,
     GatewaySettings,
+    ListenSettings,
     Positional,
     ServeSettings,
     flag_of,
@@ -88,6 +91,8 @@ def _command(name: str, more: list[Any]) -> Any:
 
     def invoke(**values: Any) -> None:
         with _reporting_errors():
+            if issubclass(kind, ListenSettings):
+                _refuse_blanks(kind, values)
             getattr(import_module(f"{__package__}.{module}"), name)(kind(**values), *more)
 
     invoke.__doc__ = kind.__doc__
@@ -102,6 +107,20 @@ def _command(name: str, more: list[Any]) -> Any:
         ]
     )
     return invoke
+
+
+def _refuse_blanks(kind: type, values: dict[str, Any]) -> None:
+    """A blank usually means a secret that failed to load, and typer would take it for unset."""
+    for field, value in values.items():
+        flag = flag_of(field)
+        # An empty path has become Path("."), which names no file either.
+        for item in value if isinstance(value, list) else [value]:
+            if item == Path() or not str(item).strip():
+                name = "The model's name" if field == "model" else flag
+                raise StartupError(f"{name} is empty. Give it a value, or drop it.")
+        is_default = not value or value == getattr(kind, field, None)
+        if is_default and not os.environ.get(variable := variable_of(flag), "unset").strip():
+            raise StartupError(f"{variable} is set but empty. Give it a value, or unset it.")
 
 
 def _parameter(field: str, offer: Flag | Positional) -> Any:

@@ -12,7 +12,7 @@ from typing import Any
 
 from tokenwire_server.app.settings import variable_of
 from tokenwire_server.cli import vllm_flags
-from tokenwire_server.cli.serve_words import OWN, SWITCHES, TAKES_SEVERAL, Given, group, read_config
+from tokenwire_server.cli.serve_words import OWN, SWITCHES, TAKES_SEVERAL, Given, group
 from tokenwire_server.engines.vllm import arguments as vllm_arguments
 from tokenwire_server.startup import StartupError
 
@@ -41,9 +41,7 @@ def read_serve_line(words: list[str]) -> ServeLine:
     configs = [_value(given) for given in typed if given.flag == "--config"]
     # The engine's parser lets the last of a flag win. Of ours, the typed one replaces the file's.
     replaced = {_subject(given) for given in typed if not (given.is_engines or given.key)}
-    saved = [
-        own for path in configs for own in read_config(Path(path)) if _subject(own) not in replaced
-    ]
+    saved = [given for given in _read_configs(configs) if _subject(given) not in replaced]
     _set_variables(saved + typed)  # Before `_take_model`, which may import what reads them.
     models += loose
     models = models or [_value(given) for given in saved + typed if given.flag == "--model"][-1:]
@@ -53,6 +51,14 @@ def read_serve_line(words: list[str]) -> ServeLine:
     if name and not any(given.flag == "--served-model-name" for given in saved + typed):
         line.own.append(f"--served-model-name={name}")
     return line
+
+
+def _read_configs(paths: list[str]) -> list[Given]:
+    if not paths:  # The reader takes long to import, and --help should be quick.
+        return []
+    from tokenwire_server.cli.config_file import read_config
+
+    return [given for path in paths for given in read_config(Path(path))]
 
 
 def _subject(given: Given) -> str:
@@ -199,6 +205,8 @@ class _Translation:
 def _value(given: Given) -> str:
     if len(given.values) != 1:
         raise StartupError(f"{given.flag} needs a value.")
+    if not given.values[0].strip():
+        raise StartupError(f"{given.flag} is empty. Give it a value, or drop it.")
     return given.values[0]
 
 

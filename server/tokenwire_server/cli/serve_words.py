@@ -1,14 +1,11 @@
 """Groups the words of a `serve` command line, or of its --config file, into flags with values."""
 
-import json
 import re
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import get_type_hints
 
 from tokenwire_server.app.settings import SERVE_FLAGS, ServeSettings, flag_of
 from tokenwire_server.cli import vllm_flags
-from tokenwire_server.startup import StartupError, one_line
 
 OWN = SERVE_FLAGS | {"--help"}
 TAKES_SEVERAL = {"--api-key", "--served-model-name", "--allowed-media-domains", "--lora-modules"}
@@ -24,8 +21,9 @@ _NEGATIONS = {
     )
     if flag.startswith(prefix) and (negation := opposite + flag.removeprefix(prefix))
 }
-_REPEATABLE = {"--cors-origin", "--tokenizer-option", "--lora", "--admin-key"}
 _LOOKS_LIKE_FLAG = re.compile(r"--?[A-Za-z]")
+# After `--admin-key $UNSET`, the next flag must not become the key.
+_SURELY_A_FLAG = re.compile(r"--[a-z][a-z0-9_.-]*(=|$)|-O\d$|-cc\.")
 
 
 @dataclass
@@ -65,7 +63,8 @@ def group(words: list[str]) -> tuple[list[str], list[Given]]:
         given.is_engines = name not in OWN and name not in vllm_flags.KNOWN
         if not has_value and name not in SWITCHES:
             # A value of ours may start with a dash. The engine's flags have any number of values.
-            if rest and (name in OWN or not _LOOKS_LIKE_FLAG.match(rest[-1])):
+            next_flag = _SURELY_A_FLAG if name in OWN else _LOOKS_LIKE_FLAG
+            if rest and not next_flag.match(rest[-1]):
                 given.values.append(rest.pop())
             takes_more = given.is_engines or name in TAKES_SEVERAL
             while takes_more and rest and not _LOOKS_LIKE_FLAG.match(rest[-1]):
@@ -73,53 +72,3 @@ def group(words: list[str]) -> tuple[list[str], list[Given]]:
             given.words += given.values
         flags.append(given)
     return loose, flags
-
-
-def read_config(path: Path) -> list[Given]:
-    """Reads a YAML file whose keys are flags, as `vllm serve --config` does."""
-    import yaml
-
-    from tokenwire_server.checkpoint.files import read_text
-
-    try:
-        config = yaml.safe_load(read_text(path)) or {}
-    except (yaml.YAMLError, ValueError) as error:
-        raise StartupError(f"{path} is not valid YAML: {one_line(error)}") from None
-    if not isinstance(config, dict):
-        raise StartupError(f"{path} must have a line such as `port: 8000` for each flag.")
-    flags = []
-    for key, value in config.items():
-        name, dot, entry = str(key).partition(".")
-        name = name.replace("_", "-") + dot + entry
-        # An empty key usually means a secret that failed to load, not a wish for no key.
-        if name in ("api-key", "api-key-file") and value in (None, []):
-            raise StartupError(f"{path}: {key} is empty. Give it a value, or remove the line.")
-        loose, own = group(_as_words(name, value))
-        if loose or any(given.flag == "--config" for given in own):
-            raise StartupError(f"{path}: {key} cannot be {value!r}.")
-        flags += own
-    return flags
-
-
-def _as_words(name: str, value: object) -> list[str]:
-    flag = f"--{name}"
-    if value is None and name == "tokenizer-backend":  # To YAML, this backend's name is no value.
-        return [flag, "null"]
-    if value is None or value == []:
-        return []
-    if isinstance(value, bool) and "." not in name:
-        return [flag if value else f"--no-{name}"]
-    if isinstance(value, list) and flag in _REPEATABLE:
-        return [f"{flag}={item}" for item in value]
-    if isinstance(value, list) and (flag in TAKES_SEVERAL or flag not in vllm_flags.KNOWN):
-        return [flag, *map(_as_text, value)]
-    return [flag, _as_text(value)]
-
-
-def _as_text(value: object) -> str:
-    if not isinstance(value, dict | list | bool):
-        return str(value)
-    try:
-        return json.dumps(value, default=str)
-    except (TypeError, ValueError) as error:
-        raise StartupError(f"The config file has a value that cannot be JSON: {error}.") from None
