@@ -46,6 +46,7 @@ class _Conversation(ModelOptions, total=False):
     chat_template_kwargs: Mapping[str, Any] | None
     reasoning_effort: str | None
     require_token_reuse: bool | None
+    cache_salt: str | None
 
 
 class _Generation(CallOptions, total=False):

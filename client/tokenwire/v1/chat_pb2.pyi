@@ -53,7 +53,7 @@ class ChatRequest(_message.Message):
     """Lower values run first when the engine is busy. Default: 0."""
     cache_salt: _builtins.str
     """Only requests with the same salt share cached prompts. At most 128 characters, without
-    "@", "/", "\\" or NUL. Default: share with all unsalted requests.
+    "@", "/", "\\" or NUL. Default: share with the unsalted requests of the same API key.
     """
     truncate_prompt_tokens: _builtins.int
     """Keep only this many tokens, the last, of a longer prompt; -1 keeps as many as leave room for

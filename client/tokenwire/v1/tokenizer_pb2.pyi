@@ -278,6 +278,7 @@ class TokenizeChatRequest(_message.Message):
     RETURN_PIECES_FIELD_NUMBER: _builtins.int
     RETURN_SPELLINGS_FIELD_NUMBER: _builtins.int
     RETURN_ASSISTANT_MASK_FIELD_NUMBER: _builtins.int
+    CACHE_SALT_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """The served model's name. Default: whichever model this server has."""
     count_only: _builtins.bool
@@ -288,6 +289,8 @@ class TokenizeChatRequest(_message.Message):
     """Also return each token as the vocabulary spells it. Default: false."""
     return_assistant_mask: _builtins.bool
     """Also return `assistant_mask` and `message_spans`. Default: false."""
+    cache_salt: _builtins.str
+    """Only requests with the same salt share cached prompts, as in ChatRequest."""
     @_builtins.property
     def messages(self) -> _containers.RepeatedCompositeFieldContainer[_conversation_pb2.Message]:
         """The conversation. At least one message."""
@@ -311,10 +314,11 @@ class TokenizeChatRequest(_message.Message):
         return_pieces: _builtins.bool | None = ...,
         return_spellings: _builtins.bool | None = ...,
         return_assistant_mask: _builtins.bool | None = ...,
+        cache_salt: _builtins.str | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["template_options", b"template_options"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["count_only", b"count_only", "messages", b"messages", "model", b"model", "return_assistant_mask", b"return_assistant_mask", "return_pieces", b"return_pieces", "return_spellings", b"return_spellings", "template_options", b"template_options", "tools", b"tools"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "count_only", b"count_only", "messages", b"messages", "model", b"model", "return_assistant_mask", b"return_assistant_mask", "return_pieces", b"return_pieces", "return_spellings", b"return_spellings", "template_options", b"template_options", "tools", b"tools"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -374,12 +378,15 @@ class DetokenizeChatRequest(_message.Message):
     TEMPLATE_OPTIONS_FIELD_NUMBER: _builtins.int
     TOKEN_IDS_FIELD_NUMBER: _builtins.int
     RETURN_TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    CACHE_SALT_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """The served model's name. Default: whichever model this server has."""
     return_token_ids: _builtins.bool
     """Also return the prompt's ids, and put the reply's in its message, so that a later prompt keeps
     them. Default: false.
     """
+    cache_salt: _builtins.str
+    """Only requests with the same salt share cached prompts, as in ChatRequest."""
     @_builtins.property
     def messages(self) -> _containers.RepeatedCompositeFieldContainer[_conversation_pb2.Message]:
         """The conversation before the reply, as it was given to TokenizeChat. At least one message."""
@@ -407,10 +414,11 @@ class DetokenizeChatRequest(_message.Message):
         template_options: _conversation_pb2.TemplateOptions | None = ...,
         token_ids: _abc.Iterable[_builtins.int] | None = ...,
         return_token_ids: _builtins.bool | None = ...,
+        cache_salt: _builtins.str | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["template_options", b"template_options"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["messages", b"messages", "model", b"model", "return_token_ids", b"return_token_ids", "template_options", b"template_options", "token_ids", b"token_ids", "tools", b"tools"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "messages", b"messages", "model", b"model", "return_token_ids", b"return_token_ids", "template_options", b"template_options", "token_ids", b"token_ids", "tools", b"tools"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -44,6 +44,7 @@ def completion_request(body: Fields) -> CompletionRequest:
         **_generation(body),
         model=body.string("model"),
         prompts=read_prompts(body, "prompt"),
+        cache_salt=body.string("cache_salt"),
         sampling=sampling_params(body, logprobs),
         add_special_tokens=body.boolean("add_special_tokens"),
         parse_special_tokens=body.boolean("parse_special_tokens"),
@@ -113,6 +114,7 @@ def _conversation(body: Fields) -> dict[str, Any]:
         "model": body.string("model"),
         "messages": [read_message(*item) for item in body.require("messages").items("messages")],
         "tools": [read_tool(*item) for item in body.items("tools")],
+        "cache_salt": body.string("cache_salt"),
         "template_options": TemplateOptions(
             add_generation_prompt=body.boolean("add_generation_prompt"),
             continue_final_message=body.boolean("continue_final_message"),
@@ -128,7 +130,6 @@ def _generation(body: Fields) -> dict[str, Any]:
         "return_token_ids": body.boolean("return_token_ids"),
         "output_format": _output_format(body),
         "priority": body.integer("priority"),
-        "cache_salt": body.string("cache_salt"),
         "stream_interval": body.integer("stream_interval"),
         "truncate_prompt_tokens": body.integer("truncate_prompt_tokens"),
     }

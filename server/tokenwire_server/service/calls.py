@@ -1,19 +1,17 @@
 """Who is calling, and the record of one call: its metrics, its span and its log line."""
 
 import asyncio
-import hashlib
-import hmac
 import logging
 import re
 import secrets
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from types import TracebackType
 from typing import Any
 
 from google.protobuf.message import Message
 
-from tokenwire.errors import AuthenticationError, InternalError, InvalidRequestError, TokenwireError
+from tokenwire.errors import InternalError, InvalidRequestError, TokenwireError
 from tokenwire.wire.status import code_of
 from tokenwire_server.chat.events import Piece
 from tokenwire_server.service.memory import UNLIMITED, Budget, Reservation
@@ -69,28 +67,6 @@ class Caller:
     def size_of(self, request: Message) -> int:
         """Protobuf measures a message by serialising it, which for a large one stalls the loop."""
         return request.ByteSize() if self.request_size is None else self.request_size
-
-
-class Keys:
-    def __init__(self, keys: Collection[str], kind: str = "API") -> None:
-        self._kind = kind
-        self._digests = [hashlib.sha256(key.encode()).digest() for key in keys]
-
-    def __bool__(self) -> bool:
-        return bool(self._digests)
-
-    def check(self, caller: Caller) -> None:
-        if not self._digests:
-            return
-        scheme, _, key = (caller.authorization or "").partition(" ")
-        if scheme.lower() != "bearer":
-            raise AuthenticationError(
-                f"this server needs an {self._kind} key: `authorization: Bearer KEY`"
-            )
-        # Comparing digests, and all of them, takes the same time whatever the key.
-        digest = hashlib.sha256(key.strip().encode(errors="replace")).digest()
-        if not sum(hmac.compare_digest(digest, known) for known in self._digests):
-            raise AuthenticationError(f"the {self._kind} key is wrong")
 
 
 class OpenCall:

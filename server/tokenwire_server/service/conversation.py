@@ -39,22 +39,18 @@ _ONLY_FOR = {
 }
 
 
-def read_conversation(
-    model: ServedModel,
-    request: ConversationRequest,
-    cache_salt: str = "",
-) -> Conversation:
+def read_conversation(model: ServedModel, request: ConversationRequest) -> Conversation:
     limits.check_count(request.messages, "messages", LIMITS.max_messages, required=True)
     limits.check_count(request.tools, "tools", LIMITS.max_tools)
     if request.tools:
         model.require(Capability.TOOLS, "tools")
     options = request.template_options
     conversation = Conversation(
-        _messages(model, request.messages[:], cache_salt),
+        _messages(model, request.messages[:], request.cache_salt),
         [_function(tool, f"tools[{index}]") for index, tool in enumerate(request.tools)],
         add_generation_prompt=not options.continue_final_message,
         continue_final=options.continue_final_message,
-        cache_salt=cache_salt,
+        cache_salt=request.cache_salt,
         requires_reuse=options.require_token_reuse,
     )
     names: set[str] = set()

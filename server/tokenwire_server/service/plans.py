@@ -137,7 +137,7 @@ class ChatPlan(Plan[ChatChunk]):
 
     def prepare(self) -> None:
         model, request = self.model, self._request
-        conversation = read_conversation(model, request, request.cache_salt)
+        conversation = read_conversation(model, request)
         conversation.context_length = self.context_length
         if model.engine and not model.format.reads_whole_prompt:
             conversation.takes_packed_ids = model.engine.takes_packed_ids

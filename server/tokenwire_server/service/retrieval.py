@@ -19,7 +19,6 @@ from tokenwire_server.chat.job import PoolingJob
 from tokenwire_server.engines.base import Vector
 from tokenwire_server.service.limits import LIMITS, check_count, check_ids, check_range
 from tokenwire_server.service.model import ServedModel
-from tokenwire_server.service.sampling import check_scheduling
 from tokenwire_server.service.tokenizing import blamed_on
 from tokenwire_server.work import charge
 
@@ -35,7 +34,8 @@ class PoolingPlan(Generic[Response]):
 
     def __init__(self, model: ServedModel, request: EmbedRequest | RerankRequest) -> None:
         assert model.pooler
-        check_scheduling(model, request.priority, request.cache_salt)
+        if request.priority:
+            model.require(Capability.PRIORITY, "priority")
         self.model, self.pooler = model, model.pooler
         self.jobs: list[PoolingJob] = []
         self._cut: dict[int, int] = {}

@@ -19,7 +19,6 @@ from tokenwire_server.service.limits import LIMITS, check_count, check_ids, chec
 from tokenwire_server.service.model import ServedModel, given_values
 
 _INT32_MAX = (1 << 31) - 1
-_NOT_IN_SALTS = frozenset("@/\\\0")
 _RANGES: dict[str, tuple[float, float]] = {
     "temperature": (0, 2),
     "top_p": (0, 1),
@@ -77,14 +76,6 @@ def _check_values(given: Mapping[str, Any], may_only_score: bool) -> None:
         raise InvalidRequestError("must be at least 1, not 0", field="sampling.max_tokens")
 
 
-def check_scheduling(model: ServedModel, priority: int, salt: str) -> None:
-    if priority:
-        model.require(Capability.PRIORITY, "priority")
-    if len(salt) > 128 or not _NOT_IN_SALTS.isdisjoint(salt):
-        problem = "must have at most 128 characters, and no @, slash, backslash or NUL"
-        raise InvalidRequestError(problem, field="cache_salt")
-
-
 class SamplingOptions:
     """One request's sampling options, checked, with the defaults filled in."""
 
@@ -102,7 +93,8 @@ class SamplingOptions:
         self.params = SimpleNamespace(**_UNSET | model.default_values | self._given)
         self._check_stops()
         self._check_tokens()
-        check_scheduling(model, request.priority, request.cache_salt)
+        if request.priority:
+            model.require(Capability.PRIORITY, "priority")
         check_range(request.stream_interval, "stream_interval", 0, _INT32_MAX)
         self.stream_interval = request.stream_interval
 

@@ -19,12 +19,13 @@ from tokenwire_server.service.adapters import Adapters
 from tokenwire_server.service.admin import administer
 from tokenwire_server.service.admission import Admission
 from tokenwire_server.service.backlog import CLIENT_TIMEOUT, Rounds
-from tokenwire_server.service.calls import Caller, Keys, OpenCall
+from tokenwire_server.service.calls import Caller, OpenCall
 from tokenwire_server.service.chunk_scheduler import ChunkScheduler
 from tokenwire_server.service.detokenize_chat import detokenize_chat
 from tokenwire_server.service.engine_access import EngineAccess
 from tokenwire_server.service.gate import Gate
 from tokenwire_server.service.generation import Generation, GenerationContext
+from tokenwire_server.service.keys import Keys
 from tokenwire_server.service.lifecycle import Lifecycle, State
 from tokenwire_server.service.memory import Budget
 from tokenwire_server.service.model import ServedModel
@@ -239,10 +240,13 @@ class Service:
     def _open(self, method: str, caller: Caller) -> OpenCall:
         return OpenCall(method, caller, self.lifecycle.calls, self.metrics, self._tracer)
 
-    def _model_for(self, caller: Caller, name: str = "") -> ServedModel:
-        self._keys.check(caller)
+    def _model_for(self, caller: Caller, request: Any = None) -> ServedModel:
+        """Also makes the request's `cache_salt` the one that every cache is to use."""
+        key_id = self._keys.check(caller)
         model = self._ready_model()
-        self._check_name(model, name)
+        self._check_name(model, getattr(request, "model", ""))
+        if hasattr(request, "cache_salt"):
+            request.cache_salt = self._keys.private_salt(key_id, request.cache_salt)
         return model
 
     def _ready_model(self) -> ServedModel:
@@ -280,7 +284,7 @@ class Service:
         work: Callable[[ServedModel, Any], _Response],
     ) -> _Response:
         with self._open(method, caller):
-            model = self._model_for(caller, request.model)
+            model = self._model_for(caller, request)
             task = partial(work, model, request)
             return await self._preparer.tokenize(model, request, caller, task)
 
@@ -293,7 +297,7 @@ class Service:
     ) -> Response:
         with self._open(method, caller) as call:
             call.generates = True
-            plan = kind(self._model_for(caller, request.model), request)
+            plan = kind(self._model_for(caller, request), request)
             threads, memory, size = self._preparer.threads, caller.memory, caller.size_of(request)
             with PoolingRun(plan, call, self._context) as run:
                 cost = costs.pooling(size, plan.size * plan.pooler.dimensions)
@@ -311,7 +315,7 @@ class Service:
     ) -> AsyncGenerator[Chunk, None]:
         with self._open(method, caller) as call:
             call.generates = True
-            plan = kind(self._model_for(caller, request.model), request)
+            plan = kind(self._model_for(caller, request), request)
             with (
                 self.adapters.using(request.model) as plan.adapter,
                 Generation(plan, call, self._context) as generation,

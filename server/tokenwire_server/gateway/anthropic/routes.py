@@ -51,6 +51,7 @@ class AnthropicApi:
             messages=chat.messages,
             tools=chat.tools,
             template_options=chat.template_options,
+            cache_salt=chat.cache_salt,
             count_only=True,
         )
         response = await self._backend.tokenize_chat(request, exchange.caller)

@@ -46,7 +46,7 @@ _READ_BY_BOTH = {
 }
 _CONVERSATION = {
     *("model", "messages", "tools", "chat_template_kwargs", "reasoning_effort"),
-    *("add_generation_prompt", "continue_final_message", "require_token_reuse"),
+    *("add_generation_prompt", "continue_final_message", "require_token_reuse", "cache_salt"),
 }
 _READ_BY_CHAT = {
     *_READ_BY_BOTH,
