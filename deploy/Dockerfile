@@ -1,5 +1,5 @@
 # From the repository's root: docker build -f deploy/Dockerfile -t tokenwire .
-ARG VLLM_VERSION=0.35.0
+ARG VLLM_VERSION=0.36.0
 FROM vllm/vllm-openai:v${VLLM_VERSION}
 
 COPY pyproject.toml README.md LICENSE /src/

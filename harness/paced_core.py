@@ -135,9 +135,9 @@ class Core:
                 request.silent_steps -= 1
                 continue
             request.tokens_left -= 1
-            output: list[Any] = [request_id, [next(request.source)], None, None, None, None]
+            output: list[Any] = [request_id, [next(request.source)], None, None, None]
             if not request.tokens_left:
-                output[5] = _FINISHED_BY_LENGTH
+                output[4] = _FINISHED_BY_LENGTH
                 finished[request.front_end].append(request_id)
             if length := request.unreported_prompt_length:
                 output += [None] * 5 + [

@@ -52,7 +52,7 @@ def test_the_dockerfile_changes_no_package_of_the_image(tmp_path):
     subprocess.run([sys.executable, "-m", "venv", image], check=True)
     (site,) = image.glob("lib/*/site-packages")
     for name, version, needs in (
-        ("vllm", "0.35.0", "torch"),
+        ("vllm", "0.36.0", "torch"),
         ("torch", "2.14.0", "six==1.16.0"),
         ("six", "1.17.0", ""),  # A small package in the place of NCCL.
     ):

@@ -5,7 +5,7 @@ from typing import Any
 
 from tokenwire_server.app.settings import ServeSettings
 from tokenwire_server.checkpoint.adapters import AdapterChecker, AdapterFiles, AdapterSupport
-from tokenwire_server.engines.vllm.arguments import needs_empty_lora_slot
+from tokenwire_server.engines.vllm.releases import needs_empty_lora_slot
 from tokenwire_server.startup import StartupError
 
 _RANKS = (16, 32, 64, 128, 256, 320, 512)  # vLLM's choices, from its default up.

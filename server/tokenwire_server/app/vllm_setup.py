@@ -19,6 +19,7 @@ from tokenwire_server.checkpoint.updates import UpdateChecker
 from tokenwire_server.checkpoint.views import clean_folder, is_view, lasting_copy
 from tokenwire_server.engines.base import Generator, Pooler
 from tokenwire_server.engines.vllm import arguments as vllm_arguments
+from tokenwire_server.engines.vllm import releases
 from tokenwire_server.engines.vllm.shared import Seat, SharedEngine
 from tokenwire_server.engines.vllm.worker import EXTENSION
 from tokenwire_server.prompts.base import Renderer
@@ -69,6 +70,7 @@ class VllmSetup:
 
         That matters for formats, because a speculative draft model inherits whichever is named.
         """
+        vllm_arguments.import_vllm()
         settings, checkpoint = self._settings, self._sources.checkpoint
         values = {
             "model": self._address.name,
@@ -86,7 +88,7 @@ class VllmSetup:
             values["language_model_only"] = True
         elif checkpoint.has_vision:  # Otherwise vLLM sets memory aside for the longest video.
             values["limit_mm_per_prompt"] = {"video": 0, "audio": 0}
-        if settings.admin_key and vllm_arguments.needs_repacked_heads():
+        if settings.admin_key and releases.needs_repacked_heads():
             values["worker_extension_cls"] = EXTENSION
         return values | self._flags | lora_values(settings, self._flags, self._checker)
 

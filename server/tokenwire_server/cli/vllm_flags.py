@@ -76,7 +76,9 @@ _REFUSALS = {
     "Have clients leave the tools out.": ["--exclude-tools-when-tool-choice-none"],
     "Have clients set `strict` on a tool.": ["--tool-strict-level"],
     "Have clients send an effort that the template knows.": ["--reasoning-effort-map"],
-    "Have clients send ids as the prompt of a completion.": ["--tokens-only"],
+    "Have clients send ids as the prompt of a completion.": [
+        *("--tokens-only", "--enable-prompt-token-ids"),
+    ],
     "Read /metrics, or the line that each call logs.": ["--enable-per-request-metrics"],
     f"Drop it: {_NO_TEXT_LOGS}.": ["--enable-log-outputs", "--enable-log-deltas"],
     "Drop it: replies are an assistant's, and have no fingerprint.": [
@@ -87,6 +89,7 @@ _REFUSALS = {
         *("--anthropic-disabled-thinking-effort", "--cohere-format", "--cohere-is-reasoning-model"),
         *("--enable-flash-late-interaction", "--enable-offline-docs", "--enable-scale-out"),
         *("--mm-tensor-refs-config", "--tool-server", "--trust-request-mm-kwargs"),
+        "--endpoint-plugin-stop-timeout",
     ],
 }
 # These stop start-up, with what to do instead.

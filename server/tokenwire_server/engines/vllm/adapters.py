@@ -14,7 +14,7 @@ from vllm.v1.engine.exceptions import EngineDeadError
 from tokenwire.errors import InvalidRequestError, UnavailableError, UnsupportedError
 from tokenwire_server.chat.job import Adapter
 from tokenwire_server.checkpoint.adapters import AdapterChecker, AdapterFiles, AdapterSupport
-from tokenwire_server.engines.vllm.arguments import needs_empty_lora_slot
+from tokenwire_server.engines.vllm.releases import needs_empty_lora_slot
 from tokenwire_server.startup import StartupError, one_line
 
 

@@ -9,11 +9,11 @@ from functools import cache
 from importlib.util import find_spec
 from typing import Any, NoReturn
 
+from tokenwire_server.engines.vllm import releases
 from tokenwire_server.startup import StartupError
 
 log = logging.getLogger(__name__)
 
-_TESTED_RELEASES = ((0, 32), (0, 35))
 _UNSET = object()
 
 
@@ -21,35 +21,11 @@ def is_installed() -> bool:
     return find_spec("vllm") is not None
 
 
-def is_supported_release() -> bool:
-    import vllm
-
-    return bool(_TESTED_RELEASES[0] <= tuple(vllm.__version_tuple__[:2]) <= _TESTED_RELEASES[1])
-
-
 def has_device() -> bool:
     import_vllm()
     from vllm.platforms import current_platform
 
     return bool(current_platform.device_type)
-
-
-def needs_empty_lora_slot() -> bool:
-    """Before 0.35, the CPU code gives a request without an adapter the one in the last slot."""
-    return _is_cpu_before_0_35()
-
-
-def needs_repacked_heads() -> bool:
-    """Before 0.35, the CPU code goes on using a tied output layer's old weights after a reload."""
-    return _is_cpu_before_0_35()
-
-
-def _is_cpu_before_0_35() -> bool:
-    import_vllm()
-    import vllm
-    from vllm.platforms import current_platform
-
-    return bool(current_platform.is_cpu()) and tuple(vllm.__version_tuple__[:2]) < (0, 35)
 
 
 def parse_flags(flags: Sequence[str]) -> dict[str, Any]:
@@ -146,5 +122,10 @@ def import_vllm() -> None:
         os.environ["PATH"] = os.pathsep.join([scripts, *path])
     import vllm
 
-    if not is_supported_release():
-        log.warning("vLLM %s is outside the supported releases, 0.32 to 0.35", vllm.__version__)
+    if not releases.is_supported_release():
+        log.warning(
+            "vLLM %s is outside the supported releases, %d.%d to %d.%d",
+            vllm.__version__,
+            *releases.OLDEST,
+            *releases.NEWEST,
+        )

@@ -23,7 +23,7 @@ from vllm.inputs import tokens_input
 
 from tokenwire_server.chat.job import Step
 from tokenwire_server.engines.base import Outbox
-from tokenwire_server.engines.vllm.arguments import is_supported_release
+from tokenwire_server.engines.vllm.releases import is_supported_release
 
 log = logging.getLogger(__name__)
 

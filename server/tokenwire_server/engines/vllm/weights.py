@@ -8,7 +8,7 @@ from tokenwire.errors import InternalError, UnsupportedError
 from tokenwire_server.chat.capability import Capability, Missing
 from tokenwire_server.checkpoint import Checkpoint
 from tokenwire_server.checkpoint.updates import UpdateChecker
-from tokenwire_server.engines.vllm.arguments import needs_repacked_heads
+from tokenwire_server.engines.vllm.releases import needs_repacked_heads
 from tokenwire_server.engines.vllm.worker import EXTENSION
 
 # vLLM's other loaders have no way to read a folder's tensors a second time.
