@@ -1,7 +1,8 @@
 """Runs `vllm serve` and `tokenwire serve` as far as their VllmConfig, as if on eight H100s.
 
-It is a program of its own, because vLLM settles on a platform once in a process. It reads command
-lines as JSON, and writes both configurations of each, flattened, to the file that it is given.
+It is a program of its own, run in the stand-in's environment, because vLLM settles on a platform
+once in a process. It reads command lines as JSON, and writes both configurations of each,
+flattened, to the file that it is given.
 """
 
 import dataclasses
@@ -10,29 +11,7 @@ import re
 import sys
 from contextlib import suppress
 from pathlib import Path
-from unittest.mock import MagicMock, patch
-
-
-def pretend_to_have_h100s():
-    """vLLM's real CUDA platform, with only its questions to the driver answered for it."""
-    attention = ("vllm_flash_attn._vllm_fa2_C", "vllm_flash_attn._vllm_fa3_C")
-    for compiled in ("_C", "_C_stable_libtorch", *attention):
-        sys.modules[f"vllm.{compiled}"] = MagicMock()
-    import torch
-
-    for question in ("cutlass_scaled_mm_supports_fp8", "cutlass_scaled_mm_supports_block_fp8"):
-        setattr(torch.ops._C, question, lambda capability: True)
-    import vllm.platforms
-    from vllm.platforms.cuda import NonNvmlCudaPlatform
-    from vllm.platforms.interface import DeviceCapability
-
-    class H100(NonNvmlCudaPlatform):
-        device_count = classmethod(lambda cls: 8)
-        get_device_name = classmethod(lambda cls, device_id=0: "NVIDIA H100 80GB HBM3")
-        get_device_capability = classmethod(lambda cls, device_id=0: DeviceCapability(9, 0))
-        get_device_total_memory = classmethod(lambda cls, device_id=0: 80 << 30)
-
-    vllm.platforms.current_platform = H100()
+from unittest.mock import patch
 
 
 def flattened(value, path=""):
@@ -70,7 +49,6 @@ def config_of(main, program, words):
 
 
 if __name__ == "__main__":
-    pretend_to_have_h100s()
     from vllm.entrypoints.cli.main import main as vllm_main
 
     from tokenwire_server.cli import main as tokenwire_main

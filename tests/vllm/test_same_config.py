@@ -8,6 +8,7 @@ import sys
 import pytest
 from transformers import Qwen3MoeConfig
 
+from harness import stand_in
 from harness.processes import ROOT, SMOLLM2
 from tests.support import checkpoints, files
 from tests.support.vllm_lines import LINES
@@ -64,7 +65,7 @@ def configs(tmp_path_factory):
     subprocess.run(
         [sys.executable, "-m", "tests.vllm.h100", path],
         input=json.dumps(lines).encode(),
-        env={**os.environ, "TOKENWIRE_GRPC_PORT": "0"},
+        env={**os.environ, **stand_in.environment(), "TOKENWIRE_GRPC_PORT": "0"},
         cwd=ROOT,
         check=True,
     )

@@ -1,0 +1,35 @@
+"""Runs the official vLLM wheel with no GPU, for tests. It is never a way to serve.
+
+vLLM is told that it has H100s, so its configuration, scheduler, grammar backend and cache manager
+are those that GPU users get. Only the executor is ours: it runs a small model with transformers.
+"""
+
+import os
+import tempfile
+from functools import cache
+from pathlib import Path
+
+_ENTRY_POINT = "[vllm.platform_plugins]\nstand_in = harness.stand_in.gpus:register\n"
+
+
+def environment() -> dict[str, str]:
+    """The variables with which `tokenwire serve` and `vllm serve` run on the stand-in."""
+    paths = (_plugin_folder().name, str(Path(__file__).parents[2]))
+    return {
+        "PYTHONPATH": os.pathsep.join(paths),
+        "VLLM_TARGET_DEVICE": "cuda",
+        "VLLM_NO_USAGE_STATS": "1",
+        "VLLM_HOST_IP": "127.0.0.1",
+        "CUDA_VISIBLE_DEVICES": "0,1,2,3,4,5,6,7",
+        "OMP_NUM_THREADS": "1",
+    }
+
+
+@cache
+def _plugin_folder() -> tempfile.TemporaryDirectory[str]:
+    """vLLM finds a platform by an installed package's entry point, so this looks like one."""
+    folder = tempfile.TemporaryDirectory(prefix="stand-in-")
+    (package := Path(folder.name, "stand_in-0.dist-info")).mkdir()
+    (package / "METADATA").write_text("Metadata-Version: 2.1\nName: stand-in\nVersion: 0\n")
+    (package / "entry_points.txt").write_text(_ENTRY_POINT)
+    return folder
