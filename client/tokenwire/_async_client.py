@@ -146,4 +146,4 @@ class AsyncClient(AsyncConnection):
         return batches.join(responses)
 
     def _stream(self, call: Call[Result]) -> AsyncStream[Any, Result]:
-        return AsyncStream(self._attempts(call), call.read)
+        return AsyncStream(self._attempts(call, is_stream=True), call.read)

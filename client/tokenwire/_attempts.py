@@ -21,8 +21,15 @@ class Attempts:
     """The tries of one call, which share its timeout."""
 
     def __init__(
-        self, send: Callable[..., Any], target: str, timeout: float | None, max_retries: int
+        self,
+        send: Callable[..., Any],
+        target: str,
+        timeout: float | None,
+        max_retries: int,
+        max_silence: float | None,
     ) -> None:
+        self.max_silence = max_silence
+        """For a stream, the seconds that it may go without a chunk."""
         self._send = send
         self._target = target
         self._deadline = None if timeout is None else time.monotonic() + timeout

@@ -142,4 +142,4 @@ class Client(BlockingConnection):
         return batches.join(responses)
 
     def _stream(self, call: Call[Result]) -> Stream[Any, Result]:
-        return Stream(self._attempts(call), call.read)
+        return Stream(self._attempts(call, is_stream=True), call.read)

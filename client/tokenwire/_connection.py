@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, Literal, TypeVar
 
 import grpc
 import grpc.aio
@@ -18,6 +18,7 @@ from tokenwire.wire.constants import MAX_REQUEST_BYTES
 
 # Replies can be far larger than their requests: pieces, offsets and logprobs for every token.
 MAX_RESPONSE_BYTES = 1 << 30
+AUTO_TIMEOUT = 600.0
 
 _Channel = TypeVar("_Channel", grpc.Channel, grpc.aio.Channel)
 
@@ -50,7 +51,7 @@ class Connection(Generic[_Channel]):
         api_key: str | None = None,
         credentials: grpc.ChannelCredentials | None = None,
         metadata: Mapping[str, str] | None = None,
-        timeout: float | None = 600,
+        timeout: float | Literal["auto"] | None = "auto",
         max_retries: int = 2,
         connections: int = 1,
     ) -> None:
@@ -64,6 +65,7 @@ class Connection(Generic[_Channel]):
             credentials: For TLS, as from `grpc.ssl_channel_credentials`. Default: plain text.
             metadata: More gRPC metadata to send with every call.
             timeout: Seconds that a call may take, a whole stream included. None: no limit.
+                "auto": 600 for a whole reply, and for a stream, 600 without a chunk.
             max_retries: How often to try again when a server is unavailable or overloaded.
                 A call is never repeated once it has given output.
             connections: How many to open to each server. One reaches only one of a server's
@@ -119,7 +121,7 @@ class Connection(Generic[_Channel]):
                     self._loop = asyncio.get_running_loop()
         return self._opened
 
-    def _attempts(self, call: Call[Any]) -> Attempts:
+    def _attempts(self, call: Call[Any], is_stream: bool = False) -> Attempts:
         if hasattr(call.request, "model"):
             call.request.model = call.options.get("model") or self._model
         lines, metadata = self._connection(), _pairs(call.options.get("metadata") or {})
@@ -129,7 +131,10 @@ class Connection(Generic[_Channel]):
             return method(call.request, metadata=self.metadata + metadata, timeout=timeout)
 
         timeout = self._timeout if (own := call.options.get("timeout")) is None else own
-        return Attempts(send, self._target, timeout, self._max_retries)
+        max_silence = None
+        if timeout == "auto":
+            timeout, max_silence = (None, AUTO_TIMEOUT) if is_stream else (AUTO_TIMEOUT, None)
+        return Attempts(send, self._target, timeout, self._max_retries, max_silence)
 
 
 def _pairs(metadata: Mapping[str, str]) -> tuple[tuple[str, str], ...]:

@@ -3,11 +3,14 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import closing
 from typing import Generic, Self, TypeVar
 
 import grpc
 
 from tokenwire._attempts import Attempts
+from tokenwire._silence import SilenceLimit
+from tokenwire.errors import DeadlineExceededError
 
 Chunk = TypeVar("Chunk")
 Reply = TypeVar("Reply")
@@ -18,6 +21,7 @@ class _BaseStream(Generic[Chunk, Reply]):
     def __init__(self, attempts: Attempts, fold: Callable[[list[Chunk]], Reply]) -> None:
         self._attempts = attempts
         self._rpc = attempts.send()
+        self._silence = SilenceLimit(attempts.max_silence)
         self._fold = fold
         self._chunks: list[Chunk] = []
         self._complete = False
@@ -41,6 +45,13 @@ class _BaseStream(Generic[Chunk, Reply]):
         if not self._closed:
             self._rpc = self._attempts.send()
 
+    def _raise_if_silent(self) -> None:
+        if self._silence.was_reached and not self._complete:
+            raise DeadlineExceededError(
+                f"the server has sent nothing for {self._silence.seconds:g} s; to wait longer, "
+                "give a timeout, which is then for the whole stream"
+            )
+
     def _folded(self) -> Reply:
         if not self._complete:
             raise RuntimeError(_NOT_READABLE)
@@ -52,18 +63,20 @@ class Stream(_BaseStream[Chunk, Reply]):
 
     def __iter__(self) -> Iterator[Chunk]:
         self._begin_reading()
-        try:
+        with closing(self), (silence := self._silence).checked_on_a_thread(self.close):
             while not (self._complete or self._closed):
                 try:
+                    silence.waiting_since = time.monotonic()
                     for chunk in self._rpc:
+                        silence.waiting_since = None
                         self._chunks.append(chunk)
                         yield chunk
+                        silence.waiting_since = time.monotonic()
                     self._complete = True
                 except grpc.RpcError as failure:
                     time.sleep(self._pause_after(failure))
                     self._send_again()
-        finally:
-            self.close()
+        self._raise_if_silent()
 
     def reply(self) -> Reply:
         """Returns the whole reply, first waiting for any chunks that are still to come."""
@@ -84,21 +97,24 @@ class AsyncStream(_BaseStream[Chunk, Reply]):
 
     async def __aiter__(self) -> AsyncIterator[Chunk]:
         self._begin_reading()
-        try:
-            while not (self._complete or self._closed):
-                try:
-                    async for chunk in self._rpc:
-                        self._chunks.append(chunk)
-                        yield chunk
-                    self._complete = True
-                except grpc.RpcError as failure:
-                    await asyncio.sleep(self._pause_after(failure))
-                    self._send_again()
-        except asyncio.CancelledError:  # Also how grpc.aio reports our own `close`.
-            if not self._closed or ((task := asyncio.current_task()) and task.cancelling()):
-                raise
-        finally:
-            self.close()
+        with closing(self), (silence := self._silence).checked_on_the_event_loop(self.close):
+            try:
+                while not (self._complete or self._closed):
+                    try:
+                        silence.waiting_since = time.monotonic()
+                        async for chunk in self._rpc:
+                            silence.waiting_since = None
+                            self._chunks.append(chunk)
+                            yield chunk
+                            silence.waiting_since = time.monotonic()
+                        self._complete = True
+                    except grpc.RpcError as failure:
+                        await asyncio.sleep(self._pause_after(failure))
+                        self._send_again()
+            except asyncio.CancelledError:  # Also how grpc.aio reports our own `close`.
+                if not self._closed or ((task := asyncio.current_task()) and task.cancelling()):
+                    raise
+        self._raise_if_silent()
 
     async def reply(self) -> Reply:
         """Returns the whole reply, first waiting for any chunks that are still to come."""

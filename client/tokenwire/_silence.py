@@ -1,0 +1,58 @@
+"""Ends a stream whose server has sent nothing for too long. gRPC limits only a whole call."""
+
+import asyncio
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+Cancel = Callable[[], None]
+_CHECKS_PER_LIMIT = 20
+
+
+class SilenceLimit:
+    def __init__(self, seconds: float | None) -> None:
+        """With `seconds` of None, there is no limit."""
+        self.seconds = seconds
+        self.waiting_since: float | None = None
+        """None while the reader is busy with a chunk, which is no silence of the server's."""
+        self.was_reached = False
+
+    def _check(self, cancel: Cancel) -> None:
+        since = self.waiting_since
+        if since is not None and self.seconds and time.monotonic() - since >= self.seconds:
+            self.was_reached = True
+            cancel()
+
+    @contextmanager
+    def checked_on_the_event_loop(self, cancel: Cancel) -> Iterator[None]:
+        loop, timer = asyncio.get_running_loop(), None
+
+        def check_again() -> None:
+            nonlocal timer
+            self._check(cancel)
+            if self.seconds:
+                timer = loop.call_later(self.seconds / _CHECKS_PER_LIMIT, check_again)
+
+        check_again()
+        try:
+            yield
+        finally:
+            if timer:
+                timer.cancel()
+
+    @contextmanager
+    def checked_on_a_thread(self, cancel: Cancel) -> Iterator[None]:
+        """The reader already has a thread to itself, so one more is in proportion."""
+        ended = threading.Event()
+
+        def check_until_ended(seconds: float) -> None:
+            while not ended.wait(seconds / _CHECKS_PER_LIMIT):
+                self._check(cancel)
+
+        if self.seconds:
+            threading.Thread(target=check_until_ended, args=[self.seconds], daemon=True).start()
+        try:
+            yield
+        finally:
+            ended.set()
