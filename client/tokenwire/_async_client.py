@@ -24,8 +24,8 @@ class AsyncConnection(Connection[grpc.aio.Channel]):
 
     async def close(self) -> None:
         """Closes the connection and cancels any open calls."""
-        for line in self._connection().all:
-            await line.channel.close()
+        for channel in self._connection().channels_to_close():
+            await channel.close()
 
     async def __aenter__(self) -> Self:
         return self

@@ -24,8 +24,8 @@ class BlockingConnection(Connection[grpc.Channel]):
 
     def close(self) -> None:
         """Closes the connection and cancels any open calls."""
-        for line in self._connection().all:
-            line.channel.close()
+        for channel in self._connection().channels_to_close():
+            channel.close()
 
     def __enter__(self) -> Self:
         return self

@@ -53,7 +53,7 @@ class Connection(Generic[_Channel]):
         metadata: Mapping[str, str] | None = None,
         timeout: float | Literal["auto"] | None = "auto",
         max_retries: int = 2,
-        connections: int = 1,
+        connections: int | Literal["auto"] = 1,
     ) -> None:
         """Connects on first use.
 
@@ -69,9 +69,9 @@ class Connection(Generic[_Channel]):
             max_retries: How often to try again when a server is unavailable or overloaded.
                 A call is never repeated once it has given output.
             connections: How many to open to each server. One reaches only one of a server's
-                --workers. With about four for each worker, the calls are spread over all.
+                --workers. "auto" opens as many as it takes to reach all of them.
         """
-        if connections < 1:
+        if connections != "auto" and connections < 1:
             raise ValueError(f"connections must be 1 or more, not {connections}")
         if max_retries < 0:
             raise ValueError(f"max_retries must be 0 or more, not {max_retries}")
@@ -83,7 +83,7 @@ class Connection(Generic[_Channel]):
         options.append(("grpc.service_config", json.dumps(self._service_config)))
         if _LOOPBACK.fullmatch(target):  # A proxy would take it for its own machine.
             options.append(("grpc.enable_http_proxy", 0))
-        if connections > 1:  # Otherwise gRPC gives equal channels the same connection.
+        if connections != 1:  # Otherwise gRPC gives equal channels the same connection.
             options.append(("grpc.use_local_subchannel_pool", 1))
         self._connections = connections
         self._open: Callable[[], _Channel] = (
@@ -109,12 +109,13 @@ class Connection(Generic[_Channel]):
 
     @property
     def stubs(self) -> Stubs:
-        return self._connection().all[0].stubs
+        """Those of the connection whose turn it is."""
+        return self._connection().next().stubs
 
     def _connection(self) -> Lines:
         """An async channel belongs to one event loop, so it opens in the one that uses it."""
         if self._opened is None or (self._loop and self._loop.is_closed()):
-            self._opened = Lines([self._open() for _ in range(self._connections)])
+            self._opened = Lines(self._open, self._connections)
             self._loop = None
             if self._grpc is grpc.aio:
                 with suppress(RuntimeError):

@@ -6,10 +6,11 @@ therefore take turns among the workers first, and a health check says which one 
 
 import asyncio
 import itertools
+import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, Literal
 
 import grpc
 
@@ -21,9 +22,10 @@ from tokenwire.v1 import (
     model_pb2_grpc,
     tokenizer_pb2_grpc,
 )
-from tokenwire.wire.constants import WORKER_KEY
+from tokenwire.wire.constants import WORKER_COUNT_KEY, WORKER_KEY
 
 _SECONDS_BETWEEN_CHECKS = 10  # A connection that is made anew may reach another worker.
+_MOST_LINES_PER_WORKER = 16
 
 
 class Stubs:
@@ -47,17 +49,26 @@ class Line:
 
 
 class Lines:
-    def __init__(self, channels: Sequence[Any]) -> None:
-        self.all = list(map(Line, channels))
+    def __init__(self, open_channel: Callable[[], Any], count: int | Literal["auto"]) -> None:
+        self.all = [Line(open_channel()) for _ in range(1 if count == "auto" else count)]
+        self._open_channel = open_channel
+        self._may_grow = count == "auto"
+        self._lock = threading.RLock()  # A blocking channel answers on a thread of gRPC's.
         self._by_worker = [itertools.cycle(self.all)]
         self._turns = itertools.count()
         self._next_check = 0.0
         self._tasks: set[asyncio.Task[None]] = set()
 
+    def channels_to_close(self) -> list[Any]:
+        """No more are opened after this."""
+        with self._lock:
+            self._may_grow = False
+            return [line.channel for line in self.all]
+
     def next(self) -> Line:
-        if len(self.all) > 1 and (now := time.monotonic()) >= self._next_check:
+        if (self._may_grow or len(self.all) > 1) and (now := time.monotonic()) >= self._next_check:
             self._next_check = now + _SECONDS_BETWEEN_CHECKS
-            for line in self.all:
+            for line in self.all[:]:
                 self._check(line)
         groups = self._by_worker
         return next(groups[next(self._turns) % len(groups)])
@@ -79,8 +90,16 @@ class Lines:
             future.add_done_callback(lambda done: self._note(line, done.trailing_metadata()))
 
     def _note(self, line: Line, trailers: Any) -> None:
-        line.worker = dict(tuple(trailers or ())).get(WORKER_KEY, line)
-        groups: dict[object, list[Line]] = {}
-        for own in self.all:
-            groups.setdefault(own.worker, []).append(own)
-        self._by_worker = list(map(itertools.cycle, groups.values()))
+        facts = dict(tuple(trailers or ()))
+        with self._lock:
+            line.worker = facts.get(WORKER_KEY, line)
+            groups: dict[object, list[Line]] = {}
+            for each in self.all:
+                groups.setdefault(each.worker, []).append(each)
+            self._by_worker = list(map(itertools.cycle, groups.values()))
+            workers = int(facts.get(WORKER_COUNT_KEY, 1)) if self._may_grow else 0
+            room = workers * _MOST_LINES_PER_WORKER - len(self.all)
+            added = [Line(self._open_channel()) for _ in range(min(workers - len(groups), room))]
+            self.all += added
+            for each in added:
+                self._check(each)

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 
-from harness.processes import wait_for
+from harness.processes import Tokenwire, wait_for
 from tests.support import files
 from tests.support.commands import is_alive, refusal, scripted_server, workers_of
 from tests.support.server import CHAT, HI, RESPONSES, assert_idle, run
@@ -51,6 +51,28 @@ def test_a_clients_calls_are_spread_evenly_however_its_connections_fall(server, 
             return Counter(client._connection().next().worker for _ in range(100))
 
     assert run(workers_in_turn()) == {"0": 50, "1": 50}
+
+
+def test_a_client_can_open_connections_until_it_reaches_every_worker(server):
+    for _ in range(8):  # Chance alone would do it in half the tries.
+        with Client(server.target, connections="auto") as llm:
+            llm.get_model()
+            lines = llm._connection()
+            wait_for(lambda lines=lines: {"0", "1"} <= {line.worker for line in lines.all}, "both")
+
+
+def test_a_separate_gateway_uses_every_worker(server):
+    def seconds():
+        return [sum(worker.cpu_times()[:2]) for worker in workers_of(server)]
+
+    with Tokenwire("gateway", "--target", server.target) as gateway, httpx.Client() as http:
+        wait_for(lambda: gateway.status() == 200, "the gateway")
+        before = seconds()
+        for number in range(40):
+            body = {"prompt": f"{number} the fog rolls in. " * 5000}
+            http.post(f"{gateway.url}/tokenize", json=body).raise_for_status()
+    used = [now - earlier for now, earlier in zip(seconds(), before, strict=True)]
+    assert min(used) > max(used) / 4
 
 
 def test_metrics_and_the_load_add_up(server, llm):

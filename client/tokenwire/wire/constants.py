@@ -14,3 +14,5 @@ FINISH_NAMES: dict[int, FinishName] = {
 }
 WORKER_KEY = "x-tokenwire-worker"
 """The trailer in which a health check says which of the server's workers has the connection."""
+WORKER_COUNT_KEY = "x-tokenwire-workers"
+"""The trailer in which it says how many workers there are."""

@@ -28,7 +28,7 @@ async def _serve(settings: GatewaySettings, announce: Callable[[str], None]) -> 
     listener = network.listen(settings.host, settings.http_port, "--http-port")
     tracer = Tracer(settings.otlp_endpoint) if settings.otlp_endpoint else None
     async with (
-        AsyncClient(settings.target, credentials=credentials) as client,
+        AsyncClient(settings.target, credentials=credentials, connections="auto") as client,
         AsyncAdmin(settings.target, credentials=credentials) as admin,
     ):
         metrics, budget = HttpMetrics(), Budget(settings.memory_budget_mib << 20)

@@ -69,23 +69,30 @@ class RemoteBackend:
     """Forwards the caller's own key, so the gateway holds no secret and grants nothing."""
 
     def __init__(self, client: AsyncClient, admin: AsyncAdmin, metrics: HttpMetrics) -> None:
-        stubs = client.stubs
+        def on_any_worker(service: str, method: str) -> Any:
+            def call(request: Any, metadata: Any) -> Any:
+                return getattr(getattr(client.stubs, service), method)(request, metadata=metadata)
+
+            return call
+
         self._health: Any = HealthStub(client.channel)
         self.state = State.READY
         self._metrics = metrics
         self._generations = 0
-        self.get_model = _unary(stubs.model.GetModel)
-        self.list_models = _unary(stubs.model.ListModels)
+        self.get_model = _unary(on_any_worker("model", "GetModel"))
+        self.list_models = _unary(on_any_worker("model", "ListModels"))
         self._admin = admin.stubs.admin  # Its channel also reaches a server that is unready.
-        self.embed = _unary(stubs.embedding.Embed, self._generation)
-        self.rerank = _unary(stubs.embedding.Rerank, self._generation)
-        self.tokenize = _unary(stubs.tokenizer.Tokenize)
-        self.tokenize_chat = _unary(stubs.tokenizer.TokenizeChat)
-        self.detokenize = _unary(stubs.tokenizer.Detokenize)
-        self.chat = _unary(stubs.chat.Chat, self._generation)
-        self.chat_stream = _streaming(stubs.chat.ChatStream, self._generation)
-        self.complete = _unary(stubs.completion.Complete, self._generation)
-        self.complete_stream = _streaming(stubs.completion.CompleteStream, self._generation)
+        self.embed = _unary(on_any_worker("embedding", "Embed"), self._generation)
+        self.rerank = _unary(on_any_worker("embedding", "Rerank"), self._generation)
+        self.tokenize = _unary(on_any_worker("tokenizer", "Tokenize"))
+        self.tokenize_chat = _unary(on_any_worker("tokenizer", "TokenizeChat"))
+        self.detokenize = _unary(on_any_worker("tokenizer", "Detokenize"))
+        self.chat = _unary(on_any_worker("chat", "Chat"), self._generation)
+        self.chat_stream = _streaming(on_any_worker("chat", "ChatStream"), self._generation)
+        self.complete = _unary(on_any_worker("completion", "Complete"), self._generation)
+        self.complete_stream = _streaming(
+            on_any_worker("completion", "CompleteStream"), self._generation
+        )
 
     def authorize(self, caller: Caller) -> None:
         """Only the server knows the keys. It checks each call that is forwarded."""

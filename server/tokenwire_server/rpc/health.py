@@ -6,7 +6,7 @@ from typing import Any
 import grpc
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 
-from tokenwire.wire.constants import WORKER_KEY
+from tokenwire.wire.constants import WORKER_COUNT_KEY, WORKER_KEY
 from tokenwire_server.rpc.handlers import SERVICES, Context
 from tokenwire_server.service import Service
 
@@ -24,7 +24,10 @@ def health_handler(service: Service) -> grpc.GenericRpcHandler:
 
     async def check(request: HealthCheckRequest, context: Context) -> HealthCheckResponse:
         response = await status(request.service)
-        context.set_trailing_metadata(((WORKER_KEY, str(service.team.index)),))
+        team = service.team
+        context.set_trailing_metadata(
+            ((WORKER_KEY, str(team.index)), (WORKER_COUNT_KEY, str(team.size)))
+        )
         if response.status == HealthCheckResponse.SERVICE_UNKNOWN:
             await context.abort(grpc.StatusCode.NOT_FOUND, "no service has that name")
         return response
