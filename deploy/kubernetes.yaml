@@ -1,5 +1,6 @@
 # Two replicas with a GPU each. Push the image of deploy/Dockerfile and name it below, then:
-#   kubectl create secret generic tokenwire --from-literal=api-key=... --from-literal=hf-token=...
+#   kubectl create secret generic tokenwire --from-literal=api-key=... --from-literal=hf-token=... \
+#       --from-literal=redis-password=$(openssl rand -hex 16)
 #   kubectl apply -f deploy/kubernetes.yaml
 apiVersion: apps/v1
 kind: Deployment
@@ -35,6 +36,11 @@ spec:
             - name: TOKENWIRE_API_KEY
               valueFrom:
                 secretKeyRef: {name: tokenwire, key: api-key}
+            - name: REDIS_PASSWORD
+              valueFrom:
+                secretKeyRef: {name: tokenwire, key: redis-password}
+            # A follow-up to a stored response may reach either replica.
+            - {name: TOKENWIRE_RESPONSE_STORE, value: "redis://:$(REDIS_PASSWORD)@tokenwire-redis:6379"}
             - name: HF_TOKEN # Only a private or gated model needs it.
               valueFrom:
                 secretKeyRef: {name: tokenwire, key: hf-token, optional: true}
@@ -101,3 +107,42 @@ spec:
   selector: {app: tokenwire}
   ports:
     - {name: http, port: 8000, targetPort: http}
+---
+# The stored responses of both replicas. They last until this pod restarts, and when it is full the
+# oldest make room.
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: tokenwire-redis
+spec:
+  replicas: 1
+  strategy: {type: Recreate}
+  selector:
+    matchLabels: {app: tokenwire-redis}
+  template:
+    metadata:
+      labels: {app: tokenwire-redis}
+    spec:
+      containers:
+        - name: redis
+          image: redis:7.2
+          args: [--requirepass, $(REDIS_PASSWORD), --save, "", --maxmemory, 1gb, --maxmemory-policy, allkeys-lru]
+          env:
+            - name: REDIS_PASSWORD
+              valueFrom:
+                secretKeyRef: {name: tokenwire, key: redis-password}
+          ports:
+            - {name: redis, containerPort: 6379}
+          readinessProbe:
+            tcpSocket: {port: redis}
+          resources:
+            requests: {cpu: 100m, memory: 1536Mi}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: tokenwire-redis
+spec:
+  selector: {app: tokenwire-redis}
+  ports:
+    - {name: redis, port: 6379, targetPort: redis}

@@ -6,11 +6,15 @@ import shutil
 import subprocess
 import sys
 
+import httpx
 import kubernetes_validate
 import pytest
 import yaml
 
-from harness.processes import BIN, ROOT
+from harness.processes import BIN, ROOT, Process, free_port
+from tests.support import programs
+from tests.support.commands import scripted_server
+from tests.support.server import RESPONSES
 from tokenwire_server.cli.serve_line import read_serve_line
 
 KUBERNETES = "1.34"
@@ -75,3 +79,43 @@ def test_the_dockerfile_changes_no_package_of_the_image(tmp_path):
     )
     assert before < {path.name for path in site.glob("*.dist-info")}
     assert b"--headless" in subprocess.check_output([image / "bin/tokenwire", "serve", "--help"])
+
+
+@pytest.mark.programs
+def test_a_follow_up_may_reach_the_other_replica(objects, tmp_path):
+    """Runs the manifest's Redis and two of its servers, with its arguments and variables."""
+    port = free_port()
+    servers, redis = (
+        each["spec"]["template"]["spec"]["containers"][0]
+        for each in objects
+        if each["kind"] == "Deployment"
+    )
+    (service,) = [
+        each for each in objects if each["spec"].get("ports", [{}])[0].get("port") == 6379
+    ]
+    address = f"{service['metadata']['name']}:6379"
+
+    def expanded(container, text):
+        secrets = {
+            each["name"]: each["valueFrom"]["secretKeyRef"]["key"]
+            for each in container["env"]
+            if "valueFrom" in each
+        }
+        text = re.sub(r"\$\((\w+)\)", lambda found: secrets[found[1]], text)
+        return text.replace(address, f"127.0.0.1:{port}")
+
+    env = {
+        each["name"]: expanded(servers, each["value"])
+        for each in servers["env"]
+        if each["name"].startswith("TOKENWIRE_") and "value" in each
+    }
+    command = [programs.find("redis-server"), *(expanded(redis, word) for word in redis["args"])]
+    options = (*servers["args"][1:], "--drain-delay=0")
+    with (
+        Process(*command, "--bind", "127.0.0.1", "--port", port, "--dir", tmp_path),
+        scripted_server(*options, env=env) as first,
+        scripted_server(*options, env=env) as second,
+    ):
+        body = {"input": "Hi", "max_output_tokens": 16}
+        body["previous_response_id"] = httpx.post(first.url + RESPONSES, json=body).json()["id"]
+        assert httpx.post(second.url + RESPONSES, json=body).status_code == 200
