@@ -12,11 +12,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from harness.processes import BIN, Tokenwire, free_port, wait_for
+from harness.processes import BIN, SMOLLM2, Tokenwire, free_port, wait_for
 from tests.support import files
 from tests.support.commands import parsed, scripted_server
+from tests.support.examples import PAY
 from tests.support.server import CHAT, HI
-from tokenwire import Client, ModelNotFoundError
+from tokenwire import Client, ModelNotFoundError, UnsupportedError
 from tokenwire_server.cli.serve_line import read_serve_line
 from tokenwire_server.startup import StartupError
 
@@ -240,3 +241,15 @@ def test_the_limit_on_open_files_is_raised(moved, command):
     with Tokenwire(command, *arguments[command], program=shell) as server:
         soft, hard = resource.prlimit(server.popen.pid, resource.RLIMIT_NOFILE)
     assert soft == min(65535, hard)
+
+
+def test_the_tool_flags_that_people_paste_start_a_model_without_tools():
+    flags = ("--enable-auto-tool-choice", "--tool-call-parser", "hermes")
+    with (
+        Tokenwire("serve", SMOLLM2, "--engine", "none", *flags) as server,
+        Client(server.target) as llm,
+    ):
+        assert "WARNING --tool-call-parser has no effect" in server.output
+        assert llm.tokenize_chat(HI).count
+        with pytest.raises(UnsupportedError, match="tools is not supported"):
+            llm.tokenize_chat(HI, tools=[PAY])

@@ -16,7 +16,6 @@ from tokenwire_server.formats.detection import Finding, detect
 from tokenwire_server.formats.format import BorrowedCalls, BorrowedThinking, Format
 from tokenwire_server.formats.syntax import Syntax
 from tokenwire_server.prompts.base import Renderer
-from tokenwire_server.startup import StartupError
 from tokenwire_server.tokenizers.base import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -36,9 +35,7 @@ def load_format(
     name = registry.tool_format_name(settings.tool_call_parser)
     if why := renderer.missing.get(Capability.TOOLS):
         if name not in ("auto", "none"):
-            raise StartupError(
-                f"--tool-call-parser is of no use: {why}. Give a --chat-template that does."
-            )
+            log.warning("--tool-call-parser has no effect, and tools are refused: %s", why)
         calls = Finding(reason=why)
     elif name != "auto" and (name != calls.name or name == "none"):
         make = registry.TOOL_FORMATS.get(name)
