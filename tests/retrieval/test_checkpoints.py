@@ -14,6 +14,7 @@ from sentence_transformers.sentence_transformer.modules import (
     Transformer,
 )
 from transformers import (
+    AutoConfig,
     AutoModel,
     AutoModelForSequenceClassification,
     AutoTokenizer,
@@ -162,3 +163,28 @@ def test_what_would_give_wrong_numbers_stops_start_up(serve):
     (folder / "1_Pooling/config.json").unlink()
     assert "lacks 1_Pooling/config.json" in refusal(folder)
     assert load(folder).tokenizer.vocab_size == 30522
+
+
+def test_a_module_with_code_of_its_own_is_refused_though_its_name_is_known(serve):
+    _, folder = saved()
+    modules = json.loads((folder / "modules.json").read_text())
+    modules[0]["type"] = "custom_st.Transformer"
+    (folder / "modules.json").write_text(json.dumps(modules))
+    with pytest.raises(StartupError, match=r"custom_st\.Transformer, which is not"):
+        serve(folder)
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma2"])
+def test_a_reranker_on_a_decoder_is_refused_though_its_tokenizer_joins_pairs(serve, kind):
+    folder = Path(backbone(AutoModelForSequenceClassification, num_labels=1))
+    config = AutoConfig.for_model(kind, **SHAPE, num_key_value_heads=2, num_labels=1)
+    config.vocab_size = 30522
+    AutoModelForSequenceClassification.from_config(config).save_pretrained(folder)
+    with pytest.raises(StartupError, match=rf"built on a decoder \({kind}\)"):
+        serve(folder)
+
+
+def test_a_reranker_takes_no_template_that_it_would_ignore(serve):
+    folder = Path(backbone(AutoModelForSequenceClassification, num_labels=1))
+    with pytest.raises(StartupError, match="--chat-template is not applied"):
+        serve(folder, chat_template="{{ messages[0].content }}")

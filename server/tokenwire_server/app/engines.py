@@ -9,6 +9,7 @@ from tokenwire_server.app.settings import ServeSettings
 from tokenwire_server.app.vllm_setup import VllmSetup
 from tokenwire_server.chat.capability import Capability
 from tokenwire_server.checkpoint import Checkpoint, Format
+from tokenwire_server.checkpoint.kinds import is_encoder
 from tokenwire_server.checkpoint.pooling import read_pooling, usable_positions
 from tokenwire_server.checkpoint.updates import UpdateChecker
 from tokenwire_server.engines.base import Generator, Pooler
@@ -52,6 +53,11 @@ def _torch_obstacle() -> str:
 
 def _load_torch(inputs: EngineInputs) -> Generator | Pooler:
     pooling, asked = read_pooling(inputs.checkpoint), inputs.settings.stated_length
+    if not pooling and is_encoder(inputs.checkpoint.config):
+        raise StartupError(
+            f"{inputs.checkpoint.original} is an encoder, which cannot generate, and it has no "
+            "modules.json to say how it embeds. Serve only its tokenizer with --engine none."
+        )
     own = usable_positions(inputs.checkpoint)
     if own and asked and asked > own:
         raise StartupError(f"--max-model-len is {asked}, but the model's context length is {own}.")

@@ -167,6 +167,8 @@ def _check_pooler(settings: ServeSettings, model: ServedModel, pooler: Pooler) -
         f"{flag} has no effect on a model whose task is to {own.task}. Drop it."
         for flag in checks.generation_flags(settings)
     ]
+    if own.task == "rerank" and settings.chat_template:
+        problems.append("--chat-template is not applied to a query and a document. Drop it.")
     if own.task == "rerank" and not model.passages.pair:
         problems.append(
             "The model's tokenizer.json does not say how to join a query and a document."

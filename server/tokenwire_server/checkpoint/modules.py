@@ -9,10 +9,14 @@ from tokenwire_server.startup import StartupError
 
 
 class Module(NamedTuple):
-    kind: str
-    """The class's name without its package, which has changed between releases."""
+    class_path: str
     path: str
     """The subfolder with its files."""
+
+    @property
+    def kind(self) -> str:
+        """The class's name without its package, which has changed between releases."""
+        return self.class_path.rpartition(".")[2]
 
 
 def read_modules(folder: Path) -> list[Module]:
@@ -20,7 +24,7 @@ def read_modules(folder: Path) -> list[Module]:
         return []
     try:
         entries = parse_json(read_text(path), path)
-        return [Module(own["type"].rpartition(".")[2], own.get("path") or "") for own in entries]
+        return [Module(own["type"].strip(), own.get("path") or "") for own in entries]
     except (LookupError, TypeError, AttributeError):
         raise StartupError(f"{path} must be a list of modules, each with a type.") from None
 

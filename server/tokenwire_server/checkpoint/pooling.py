@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from tokenwire_server.checkpoint.files import read_json
+from tokenwire_server.checkpoint.kinds import is_encoder
 from tokenwire_server.checkpoint.modules import Module, read_modules
 from tokenwire_server.checkpoint.resolve import Checkpoint
 from tokenwire_server.startup import StartupError
@@ -53,6 +54,12 @@ def read_pooling(checkpoint: Checkpoint) -> Pooling | None:
         "lower_case": bool(encoder.get("do_lower_case")),
     }
     modules = read_modules(folder)
+    for module in modules:
+        if not module.class_path.startswith("sentence_transformers."):
+            raise StartupError(
+                f"modules.json lists {module.class_path}, which is not sentence-transformers' own. "
+                "Without its code the model would give other numbers, so it is not served."
+            )
     if any(module.kind == "Pooling" for module in modules):
         _refuse_settings(encoder, settings, "truncate_dim")
         prompts = {name: text or "" for name, text in (settings.get("prompts") or {}).items()}
@@ -76,6 +83,12 @@ def read_pooling(checkpoint: Checkpoint) -> Pooling | None:
             raise StartupError(
                 f"{checkpoint.original} sorts texts into {labels} classes, and only a classifier "
                 "with one score can rerank. Serve only its tokenizer with --engine none."
+            )
+        if not is_encoder(config):
+            raise StartupError(
+                f"{checkpoint.original} is a reranker built on a decoder "
+                f"({config.get('model_type')}). Those are trained on a prompt around the query and "
+                "the document, and are not served."
             )
         _refuse_settings(encoder, settings, "default_prompt_name")
         if len(modules) > 1:

@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 
 from tokenwire_server.checkpoint import files, formats, views
 from tokenwire_server.checkpoint.formats import Format
+from tokenwire_server.checkpoint.kinds import refuse_unserved_kind
 from tokenwire_server.checkpoint.modules import module_files
 from tokenwire_server.checkpoint.sources import Address, Source, open_source
 from tokenwire_server.startup import StartupError
@@ -112,8 +113,10 @@ def resolve(
         is_longer = config[key] > (length or _MISTRAL_CONTEXT_GUESS)
         if is_longer or config.get("head_dim") != published.get("head_dim"):
             rewritten["params.json"] = json.dumps(config)
-    shards = fetch_weights(source, format) if weights else []
     has_modules = weights and "modules.json" in own
+    if weights and not has_modules:  # sentence-transformers uses the encoder of any kind of model.
+        refuse_unserved_kind(model, config)
+    shards = fetch_weights(source, format) if weights else []
     in_modules = module_files(folder, source.files) if has_modules else []
     if in_modules:
         source.fetch(in_modules)

@@ -2,14 +2,14 @@
 
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
 import transformers
 from safetensors.torch import load_file
 
-from tokenwire_server.checkpoint import Checkpoint, Format
+from tokenwire_server.checkpoint import Checkpoint, Format, names
 from tokenwire_server.checkpoint.formats import MISTRAL_NAMES
 from tokenwire_server.checkpoint.pooling import Pooling
 from tokenwire_server.startup import StartupError, one_line
@@ -55,6 +55,13 @@ def load_model(
     # BERT's own pooler plays no part in an embedding, and many checkpoints leave it out.
     if missing := sorted(own for own in report["missing_keys"] if not own.startswith("pooler.")):
         raise StartupError(f"The weights in {checkpoint.original} lack {missing[0]}.")
+    # An embedding model's checkpoint often has the head of its training, which plays no part.
+    if not pooling and (unused := _unused(report["unexpected_keys"], checkpoint, with_vision)):
+        raise StartupError(
+            f"{type(model).__name__} has no place for {len(unused)} of the tensors in "
+            f"{checkpoint.original}, such as {unused[0]}, so it would not be the model that was "
+            "saved. Try --engine vllm, or serve only the tokenizer with --engine none."
+        )
     if checkpoint.has_vision and not with_vision:
         _drop_vision_tower(model)
     size = model.num_parameters() / 1e6
@@ -70,6 +77,15 @@ def load_into(model: Any, update: Checkpoint) -> None:
         fresh = type(model).from_pretrained(update.folder, config=model.config, dtype=model.dtype)
         tensors = fresh.state_dict()
     model.load_state_dict(tensors, strict=False)  # A vision tower may have been dropped.
+
+
+def _unused(unexpected: Collection[str], checkpoint: Checkpoint, with_vision: bool) -> list[str]:
+    return sorted(
+        name
+        for name in unexpected
+        if not (names.is_computed(name) or names.is_for_drafting(name, checkpoint))
+        and (with_vision or not names.is_for_vision(name))
+    )
 
 
 def _model_class(checkpoint: Checkpoint, with_vision: bool, pooling: Pooling | None) -> Any:
