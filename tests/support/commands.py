@@ -56,7 +56,7 @@ def scripted_server(*options, pace=0.01, env=None):
 
 def real_server(engine, model, *options, flags=(), env=None):
     """The engine "vllm" is the CPU build if that is installed, else the wheel on the stand-in."""
-    own = ["--stall-timeout", 300, "--", "--enforce-eager", *flags] if engine == "vllm" else []
+    own = ["--", "--enforce-eager", *flags] if engine == "vllm" else []
     command = ("serve", model, "--engine", engine, "--dtype", "float32", *options, *own)
     return Tokenwire(
         *command, env=(VLLM_ON_CPU if HAS_CPU_BUILD else stand_in.environment()) | (env or {})

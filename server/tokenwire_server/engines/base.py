@@ -85,7 +85,7 @@ class Engine(Protocol):
 
     @property
     def heartbeat(self) -> int:
-        """A count that rises when the engine works without output, as on a long prompt."""
+        """A count that rises when the engine works without output, as when it compiles."""
 
     @property
     def active_jobs(self) -> int:

@@ -19,6 +19,8 @@ log = logging.getLogger(__name__)
 
 # A long prompt looks like a stall for a while, so giving up takes much longer than turning unready.
 _STALLS_UNTIL_DEAD = 10
+# The first request compiles kernels, in ways that an engine cannot always report as progress.
+_STALLS_ADDED_FOR_FIRST_TOKEN = 9
 
 
 class State(Enum):
@@ -35,6 +37,7 @@ class Lifecycle:
     def __init__(self, team: Team = ALONE) -> None:
         # All workers judge the engine by the same counts, so that they are ready or not together.
         self._progress = team.tally(Count.ENGINE_PROGRESS)
+        self._steps_read = team.tally(Count.STEPS_READ)
         self._waiting = team.tally(Count.WAITING_FOR_ENGINE)
         self.state = State.LOADING
         self.calls: set[OpenCall] = set()
@@ -71,17 +74,20 @@ class Lifecycle:
         """Returns once the engine is dead, or stalled for good."""
         engine = model.any_engine
         assert engine
-        steps, since = self.steps, time.monotonic()
+        steps, since = -1, time.monotonic()
         probe: asyncio.Task[None] | None = None
         try:
             while not engine.is_dead:
                 await asyncio.sleep(min(0.25, stall_timeout / 4))
                 now = time.monotonic()
                 self._progress.own = self.steps + engine.heartbeat
+                self._steps_read.own = self.steps
                 self._waiting.own = any(call.waiting for call in self.calls)
                 pending = self.state is State.STALLED or self._waiting.total
                 if self._progress.total != steps or not pending or self.is_paused:
                     steps, since = self._progress.total, now
+                    if not self._steps_read.total:
+                        since += stall_timeout * _STALLS_ADDED_FOR_FIRST_TOKEN
                     if self.state is State.STALLED:
                         log.info("The engine is making progress again")
                         self.enter(State.READY)

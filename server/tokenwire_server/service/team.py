@@ -16,6 +16,7 @@ class Count(Enum):
     MEMORY = auto()
     MEMORY_OF_WAITING_CALLS = auto()
     ENGINE_PROGRESS = auto()
+    STEPS_READ = auto()
     WAITING_FOR_ENGINE = auto()
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import os
 from collections.abc import Coroutine, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -13,6 +14,7 @@ from vllm.v1.metrics.loggers import StatLoggerBase
 
 from tokenwire_server.chat.capability import Capability
 from tokenwire_server.engines.vllm.arguments import engine_config
+from tokenwire_server.engines.vllm.compiling import CompilerWatch
 from tokenwire_server.engines.vllm.shared import Seat
 from tokenwire_server.engines.vllm.signals import shielding_children
 from tokenwire_server.startup import StartupError, one_line
@@ -92,10 +94,12 @@ class VllmCore:
         seat = launch.seat
         self._ids = map(str, itertools.count(seat.index, seat.count) if seat else itertools.count())
         self._tasks: set[asyncio.Task[None]] = set()
+        self._compilers = CompilerWatch(os.getppid() if seat else os.getpid())
+        self._times_seen_compiling = 0
 
     @property
     def heartbeat(self) -> int:
-        return self._counter.steps
+        return self._counter.steps + self._times_seen_compiling
 
     @property
     def active_jobs(self) -> int:
@@ -109,6 +113,7 @@ class VllmCore:
         # vLLM would wait for a request, but it reports a step without tokens to any one worker.
         self._llm._run_output_handler()
         self._spawn(self._log_statistics())
+        self._spawn(self._watch_compilers())
 
     def close(self) -> None:
         self._llm.shutdown()
@@ -122,6 +127,13 @@ class VllmCore:
         while not self.is_dead:
             await asyncio.sleep(envs.VLLM_LOG_STATS_INTERVAL)
             await self._llm.do_log_stats()
+
+    async def _watch_compilers(self) -> None:
+        while not self.is_dead:
+            steps = self._counter.steps
+            await asyncio.sleep(0.5)
+            if self.active_jobs and steps == self._counter.steps:
+                self._times_seen_compiling += await asyncio.to_thread(self._compilers.has_worked)
 
     def _abort(self, request_id: str) -> None:
         async def abort() -> None:
