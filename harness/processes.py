@@ -25,6 +25,7 @@ ROOT = Path(__file__).parent.parent
 BIN = Path(sys.executable).parent
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+GRANITE = "ibm-granite/granite-4.0-350m"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 VLLM_ON_CPU = {
     "VLLM_CPU_KVCACHE_SPACE": "2",
