@@ -23,6 +23,9 @@ class H100(NonNvmlCudaPlatform):  # type: ignore[misc]
     def get_device_total_memory(cls, device_id: int = 0) -> int:
         return 80 << 30
 
+    def is_cumem_allocator_available(self) -> bool:
+        return True
+
     @classmethod
     def check_and_update_config(cls, vllm_config: Any) -> None:
         super().check_and_update_config(vllm_config)

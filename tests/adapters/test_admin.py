@@ -21,6 +21,7 @@ from tokenwire import (
     ModelNotFoundError,
     UnsupportedError,
 )
+from tokenwire_server.chat.job import Adapter
 
 LOAD, UNLOAD = "/v1/load_lora_adapter", "/v1/unload_lora_adapter"
 
@@ -28,10 +29,12 @@ LOAD, UNLOAD = "/v1/load_lora_adapter", "/v1/unload_lora_adapter"
 class Host(set):
     """The adapters that the scripted engine holds."""
 
-    def stage(self, source):
+    removal_obstacle = ""
+
+    def stage(self, name, number, source):
         if source == "bad":
             raise InvalidRequestError("is bad", field="path")
-        return files.new_folder()
+        return Adapter(name, number, files.new_folder())
 
     async def add(self, adapter):
         super().add(adapter)
@@ -185,3 +188,25 @@ def test_the_engine_keeps_an_adapter_unless_every_worker_has_let_it_go(
     with patch.object(server.service.team, "size", workers):  # A second one would be lost.
         admin.unload_adapter("a")
     assert len(server.engine.adapters) == left
+
+
+def test_an_engine_that_cannot_drop_adapters_refuses_to_unload_or_replace_one(server, admin, llm):
+    server.engine.adapters.removal_obstacle = "it keeps them"
+    admin.load_adapter("a", "x")
+    with pytest.raises(UnsupportedError, match="'a' cannot be replaced: it keeps them"):
+        admin.load_adapter("a", "x")
+    with pytest.raises(UnsupportedError, match="'a' cannot be unloaded: it keeps them"):
+        admin.unload_adapter("a")
+    assert (llm.chat(HI, model="a").text, len(server.engine.adapters)) == ("Yes.", 1)
+
+
+def test_a_load_waits_for_an_update_of_the_weights(server, admin):
+    server.engine.weights.may_load = False
+    with ThreadPoolExecutor() as pool:
+        update = pool.submit(admin.update_weights, "new")
+        wait_for(lambda: "load new" in server.engine.weights.calls, "the update")
+        load = pool.submit(admin.load_adapter, "a", "x")
+        with pytest.raises(TimeoutError):
+            load.result(0.5)
+        server.engine.weights.may_load = True
+        assert (update.result().weights_version, load.result()) == ("update-1", False)

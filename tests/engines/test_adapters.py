@@ -9,11 +9,10 @@ from harness.processes import wait_for
 from tests.support.adapters import adapter_folder, adapter_weights, base_model, greedy_ids
 from tests.support.commands import real_server
 from tests.support.manual import run_example
+from tests.support.weights import GREEDY, PROMPT
 from tokenwire import Admin, InvalidRequestError, ModelNotFoundError, UnsupportedError
 
 pytestmark = pytest.mark.vllm_cpu
-PROMPT = list(range(300, 600))  # Longer than the blocks in which vLLM caches prefixes.
-GREEDY = {"temperature": 0, "ignore_eos": True, "return_token_ids": True}
 
 
 def weights(name):

@@ -3,9 +3,9 @@
 import pytest
 
 from tests.support import checkpoints, files
-from tests.support.commands import real_server
+from tests.support.commands import HAS_CPU_BUILD, real_server
 from tests.support.server import HI
-from tokenwire import InvalidRequestError
+from tokenwire import InvalidRequestError, UnsupportedError
 
 SIZE = files.SMALL_VOCABULARY + 1
 
@@ -34,6 +34,15 @@ def test_only_a_prompt_with_the_extra_id_is_refused(llm):
     assert llm.chat(typed, max_tokens=2, ignore_eos=True).usage.completion_tokens == 2
 
 
-def test_grammars_work_and_auto_takes_the_models_own_length(llm):
-    assert llm.parse(HI, {"enum": ["yes"]}, seed=1).parsed == "yes"
+def test_auto_takes_the_models_own_length(llm):
     assert llm.get_model().context_length == 2048
+
+
+def test_grammars_work_or_are_said_to_be_missing(engine, served, llm):
+    if engine == "torch" or HAS_CPU_BUILD:
+        assert llm.parse(HI, {"enum": ["yes"]}, seed=1).parsed == "yes"
+        return
+    cause = f"the tokenizer has {SIZE + 1} ids and the model {SIZE}"
+    assert f"are not served: {cause}" in served.output
+    with pytest.raises(UnsupportedError, match=cause):
+        llm.parse(HI, {"enum": ["yes"]})

@@ -2,14 +2,11 @@
 
 import re
 import sys
-from functools import cache
 from subprocess import check_output
 
-import numpy as np
 import pytest
 import torch
 from huggingface_hub import snapshot_download
-from safetensors.numpy import load_file, save
 from transformers import LlamaForCausalLM
 
 from harness.processes import ROOT, SMOLLM2, wait_for
@@ -18,6 +15,7 @@ from tests.support.adapters import adapter_folder, adapter_weights, base_model, 
 from tests.support.commands import real_server
 from tests.support.manual import run_example
 from tests.support.server import begun
+from tests.support.weights import GREEDY, PROMPT, greedy, trained
 from tokenwire import (
     AbortedError,
     Admin,
@@ -26,25 +24,6 @@ from tokenwire import (
     InvalidRequestError,
     UnsupportedError,
 )
-
-PROMPT = list(range(300, 600))  # Longer than the blocks in which vLLM caches prefixes.
-GREEDY = {"temperature": 0, "ignore_eos": True, "return_token_ids": True}
-
-
-@cache
-def trained(seed):
-    draw = np.random.RandomState(seed).standard_normal
-    tensors = sorted(load_file(base_model() / "model.safetensors").items())
-    moved = {name: (own + draw(own.shape) / 10).astype("f4") for name, own in tensors}
-    return files.new_folder(
-        {"config.json": base_model() / "config.json", "model.safetensors": save(moved)}
-    )
-
-
-def greedy(folder, prompt, count):
-    model = LlamaForCausalLM.from_pretrained(folder)
-    ids = model.generate(torch.tensor([prompt]), max_new_tokens=count, do_sample=False)
-    return ids[0, len(prompt) :].tolist()
 
 
 class TestUpdates:

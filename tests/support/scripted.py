@@ -21,8 +21,11 @@ HANG = object()
 class ScriptedWeights:
     """Records what it is asked to do. The path "unfit" is refused, and "broken" fails to load."""
 
+    shares_cache = transfers_patches = False
+
     def __init__(self):
         self.calls = []
+        self.lacking = ""
         self.is_frozen = False
         self.may_load = True
 
@@ -54,7 +57,13 @@ class ScriptedWeights:
         if arguments == ({"broken": True},):
             raise RuntimeError("NCCL error")
 
-    reset_prefix_cache = partialmethod(_record, "reset")
+    async def reset_prefix_cache(self, running, external):
+        self.calls.append("reset" + " running" * running + " external" * external)
+        return True
+
+    def transfer_problem(self):
+        return self.lacking
+
     sleep = partialmethod(_record, "sleep")
     wake = partialmethod(_record, "wake")
     connect = partialmethod(_record, "connect")

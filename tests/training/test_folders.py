@@ -71,3 +71,20 @@ def test_the_same_tensors_pass_however_they_are_saved(check, make):
 def test_any_other_is_refused_with_the_cause(check, make, problem):
     with pytest.raises(InvalidRequestError, match=f"^path: .*{problem}"):
         check(str(make()))
+
+
+@pytest.mark.parametrize("name", ["mtp.fc.weight", "model.layers.1.eh_proj.weight"])
+def test_layers_for_drafting_may_be_missing_unless_the_draft_is_reloaded(name):
+    released = folder(tensors() | {name: np.zeros(1, "f4")}, **config())
+    check = UpdateChecker(resolve(str(released))).check
+    assert check(str(base_model())).folder == base_model()
+    assert check(str(released), reloads_draft=True).folder == released
+    with pytest.raises(InvalidRequestError, match=f"lacks {name}, and the engine reloads its"):
+        check(str(base_model()), reloads_draft=True)
+
+
+def test_a_vision_layer_past_the_text_models_last_is_not_for_drafting():
+    name = "model.vision_tower.encoder.layers.5.fc1.weight"
+    released = folder(tensors() | {name: np.zeros(1, "f4")}, **config())
+    with pytest.raises(InvalidRequestError, match=f"lacks 1 of the model's tensors: {name}"):
+        UpdateChecker(resolve(str(released))).check(str(base_model()))

@@ -20,6 +20,7 @@ from tokenwire import (
     InternalError,
     InvalidRequestError,
     OverloadedError,
+    UnsupportedError,
 )
 
 ROOT = {"authorization": "Bearer root"}
@@ -201,7 +202,8 @@ def test_a_trainer_transfers_weights_over_vllms_routes_and_a_separate_gateway(se
         ):
             post(path, body).raise_for_status()
         assert steps == [
-            *("reset", "freeze and clear", "start", "receive [{'names': ['a']}]", "finish", "thaw")
+            *("reset running external", "freeze and clear", "start"),
+            *("receive [{'names': ['a']}]", "finish", "thaw"),
         ]
         assert server.client.get_model().weights_version == "9"
         assert post("/sleep?level=2").json()["is_asleep"]
@@ -221,9 +223,67 @@ def test_a_transfer_that_was_left_halfway_is_never_served_and_can_be_repeated(se
     assert [post("/start_weight_update"), post("/update_weights", update_info={})] == [200, 200]
     assert [post("/resume"), post("/start_weight_update")] == [400, 200]
     assert steps[-2:] == ["finish", "start"]
-    assert post("/finish_weight_update") == 400
+    server.engine.weights.lacking = "it lacks all"
+    assert (post("/finish_weight_update"), server.status()) == (400, 503)
+    server.engine.weights.lacking = ""
     assert [post("/update_weights", update_info={}), post("/finish_weight_update")] == [200, 200]
     assert server.client.chat(HI, max_tokens=1).weights_version == "update-1"
+
+
+def test_patches_do_not_mend_weights_that_were_left_halfway(server, admin):
+    def start():
+        return server.http.post("/start_weight_update", headers=ROOT)
+
+    server.engine.weights.transfers_patches = True
+    assert start().status_code == 200
+    assert "patches need whole weights" in start().text
+    assert not admin.update_weights("new").pause_reason
+    assert start().status_code == 200
+
+
+def test_a_reset_over_rest_has_vllms_defaults_and_no_reset_empties_a_shared_store_unasked(
+    server, admin, steps
+):
+    for query in ("", "?reset_running_requests=true", "?reset_external=1"):
+        assert server.http.post(f"/reset_prefix_cache{query}", headers=ROOT).json()["success"]
+    admin.reset_prefix_cache()
+    server.engine.weights.shares_cache = True
+    admin.reset_prefix_cache()
+    assert steps == [
+        *("reset", "reset running", "reset external", "reset running external", "reset running")
+    ]
+
+
+def test_replicas_share_a_stores_prefixes_only_under_the_same_named_version(start):
+    def salts(version):
+        server, found = start(admin_keys=["root"]), []
+        server.engine.weights.shares_cache = True
+        with Admin(server.target, api_key="root") as admin:
+            admin.update_weights("new", version)
+        for salt in ("", "team"):
+            server.client.chat(HI, max_tokens=1, cache_salt=salt)
+            found.append(server.engine.jobs[-1].cache_salt)
+        return found
+
+    named, same, other, unnamed, also_unnamed = map(salts, ["a", "a", "b", None, None])
+    assert named == same
+    assert len({"", "team", *named, *other, *unnamed, *also_unnamed}) == 10
+
+
+def test_no_call_is_kept_across_an_update_beside_a_shared_store(server, admin):
+    server.engine.weights.shares_cache = True
+    pending = running(server)
+    with pytest.raises(UnsupportedError, match="mode: running calls cannot be kept"):
+        admin.update_weights("new")
+    assert admin.update_weights("new", "b", mode="finish").weights_version == "b"
+    assert (pending.result().usage.completion_tokens, pending.result().weights_changes) == (100, [])
+
+
+def test_an_engine_that_cannot_pause_says_so_and_goes_on(start):
+    server = start(admin_keys=["root"])
+    server.model.missing["pause"] = "it has ranks elsewhere"
+    assert "ranks elsewhere" in server.http.post("/pause", headers=ROOT).text
+    assert server.client.chat(HI, max_tokens=1).usage.completion_tokens == 1
 
 
 def test_an_abort_ends_the_wait_of_a_pause_that_lets_calls_finish(server, admin, pool):

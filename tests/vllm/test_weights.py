@@ -4,6 +4,7 @@ import asyncio
 import inspect
 from unittest.mock import create_autospec
 
+from vllm.config import ModelConfig, VllmConfig
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.worker.gpu_worker import Worker
 
@@ -15,9 +16,15 @@ from tokenwire_server.engines.vllm.weights import VllmWeights
 
 def test_each_call_fits():
     llm, checkpoint = create_autospec(AsyncLLM, instance=True), resolve(SMOLLM2, weights=False)
-    ours = VllmWeights(llm, UpdateChecker(checkpoint))
+    llm.vllm_config = VllmConfig(ModelConfig(SMOLLM2))
+    ours = VllmWeights(llm, UpdateChecker(checkpoint), takes_images=False)
     for work in (
-        *(ours.freeze(True), ours.thaw(), ours.reset_prefix_cache(), ours.load(checkpoint)),
+        *(
+            ours.freeze(True),
+            ours.thaw(),
+            ours.reset_prefix_cache(True, True),
+            ours.load(checkpoint),
+        ),
         *(ours.sleep(True), ours.wake(["weights"]), ours.connect({"rank_offset": 1})),
         *(ours.start_transfer(), ours.receive({"names": []}), ours.finish_transfer()),
         ours.disconnect(),

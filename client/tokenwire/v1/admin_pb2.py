@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18tokenwire/v1/admin.proto\x12\x0ctokenwire.v1\"0\n\x12LoadAdapterRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04path\x18\x02 \x01(\t\"\'\n\x13LoadAdapterResponse\x12\x10\n\x08replaced\x18\x01 \x01(\x08\"$\n\x14UnloadAdapterRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x17\n\x15UnloadAdapterResponse\"O\n\x0b\x45ngineState\x12\x17\n\x0fweights_version\x18\x01 \x01(\t\x12\x14\n\x0cpause_reason\x18\x02 \x01(\t\x12\x11\n\tis_asleep\x18\x03 \x01(\x08\"5\n\x0cPauseRequest\x12%\n\x04mode\x18\x01 \x01(\x0e\x32\x17.tokenwire.v1.PauseMode\"\x0f\n\rResumeRequest\"\x19\n\x17ResetPrefixCacheRequest\"\\\n\x14UpdateWeightsRequest\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\x12%\n\x04mode\x18\x03 \x01(\x0e\x32\x17.tokenwire.v1.PauseMode\"\x9e\x01\n\x16TransferWeightsRequest\x12\x13\n\tinit_info\x18\x01 \x01(\tH\x00\x12(\n\x05start\x18\x02 \x01(\x0e\x32\x17.tokenwire.v1.PauseModeH\x00\x12\x15\n\x0bupdate_info\x18\x03 \x01(\tH\x00\x12\x10\n\x06\x66inish\x18\x04 \x01(\tH\x00\x12\x14\n\ndisconnect\x18\x05 \x01(\x08H\x00\x42\x06\n\x04step\"6\n\x0cSleepRequest\x12\x17\n\x0f\x64iscard_weights\x18\x01 \x01(\x08\x12\r\n\x05\x61\x62ort\x18\x02 \x01(\x08\"\x1c\n\x0bWakeRequest\x12\r\n\x05parts\x18\x01 \x03(\t*i\n\tPauseMode\x12\x1a\n\x16PAUSE_MODE_UNSPECIFIED\x10\x00\x12\x13\n\x0fPAUSE_MODE_KEEP\x10\x01\x12\x15\n\x11PAUSE_MODE_FINISH\x10\x02\x12\x14\n\x10PAUSE_MODE_ABORT\x10\x03\x32\xb6\x05\n\x0c\x41\x64minService\x12R\n\x0bLoadAdapter\x12 .tokenwire.v1.LoadAdapterRequest\x1a!.tokenwire.v1.LoadAdapterResponse\x12X\n\rUnloadAdapter\x12\".tokenwire.v1.UnloadAdapterRequest\x1a#.tokenwire.v1.UnloadAdapterResponse\x12>\n\x05Pause\x12\x1a.tokenwire.v1.PauseRequest\x1a\x19.tokenwire.v1.EngineState\x12@\n\x06Resume\x12\x1b.tokenwire.v1.ResumeRequest\x1a\x19.tokenwire.v1.EngineState\x12T\n\x10ResetPrefixCache\x12%.tokenwire.v1.ResetPrefixCacheRequest\x1a\x19.tokenwire.v1.EngineState\x12N\n\rUpdateWeights\x12\".tokenwire.v1.UpdateWeightsRequest\x1a\x19.tokenwire.v1.EngineState\x12R\n\x0fTransferWeights\x12$.tokenwire.v1.TransferWeightsRequest\x1a\x19.tokenwire.v1.EngineState\x12>\n\x05Sleep\x12\x1a.tokenwire.v1.SleepRequest\x1a\x19.tokenwire.v1.EngineState\x12<\n\x04Wake\x12\x19.tokenwire.v1.WakeRequest\x1a\x19.tokenwire.v1.EngineStateB/\n\x0ctokenwire.v1B\x05\x41\x64minZ\x18tokenwire/v1;tokenwirev1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18tokenwire/v1/admin.proto\x12\x0ctokenwire.v1\"0\n\x12LoadAdapterRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04path\x18\x02 \x01(\t\"\'\n\x13LoadAdapterResponse\x12\x10\n\x08replaced\x18\x01 \x01(\x08\"$\n\x14UnloadAdapterRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x17\n\x15UnloadAdapterResponse\"O\n\x0b\x45ngineState\x12\x17\n\x0fweights_version\x18\x01 \x01(\t\x12\x14\n\x0cpause_reason\x18\x02 \x01(\t\x12\x11\n\tis_asleep\x18\x03 \x01(\x08\"5\n\x0cPauseRequest\x12%\n\x04mode\x18\x01 \x01(\x0e\x32\x17.tokenwire.v1.PauseMode\"\x0f\n\rResumeRequest\"\x89\x01\n\x17ResetPrefixCacheRequest\x12#\n\x16reset_running_requests\x18\x01 \x01(\x08H\x00\x88\x01\x01\x12\x1b\n\x0ereset_external\x18\x02 \x01(\x08H\x01\x88\x01\x01\x42\x19\n\x17_reset_running_requestsB\x11\n\x0f_reset_external\"\\\n\x14UpdateWeightsRequest\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\x12%\n\x04mode\x18\x03 \x01(\x0e\x32\x17.tokenwire.v1.PauseMode\"\x9e\x01\n\x16TransferWeightsRequest\x12\x13\n\tinit_info\x18\x01 \x01(\tH\x00\x12(\n\x05start\x18\x02 \x01(\x0e\x32\x17.tokenwire.v1.PauseModeH\x00\x12\x15\n\x0bupdate_info\x18\x03 \x01(\tH\x00\x12\x10\n\x06\x66inish\x18\x04 \x01(\tH\x00\x12\x14\n\ndisconnect\x18\x05 \x01(\x08H\x00\x42\x06\n\x04step\"6\n\x0cSleepRequest\x12\x17\n\x0f\x64iscard_weights\x18\x01 \x01(\x08\x12\r\n\x05\x61\x62ort\x18\x02 \x01(\x08\"\x1c\n\x0bWakeRequest\x12\r\n\x05parts\x18\x01 \x03(\t*i\n\tPauseMode\x12\x1a\n\x16PAUSE_MODE_UNSPECIFIED\x10\x00\x12\x13\n\x0fPAUSE_MODE_KEEP\x10\x01\x12\x15\n\x11PAUSE_MODE_FINISH\x10\x02\x12\x14\n\x10PAUSE_MODE_ABORT\x10\x03\x32\xb6\x05\n\x0c\x41\x64minService\x12R\n\x0bLoadAdapter\x12 .tokenwire.v1.LoadAdapterRequest\x1a!.tokenwire.v1.LoadAdapterResponse\x12X\n\rUnloadAdapter\x12\".tokenwire.v1.UnloadAdapterRequest\x1a#.tokenwire.v1.UnloadAdapterResponse\x12>\n\x05Pause\x12\x1a.tokenwire.v1.PauseRequest\x1a\x19.tokenwire.v1.EngineState\x12@\n\x06Resume\x12\x1b.tokenwire.v1.ResumeRequest\x1a\x19.tokenwire.v1.EngineState\x12T\n\x10ResetPrefixCache\x12%.tokenwire.v1.ResetPrefixCacheRequest\x1a\x19.tokenwire.v1.EngineState\x12N\n\rUpdateWeights\x12\".tokenwire.v1.UpdateWeightsRequest\x1a\x19.tokenwire.v1.EngineState\x12R\n\x0fTransferWeights\x12$.tokenwire.v1.TransferWeightsRequest\x1a\x19.tokenwire.v1.EngineState\x12>\n\x05Sleep\x12\x1a.tokenwire.v1.SleepRequest\x1a\x19.tokenwire.v1.EngineState\x12<\n\x04Wake\x12\x19.tokenwire.v1.WakeRequest\x1a\x19.tokenwire.v1.EngineStateB/\n\x0ctokenwire.v1B\x05\x41\x64minZ\x18tokenwire/v1;tokenwirev1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -32,8 +32,8 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'tokenwire.v1.admin_pb2', _g
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\014tokenwire.v1B\005AdminZ\030tokenwire/v1;tokenwirev1'
-  _globals['_PAUSEMODE']._serialized_start=717
-  _globals['_PAUSEMODE']._serialized_end=822
+  _globals['_PAUSEMODE']._serialized_start=830
+  _globals['_PAUSEMODE']._serialized_end=935
   _globals['_LOADADAPTERREQUEST']._serialized_start=42
   _globals['_LOADADAPTERREQUEST']._serialized_end=90
   _globals['_LOADADAPTERRESPONSE']._serialized_start=92
@@ -48,16 +48,16 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_PAUSEREQUEST']._serialized_end=330
   _globals['_RESUMEREQUEST']._serialized_start=332
   _globals['_RESUMEREQUEST']._serialized_end=347
-  _globals['_RESETPREFIXCACHEREQUEST']._serialized_start=349
-  _globals['_RESETPREFIXCACHEREQUEST']._serialized_end=374
-  _globals['_UPDATEWEIGHTSREQUEST']._serialized_start=376
-  _globals['_UPDATEWEIGHTSREQUEST']._serialized_end=468
-  _globals['_TRANSFERWEIGHTSREQUEST']._serialized_start=471
-  _globals['_TRANSFERWEIGHTSREQUEST']._serialized_end=629
-  _globals['_SLEEPREQUEST']._serialized_start=631
-  _globals['_SLEEPREQUEST']._serialized_end=685
-  _globals['_WAKEREQUEST']._serialized_start=687
-  _globals['_WAKEREQUEST']._serialized_end=715
-  _globals['_ADMINSERVICE']._serialized_start=825
-  _globals['_ADMINSERVICE']._serialized_end=1519
+  _globals['_RESETPREFIXCACHEREQUEST']._serialized_start=350
+  _globals['_RESETPREFIXCACHEREQUEST']._serialized_end=487
+  _globals['_UPDATEWEIGHTSREQUEST']._serialized_start=489
+  _globals['_UPDATEWEIGHTSREQUEST']._serialized_end=581
+  _globals['_TRANSFERWEIGHTSREQUEST']._serialized_start=584
+  _globals['_TRANSFERWEIGHTSREQUEST']._serialized_end=742
+  _globals['_SLEEPREQUEST']._serialized_start=744
+  _globals['_SLEEPREQUEST']._serialized_end=798
+  _globals['_WAKEREQUEST']._serialized_start=800
+  _globals['_WAKEREQUEST']._serialized_end=828
+  _globals['_ADMINSERVICE']._serialized_start=938
+  _globals['_ADMINSERVICE']._serialized_end=1632
 # @@protoc_insertion_point(module_scope)

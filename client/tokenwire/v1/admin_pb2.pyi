@@ -211,14 +211,32 @@ class ResetPrefixCacheRequest(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    RESET_RUNNING_REQUESTS_FIELD_NUMBER: _builtins.int
+    RESET_EXTERNAL_FIELD_NUMBER: _builtins.int
+    reset_running_requests: _builtins.bool
+    """Have running calls compute their prefixes again. If false, the call fails with ABORTED while
+    any is running. Default: true.
+    """
+    reset_external: _builtins.bool
+    """Also empty the store of vLLM's KV connector. Default: only if no other server can share it."""
     def __init__(
         self,
+        *,
+        reset_running_requests: _builtins.bool | None = ...,
+        reset_external: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_reset_external", b"_reset_external", "_reset_running_requests", b"_reset_running_requests", "reset_external", b"reset_external", "reset_running_requests", b"reset_running_requests"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_reset_external", b"_reset_external", "_reset_running_requests", b"_reset_running_requests", "reset_external", b"reset_external", "reset_running_requests", b"reset_running_requests"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__reset_external: _TypeAlias = _typing.Literal["reset_external"]  # noqa: Y015
+    _WhichOneofArgType__reset_external: _TypeAlias = _typing.Literal["_reset_external", b"_reset_external"]  # noqa: Y015
+    _WhichOneofReturnType__reset_running_requests: _TypeAlias = _typing.Literal["reset_running_requests"]  # noqa: Y015
+    _WhichOneofArgType__reset_running_requests: _TypeAlias = _typing.Literal["_reset_running_requests", b"_reset_running_requests"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__reset_external) -> _WhichOneofReturnType__reset_external | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__reset_running_requests) -> _WhichOneofReturnType__reset_running_requests | None: ...
 
 Global___ResetPrefixCacheRequest: _TypeAlias = ResetPrefixCacheRequest  # noqa: Y015
 
@@ -274,7 +292,9 @@ class TransferWeightsRequest(_message.Message):
     update_info: _builtins.str
     """Receives some tensors: vLLM's `update_info`, as JSON text."""
     finish: _builtins.str
-    """Ends the update and resumes, with this as the version. Empty: as in UpdateWeights."""
+    """Ends the update and resumes, with this as the version. Empty: as in UpdateWeights. If tensors
+    are lacking it is refused, and the server is unready until they, or another update, come.
+    """
     disconnect: _builtins.bool
     """True, to disconnect from the trainer. vLLM has this from 0.35 on."""
     def __init__(

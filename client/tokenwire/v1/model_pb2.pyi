@@ -481,8 +481,8 @@ class Capability(_message.Message):
     name: _builtins.str
     """"chat", "completions", "tokenize_chat", "tools", "auto_tool_choice", "structured_output",
     "priority", "offsets", "marker_protection", "reasoning_effort", "fill_in_the_middle",
-    "images", "adapters", "embed", "rerank", "update_weights", "transfer_weights" or "sleep".
-    Later releases may add more.
+    "images", "adapters", "embed", "rerank", "update_weights", "transfer_weights", "sleep" or
+    "pause". Later releases may add more.
     """
     supported: _builtins.bool
     """Whether this server can do it."""

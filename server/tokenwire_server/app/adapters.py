@@ -9,6 +9,7 @@ from tokenwire_server.engines.vllm.releases import needs_empty_lora_slot
 from tokenwire_server.startup import StartupError
 
 _RANKS = (16, 32, 64, 128, 256, 320, 512)  # vLLM's choices, from its default up.
+_EXPERT_LAYOUT_FLAGS = {"enable_mixed_moe_lora_format", "enable_moe_shared_loras"}
 _MOST_SLOTS = 8  # Each takes the memory of an adapter of the highest rank.
 
 
@@ -28,8 +29,13 @@ def lora_values(
             raise StartupError(f"--lora {name}={path}: {error}") from None
     # One more than is served lets an adapter's old and new weights share a batch.
     wanted = len(settings.adapters) + 1
-    slots = flags.get("max_loras", min(wanted, _MOST_SLOTS))
+    # Data-parallel ranks of a mixture of experts cannot swap adapters in and out of their slots.
+    is_swapped = not (checker.has_experts and flags.get("data_parallel_size", 1) > 1)
+    slots = flags.get("max_loras", min(wanted, _MOST_SLOTS) if is_swapped else wanted)
     values: dict[str, Any] = {"enable_lora": True}
+    # Without this, vLLM takes no stacked experts for a model that stores them one by one.
+    if checker.stores_experts_apart and not flags.keys() & _EXPERT_LAYOUT_FLAGS:
+        values["enable_mixed_moe_lora_format"] = True
     if needs_empty_lora_slot():  # So every adapter needs a slot of its own.
         slots = max(flags.get("max_loras", _MOST_SLOTS), wanted) + 1
         values["max_cpu_loras"] = max(flags.get("max_cpu_loras") or 0, slots)

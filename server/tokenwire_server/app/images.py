@@ -33,14 +33,14 @@ def load_placer(
     is_lone_tokenizer = encoder and not checkpoint.config
     if not (checkpoint.has_vision or engines or is_lone_tokenizer):
         raise NoImagesError("the model reads only text")
+    if engine and not engines:
+        unloaded = f"the {engine.name} engine was started without a vision tower"
+        raise NoImagesError(engine.missing.get(Capability.IMAGES, unloaded))
     if not renderer or not renderer.placeholder:
         raise NoImagesError(
             "the way in which chats are rendered has no control token for an image; the operator "
             "can give a template that has one with --chat-template, without --use-vllm-tokenizer"
         )
-    if engine and not engines:
-        unloaded = f"the {engine.name} engine was started without a vision tower"
-        raise NoImagesError(engine.missing.get(Capability.IMAGES, unloaded))
     processor: ImageProcessor
     if checkpoint.format is Format.MISTRAL:
         from tokenwire_server.images.mistral import MistralProcessor

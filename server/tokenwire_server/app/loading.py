@@ -89,6 +89,8 @@ class _Loader:
                 _check_pooler(settings, model, engine)
             else:
                 model = replace(model, engine=engine)
+                if why := engine.missing.get(Capability.STRUCTURED_OUTPUT):
+                    log.warning("Structured output and forced tool calls are not served: %s", why)
         model = self._with_images(model)
         if why := model.missing.get(Capability.MARKER_PROTECTION):
             log.warning("Message text can forge control tokens: %s", why)

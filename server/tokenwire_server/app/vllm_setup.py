@@ -10,6 +10,7 @@ from tokenwire.errors import InvalidRequestError
 from tokenwire_server.app.adapters import lora_values
 from tokenwire_server.app.settings import ServeSettings, flag_of
 from tokenwire_server.app.sources import ModelSources
+from tokenwire_server.chat.capability import Capability
 from tokenwire_server.checkpoint import Format, mistral_tokenizer_file
 from tokenwire_server.checkpoint.adapters import AdapterChecker
 from tokenwire_server.checkpoint.formats import weight_files
@@ -84,13 +85,26 @@ class VllmSetup:
         if checkpoint.format is Format.MISTRAL and not checkpoint.weights:
             values["config_format"] = "mistral"  # vLLM would go by the weights.
         # A vision model's processor cannot start without vLLM's tokenizer.
-        if settings.text_only or (checkpoint.has_vision and values["skip_tokenizer_init"]):
+        has_no_images = settings.text_only or self._image_obstacle
+        if has_no_images or (checkpoint.has_vision and values["skip_tokenizer_init"]):
             values["language_model_only"] = True
         elif checkpoint.has_vision:  # Otherwise vLLM sets memory aside for the longest video.
             values["limit_mm_per_prompt"] = {"video": 0, "audio": 0}
         if settings.admin_key and releases.needs_repacked_heads():
             values["worker_extension_cls"] = EXTENSION
-        return values | self._flags | lora_values(settings, self._flags, self._checker)
+        values |= self._flags | lora_values(settings, self._flags, self._checker)
+        if values.get("enable_sleep_mode"):  # No update brings a speculative draft's weights back.
+            preserved = values.get("sleep_preserve_parameter_names", [])
+            if not any(pattern.startswith("draft.") for pattern in preserved):
+                values["sleep_preserve_parameter_names"] = [*preserved, "draft.*"]
+        return values
+
+    @property
+    def _image_obstacle(self) -> str:
+        config = self._sources.checkpoint.config
+        if config.get("use_unified_vision_chunk") or config.get("model_type") == "kimi_k25":
+            return "vLLM takes Kimi K2.5's images only as `vision_chunk`, which is not served"
+        return ""
 
     @cached_property
     def _checker(self) -> AdapterChecker:
@@ -194,9 +208,12 @@ class VllmSetup:
             return self._pooler(launch)
         why = f"vLLM cannot load the {self._sources.backend} backend's vocabulary"
         updates = UpdateChecker(self._sources.checkpoint)
-        return VllmEngine(
+        engine = VllmEngine(
             launch, updates, "" if self._sources.traits.vllm_mode else why, self._checker
         )
+        if self._image_obstacle:
+            engine.missing[Capability.IMAGES] = self._image_obstacle
+        return engine
 
     def shared_engine(self, folder: Path) -> SharedEngine:
         """Starts the engine that the workers will connect to."""

@@ -25,6 +25,7 @@ class Capability(StrEnum):
     UPDATE_WEIGHTS = auto()
     TRANSFER_WEIGHTS = auto()
     SLEEP = auto()
+    PAUSE = auto()
 
 
 Missing = Mapping[Capability, str]

@@ -43,6 +43,8 @@ class Adapter:
     number: int
     folder: Path
     """A checked copy of its files, which stays until the engine has dropped it."""
+    stacks_experts: bool = False
+    """Whether each layer's experts share one pair of matrices, as PEFT saves them."""
 
 
 @dataclass(slots=True)

@@ -12,8 +12,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from tokenwire_server.checkpoint import experts
 from tokenwire_server.checkpoint.files import TensorEntry, read_json, read_safetensors_header
 from tokenwire_server.checkpoint.formats import MISTRAL_NAMES, Format
+from tokenwire_server.checkpoint.names import is_for_vision, split_wrappers
 from tokenwire_server.checkpoint.resolve import Checkpoint
 from tokenwire_server.checkpoint.sources import open_source
 from tokenwire_server.startup import StartupError, one_line
@@ -21,9 +23,6 @@ from tokenwire_server.startup import StartupError, one_line
 _CONFIG = "adapter_config.json"
 _WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 _MATRIX = re.compile(r"(.+)\.lora_(?:([AB])\.weight|embedding_([AB]))")
-# Each release of transformers nests a model's parts under other names.
-_WRAPPERS = re.compile(r"^((base_model|model|language_model|transformer)\.)+")
-_VISION = re.compile(r"vision|visual|multi_modal_projector|connector")
 _NEVER_APPLIED = (
     *("use_dora", "modules_to_save", "lora_bias", "alora_invocation_tokens", "layer_replication"),
     *("use_qalora", "use_bdlora", "trainable_token_indices"),
@@ -47,6 +46,12 @@ class AdapterSupport:
     vision: bool = True
     targets: Collection[str] | None = None
     """The only kinds of module that it adapts, if the operator named some."""
+    latent_attention: bool = True
+    """kv_b_proj, which DeepSeek's kind of attention folds into other matrices for decoding."""
+    keys_as_values: bool = True
+    """k_proj, in Gemma 4's layers that use it for their values too."""
+    text_names: bool = True
+    """An adapter that was trained on the text half of a vision model, under that half's names."""
 
 
 @dataclass(frozen=True)
@@ -64,6 +69,10 @@ class AdapterFiles:
         folder = source.fetch([_CONFIG, weights])
         return cls(read_json(folder / _CONFIG), folder / weights)
 
+    @property
+    def stacks_experts(self) -> bool:
+        return any(map(experts.is_stacked, _matrices(self.weights)))
+
     def copied_to(self, folder: Path) -> "AdapterFiles":
         (folder / _CONFIG).write_text(
             json.dumps({k: v for k, v in self.config.items() if v is not None})
@@ -75,22 +84,32 @@ class AdapterChecker:
     def __init__(self, base: Checkpoint) -> None:
         self._base = base
 
+    @property
+    def has_experts(self) -> bool:
+        return any(".experts" in name for name in self._modules)
+
+    @property
+    def stores_experts_apart(self) -> bool:
+        return any(re.search(r"\.experts\.\d", name) for name in self._modules)
+
     def check(self, files: AdapterFiles, support: AdapterSupport) -> int:
         """Returns the adapter's highest rank, or raises StartupError with what is wrong."""
         _check_config(files.config, support)
-        ranks = set()
-        for name, (down, up) in _matrices(files.weights).items():
-            prefix, module = _split(name)
+        ranks, matrices = set(), _matrices(files.weights)
+        for name, (down, up) in matrices.items():
+            prefix, module = split_wrappers(name)
             self._check_is_applied(module, support)
-            self._check_prefix(prefix, module)
-            if module.endswith((".experts", ".experts.base_layer")):  # Stacked, in their own way.
-                continue
+            self._check_is_applied_whole(module, support)
+            self._check_prefix(prefix, module, support)
             if len(down) != 2 or len(up) != 2 or down[0] != up[1]:
                 raise StartupError(
                     f"{module} has matrices of {down} and {up}, which do not multiply."
                 )
-            self._check_shape(module, (up[0], down[1]), bool(files.config.get("fan_in_fan_out")))
-            ranks.add(down[0])
+            if not experts.is_stacked(module):
+                is_transposed = bool(files.config.get("fan_in_fan_out"))
+                self._check_shape(module, (up[0], down[1]), is_transposed)
+                ranks.add(down[0])
+        experts.check_stacked(matrices, self._base.setting("hidden_size"))
         stated = {files.config["r"], *(files.config.get("rank_pattern") or {}).values()}
         for rank in ranks - stated:
             raise StartupError(
@@ -101,7 +120,7 @@ class AdapterChecker:
         return int(rank)
 
     def _check_is_applied(self, module: str, support: AdapterSupport) -> None:
-        if _VISION.search(module) and not support.vision:
+        if is_for_vision(module) and not support.vision:
             raise StartupError(f"It adapts {module}, which needs --enable-tower-connector-lora.")
         kind = module.rpartition(".")[2]
         kinds = {kind, _FUSED.get(kind), "experts" if ".experts" in module else None}
@@ -110,14 +129,37 @@ class AdapterChecker:
         if kind in _EMBEDDINGS:
             if not (support.embeddings or support.targets):
                 raise StartupError(f"It adapts {module}, which this engine was started without.")
+        elif self._modules and ".experts" in module:
+            experts.check_place(module, self._base, self._expert_modules)
         elif self._modules and module not in self._modules and not self._may_be_renamed(module):
             raise StartupError(f"It adapts {module}, which the base model does not have.")
 
-    def _check_prefix(self, prefix: str, module: str) -> None:
+    def _check_is_applied_whole(self, module: str, support: AdapterSupport) -> None:
+        holder, _, kind = module.rpartition(".")
+        text_config = self._base.config.get("text_config") or self._base.config
+        gives_values = (
+            kind == "k_proj"
+            and text_config.get("attention_k_eq_v")
+            and f"{holder}.v_proj" not in self._modules
+        )
+        if (kind == "kv_b_proj" and not support.latent_attention) or (
+            gives_values and not support.keys_as_values
+        ):
+            raise StartupError(
+                f"It adapts {module}, which this release of the engine applies only in part. "
+                "Use vLLM 0.35 or later, or merge the adapter."
+            )
+
+    def _check_prefix(self, prefix: str, module: str, support: AdapterSupport) -> None:
         """vLLM goes by the whole name, and would serve the base model's answers without a word."""
         if not module.startswith(("layers.", "h.")) or not self._modules:
             return
-        if prefix not in self._layer_prefixes:
+        model_type = str(self._base.config.get("model_type"))
+        # Of these, AutoModelForCausalLM gives a class with other names, which vLLM translates.
+        is_known_otherwise = prefix == "model." and (
+            model_type == "nemotron_h" or (model_type.startswith("qwen3_5") and support.text_names)
+        )
+        if prefix not in self._layer_prefixes and not is_known_otherwise:
             raise StartupError(
                 f"It names a module {prefix}{module}, which the engine knows as "
                 f"{min(self._layer_prefixes)}{module}. It was trained on another class of model."
@@ -126,7 +168,7 @@ class AdapterChecker:
     @cached_property
     def _layer_prefixes(self) -> set[str]:
         is_mistrals = self._base.format is Format.MISTRAL
-        parts = map(_split, self._tensors)
+        parts = map(split_wrappers, self._tensors)
         stored = {prefix for prefix, rest in parts if rest.startswith(("layers.", "h."))} - {""}
         if self._base.has_vision:  # Each release of transformers has one of these.
             return (stored or {"language_model.model."}) | {"model.language_model."}
@@ -137,13 +179,18 @@ class AdapterChecker:
         shards = (own for own in self._base.weights if own.suffix == ".safetensors")
         return {k: entry for path in shards for k, entry in read_safetensors_header(path).items()}
 
+    @cached_property
+    def _expert_modules(self) -> set[str]:
+        """One name for all the experts of a layer, as a large model has tens of thousands."""
+        parts = (name.partition(".experts") for name in self._modules)
+        return {holder + found for holder, found, _ in parts if found}
+
     def _may_be_renamed(self, module: str) -> bool:
         """Such a module is left for the engine to judge, if the base model has its layer."""
-        has_experts = "experts" in module and any("experts" in own for own in self._modules)
-        is_foreign = has_experts or self._base.format is Format.MISTRAL
+        is_foreign = self._base.format is Format.MISTRAL
         layer = re.match(r"layers\.\d+\.", module)
         has_layer = layer and any(own.startswith(layer[0]) for own in self._modules)
-        return bool(_VISION.search(module) or (is_foreign and has_layer))
+        return bool(is_for_vision(module) or (is_foreign and has_layer))
 
     def _check_shape(self, module: str, shape: tuple[int, int], is_transposed: bool) -> None:
         """`shape` is that of the adapter's product: its outputs by its inputs."""
@@ -153,7 +200,7 @@ class AdapterChecker:
             expected = self._modules.get("embed_tokens")
         if expected:
             expected = expected[::-1] if is_transposed or kind == "embed_tokens" else expected
-        elif hidden and not _VISION.search(module):  # A packed matrix shows one side at least.
+        elif hidden and not is_for_vision(module):  # A packed matrix shows one side at least.
             expected = (
                 hidden if kind in _WRITE_HIDDEN_STATE else shape[0],
                 hidden if kind in _READ_HIDDEN_STATE else shape[1],
@@ -173,17 +220,11 @@ class AdapterChecker:
             if self._base.format is Format.MISTRAL:
                 layer, rest = re.split(r"(?<=\d\.)|^(?!layers\.)", module, maxsplit=1)
                 module = layer + MISTRAL_NAMES.get(rest, rest)
-            module = _split(module)[1]
+            module = split_wrappers(module)[1]
             if kind == "weight" and entry.dtype.startswith(("F", "BF")) and len(entry.shape) == 2:
                 modules[module] = entry.shape
             modules.setdefault(module, None)
         return modules
-
-
-def _split(name: str) -> tuple[str, str]:
-    """The wrappers at the start of a module's name, and the rest."""
-    rest = _WRAPPERS.sub("", name)
-    return name.removesuffix(rest), rest
 
 
 def _check_config(config: Mapping[str, Any], support: AdapterSupport) -> None:
@@ -204,7 +245,7 @@ def _check_config(config: Mapping[str, Any], support: AdapterSupport) -> None:
         )
 
 
-def _matrices(path: Path) -> dict[str, tuple[tuple[int, ...], tuple[int, ...]]]:
+def _matrices(path: Path) -> dict[str, experts.Pair]:
     """The shapes of each module's two matrices."""
     found: dict[str, dict[str, tuple[int, ...]]] = {}
     for name, entry in _tensors(path).items():

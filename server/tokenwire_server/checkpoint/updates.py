@@ -8,12 +8,11 @@ from typing import Any
 from tokenwire.errors import InvalidRequestError
 from tokenwire_server.checkpoint import files, formats
 from tokenwire_server.checkpoint.files import TensorEntry
+from tokenwire_server.checkpoint.names import is_computed, is_for_drafting
 from tokenwire_server.checkpoint.resolve import Checkpoint, fetch_weights
 from tokenwire_server.checkpoint.sources import open_source
 from tokenwire_server.startup import StartupError
 
-# Older checkpoints store these, but they are computed, and trainers do not save them.
-_BUFFERS = (".inv_freq", ".position_ids", ".attn.bias", ".attn.masked_bias")
 _HEAD = "lm_head.weight"
 _FLOATS = {"F64", "F32", "F16", "BF16"}
 # Settings that change what the weights mean, and that no tensor's shape shows.
@@ -23,19 +22,24 @@ _SETTINGS = ("num_attention_heads", "n_heads", "rope_theta", "hidden_act", "tie_
 class UpdateChecker:
     def __init__(self, served: Checkpoint) -> None:
         """Reads the served tensors' headers now, since a trainer may overwrite the files."""
-        self._served = served
+        self.served = served
         is_readable = served.weights and served.weights[0].suffix == ".safetensors"
         self.obstacle = "" if is_readable else "the model was not started from safetensors files"
-        self._tensors = _tensors_of(served) if is_readable else {}
+        self.tensors = _tensors_of(served) if is_readable else {}
 
-    def check(self, path: str) -> Checkpoint:
+    @property
+    def is_tied(self) -> bool:
+        return bool(_setting(self.served.config, "tie_word_embeddings"))
+
+    def check(self, path: str, reloads_draft: bool = False) -> Checkpoint:
+        """`reloads_draft` says that the engine reads a speculative draft from the folder too."""
         try:
-            return self._checked(Path(path).expanduser().absolute())
+            return self._checked(Path(path).expanduser().absolute(), reloads_draft)
         except (StartupError, OSError, RuntimeError) as error:
             raise InvalidRequestError(str(error), field="path") from None
 
-    def _checked(self, folder: Path) -> Checkpoint:
-        served = self._served
+    def _checked(self, folder: Path, reloads_draft: bool) -> Checkpoint:
+        served = self.served
         if not folder.is_dir():
             raise StartupError(f"{folder} is not a folder on the server's machine.")
         source = open_source(str(folder), None)
@@ -52,7 +56,7 @@ class UpdateChecker:
                 f"{folder} has other safetensors files too. Keep one set of weights."
             )
         update = replace(served, folder=folder, original=folder, weights=shards, address=None)
-        self._compare(_tensors_of(update))
+        self._compare(_tensors_of(update), reloads_draft)
         config = files.read_json(folder / served.format.config_file)
         for key in _SETTINGS:
             old, new = _setting(served.config, key), _setting(config, key)
@@ -60,19 +64,26 @@ class UpdateChecker:
                 raise StartupError(f"Its {key} is {new}, and the served model's is {old}.")
         return update
 
-    def _compare(self, tensors: Mapping[str, TensorEntry]) -> None:
+    def _compare(self, tensors: Mapping[str, TensorEntry], reloads_draft: bool) -> None:
         # A head that is tied to the embeddings is saved by some programs and not by others.
-        heads = [name for name in self._tensors if name.endswith(_HEAD)]
+        heads = [name for name in self.tensors if name.endswith(_HEAD)]
         if not heads:
             heads = [name for name in tensors if name.endswith(_HEAD)]
-        elif not _setting(self._served.config, "tie_word_embeddings"):
+        elif not self.is_tied:
             heads = []
-        if missing := sorted(self._tensors.keys() - tensors.keys() - {*heads}):
+        # transformers leaves these out when it saves a model.
+        drafts = {name for name in (*self.tensors, *tensors) if is_for_drafting(name, self.served)}
+        if missing := sorted(self.tensors.keys() - tensors.keys() - {*heads} - drafts):
             raise StartupError(f"It lacks {len(missing)} of the model's tensors: {missing[0]}.")
-        if extra := sorted(tensors.keys() - self._tensors.keys() - {*heads}):
+        if reloads_draft and (missing := sorted(drafts - tensors.keys())):
+            raise StartupError(
+                f"It lacks {missing[0]}, and the engine reloads its speculative draft from the "
+                "same folder. Copy the draft's tensors into it."
+            )
+        if extra := sorted(tensors.keys() - self.tensors.keys() - {*heads} - drafts):
             raise StartupError(f"It has {len(extra)} tensors that the model has not: {extra[0]}.")
-        for name in sorted(tensors.keys() & self._tensors.keys()):
-            old, new = self._tensors[name], tensors[name]
+        for name in sorted(tensors.keys() & self.tensors.keys()):
+            old, new = self.tensors[name], tensors[name]
             if old.shape != new.shape:
                 raise StartupError(f"{name} has the shape {new.shape}; the model's is {old.shape}.")
             if old.dtype != new.dtype and not {old.dtype, new.dtype} <= _FLOATS:
@@ -83,7 +94,7 @@ def _tensors_of(checkpoint: Checkpoint) -> dict[str, TensorEntry]:
     tensors: dict[str, TensorEntry] = {}
     for path in checkpoint.weights:
         tensors |= files.read_safetensors_header(path)
-    return {name: own for name, own in tensors.items() if not name.endswith(_BUFFERS)}
+    return {name: own for name, own in tensors.items() if not is_computed(name)}
 
 
 def _setting(config: Mapping[str, Any], key: str) -> Any:

@@ -216,7 +216,7 @@ def _adapter(text: str) -> str:
         return text
     with suppress(ValueError, KeyError):
         entry = json.loads(text)
-        if not entry.get("is_3d_lora_weight") and "=" not in str(entry["name"]):
+        if "=" not in str(entry["name"]):
             return f"{entry['name']}={entry['path']}"
     raise StartupError('--lora-modules takes NAME=PATH, or JSON with a "name" and a "path".')
 

@@ -1,7 +1,6 @@
 """The contract of an engine."""
 
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
@@ -104,8 +103,11 @@ class Engine(Protocol):
 class AdapterHost(Protocol):
     """The part of an engine that holds LoRA adapters."""
 
-    def stage(self, source: str) -> Path:
-        """Checks an adapter's files, and returns a copy in a folder that is then the caller's.
+    removal_obstacle: str
+    """Why no adapter can be unloaded or replaced, or an empty string."""
+
+    def stage(self, name: str, number: int, source: str) -> Adapter:
+        """Checks an adapter's files, and copies them to a folder that is then the caller's.
 
         It blocks. A bad adapter is an InvalidRequestError.
         """
@@ -120,6 +122,9 @@ class AdapterHost(Protocol):
 class WeightControl(Protocol):
     """The part of an engine that stands still, and takes new weights. One call runs at a time."""
 
+    shares_cache: bool
+    """Whether other servers, which may have other weights, use the same store of prefixes."""
+
     async def freeze(self, clear_caches: bool) -> None:
         """Returns once every step so far is in its outbox, and no more will come.
 
@@ -131,7 +136,11 @@ class WeightControl(Protocol):
 
     async def thaw(self) -> None: ...
 
-    async def reset_prefix_cache(self) -> None: ...
+    async def reset_prefix_cache(self, running: bool, external: bool) -> bool:
+        """Returns False, having done nothing, if jobs hold the cache and `running` is False.
+
+        `external` also empties the store of a KV connector.
+        """
 
     def check(self, path: str) -> Checkpoint:
         """It blocks. A folder that does not fit the model is an InvalidRequestError."""
@@ -153,9 +162,16 @@ class Colocation(Protocol):
 
     async def disconnect(self) -> None: ...
 
+    @property
+    def transfers_patches(self) -> bool:
+        """Whether a transfer has only the values that changed, and so mends no broken weights."""
+
     async def start_transfer(self) -> None: ...
 
     async def receive(self, update_info: Any) -> None: ...
+
+    def transfer_problem(self) -> str:
+        """Why what has been received is not the whole model, or an empty string."""
 
     async def finish_transfer(self) -> None: ...
 

@@ -5,7 +5,6 @@ from functools import partial
 from tokenwire.v1.admin_pb2 import LoadAdapterRequest, UnloadAdapterRequest
 from tokenwire_server.gateway.backend import Backend
 from tokenwire_server.gateway.exchange import Exchange
-from tokenwire_server.gateway.ignored import refuse_unsupported
 from tokenwire_server.gateway.openai.errors import send_error
 from tokenwire_server.gateway.routes import Route, Routes
 
@@ -27,7 +26,7 @@ class AdaptersApi:
 
     async def _load(self, exchange: Exchange) -> None:
         body = exchange.body.require("lora_name").require("lora_path")
-        refuse_unsupported(body, {"is_3d_lora_weight": None})
+        # The names of the adapter's tensors show whether it is 3D, as vLLM calls stacked experts.
         exchange.ignored.add_others(
             body, ("lora_name", "lora_path", "load_inplace", "is_3d_lora_weight")
         )

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 from urllib.parse import parse_qs
 
-from tokenwire.errors import InvalidRequestError
+from tokenwire.errors import AbortedError, InvalidRequestError
 from tokenwire.v1 import admin_pb2 as pb
 from tokenwire.wire.admin import pause_mode, update_weights_request
 from tokenwire_server.gateway.backend import Backend
@@ -39,10 +39,10 @@ class WeightsApi:
     async def _pause(self, exchange: Exchange) -> None:
         query = _query(exchange, mode="abort", clear_cache="true")
         mode = pause_mode(query["mode"][-1].replace("wait", "finish"))
-        clears = _choice(query, "clear_cache", "true", "false", "1", "0") in ("true", "1")
+        clears = _is_on(query, "clear_cache")
         state = await self._backend.administer("Pause", pb.PauseRequest(mode=mode), exchange.caller)
         if clears and not state.is_asleep:
-            request = pb.ResetPrefixCacheRequest()
+            request = pb.ResetPrefixCacheRequest(reset_running_requests=True, reset_external=True)
             await self._backend.administer("ResetPrefixCache", request, exchange.caller)
         await _respond(exchange, state, status="paused")
 
@@ -50,8 +50,12 @@ class WeightsApi:
         await self._call(exchange, "Resume", pb.ResumeRequest(), status="resumed")
 
     async def _reset_prefix_cache(self, exchange: Exchange) -> None:
-        _query(exchange)
-        await self._call(exchange, "ResetPrefixCache", pb.ResetPrefixCacheRequest(), success=True)
+        query = _query(exchange, reset_running_requests="false", reset_external="false")
+        request = pb.ResetPrefixCacheRequest(**{name: _is_on(query, name) for name in query})
+        try:
+            await self._call(exchange, "ResetPrefixCache", request, success=True)
+        except AbortedError:  # This is how vLLM's route says that the cache is in use.
+            await exchange.respond_json({"success": False})
 
     async def _sleep(self, exchange: Exchange) -> None:
         query = _query(exchange, level="1", mode="abort")
@@ -111,6 +115,12 @@ def _query(exchange: Exchange, **defaults: str) -> dict[str, list[str]]:
     for name in given.keys() - defaults.keys():
         exchange.ignored.add(name)
     return {name: given.get(name, [default]) for name, default in defaults.items()}
+
+
+def _is_on(query: dict[str, list[str]], name: str) -> bool:
+    """These are the spellings that vLLM's routes take."""
+    yes, no = ("true", "1", "yes", "on"), ("false", "0", "no", "off")
+    return _choice(query, name, *yes, *no) in yes
 
 
 def _choice(query: dict[str, list[str]], name: str, *allowed: str) -> str:

@@ -4,12 +4,12 @@ import asyncio
 import itertools
 import logging
 import shutil
-from collections.abc import Coroutine, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import AbstractAsyncContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from tokenwire.errors import InvalidRequestError, ModelNotFoundError
+from tokenwire.errors import InvalidRequestError, ModelNotFoundError, UnsupportedError
 from tokenwire_server.chat.capability import Capability
 from tokenwire_server.chat.job import Adapter
 from tokenwire_server.engines.base import AdapterHost
@@ -19,6 +19,7 @@ from tokenwire_server.service.team import ALONE, Team
 log = logging.getLogger(__name__)
 
 _Result = TypeVar("_Result")
+Steady = Callable[[], AbstractAsyncContextManager[None]]
 _LONGEST_NAME = 256
 
 
@@ -72,17 +73,23 @@ class Adapters:
             if not loaded.calls:
                 loaded.idle.set()
 
-    async def load(self, model: ServedModel, name: str, source: str) -> bool:
-        """Says whether an adapter was replaced. It runs to its end even if the caller leaves."""
+    async def load(
+        self, model: ServedModel, name: str, source: str, steady: Steady = nullcontext
+    ) -> bool:
+        """Says whether an adapter was replaced. It runs to its end even if the caller leaves.
+
+        Within `steady`, the engine's weights neither change nor sleep.
+        """
         host = _host_of(model)
         check_name(name, [model.facts.name, *model.facts.other_names])
         if not source or "\0" in source or len(source) > 4096:
             raise InvalidRequestError("must name a folder or a hub repository", field="path")
-        return await asyncio.shield(self._spawn(self._load(host, name, source)))
+        return await asyncio.shield(self._spawn(self._load(host, name, source, steady)))
 
     async def unload(self, model: ServedModel, name: str) -> None:
         """Waits for the calls on the name's earlier weights too."""
         host = _host_of(model)
+        self._check_can_remove(host, name, "unloaded")
         if not await asyncio.shield(self._spawn(self._replace(host, name, None))):
             raise ModelNotFoundError(f"no adapter is named {name[:100]!r}", field="name")
         if retiring := [task for task, own in self._retiring.items() if own == name]:
@@ -92,15 +99,21 @@ class Adapters:
         while self._folders:
             shutil.rmtree(self._folders.pop(), ignore_errors=True)
 
-    async def _load(self, host: AdapterHost, name: str, source: str) -> bool:
+    def _check_can_remove(self, host: AdapterHost, name: str, fate: str) -> None:
+        if name in self and host.removal_obstacle:
+            problem = f"{name!r} cannot be {fate}: {host.removal_obstacle}"
+            raise UnsupportedError(problem, field="name")
+
+    async def _load(self, host: AdapterHost, name: str, source: str, steady: Steady) -> bool:
         async with self._one_load_at_a_time:
-            folder = await asyncio.to_thread(host.stage, source)
-            self._folders.add(folder)
-            adapter = Adapter(name, next(self._numbers), folder)
+            self._check_can_remove(host, name, "replaced")
+            adapter = await asyncio.to_thread(host.stage, name, next(self._numbers), source)
+            self._folders.add(adapter.folder)
             try:
-                await host.add(adapter)
+                async with steady():
+                    await host.add(adapter)
             except Exception:
-                await self._delete(folder)
+                await self._delete(adapter.folder)
                 raise
             retiring = await self._replace(host, name, adapter)
             log.info("Adapter %r is served, from %r", name, source)

@@ -1,6 +1,7 @@
 """The work of AdminService, once its caller is known to hold the admin key."""
 
 from collections.abc import Awaitable, Callable
+from contextlib import nullcontext
 from typing import Any
 
 from tokenwire.errors import UnsupportedError
@@ -24,7 +25,8 @@ async def administer(
     method: str, request: Any, model: ServedModel, adapters: Adapters, weights: Weights | None
 ) -> Any:
     if method == "LoadAdapter":
-        replaced = await adapters.load(model, request.name, request.path)
+        steady = weights.steady if weights else nullcontext
+        replaced = await adapters.load(model, request.name, request.path, steady)
         return pb.LoadAdapterResponse(replaced=replaced)
     if method == "UnloadAdapter":
         await adapters.unload(model, request.name)

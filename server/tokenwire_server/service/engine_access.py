@@ -13,6 +13,8 @@ from tokenwire_server.service.lifecycle import Lifecycle, State
 @dataclass(frozen=True, kw_only=True)
 class EngineStatus:
     version: str
+    cache_label: str
+    """If set, it keeps these weights' prefixes apart in a store that other servers share."""
     pause_reason: str
     """Empty if new generations may start."""
     refusal: str
@@ -31,6 +33,7 @@ class EngineAccess:
         gate, lifecycle = self._gate, self._lifecycle
         if status.version != gate.version:
             gate.change_version(status.version)
+        gate.cache_label = status.cache_label
         gate.refusal, lifecycle.is_paused = status.refusal, status.is_frozen
         self.pause_reason = status.pause_reason
         if status.pause_reason:

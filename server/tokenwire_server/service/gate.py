@@ -1,6 +1,7 @@
 """Holds new generations back during a pause, and knows those that are on the engine."""
 
 import asyncio
+import hashlib
 from typing import Protocol
 
 from tokenwire.errors import TokenwireError, UnavailableError
@@ -22,6 +23,7 @@ class Passenger(Watched, Protocol):
 class Gate:
     def __init__(self) -> None:
         self.version = FIRST_VERSION
+        self.cache_label = ""
         self.passed: set[Passenger] = set()
         self.is_open = True
         self.refusal = ""
@@ -42,6 +44,12 @@ class Gate:
         while not self.is_open:
             await self._opened.wait()
         self.passed.add(passenger)
+
+    def salt_for(self, salt: str) -> str:
+        """A job's cache salt under the present weights."""
+        if not self.cache_label:
+            return salt
+        return hashlib.sha256(f"{self.cache_label}\0{salt}".encode()).hexdigest()
 
     def change_version(self, version: str) -> None:
         """Call it only while the engine is frozen."""

@@ -118,6 +118,7 @@ class Generation(Generic[Chunk]):
         await (gate := self._context.gate).enter(self)
         for choice in self._plan.choices:
             outbox = Outbox(partial(self._on_report, choice.index), self._plan.stream_interval)
+            choice.job.cache_salt = gate.salt_for(choice.job.cache_salt)
             abort = await engine.start(choice.job, outbox)
             self._running[choice.index] = _Run(choice, outbox, abort, gate.version)
         self.is_submitting = False

@@ -74,6 +74,7 @@ class ServedModel:
                     Capability.UPDATE_WEIGHTS,
                     Capability.TRANSFER_WEIGHTS,
                     Capability.SLEEP,
+                    Capability.PAUSE,
                 ),
                 why,
             )

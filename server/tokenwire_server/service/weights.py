@@ -6,13 +6,16 @@ This runs in the leader, which tells every worker what it decides.
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager, suppress
+import secrets
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
 
 from tokenwire.errors import (
+    AbortedError,
     InternalError,
     InvalidRequestError,
     TokenwireError,
+    UnsupportedError,
 )
 from tokenwire.v1 import admin_pb2 as pb
 from tokenwire_server.chat.capability import Capability
@@ -46,7 +49,7 @@ class Weights:
         self._is_held = False
         self._is_frozen = False
         self._is_receiving = False
-        self._must_receive = False
+        self._cache_label = ""
         self._asleep: set[str] = set()
         self._incomplete = ""  # Why the weights must not be used.
 
@@ -62,6 +65,7 @@ class Weights:
             await self._halt(request.mode)
             self._is_held = True
 
+        self._model.require(Capability.PAUSE)
         _check_mode(request.mode, "mode")
         if request.mode == pb.PAUSE_MODE_ABORT:  # Whoever has the turn may be waiting for them.
             await self._team.everywhere(self._access.abort_calls)
@@ -75,14 +79,33 @@ class Weights:
 
         return await self._in_turn(resume)
 
-    async def reset_prefix_cache(self, _: pb.ResetPrefixCacheRequest) -> pb.EngineState:
-        return await self._in_turn(self._engine.weights.reset_prefix_cache)
+    async def reset_prefix_cache(self, request: pb.ResetPrefixCacheRequest) -> pb.EngineState:
+        weights = self._engine.weights
+        running = request.reset_running_requests or not request.HasField("reset_running_requests")
+        external = request.reset_external
+        if not request.HasField("reset_external"):
+            external = not weights.shares_cache
+
+        async def reset() -> None:
+            if not await weights.reset_prefix_cache(running, external):
+                raise AbortedError("the prefix cache is in use, and was not emptied; try again")
+
+        return await self._in_turn(reset)
+
+    @asynccontextmanager
+    async def steady(self) -> AsyncIterator[None]:
+        """For other work on the GPUs' weights, such as loading an adapter."""
+        async with self._turn:
+            self._require_awake_weights()
+            if self._is_receiving:
+                raise InvalidRequestError("the weights are being transferred; finish that first")
+            yield
 
     async def update(self, request: pb.UpdateWeightsRequest) -> pb.EngineState:
         async def update() -> None:
             self._require_awake_weights()
             weights = await asyncio.to_thread(self._engine.weights.check, request.path)
-            await self._halt(request.mode, clear_caches=True)
+            await self._halt_for_new_weights(request.mode, "mode")
             await self._give_up_transfer()
             self._incomplete = "the weights are being updated"
             await self._publish()
@@ -103,9 +126,12 @@ class Weights:
 
         async def start() -> None:
             self._require_awake_weights()
-            await self._halt(request.start, clear_caches=True)
+            if engine.transfers_patches and self._incomplete:
+                raise InvalidRequestError(
+                    f"patches need whole weights, and {self._incomplete}; update from a folder"
+                )
+            await self._halt_for_new_weights(request.start, "start")
             await self._give_up_transfer()
-            self._must_receive = bool(self._incomplete)
             self._incomplete = "the weights are being transferred"
             with self._changing_weights():
                 await engine.start_transfer()
@@ -114,20 +140,26 @@ class Weights:
         async def go_on(work: Callable[[], Awaitable[None]]) -> None:
             if not self._is_receiving:
                 raise InvalidRequestError("needs a transfer that has begun", field=str(step))
-            if step == "finish" and self._must_receive:
-                raise InvalidRequestError("the weights are incomplete, and none came", field=step)
+            if step == "finish" and (problem := engine.transfer_problem()):
+                # The transfer stays open, so that the trainer can send the rest.
+                self._incomplete = self._refusal = f"the transfer is not whole: {problem}"
+                log.error("Paused and unready: %s", self._incomplete)
+                raise InvalidRequestError(self._incomplete)
             with self._changing_weights():
                 await work()
-            self._must_receive = False
             if step == "finish":
                 self._finish_update(request.finish)
+
+        async def change_trainer(work: Callable[[], Awaitable[None]]) -> None:
+            await self._give_up_transfer()
+            await work()
 
         match step:
             case "init_info":
                 info = json_text.load_json_object(request.init_info, step)
-                return await self._in_turn(lambda: engine.connect(info))
+                return await self._in_turn(lambda: change_trainer(lambda: engine.connect(info)))
             case "disconnect" if request.disconnect:
-                return await self._in_turn(engine.disconnect)
+                return await self._in_turn(lambda: change_trainer(engine.disconnect))
             case "start":
                 _check_mode(request.start, step)
                 return await self._in_turn(start)
@@ -147,6 +179,7 @@ class Weights:
                 raise InvalidRequestError("the engine is already asleep; wake it first")
             # vLLM goes on with its jobs as soon as it wakes, whatever its weights are by then.
             await self._halt(pb.PAUSE_MODE_ABORT if request.abort else pb.PAUSE_MODE_FINISH)
+            await self._give_up_transfer()
             self._asleep = set(_PARTS)
             if request.discard_weights:
                 self._incomplete = "the weights were discarded, and need an update"
@@ -214,10 +247,23 @@ class Weights:
             await self._engine.weights.freeze(clear_caches)
             await everywhere(access.catch_up)
 
+    async def _halt_for_new_weights(self, mode: int, field: str) -> None:
+        keeps_jobs = mode not in (pb.PAUSE_MODE_FINISH, pb.PAUSE_MODE_ABORT)
+        if keeps_jobs and self._engine.weights.shares_cache:
+            await self._halt(mode)
+            if any(await self._team.everywhere(self._access.has_jobs)):
+                raise UnsupportedError(
+                    "running calls cannot be kept, as they would mix two versions in the KV "
+                    "connector's shared store; let them finish, or abort them",
+                    field=field,
+                )
+        await self._halt(mode, clear_caches=True)
+
     async def _give_up_transfer(self) -> None:
         """A trainer may have died halfway. vLLM begins no update until that one is closed."""
         if self._is_receiving and self._engine.colocation:
             self._is_receiving = False
+            self._incomplete = "a transfer of the weights was given up, and an update must follow"
             with suppress(Exception):
                 await self._engine.colocation.finish_transfer()
 
@@ -235,6 +281,7 @@ class Weights:
     async def _publish(self) -> None:
         status = EngineStatus(
             version=self._version,
+            cache_label=self._cache_label,
             pause_reason=self.state.pause_reason,
             refusal=self._refusal,
             is_frozen=self._is_frozen,
@@ -256,6 +303,8 @@ class Weights:
     def _finish_update(self, version: str) -> None:
         self._updates += 1
         self._version = version or f"update-{self._updates}"
+        if self._engine.weights.shares_cache:  # Only a name that the trainer gave is shared.
+            self._cache_label = version or secrets.token_hex()
         self._incomplete = self._refusal = ""
         self._is_receiving = False
         log.info("The weights are now version %r", self._version)

@@ -10,6 +10,8 @@ from tokenwire_server.engines.torch.loading import load_into
 
 
 class TorchWeights:
+    shares_cache = False
+
     def __init__(
         self,
         model: Any,
@@ -21,7 +23,7 @@ class TorchWeights:
         self._model = model
         self._freeze = freeze
         self._thaw = thaw
-        self.check = checker.check
+        self._checker = checker
 
     async def freeze(self, clear_caches: bool) -> None:
         await asyncio.to_thread(self._freeze, clear_caches)
@@ -32,8 +34,12 @@ class TorchWeights:
     async def catch_up(self) -> None:
         """This engine has only one worker, which `freeze` has waited for."""
 
-    async def reset_prefix_cache(self) -> None:
+    async def reset_prefix_cache(self, running: bool, external: bool) -> bool:
         """This engine shares nothing between jobs."""
+        return True
+
+    def check(self, path: str) -> Checkpoint:
+        return self._checker.check(path)
 
     async def load(self, weights: Checkpoint) -> None:
         await asyncio.to_thread(load_into, self._model, weights)

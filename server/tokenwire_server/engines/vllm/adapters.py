@@ -14,8 +14,11 @@ from vllm.v1.engine.exceptions import EngineDeadError
 from tokenwire.errors import InvalidRequestError, UnavailableError, UnsupportedError
 from tokenwire_server.chat.job import Adapter
 from tokenwire_server.checkpoint.adapters import AdapterChecker, AdapterFiles, AdapterSupport
-from tokenwire_server.engines.vllm.releases import needs_empty_lora_slot
+from tokenwire_server.engines.vllm.obstacles import needs_equal_adapter_slots
+from tokenwire_server.engines.vllm.releases import needs_empty_lora_slot, release
 from tokenwire_server.startup import StartupError, one_line
+
+_EXPERTS = "a mixture of experts with data parallelism"
 
 
 def lora_request(adapter: Adapter) -> Any:
@@ -24,43 +27,56 @@ def lora_request(adapter: Adapter) -> Any:
     A cache of prefixes can outlive the engine, so the name has the folder's random ending.
     """
     name = f"{adapter.name}@{adapter.folder.name[-8:]}.{adapter.number}"
-    return LoRARequest(name, adapter.number, str(adapter.folder))
+    return LoRARequest(
+        name, adapter.number, str(adapter.folder), is_3d_lora_weight=adapter.stacks_experts
+    )
 
 
 class VllmAdapters:
     def __init__(self, llm: Any, config: Any, checker: AdapterChecker) -> None:
         self._llm = llm
         self._checker = checker
+        lora = config.lora_config
         self._support = AdapterSupport(
-            max_rank=config.max_lora_rank,
+            max_rank=lora.max_lora_rank,
             patterns=hasattr(PEFTHelper, "get_rank_and_scaling"),
-            embeddings=getattr(config, "enable_embedding_modules", True),
-            vision=config.enable_tower_connector_lora,
-            targets=config.target_modules,
+            embeddings=getattr(lora, "enable_embedding_modules", True),
+            vision=lora.enable_tower_connector_lora,
+            targets=lora.target_modules,
+            latent_attention=release() >= (0, 35),
+            keys_as_values=release() >= (0, 34),
+            text_names=release() >= (0, 33),
         )
-        self._capacity = config.max_loras - 1 if needs_empty_lora_slot() else None
         self._count = 0
+        self._capacity, self._limited_by, self.removal_obstacle = 0, "", ""
+        if needs_equal_adapter_slots(config):
+            self._capacity, self._limited_by = lora.max_loras, _EXPERTS
+            if release() >= (0, 36):
+                self.removal_obstacle = f"on {_EXPERTS}, vLLM keeps an adapter until it stops"
+        if needs_empty_lora_slot():
+            self._capacity, self._limited_by = lora.max_loras - 1, "this CPU build of vLLM"
 
-    def stage(self, source: str) -> Path:
+    def stage(self, name: str, number: int, source: str) -> Adapter:
         """vLLM reads an adapter again once it has left its memory, and dies if it cannot."""
         folder = _new_folder()
         try:
             files = AdapterFiles.find(source)
             self._checker.check(files, self._support)
             # A trainer may have written to the file in between.
-            self._checker.check(files.copied_to(folder), self._support)
+            self._checker.check(copy := files.copied_to(folder), self._support)
+            return Adapter(name, number, folder, copy.stacks_experts)
         except BaseException as error:
             shutil.rmtree(folder, ignore_errors=True)
             if isinstance(error, StartupError | OSError):
                 raise InvalidRequestError(str(error), field="path") from None
             raise
-        return folder
 
     async def add(self, adapter: Adapter) -> None:
-        if self._count == self._capacity:
+        if self._limited_by and self._count >= self._capacity:
+            advice = "" if self.removal_obstacle else "unload one, or "
             raise UnsupportedError(
-                f"this CPU build of vLLM is right only with {self._capacity} adapters at most, "
-                "counting those that are being replaced; unload one, or raise --max-loras"
+                f"{self._limited_by} is right only with {self._capacity} adapters at most, "
+                f"counting those that are being replaced; {advice}raise --max-loras"
             )
         self._count += 1
         try:
@@ -68,7 +84,9 @@ class VllmAdapters:
         except EngineDeadError:
             raise UnavailableError("the engine has died") from None
         except Exception as error:
-            await self.remove(adapter)  # Some of the workers may have taken it.
+            self._count -= 1
+            with suppress(Exception):  # Some of the workers may have taken it.
+                await self._llm.remove_lora(adapter.number)
             raise InvalidRequestError(f"vLLM refuses it: {one_line(error)}", field="path") from None
 
     async def remove(self, adapter: Adapter) -> None:

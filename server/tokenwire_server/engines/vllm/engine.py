@@ -3,7 +3,6 @@
 import asyncio
 from typing import Any
 
-from transformers import PreTrainedTokenizerFast
 from vllm.inputs import tokens_input
 
 from tokenwire_server.chat.capability import Capability
@@ -11,7 +10,7 @@ from tokenwire_server.chat.job import Job
 from tokenwire_server.checkpoint.adapters import AdapterChecker
 from tokenwire_server.checkpoint.updates import UpdateChecker
 from tokenwire_server.engines.base import Abort, AdapterHost, Colocation, Outbox
-from tokenwire_server.engines.vllm import patches
+from tokenwire_server.engines.vllm import obstacles, patches
 from tokenwire_server.engines.vllm.adapters import VllmAdapters, lora_request
 from tokenwire_server.engines.vllm.conversions import (
     failure_of,
@@ -21,8 +20,9 @@ from tokenwire_server.engines.vllm.conversions import (
 )
 from tokenwire_server.engines.vllm.core import Launch, VllmCore
 from tokenwire_server.engines.vllm.images import VllmImages
-from tokenwire_server.engines.vllm.weights import VllmWeights
+from tokenwire_server.engines.vllm.weights import VllmWeights, weight_obstacles
 from tokenwire_server.images.base import ImageProcessor
+from tokenwire_server.startup import StartupError
 
 
 class VllmEngine(VllmCore):
@@ -33,8 +33,10 @@ class VllmEngine(VllmCore):
         no_grammars_because: str = "",
         checker: AdapterChecker | None = None,
     ) -> None:
-        super().__init__(launch)
         config = launch.config
+        if config.lora_config and (why := obstacles.to_adapters(config)):
+            raise StartupError(f"Adapters cannot be served: {why}.")
+        super().__init__(launch)
         patches.remember_eos_id(self._llm)
         patches.trust_long_prompts(self._llm)
         self.takes_packed_ids = patches.pack_prompts_faster()
@@ -46,16 +48,18 @@ class VllmEngine(VllmCore):
         self.batch_size: int = (
             config.scheduler_config.max_num_seqs * config.parallel_config.data_parallel_size
         )
-        if why := no_grammars_because or _grammar_obstacle(config, self._llm.renderer.tokenizer):
+        if why := no_grammars_because or obstacles.to_grammars(
+            config, self._llm.renderer.tokenizer
+        ):
             self.missing[Capability.STRUCTURED_OUTPUT] = why
         self.image_processor: ImageProcessor | None
         self.image_processor = self._images = VllmImages.of(self._llm.renderer)
-        self.weights = VllmWeights(self._llm, updates)
+        self.weights = VllmWeights(self._llm, updates, takes_images=bool(self._images))
         self.colocation: Colocation | None = self.weights
-        self.missing |= self.weights.missing
+        self.missing |= weight_obstacles(config, updates)
         self.adapters: AdapterHost | None = None
         if config.lora_config and checker:
-            self.adapters = VllmAdapters(self._llm, config.lora_config, checker)
+            self.adapters = VllmAdapters(self._llm, config, checker)
         else:
             self.missing[Capability.ADAPTERS] = "vLLM was started without --enable-lora or --lora"
 
@@ -123,14 +127,3 @@ class VllmEngine(VllmCore):
         except Exception as error:
             outbox.put(translate_error(error))
             self._abort(request_id)  # If the error is ours, vLLM still runs the request.
-
-
-def _grammar_obstacle(config: Any, tokenizer: Any) -> str:
-    """vLLM builds a grammar's masks from its own tokenizer, and can do so only for two kinds."""
-    if (backend := config.structured_outputs_config.backend) != "guidance":
-        return f"vLLM was started with the {backend} backend, not guidance"
-    if hasattr(tokenizer, "is_tekken"):
-        return "" if tokenizer.is_tekken else "vLLM has no grammars for SentencePiece files"
-    if isinstance(tokenizer, PreTrainedTokenizerFast):
-        return ""
-    return "vLLM has grammars only for a tokenizer.json or a tekken.json"

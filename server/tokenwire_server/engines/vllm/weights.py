@@ -4,43 +4,52 @@ import asyncio
 from collections.abc import Sequence
 from typing import Any
 
-from tokenwire.errors import InternalError, UnsupportedError
+from tokenwire.errors import UnsupportedError
 from tokenwire_server.chat.capability import Capability, Missing
 from tokenwire_server.checkpoint import Checkpoint
 from tokenwire_server.checkpoint.updates import UpdateChecker
-from tokenwire_server.engines.vllm.releases import needs_repacked_heads
+from tokenwire_server.engines.vllm import obstacles, transfers
+from tokenwire_server.engines.vllm.releases import needs_repacked_heads, release
 from tokenwire_server.engines.vllm.worker import EXTENSION
 
-# vLLM's other loaders have no way to read a folder's tensors a second time.
-_RELOADING_FORMATS = ("auto", "hf", "safetensors", "fastsafetensors", "mistral")
+
+def weight_obstacles(config: Any, checker: UpdateChecker) -> Missing:
+    pausing, changing = obstacles.to_pausing(config), obstacles.to_new_weights(config)
+    updating = changing or obstacles.to_reloading(config) or checker.obstacle
+    if needs_repacked_heads() and config.parallel_config.worker_extension_cls != EXTENSION:
+        updating = "this CPU build of vLLM needs --admin-key for it, and no --worker-extension-cls"
+    sleeping = pausing
+    if not config.model_config.enable_sleep_mode:
+        sleeping = "vLLM was started without --enable-sleep-mode"
+    reasons = {
+        Capability.PAUSE: pausing,
+        Capability.UPDATE_WEIGHTS: updating,
+        Capability.TRANSFER_WEIGHTS: transfers.obstacle(config, checker) or changing,
+        Capability.SLEEP: sleeping,
+    }
+    return {capability: why for capability, why in reasons.items() if why}
+
+
+def reloads_draft(config: Any) -> bool:
+    """From 0.36 on, a draft that is stored with the model is read from an update's folder too."""
+    draft = config.speculative_config and config.speculative_config.draft_model_config
+    is_stored_with_model = draft and draft is not config.model_config
+    is_stored_with_model = is_stored_with_model and draft.model == config.model_config.model
+    return bool(is_stored_with_model) and release() >= (0, 36)
 
 
 class VllmWeights:
     """Both the WeightControl and the Colocation of an engine."""
 
-    def __init__(self, llm: Any, checker: UpdateChecker) -> None:
+    def __init__(self, llm: Any, checker: UpdateChecker, takes_images: bool) -> None:
         self._llm = llm
         self._checker = checker
-        self.check = checker.check
+        self._received = transfers.ReceivedTensors(llm.vllm_config, checker, takes_images)
+        self._were_discarded = False
+        self.shares_cache = obstacles.shares_cache(llm.vllm_config)
 
-    @property
-    def missing(self) -> Missing:
-        config, missing = self._llm.vllm_config, {}
-        if (loader := config.load_config.load_format) not in _RELOADING_FORMATS:
-            missing[Capability.UPDATE_WEIGHTS] = f"vLLM cannot reload with --load-format {loader}"
-        elif needs_repacked_heads() and config.parallel_config.worker_extension_cls != EXTENSION:
-            missing[Capability.UPDATE_WEIGHTS] = (
-                "this CPU build of vLLM needs --admin-key for it, and no --worker-extension-cls"
-            )
-        elif self._checker.obstacle:
-            missing[Capability.UPDATE_WEIGHTS] = self._checker.obstacle
-        if not config.weight_transfer_config:
-            missing[Capability.TRANSFER_WEIGHTS] = (
-                "vLLM was started without --weight-transfer-config"
-            )
-        if not config.model_config.enable_sleep_mode:
-            missing[Capability.SLEEP] = "vLLM was started without --enable-sleep-mode"
-        return missing
+    def check(self, path: str) -> Checkpoint:
+        return self._checker.check(path, reloads_draft(self._llm.vllm_config))
 
     async def freeze(self, clear_caches: bool) -> None:
         await self._llm.pause_generation(mode="keep", clear_cache=clear_caches)
@@ -53,10 +62,9 @@ class VllmWeights:
     async def thaw(self) -> None:
         await self._llm.resume_generation()
 
-    async def reset_prefix_cache(self) -> None:
+    async def reset_prefix_cache(self, running: bool, external: bool) -> bool:
         reset = self._llm.reset_prefix_cache
-        if not await reset(reset_running_requests=True, reset_connector=True):
-            raise InternalError("vLLM could not empty its prefix cache")
+        return bool(await reset(reset_running_requests=running, reset_connector=external))
 
     async def load(self, weights: Checkpoint) -> None:
         await self._llm.collective_rpc(
@@ -64,8 +72,10 @@ class VllmWeights:
         )
         if needs_repacked_heads():
             await self._llm.collective_rpc("repack_heads")
+        self._were_discarded = False
 
     async def sleep(self, discard_weights: bool) -> None:
+        self._were_discarded |= discard_weights
         await self._llm.sleep(level=2 if discard_weights else 1, mode="keep")
 
     async def wake(self, parts: Sequence[str]) -> None:
@@ -74,6 +84,7 @@ class VllmWeights:
     async def connect(self, init_info: dict[str, Any]) -> None:
         from vllm.distributed.weight_transfer.base import WeightTransferInitRequest
 
+        self._received.forget_trainer()
         await self._llm.init_weight_transfer_engine(WeightTransferInitRequest(init_info=init_info))
 
     async def disconnect(self) -> None:
@@ -81,13 +92,23 @@ class VllmWeights:
             raise UnsupportedError("this release of vLLM cannot disconnect", field="disconnect")
         await self._llm.shutdown_weight_transfer_engine()
 
+    @property
+    def transfers_patches(self) -> bool:
+        return self._received.are_patches
+
     async def start_transfer(self) -> None:
+        self._received.begin()
         await self._llm.start_weight_update()
 
     async def receive(self, update_info: Any) -> None:
         from vllm.distributed.weight_transfer.base import WeightTransferUpdateRequest
 
         await self._llm.update_weights(WeightTransferUpdateRequest(update_info=update_info))
+        self._received.add(update_info)
+
+    def transfer_problem(self) -> str:
+        return self._received.problem(self._were_discarded)
 
     async def finish_transfer(self) -> None:
         await self._llm.finish_weight_update()
+        self._were_discarded = self._were_discarded and bool(self.transfer_problem())
