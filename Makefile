@@ -3,7 +3,10 @@ MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 # More options for `tokenwire serve`, as in: make run ARGS="--http-port 8080"
 ARGS ?=
 
-RUN_ENV := $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && echo .venv-gpu || echo .venv)
+HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && echo yes)
+RUN_ENV := $(if $(HAS_GPU),.venv-gpu,.venv)
+# How many of the GPU's checks run at once. Each takes about 8 GB of its memory, and two cores.
+GPU_JOBS ?= 4
 QUICK_TESTS := tests/output tests/service tests/gateway tests/client
 CORE_TESTS := $(QUICK_TESTS) tests/tokenizers tests/checkpoint tests/prompts tests/formats \
 	tests/images tests/retrieval tests/adapters tests/training tests/limits tests/fuzz tests/cli tests/operations
@@ -13,7 +16,8 @@ TEST_INPUTS := pyproject.toml requirements/test.txt requirements/templates.txt
 
 .PHONY: run install install-vllm-cpu install-vllm-frontend \
 	test-quick test test-core test-vllm-cpu test-vllm-frontend test-package test-all lint format \
-	protos protos-baseline families bench bench-engines bench-memory soak fuzz
+	protos protos-baseline families bench bench-engines bench-memory soak fuzz \
+	install-gpu test-gpu bench-gpu
 
 run: $(RUN_ENV)/.installed
 	$(RUN_ENV)/bin/tokenwire serve "$(MODEL)" $(ARGS)
@@ -23,6 +27,10 @@ run: $(RUN_ENV)/.installed
 install: .venv/.installed
 install-vllm-cpu: .venv-vllm/.installed
 install-vllm-frontend: .venv-vllm-latest/.installed
+
+install-gpu:
+	@$(if $(HAS_GPU),,echo "This needs an NVIDIA GPU, and nvidia-smi lists none." >&2; exit 1)
+	$(MAKE) .venv-gpu/.has-tests
 
 define new_environment
 	@$(PYTHON) -c 'import sys; sys.version_info < (3, 11) and sys.exit("Tokenwire needs Python 3.11 or newer. Name one with PYTHON=.")'
@@ -43,6 +51,10 @@ endef
 	$(new_environment)
 	$(@D)/bin/pip install -e '.[vllm]'
 	touch $@
+
+.venv-gpu/.has-tests: .venv-gpu/.installed $(TEST_INPUTS) requirements/gpu.txt
+	$(@D)/bin/pip install --quiet -e '.[vllm]' -r requirements/gpu.txt
+	$(finish_test_environment)
 
 .venv-vllm/.installed: $(TEST_INPUTS) scripts/install_vllm.py
 	$(new_environment)
@@ -77,6 +89,17 @@ test-vllm-cpu: install-vllm-cpu
 
 test-vllm-frontend: install-vllm-frontend
 	.venv-vllm-latest/bin/pytest tests/vllm
+	.venv-vllm-latest/bin/pytest tests/engine_core tests/engines/test_larger_tokenizer.py \
+		tests/gpu/test_main_job.py --engine vllm
+
+# Every part runs even if an earlier one fails, since time on a GPU is dear.
+test-gpu: install-gpu
+	status=0; pytest=".venv-gpu/bin/pytest --timeout 1200"; \
+	$$pytest -n $(GPU_JOBS) --dist loadgroup --engine vllm -m 'not alone and not programs' tests/gpu \
+		tests/engines/test_contract.py tests/engines/test_tool_loop.py || status=1; \
+	$$pytest -m alone tests/gpu || status=1; \
+	$$pytest --engine torch tests/engines/test_tool_loop.py || status=1; \
+	exit $$status
 
 test-package: install .venv-oldest/.installed
 	.venv-oldest/bin/pytest tests/client tests/service/test_event_loop.py
@@ -140,6 +163,9 @@ bench-engines: install install-vllm-cpu
 	.venv-vllm/bin/python -m benchmarks.engines vllm
 	.venv-vllm/bin/python -m benchmarks.embeddings
 	.venv/bin/python -m benchmarks.engines torch
+
+bench-gpu: install-gpu
+	.venv-gpu/bin/python -m benchmarks.gpu
 
 bench-memory: install
 	.venv/bin/python -m benchmarks.memory

@@ -66,7 +66,7 @@ def write_model(folder: Path) -> None:
 
 def session(number: int) -> Messages:
     """One of four sessions of 300 KB, with a new question at its end."""
-    return [*_rounds("Task", number % SESSIONS, ROUNDS), *question(number)]
+    return [*rounds("Task", number % SESSIONS, ROUNDS), *question(number)]
 
 
 def growing_session(number: int) -> Messages:
@@ -75,10 +75,10 @@ def growing_session(number: int) -> Messages:
     Each goes from 88 rounds to 112, and is then followed by another.
     """
     later, grown = divmod(number // SESSIONS, 25)
-    return _rounds(f"Job {later},", number % SESSIONS + SESSIONS, ROUNDS - 12 + grown)
+    return rounds(f"Job {later},", number % SESSIONS + SESSIONS, ROUNDS - 12 + grown)
 
 
-def _rounds(title: str, which: int, count: int) -> Messages:
+def rounds(title: str, which: int, count: int) -> Messages:
     messages: Messages = [{"role": "user", "content": f"{title} {which}"}]
     for number in range(count):
         function = {"name": "tool_1", "arguments": json.dumps({"path": f"file{number}.py"})}

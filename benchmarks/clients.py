@@ -44,7 +44,8 @@ class RestClient:
 
     path = "/v1/chat/completions"
 
-    def __init__(self, url: str, model: str) -> None:
+    def __init__(self, url: str, model: str, temperature: float = 0) -> None:
+        self._temperature = temperature
         self._address = urlsplit(url)
         self._model = model
         self._idle: list[tuple[asyncio.StreamReader, asyncio.StreamWriter]] = []
@@ -53,7 +54,8 @@ class RestClient:
         fields = self._fields(messages, max_tokens, tools)
         if not tools:
             del fields["tools"]
-        body = json.dumps({"model": self._model, "stream": True, "temperature": 0, **fields})
+        fields |= {"model": self._model, "stream": True, "temperature": self._temperature}
+        body = json.dumps(fields)
         head = f"POST {self.path} HTTP/1.1\r\nhost: x\r\ncontent-type: application/json"
         return f"{head}\r\ncontent-length: {len(body)}\r\n\r\n{body}".encode()
 
@@ -134,7 +136,8 @@ class MessagesClient(RestClient):
 
 
 class GrpcClient:
-    def __init__(self, target: str) -> None:
+    def __init__(self, target: str, temperature: float = 0) -> None:
+        self._temperature = temperature
         self._channel = grpc.aio.insecure_channel(target)
         self._call: Any = self._channel.unary_stream(
             "/tokenwire.v1.ChatService/ChatStream", None, ChatChunk.FromString
@@ -144,7 +147,11 @@ class GrpcClient:
         fields: Any = {
             "messages": [read_message(message, "messages") for message in messages],
             "tools": [read_tool({"function": tool}, "tools") for tool in tools],
-            "sampling": {"max_tokens": max_tokens, "temperature": 0, "ignore_eos": True},
+            "sampling": {
+                "max_tokens": max_tokens,
+                "temperature": self._temperature,
+                "ignore_eos": True,
+            },
         }
         return ChatRequest(**fields).SerializeToString()
 

@@ -13,8 +13,7 @@ import psutil
 from openai import OpenAI
 
 from benchmarks import texts
-from benchmarks.frontends import peer
-from harness.processes import BIN, MINILM, VLLM_ON_CPU, Process, Tokenwire
+from harness.processes import MINILM, VLLM_ON_CPU, Process, Tokenwire, VllmServe
 from tokenwire import Client
 
 STARTS, RUNS, PEER = 2, 2, "vllm serve"
@@ -32,8 +31,8 @@ def _server(name: str) -> Iterator[tuple[Process, dict[str, Embed]]]:
 
     flags = ("--dtype", "float32", "--enforce-eager")
     if name == PEER:
-        with peer(BIN / "vllm", *flags, env=VLLM_ON_CPU, model=MINILM) as (process, url):
-            yield process, {PEER: rest(url)}
+        with VllmServe(MINILM, *flags, env=VLLM_ON_CPU) as process:
+            yield process, {PEER: rest(process.url)}
         return
     with Tokenwire("serve", MINILM, *flags, env=VLLM_ON_CPU) as ours, Client(ours.target) as llm:
         yield ours, {"tokenwire REST": rest(ours.url), "tokenwire gRPC": llm.embed}

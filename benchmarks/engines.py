@@ -8,8 +8,7 @@ import uvloop
 
 from benchmarks import texts
 from benchmarks.clients import RestClient, run_all
-from benchmarks.frontends import peer
-from harness.processes import BIN, SMOLLM2, VLLM_ON_CPU, Tokenwire
+from harness.processes import SMOLLM2, VLLM_ON_CPU, Tokenwire, VllmServe
 
 TOKENS, RUNS = 64, 3
 
@@ -35,8 +34,8 @@ def on_vllm() -> None:
     with Tokenwire(*command, env=VLLM_ON_CPU) as server:
         ours = uvloop.run(_tokens_per_second(server.url, 32))
     print("vllm serve")
-    with peer(BIN / "vllm", "--dtype", "float32", "--enforce-eager", env=VLLM_ON_CPU) as (_, url):
-        theirs = uvloop.run(_tokens_per_second(url, 32))
+    with VllmServe(SMOLLM2, "--dtype", "float32", "--enforce-eager", env=VLLM_ON_CPU) as peer:
+        theirs = uvloop.run(_tokens_per_second(peer.url, 32))
     print(f"Tokenwire has {ours / theirs:.2f}× the rate of vllm serve")
 
 

@@ -28,7 +28,13 @@ from benchmarks.clients import (
 from benchmarks.loads import LOADS, SETUPS, Load, Setup
 from benchmarks.rust_grpc import RustGrpcClient
 from harness import processes
-from harness.processes import BIN, SMOLLM2, VLLM_WITHOUT_GPU, Endpoint, Process, Tokenwire
+from harness.processes import (
+    BIN,
+    VLLM_WITHOUT_GPU,
+    Process,
+    Tokenwire,
+    VllmServe,
+)
 from tokenwire_server.rpc import loop
 
 Figures = dict[str, float]
@@ -40,7 +46,7 @@ _ONLY_ON = {
     **dict.fromkeys((RUST_GRPC, BARE_REST, BARE_GRPC), ("stream64",)),
     **dict.fromkeys((RESPONSES, MESSAGES), ("stream64", "tools")),
 }
-_PARSERS = ("--tool-call-parser", "hermes", "--reasoning-parser", "qwen3")
+PARSERS = ("--tool-call-parser", "hermes", "--reasoning-parser", "qwen3")
 
 
 @contextmanager
@@ -62,15 +68,15 @@ def front_end(name: str, setup: Setup, *options: str) -> Iterator[tuple[Process,
                 yield ours, _transports(ours, model)
             return
         program, others = BIN / "vllm", Transports()
-        flags += _PARSERS * setup.is_agents
+        flags += PARSERS * setup.is_agents
         if name == "vllm-rs":
             program = Path(str(distribution("vllm").locate_file("vllm/vllm-rs")))
             flags += ["--grpc-port", str(port)]
             others[RUST_GRPC] = partial(RustGrpcClient, target, model)
         elif setup.is_agents:
             flags.append("--enable-auto-tool-choice")
-        with peer(program, *flags, env=VLLM_WITHOUT_GPU, model=model) as (process, url):
-            yield process, {name: partial(RestClient, url, model), **others}
+        with VllmServe(model, *flags, env=VLLM_WITHOUT_GPU, program=program) as peer:
+            yield peer, {name: partial(RestClient, peer.url, model), **others}
 
 
 def _transports(ours: Tokenwire, model: str) -> Transports:
@@ -80,19 +86,6 @@ def _transports(ours: Tokenwire, model: str) -> Transports:
         RESPONSES: partial(ResponsesClient, ours.url, model),
         MESSAGES: partial(MessagesClient, ours.url, model),
     }
-
-
-@contextmanager
-def peer(
-    program: Path, *flags: str, env: dict[str, str], model: str = SMOLLM2
-) -> Iterator[tuple[Process, str]]:
-    endpoint, port = Endpoint(), processes.free_port()
-    endpoint.url = f"http://127.0.0.1:{port}"
-    with Process(
-        program, "serve", model, "--host", "127.0.0.1", "--port", port, *flags, env=env
-    ) as process:
-        process.wait_until(lambda: endpoint.status() == 200, "start-up")
-        yield process, endpoint.url
 
 
 async def measure(process: Process, make_client: Callable[[], Client], load: Load) -> Figures:

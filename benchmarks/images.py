@@ -13,9 +13,8 @@ import numpy as np
 from PIL import Image
 
 from benchmarks.clients import Client, GrpcClient, Messages, RestClient, run_all
-from benchmarks.frontends import peer
 from harness import processes
-from harness.processes import BIN, SMOLVLM, VLLM_WITHOUT_GPU, Process
+from harness.processes import SMOLVLM, VLLM_WITHOUT_GPU, Process, VllmServe
 from tokenwire_server.rpc import loop
 
 RUNS, PEER = 3, "vllm serve"
@@ -49,9 +48,9 @@ def _front_end(name: str) -> Iterator[tuple[Process, dict[str, Callable[[], Clie
     if name == PEER:
         with (
             processes.running_paced_core() as (_, flags),
-            peer(BIN / "vllm", *flags, env=VLLM_WITHOUT_GPU, model=SMOLVLM) as (process, url),
+            VllmServe(SMOLVLM, *flags, env=VLLM_WITHOUT_GPU) as process,
         ):
-            yield process, {PEER: partial(RestClient, url, SMOLVLM)}
+            yield process, {PEER: partial(RestClient, process.url, SMOLVLM)}
         return
     with processes.on_paced_core(model=SMOLVLM) as (ours, _):
         rest, grpc = partial(RestClient, ours.url, SMOLVLM), partial(GrpcClient, ours.target)

@@ -27,11 +27,8 @@ SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 GRANITE = "ibm-granite/granite-4.0-350m"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
-VLLM_ON_CPU = {
-    "VLLM_CPU_KVCACHE_SPACE": "2",
-    "VLLM_NO_USAGE_STATS": "1",
-    "VLLM_HOST_IP": "127.0.0.1",
-}
+VLLM_OFFLINE = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
+VLLM_ON_CPU = VLLM_OFFLINE | {"VLLM_CPU_KVCACHE_SPACE": "2"}
 VLLM_WITHOUT_GPU = VLLM_ON_CPU | {"VLLM_TARGET_DEVICE": "cpu", "CUDA_VISIBLE_DEVICES": ""}
 
 
@@ -154,6 +151,26 @@ class Tokenwire(Process, Endpoint):
         )
         assert found
         self.target, self.url = found.groups()
+
+
+class VllmServe(Process, Endpoint):
+    """One of vLLM's own servers, once it is ready."""
+
+    def __init__(
+        self,
+        model: object,
+        *flags: object,
+        env: Mapping[str, str] | None = None,
+        program: Path = BIN / "vllm",
+    ) -> None:
+        port = free_port()
+        self.url = f"http://127.0.0.1:{port}"
+        # vLLM looks on PATH for the programs that pip installed beside it.
+        env = {"PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}", **(env or {})}
+        super().__init__(
+            program, "serve", model, "--host", "127.0.0.1", "--port", port, *flags, env=env
+        )
+        self.wait_until(lambda: self.status() == 200, "start-up")
 
 
 @contextmanager

@@ -53,3 +53,12 @@ def start():
 @pytest.fixture
 def server(start):
     return start()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """When tests run side by side, those that share a module's server stay in one process."""
+    if config.pluginmanager.hasplugin("xdist"):
+        for item in items:
+            if {"served", "servers"} & {*item.fixturenames}:
+                item.add_marker(pytest.mark.xdist_group(item.module.__name__))

@@ -9,17 +9,17 @@ import tempfile
 from functools import cache
 from pathlib import Path
 
+from harness.processes import ROOT, VLLM_OFFLINE
+
 _ENTRY_POINT = "[vllm.platform_plugins]\nstand_in = harness.stand_in.gpus:register\n"
 
 
 def environment() -> dict[str, str]:
     """The variables with which `tokenwire serve` and `vllm serve` run on the stand-in."""
-    paths = (_plugin_folder().name, str(Path(__file__).parents[2]))
-    return {
+    paths = (_plugin_folder().name, str(ROOT))
+    return VLLM_OFFLINE | {
         "PYTHONPATH": os.pathsep.join(paths),
         "VLLM_TARGET_DEVICE": "cuda",
-        "VLLM_NO_USAGE_STATS": "1",
-        "VLLM_HOST_IP": "127.0.0.1",
         "CUDA_VISIBLE_DEVICES": "0,1,2,3,4,5,6,7",
         "OMP_NUM_THREADS": "1",
     }

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support import checkpoints, files
-from tests.support.commands import HAS_CPU_BUILD, real_server
+from tests.support.commands import VLLM_BUILD, real_server
 from tests.support.server import HI
 from tokenwire import InvalidRequestError, UnsupportedError
 
@@ -39,7 +39,7 @@ def test_auto_takes_the_models_own_length(llm):
 
 
 def test_grammars_work_or_are_said_to_be_missing(engine, served, llm):
-    if engine == "torch" or HAS_CPU_BUILD:
+    if engine == "torch" or VLLM_BUILD == "cpu":
         assert llm.parse(HI, {"enum": ["yes"]}, seed=1).parsed == "yes"
         return
     cause = f"the tokenizer has {SIZE + 1} ids and the model {SIZE}"

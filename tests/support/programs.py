@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import subprocess
+from importlib.util import find_spec
 
 from harness.processes import ROOT
 
@@ -30,6 +31,8 @@ def grpcurl(target, method, data):
 
 def with_torchvision():
     """The variables with which a child process can import torchvision."""
+    if find_spec("torchvision"):  # vLLM brings it on a host with a GPU.
+        return {}
     prefix = ROOT / ".tools/torchvision"
     found = list(prefix.glob("lib/python3.*/site-packages"))
     assert found, "torchvision is not installed; see docs/contributing.md"

@@ -1,0 +1,1 @@
+"""The checks of `make test-gpu`. Those not marked `kernels` also run on `harness.stand_in`."""
