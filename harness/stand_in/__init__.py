@@ -6,30 +6,25 @@ are those that GPU users get. Only the executor is ours: it runs a small model w
 
 import os
 import tempfile
-from functools import cache
 from pathlib import Path
 
 from harness.processes import ROOT, VLLM_OFFLINE
 
-_ENTRY_POINT = "[vllm.platform_plugins]\nstand_in = harness.stand_in.gpus:register\n"
+# vLLM finds a platform by an installed package's entry point, so this folder looks like one.
+_PLUGIN_FOLDER = tempfile.TemporaryDirectory(prefix="stand-in-")
+(_PACKAGE := Path(_PLUGIN_FOLDER.name, "stand_in-0.dist-info")).mkdir()
+(_PACKAGE / "METADATA").write_text("Metadata-Version: 2.1\nName: stand-in\nVersion: 0\n")
+(_PACKAGE / "entry_points.txt").write_text(
+    "[vllm.platform_plugins]\nstand_in = harness.stand_in.gpus:register\n"
+)
 
 
 def environment() -> dict[str, str]:
     """The variables with which `tokenwire serve` and `vllm serve` run on the stand-in."""
-    paths = (_plugin_folder().name, str(ROOT))
+    paths = (_PLUGIN_FOLDER.name, str(ROOT))
     return VLLM_OFFLINE | {
         "PYTHONPATH": os.pathsep.join(paths),
         "VLLM_TARGET_DEVICE": "cuda",
         "CUDA_VISIBLE_DEVICES": "0,1,2,3,4,5,6,7",
         "OMP_NUM_THREADS": "1",
     }
-
-
-@cache
-def _plugin_folder() -> tempfile.TemporaryDirectory[str]:
-    """vLLM finds a platform by an installed package's entry point, so this looks like one."""
-    folder = tempfile.TemporaryDirectory(prefix="stand-in-")
-    (package := Path(folder.name, "stand_in-0.dist-info")).mkdir()
-    (package / "METADATA").write_text("Metadata-Version: 2.1\nName: stand-in\nVersion: 0\n")
-    (package / "entry_points.txt").write_text(_ENTRY_POINT)
-    return folder
