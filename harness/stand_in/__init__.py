@@ -25,6 +25,6 @@ def environment() -> dict[str, str]:
     return VLLM_OFFLINE | {
         "PYTHONPATH": os.pathsep.join(paths),
         "VLLM_TARGET_DEVICE": "cuda",
-        "CUDA_VISIBLE_DEVICES": "0,1,2,3,4,5,6,7",
+        "CUDA_VISIBLE_DEVICES": "",  # With this, vLLM imports Triton though it finds no driver.
         "OMP_NUM_THREADS": "1",
     }

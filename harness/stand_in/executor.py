@@ -1,8 +1,11 @@
 """What vLLM's engine core calls in place of its GPU workers."""
 
 import os
+import subprocess
 import time
+from collections.abc import Iterable
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -77,7 +80,7 @@ class _Worker(WeightCalls):
         super().__init__(config, PagedModel(config.model_config, config.cache_config.block_size))
         self._requests: dict[str, _Request] = {}
         self._logits: dict[str, torch.Tensor | None] = {}  # None: the prompt is not yet read.
-        self._compile_seconds = float(os.environ.get("STAND_IN_COMPILE_SECONDS", 0))
+        self._compiled: set[str] = set()
         spec = AttentionSpec(
             config.cache_config.block_size, num_kv_heads=1, head_size=8, dtype=torch.float32
         )
@@ -113,8 +116,7 @@ class _Worker(WeightCalls):
         if not starts:
             return EMPTY_MODEL_RUNNER_OUTPUT
         self.require_awake("weights", "kv_cache")
-        time.sleep(self._compile_seconds)
-        self._compile_seconds = 0
+        self._compile_kernels(self._requests[request_id] for request_id in starts)
         for source, target in step.kv_cache_block_copies or ():
             self.model.copy_block(source, target)
         self._logits = {
@@ -145,6 +147,18 @@ class _Worker(WeightCalls):
             output.sampled_token_ids.append(request.ids[-1:])
         output.logprobs = self._logprobs()
         return output
+
+    def _compile_kernels(self, requests: Iterable[_Request]) -> None:
+        """The first step stands still, and the first with logprobs waits for a busy program."""
+        if not (seconds := float(os.environ.get("STAND_IN_COMPILE_SECONDS", 0))):
+            return
+        if not self._compiled:
+            self._compiled.add("model")
+            time.sleep(seconds)
+        if "logprobs" not in self._compiled and any(each.params.logprobs for each in requests):
+            self._compiled.add("logprobs")
+            with suppress(subprocess.TimeoutExpired):
+                subprocess.run(["sh", "-c", "while :; do :; done"], timeout=seconds)
 
     def _take_requests(self, step: Any) -> dict[str, int]:
         """Returns how many ids of each scheduled request the cache already has."""

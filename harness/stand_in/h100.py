@@ -29,5 +29,5 @@ class H100(NonNvmlCudaPlatform):  # type: ignore[misc]
     @classmethod
     def check_and_update_config(cls, vllm_config: Any) -> None:
         super().check_and_update_config(vllm_config)
-        if (parallel := vllm_config.parallel_config).distributed_executor_backend == "uni":
+        if (parallel := vllm_config.parallel_config).world_size == 1:
             parallel.distributed_executor_backend = "harness.stand_in.executor.StandInExecutor"

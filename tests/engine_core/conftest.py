@@ -21,20 +21,21 @@ sys.path += os.environ["PYTHONPATH"].split(os.pathsep)
 
 @pytest.fixture(scope="session")
 def served():
-    """Its first step takes five times its --stall-timeout, as if kernels were being compiled."""
+    """Its first two calls each compile kernels for over twice its --stall-timeout."""
     events = {"enable_kv_cache_events": True, "endpoint": f"tcp://127.0.0.1:{free_port()}"}
     options = (
-        *("--api-key", "one", "two", "--admin-key", "root", "--stall-timeout", 2),
+        *("--api-key", "one", "two", "--admin-key", "root", "--stall-timeout", 3),
         *("--lora", f"tuned={adapter_folder(adapter_weights(1))}", "--enable-sleep-mode"),
         *("--weight-transfer-config", '{"backend": "nccl"}', "--max-num-batched-tokens", 256),
         *("--kv-events-config", json.dumps(events), "--max-num-seqs", 32),
     )
-    slow_start = {"STAND_IN_COMPILE_SECONDS": "10"}
+    slow_start = {"STAND_IN_COMPILE_SECONDS": "7"}
     with real_server("vllm", base_model(), *options, env=slow_start) as server:
         server.events_address = events["endpoint"]
         with Client(server.target, api_key="one", max_retries=0) as llm:
             llm.complete([5], max_tokens=1)
-        server.log_of_first_call = server.output
+            llm.complete([5], max_tokens=1, logprobs=1)
+        server.log_of_first_calls = server.output
         yield server
 
 

@@ -26,9 +26,13 @@ def test_the_engine_is_scheduled_as_on_a_gpu_and_every_patch_is_on(served):
     assert "Streaming costs more CPU" not in served.output
 
 
-def test_a_slow_first_request_is_no_stall(served):
-    assert float(re.findall(r"status=OK ms=([\d.]+)", served.log_of_first_call)[-1]) > 10_000
-    assert "has made no progress" not in served.log_of_first_call
+def test_compiling_kernels_is_no_stall(served):
+    def durations():
+        return re.findall(r"method=Complete .* ms=([\d.]+)", served.output)[:2]
+
+    wait_for(lambda: len(durations()) == 2, "both calls to be logged")
+    assert min(map(float, durations())) > 7000
+    assert "has made no progress" not in served.log_of_first_calls
 
 
 def test_the_base_and_an_adapter_share_batches_and_not_prefixes(llm):
