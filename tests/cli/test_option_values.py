@@ -70,9 +70,17 @@ def test_the_gateway_takes_no_blank_either(monkeypatch):
     assert "TOKENWIRE_TLS_CERT is set but empty" in refusal(command="gateway")
 
 
-@pytest.mark.parametrize("following", ["--enforce-eager", "--port=9", "-O3"])
-def test_the_flag_after_a_missing_key_does_not_become_the_key(following):
-    assert "--admin-key needs a value" in refusal("m", "--admin-key", following)
+@pytest.mark.parametrize("flag", ["--admin-key", "--api-key"])
+@pytest.mark.parametrize(
+    "following", ["--enforce-eager", "--port=9", "-O3", "-ep", "-tp 2", "-tp=2", "-cc.mode=3"]
+)
+def test_the_flag_after_a_missing_key_does_not_become_the_key(flag, following):
+    assert f"{flag} needs a value" in refusal("m", flag, *following.split())
+
+
+@pytest.mark.parametrize("key", ["-k", "-tpX9", "-n7_Q", "--Xy3"])
+def test_a_random_key_may_start_with_a_dash(key):
+    assert parsed("m", "--admin-key", key)[0].admin_key == [key]
 
 
 @given(

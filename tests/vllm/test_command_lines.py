@@ -49,6 +49,7 @@ def test_every_flag_of_vllms_front_end_is_accounted_for():
     assert [flag for flag in front_end if serve_words.group([flag])[1][0].is_engines] == []
     assert vllm_flags.KNOWN - actions.keys() == set()
     assert {flag for flag in vllm_flags.KNOWN if actions[flag].nargs == 0} == vllm_flags.SWITCHES
+    assert {flag for flag in actions if not flag.startswith("--")} == {*vllm_flags.ALL_SHORT}
 
 
 @pytest.mark.parametrize("line", ["-tp 2 m", "--enforce-eager m -tp 2", "--api-key a b -tp 2 m"])

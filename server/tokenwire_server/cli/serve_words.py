@@ -23,7 +23,9 @@ _NEGATIONS = {
 }
 _LOOKS_LIKE_FLAG = re.compile(r"--?[A-Za-z]")
 # After `--admin-key $UNSET`, the next flag must not become the key.
-_SURELY_A_FLAG = re.compile(r"--[a-z][a-z0-9_.-]*(=|$)|-O\d$|-cc\.")
+_SURELY_A_FLAG = re.compile(
+    rf"(--[a-z][a-z0-9_.-]*|-O\d|({'|'.join(vllm_flags.ALL_SHORT)})(\.[^=]+)?)(=|$)"
+)
 
 
 @dataclass

@@ -117,4 +117,8 @@ SHORT = {
     "-asc": "--api-server-count",
     "-dpm": "--data-parallel-multi-port-external-lb",
 }
+ALL_SHORT = (
+    *SHORT, "-ac", "-cc", "-dc", "-dcp", "-dp", "-dpa", "-dpb", "-dpe", "-dph", "-dpl", "-dpn",
+    "-dpp", "-dpr", "-ep", "-n", "-pcp", "-pp", "-q", "-r", "-sc", "-tp",
+)  # fmt: skip
 KNOWN = {*RENAMED, *VARIABLES, *TRANSLATED, *NOT_NEEDED, *REFUSED}
