@@ -10,6 +10,7 @@ from tests.support import checkpoints, files
 from tests.support.adapters import base_model
 from tests.support.commands import refusal
 from tests.support.server import load
+from tokenwire_server.checkpoint.kinds import is_encoder
 from tokenwire_server.startup import StartupError
 
 
@@ -58,6 +59,13 @@ def test_an_encoder_is_not_made_to_generate():
         load_on_torch(folder)
 
 
+@pytest.mark.parametrize(("kind", "encodes"), [("modernbert", True), ("modernbert-decoder", False)])
+def test_a_decoder_that_is_named_after_bert_is_no_encoder(kind, encodes):
+    from transformers import AutoConfig
+
+    assert is_encoder(AutoConfig.for_model(kind).to_dict()) == encodes
+
+
 def test_weights_that_would_go_unused_stop_start_up():
     with pytest.raises(StartupError, match=r"no place for 1 of .*encoder\.conv\.weight"):
         load_on_torch(changed({"model.encoder.conv.weight": np.zeros(1, "f4")}))
@@ -65,4 +73,5 @@ def test_weights_that_would_go_unused_stop_start_up():
 
 def test_layers_for_drafting_and_computed_tensors_may_go_unused():
     names = ("mtp.fc.weight", "model.layers.1.eh_proj.weight", "model.rotary_emb.inv_freq")
+    names += ("gpt_neox.layers.0.attention.masked_bias", "transformer.h.0.attn.causal_mask")
     assert load_on_torch(changed(dict.fromkeys(names, np.zeros(1, "f4")))).task == "generate"

@@ -17,6 +17,10 @@ _SETTINGS = {
         "attention_k_eq_v": True, "layer_types": ["sliding_attention", "full_attention"],
         "hidden_size_per_layer_input": 0, "num_global_key_value_heads": 1, "global_head_dim": 32,
     },
+    "gemma4_text:shared": {
+        "num_hidden_layers": 4, "num_kv_shared_layers": 2, "hidden_size_per_layer_input": 0,
+        "layer_types": ["sliding_attention", "full_attention"] * 2, "global_head_dim": 32,
+    },
     "qwen3_moe": {"num_experts": 4, **_EXPERTS},
     "mixtral": {"num_local_experts": 4},
     "minimax_m2": {"num_local_experts": 4, "num_experts_per_tok": 2},
@@ -53,7 +57,8 @@ def saved(kind):
         )
         model = transformers.AutoModelForImageTextToText.from_config(config)
     else:
-        config = transformers.AutoConfig.for_model(kind, **_COMMON | _SETTINGS[kind])
+        model_type = kind.partition(":")[0]
+        config = transformers.AutoConfig.for_model(model_type, **_COMMON | _SETTINGS[kind])
         model = transformers.AutoModelForCausalLM.from_config(config)
     model.save_pretrained(folder := files.new_folder())
     return folder

@@ -1,13 +1,17 @@
 """Which transfers are whole. A trainer sends its named parameters, as vLLM's ModuleSource does."""
 
+from fnmatch import fnmatch
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
+from safetensors.numpy import load_file, save
 
+from tests.support import files
 from tests.support.architectures import KINDS, as_a_trainer_loads, saved
 from tokenwire_server.checkpoint import resolve
 from tokenwire_server.checkpoint.updates import UpdateChecker
-from tokenwire_server.engines.vllm.transfers import ReceivedTensors
+from tokenwire_server.engines.vllm.transfers import ReceivedTensors, obstacle
 
 
 def parameters(kind, whole=True):
@@ -19,7 +23,7 @@ def step(shapes):
     return {"names": list(shapes), "shapes": list(shapes.values())}
 
 
-def receiver(kind, backend="nccl", stages=1, preserved=(), takes_images=True):
+def receiver(kind, backend="nccl", stages=1, preserved=(), takes_images=True, folder=None):
     config = SimpleNamespace(
         model_config=SimpleNamespace(sleep_preserve_parameter_names=preserved),
         parallel_config=SimpleNamespace(
@@ -27,7 +31,7 @@ def receiver(kind, backend="nccl", stages=1, preserved=(), takes_images=True):
         ),
         weight_transfer_config=SimpleNamespace(backend=backend),
     )
-    return ReceivedTensors(config, UpdateChecker(resolve(str(saved(kind)))), takes_images)
+    return ReceivedTensors(config, UpdateChecker(resolve(str(folder or saved(kind)))), takes_images)
 
 
 def problem(received, *steps, were_discarded=False):
@@ -69,6 +73,40 @@ def test_a_tower_may_stay_away_only_if_it_is_not_loaded_or_is_frozen():
     assert "visual" in problem(receiver("qwen3_5"), text)
     assert problem(receiver("qwen3_5", takes_images=False), text) == ""
     assert problem(receiver("qwen3_5", preserved=["visual.*"]), text) == ""
+
+
+@pytest.mark.parametrize(
+    ("kind", "part", "whole"),
+    [
+        ("llama", "*.k_proj.weight", "*.self_attn.*"),
+        ("llama", "*.up_proj.*", "*.mlp.*"),
+        ("qwen3_moe", "*.down_proj*", "*.experts.*"),
+    ],
+)
+def test_a_part_of_a_tensor_that_vllm_joins_cannot_be_frozen(kind, part, whole):
+    def outcome(pattern):
+        sent = {name: own for name, own in parameters(kind).items() if not fnmatch(name, pattern)}
+        return problem(receiver(kind, preserved=[pattern]), step(sent))
+
+    assert outcome(part) != ""
+    assert outcome(whole) == ""
+
+
+def test_keys_and_values_that_a_layer_takes_from_another_are_not_asked_for():
+    stored = load_file(saved(kind := "gemma4_text:shared") / "model.safetensors")
+    stored["model.layers.3.self_attn.k_proj.weight"] = np.zeros((64, 64), "f4")
+    config = saved(kind) / "config.json"
+    folder = files.new_folder({"config.json": config, "model.safetensors": save(stored)})
+    assert problem(receiver(kind, folder=folder), step(parameters(kind))) == ""
+    assert UpdateChecker(resolve(str(folder))).check(str(saved(kind))).folder == saved(kind)
+
+
+@pytest.mark.parametrize(("backend", "is_served"), [("nccl", False), ("sparse_nccl", True)])
+def test_only_patches_can_go_to_a_model_from_pickled_files(backend, is_served):
+    content = {"config.json": saved("llama") / "config.json", "pytorch_model.bin": b""}
+    checker = UpdateChecker(resolve(str(files.new_folder(content))))
+    config = SimpleNamespace(weight_transfer_config=SimpleNamespace(backend=backend))
+    assert (obstacle(config, checker) == "") == is_served
 
 
 def test_discarded_weights_need_their_routing_biases_too():

@@ -18,7 +18,7 @@ def is_encoder(config: Mapping[str, Any]) -> bool:
     """Whether it is like BERT, in which every token sees the whole text."""
     model_type = str(config.get("model_type"))
     is_like_bert = "type_vocab_size" in config or "bert" in model_type or model_type == "mpnet"
-    return is_like_bert and not config.get("is_decoder")
+    return is_like_bert and not config.get("is_decoder") and "decoder" not in model_type
 
 
 def refuse_unserved_kind(model: str, config: Mapping[str, Any]) -> None:

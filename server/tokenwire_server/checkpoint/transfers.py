@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from math import prod
 
-from tokenwire_server.checkpoint.names import is_computed, split_wrappers
+from tokenwire_server.checkpoint.names import split_wrappers
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -16,6 +16,7 @@ _CONSTANTS = re.compile(
     r"\.([qkv]_scale|prob_scale|layer_scalar|std_bias|std_scale|(in|out)put_(min|max)"
     r"|running_(mean|var)|num_batches_tracked|\w*heads?_(vocab_sizes|offsets))$"
 )
+_JOINED = re.compile(r"proj|^(w\d|w[qkv]\w*|query|key|value)$")
 
 
 class TransferChecker:
@@ -53,10 +54,22 @@ class TransferChecker:
         return {
             split_wrappers(name)[1]: shape
             for name, shape in tensors.items()
-            if not (is_computed(name) or _CONSTANTS.search(name) or self._is_unused(name))
+            if not (_CONSTANTS.search(name) or self._is_unused(name))
             and not (self._is_tied and split_wrappers(name)[1] in _HEADS)
             and (with_routing_biases or not name.endswith(_ROUTING_BIASES))
         }
+
+
+def loaded_together(name: str) -> str:
+    """A key that is the same for the tensors which an engine may join into one, or load at once."""
+    name = split_wrappers(name)[1]
+    if name.endswith(_ROUTING_BIASES):
+        return name
+    if experts := re.match(r".*\.experts(?=\.)", name):
+        return experts[0]
+    module = name.rpartition(".")[0] or name
+    holder, _, last = module.rpartition(".")
+    return holder if holder and _JOINED.search(last) else module
 
 
 def _group_of(name: str) -> str:

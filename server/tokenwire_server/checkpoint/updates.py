@@ -8,7 +8,7 @@ from typing import Any
 from tokenwire.errors import InvalidRequestError
 from tokenwire_server.checkpoint import files, formats
 from tokenwire_server.checkpoint.files import TensorEntry
-from tokenwire_server.checkpoint.names import is_computed, is_for_drafting
+from tokenwire_server.checkpoint.names import is_for_drafting, is_never_read
 from tokenwire_server.checkpoint.resolve import Checkpoint, fetch_weights
 from tokenwire_server.checkpoint.sources import open_source
 from tokenwire_server.startup import StartupError
@@ -94,7 +94,7 @@ def _tensors_of(checkpoint: Checkpoint) -> dict[str, TensorEntry]:
     tensors: dict[str, TensorEntry] = {}
     for path in checkpoint.weights:
         tensors |= files.read_safetensors_header(path)
-    return {name: own for name, own in tensors.items() if not is_computed(name)}
+    return {name: own for name, own in tensors.items() if not is_never_read(name, checkpoint)}
 
 
 def _setting(config: Mapping[str, Any], key: str) -> Any:

@@ -83,7 +83,7 @@ def _unused(unexpected: Collection[str], checkpoint: Checkpoint, with_vision: bo
     return sorted(
         name
         for name in unexpected
-        if not (names.is_computed(name) or names.is_for_drafting(name, checkpoint))
+        if not (names.is_never_read(name, checkpoint) or names.is_for_drafting(name, checkpoint))
         and (with_vision or not names.is_for_vision(name))
     )
 

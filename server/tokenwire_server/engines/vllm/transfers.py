@@ -4,8 +4,8 @@ from collections import defaultdict
 from fnmatch import fnmatch
 from typing import Any
 
-from tokenwire_server.checkpoint.names import is_for_drafting, is_for_vision
-from tokenwire_server.checkpoint.transfers import Shapes, TransferChecker
+from tokenwire_server.checkpoint.names import is_for_drafting, is_for_vision, is_never_read
+from tokenwire_server.checkpoint.transfers import Shapes, TransferChecker, loaded_together
 from tokenwire_server.checkpoint.updates import UpdateChecker
 
 _WHOLE = ("nccl", "ipc")
@@ -19,7 +19,7 @@ def obstacle(config: Any, checker: UpdateChecker) -> str:
         return "vLLM was started without --weight-transfer-config"
     if (backend := config.weight_transfer_config.backend) not in (*_WHOLE, *_PATCHING):
         return f"the {backend} backend does not say which tensors came; use nccl or ipc"
-    return checker.obstacle
+    return checker.obstacle if backend in _WHOLE else ""
 
 
 class ReceivedTensors:
@@ -29,12 +29,19 @@ class ReceivedTensors:
             config.parallel_config,
         )
 
-        def is_unused(name: str) -> bool:
+        def is_named(name: str) -> bool:
             """The patterns are for vLLM's names, which may lack the start of the files' names."""
+            return any(fnmatch(f".{name}", f"*.{pattern}") for pattern in preserved)
+
+        # vLLM cannot keep one part of a tensor that it has joined, such as q_proj of qkv_proj.
+        replaced = {loaded_together(name) for name in checker.tensors if not is_named(name)}
+
+        def is_unused(name: str) -> bool:
             return (
-                is_for_drafting(name, checker.served)
+                is_never_read(name, checker.served)
+                or is_for_drafting(name, checker.served)
                 or (not takes_images and (is_for_vision(name) or "audio" in name))
-                or any(fnmatch(f".{name}", f"*.{pattern}") for pattern in preserved)
+                or (is_named(name) and loaded_together(name) not in replaced)
             )
 
         shapes = {name: entry.shape for name, entry in checker.tensors.items()}
