@@ -11,6 +11,7 @@ from tests.support import checkpoints, files
 from tests.support.backends import Backend
 from tests.support.examples import PAY, TOOL_ROUND, user
 from tests.support.prompts import prompt_ids, spelled
+from tests.support.scripted import ScriptedEngine
 from tests.support.server import load
 from tests.tokenizers.test_contract import *  # noqa: F403 (the contract, with this file's `backend`)
 from tests.tokenizers.test_contract import whole
@@ -68,7 +69,8 @@ def deepseek():
 
 def test_vllms_renderer_is_chosen_where_it_is_the_only_one(deepseek, caplog):
     caplog.set_level("INFO")
-    with patch.object(VllmSetup, "engine", return_value=None):
+    engine = ScriptedEngine(load(deepseek).tokenizer)
+    with patch.object(VllmSetup, "engine", return_value=engine):
         model = load(deepseek, engine="vllm")
     assert "vLLM's own code renders its chats" in caplog.text
     reference = get_tokenizer(str(deepseek), tokenizer_mode="deepseek_v32")
