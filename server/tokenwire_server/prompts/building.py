@@ -21,7 +21,6 @@ from tokenwire_server.prompts.reuse import IdMatcher
 from tokenwire_server.prompts.spelling import Spelled, Speller
 from tokenwire_server.prompts.turns import TurnFinder, Turns
 from tokenwire_server.tokenizers.base import Tokenizer
-from tokenwire_server.work import end_trial_if_large
 
 
 class PromptBuilder:
@@ -50,7 +49,6 @@ class PromptBuilder:
         carrying = [index for index, own in enumerate(messages) if own.token_ids]
         if not carrying and not with_spans:
             return prompt
-        end_trial_if_large()
         spelled = Spelled(self._speller, prompt.ids)
         finder = TurnFinder(conversation, spelled.text, self._frames_of(conversation), self._eos)
         texts, turns = None, None if with_spans else finder.by_headers()

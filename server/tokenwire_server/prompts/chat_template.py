@@ -19,7 +19,6 @@ from tokenwire_server.prompts.effort import EffortMapping
 from tokenwire_server.prompts.history import HistoryFitter
 from tokenwire_server.prompts.template import Template
 from tokenwire_server.prompts.template_input import openai_message
-from tokenwire_server.work import end_trial_if_large
 
 _OPEN_END = "TOKENWIREOPENEND "  # The space shows whether the template trims the content.
 _PROBE_TEXT = "probe-one"
@@ -59,7 +58,6 @@ class ChatTemplate:
         self.history = HistoryFitter(self.write)
 
     def render(self, conversation: Conversation) -> str:
-        end_trial_if_large()
         messages = conversation.messages
         if conversation.continue_final:
             *parts, last = messages[-1].texts

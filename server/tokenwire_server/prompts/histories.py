@@ -14,7 +14,6 @@ from tokenwire_server.prompts.chat_template import ChatTemplate
 from tokenwire_server.prompts.resuming import History, Resumer
 from tokenwire_server.prompts.text_prompts import TextPrompts
 from tokenwire_server.tokenizers.slicing import as_list
-from tokenwire_server.work import end_trial_if_large
 
 log = logging.getLogger(__name__)
 
@@ -40,8 +39,7 @@ class Histories:
         if self._suits(conversation, template):
             old = self._find(conversation, template)
             if old is not _NEW and (ids := self._resume(conversation, template, old, old)):
-                if is_checked := not self.hits % CHECK_EVERY:
-                    end_trial_if_large()  # Before the hit counts, or the check would be skipped.
+                is_checked = not self.hits % CHECK_EVERY
                 self.hits += 1
                 assert self._prompts.cache
                 self._prompts.cache.hits += len(old.messages)

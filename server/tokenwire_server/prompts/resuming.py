@@ -16,7 +16,6 @@ from tokenwire_server.prompts.markers import Mask
 from tokenwire_server.prompts.overflow import is_suspect
 from tokenwire_server.prompts.text_prompts import TextPrompts
 from tokenwire_server.tokenizers.spellings import split
-from tokenwire_server.work import end_trial_if_large
 
 _MOST_CHARACTERS = 4 << 20
 
@@ -77,9 +76,8 @@ class Resumer:
         """The conversation must begin with the history's messages."""
         rest = replace(conversation, messages=conversation.messages[len(old.messages) :])
         _require(_is_moderate(sum(len(text) for own in rest.messages for text in own.texts), rest))
-        end_trial_if_large(sum(sizes := list(map(_size_of, rest.messages))))
+        sizes = list(map(_size_of, rest.messages))
         plain = masked = _Render.of(template, old.plain, rest)
-        end_trial_if_large(len(plain.text))
         mask = None
         if guard := self._prompts.guard:
             mask = Mask(guard, plain.text, {*old.markers, *self._controls.findall(plain.text)})

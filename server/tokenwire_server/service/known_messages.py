@@ -6,7 +6,6 @@ from weakref import WeakValueDictionary
 
 from tokenwire.v1 import conversation_pb2 as pb
 from tokenwire_server.chat.conversation import Message
-from tokenwire_server.work import end_trial_if_large
 
 
 class KnownMessages:
@@ -18,11 +17,10 @@ class KnownMessages:
     def read(
         self, messages: Sequence[pb.Message], salt: str, read: Callable[[pb.Message, int], Message]
     ) -> list[Message]:
-        result, find, new_bytes = [], self._by_digest.get, 0
+        result, find = [], self._by_digest.get
         for index, own in enumerate(messages):
-            key = salt, sha256(data := own.SerializeToString()).digest()
+            key = salt, sha256(own.SerializeToString()).digest()
             if (message := find(key)) is None:
-                end_trial_if_large(new_bytes := new_bytes + len(data))
                 message = read(own, index)
                 if not message.images:  # An image knows its place in the request.
                     self._by_digest[key] = message

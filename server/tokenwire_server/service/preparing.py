@@ -9,24 +9,20 @@ from tokenwire.v1.completion_pb2 import CompletionRequest
 from tokenwire_server.prompts.overflow import is_suspect
 from tokenwire_server.service import costs
 from tokenwire_server.service.calls import Caller
-from tokenwire_server.service.conversation import may_have_a_history
 from tokenwire_server.service.fetching import Fetcher
 from tokenwire_server.service.images import ConversationRequest, has_few_parts, image_parts
 from tokenwire_server.service.memory import Reservation
 from tokenwire_server.service.model import ServedModel
 from tokenwire_server.service.plans import Plan
-from tokenwire_server.service.threads import Lane, RecentTexts, Threads, lane_for
-from tokenwire_server.work import try_on_the_loop
+from tokenwire_server.service.threads import Lane, Threads, lane_for
 
 _Result = TypeVar("_Result")
 _MANY_MESSAGES = 1000
-_MANY_TOOLS, _LARGE_TOOLS = 128, 64 << 10
 
 
 class Preparer:
     def __init__(self, media_domains: Collection[str]) -> None:
         self.threads = Threads()
-        self._recent = RecentTexts()
         self._fetcher = Fetcher(media_domains)
 
     async def tokenize(
@@ -47,15 +43,6 @@ class Preparer:
         held = memory.size
         cost = costs.prompting(size, images, is_suspect(size, plan.context_length))
         lane = Lane.INTRICATE if plan.needs_grammar else _lane(request, size, images)
-        if lane is Lane.ORDINARY and isinstance(request, ChatRequest):
-            if model.renderer and model.renderer.cache:
-                is_quick = model.tokenizer.traits.encodes_quickly
-                lane = lane_for(self._recent.size_of_work(request, size, is_quick))
-            if lane and plan.size == 1 and _may_be_mostly_known(model, request):
-                await memory.raise_to(held + cost)
-                if try_on_the_loop(plan.prepare):
-                    return held
-                memory.lower_to(held)
         await self.threads.run(lane, plan.prepare, memory, cost)
         return held + images
 
@@ -75,17 +62,6 @@ class Preparer:
         if parts:
             await self._fetcher.fetch_into(parts, memory)
         return sum(part.content.ByteSize() for part in parts)
-
-
-def _may_be_mostly_known(model: ServedModel, request: ChatRequest) -> bool:
-    """Tools and options are rendered each time, so their size has a limit of its own."""
-    count, parts = len(request.messages), (*request.tools[:_MANY_TOOLS], request.template_options)
-    return (
-        may_have_a_history(model, count)
-        and count <= _MANY_MESSAGES // 2
-        and len(request.tools) <= _MANY_TOOLS
-        and sum(own.ByteSize() for own in parts) <= _LARGE_TOOLS
-    )
 
 
 def _lane(request: Any, size: int, images: int) -> Lane | None:

@@ -7,37 +7,13 @@ from contextvars import Context
 from enum import Enum
 from typing import TypeVar
 
-from tokenwire.v1.chat_pb2 import ChatRequest
 from tokenwire_server import work
 from tokenwire_server.service.memory import MAX_WAIT_SECONDS, Reservation
 
 _Result = TypeVar("_Result")
 
 _SMALL = 4 << 10  # Bytes. For less, handing the work to a thread costs as much as doing it.
-_ENCODING_TO_RENDERING = 16  # Encoding a byte costs about this many times as much as rendering it.
-_QUICKER = 8
 _HUGE = 1 << 20
-
-
-class RecentTexts:
-    """Guesses how much of a chat the prompt cache knows, without rendering it."""
-
-    def __init__(self) -> None:
-        self._hashes: set[int] = set()
-
-    def size_of_work(self, request: ChatRequest, size: int, encodes_quickly: bool) -> int:
-        """The request's size in bytes, with recent texts discounted: they need no encoding."""
-        if not _SMALL <= size < _SMALL * _ENCODING_TO_RENDERING or len(request.messages) > 200:
-            return size
-        if len(self._hashes) > 20_000:
-            self._hashes.clear()
-        salt, texts = request.cache_salt, [message.content for message in request.messages]
-        sizes = {hash((salt, text)): len(text) for text in texts}
-        known = sum(sizes[key] for key in self._hashes.intersection(sizes))
-        self._hashes.update(sizes)
-        return (size - known) // (
-            _QUICKER if encodes_quickly else 1
-        ) + known // _ENCODING_TO_RENDERING
 
 
 class Lane(Enum):
