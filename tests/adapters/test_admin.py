@@ -185,7 +185,7 @@ def test_the_engine_keeps_an_adapter_unless_every_worker_has_let_it_go(
     server, admin, workers, left
 ):
     admin.load_adapter("a", "x")
-    with patch.object(server.service.team, "size", workers):  # A second one would be lost.
+    with patch.object(server.service.workers, "size", workers):  # A second one would be lost.
         admin.unload_adapter("a")
     assert len(server.engine.adapters) == left
 

@@ -15,7 +15,7 @@ from tests.support.prompts import prompt_ids
 from tests.support.server import load
 from tokenwire_server.app.loading import load_model
 from tokenwire_server.app.settings import ServeSettings
-from tokenwire_server.checkpoint import Format, resolve, sources
+from tokenwire_server.checkpoint import CheckpointFormat, resolve, sources
 from tokenwire_server.checkpoint.formats import small_files_of
 from tokenwire_server.checkpoint.sources import Repository
 from tokenwire_server.startup import StartupError
@@ -65,8 +65,12 @@ def test_the_format_of_a_dual_folder_can_be_chosen():
 
 def test_only_the_chosen_formats_files_are_fetched():
     names = [*native(), *hugging_face()]
-    assert small_files_of(names, Format.MISTRAL) == {"params.json", "config.json", "tekken.json"}
-    assert not small_files_of(names, Format.HUGGINGFACE) & {"params.json", "tekken.json"}
+    assert small_files_of(names, CheckpointFormat.MISTRAL) == {
+        "params.json",
+        "config.json",
+        "tekken.json",
+    }
+    assert not small_files_of(names, CheckpointFormat.HUGGINGFACE) & {"params.json", "tekken.json"}
 
 
 def test_the_tokenizer_alone_downloads_no_weights(tmp_path):
@@ -142,7 +146,7 @@ def test_eos_ids_written_with_a_point_count_and_as_text_are_refused():
 
 def test_the_other_format_is_offered_when_it_is_complete():
     with pytest.raises(StartupError, match="use --checkpoint-format mistral"):
-        resolve(str(new_folder(native())), format=Format.HUGGINGFACE)
+        resolve(str(new_folder(native())), format=CheckpointFormat.HUGGINGFACE)
 
 
 @pytest.mark.parametrize("content", [native, hugging_face])

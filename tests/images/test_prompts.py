@@ -24,7 +24,7 @@ from tests.support.prompts import prompt_ids, spelled, tokenize_chat
 from tests.support.server import load
 from tokenwire import InvalidRequestError, UnsupportedError
 from tokenwire_server.chat.capability import Capability
-from tokenwire_server.chat.conversation import Conversation, Image, Message, Text
+from tokenwire_server.chat.conversation import Conversation, Image, Message, TextPart
 
 MISTRAL_FILES = {
     "v3": lambda: checkpoints.TEKKEN_WITH_IMAGES,
@@ -173,7 +173,7 @@ def test_a_templates_placeholder_is_found(name, placeholder, roles):
     parts = [text("a"), {"type": "image"}, text("b")]
     options = {"bos_token": "<bos>", "eos_token": "<|im_end|>", "add_generation_prompt": True}
     (expected,), _ = render_jinja_template([[user(parts)]], chat_template=template, **options)
-    conversation = Conversation([Message("user", [Text("a"), Image(b""), Text("b")])])
+    conversation = Conversation([Message("user", [TextPart("a"), Image(b""), TextPart("b")])])
     assert spelled(model, model.renderer.render(conversation).ids) == expected
 
 

@@ -22,7 +22,7 @@ from tokenwire import (
 )
 from tokenwire.v1.conversation_pb2 import ContentPart
 from tokenwire_server.images import decoding
-from tokenwire_server.service.threads import Lane
+from tokenwire_server.service.threads import Pool
 
 PNG = png()
 URL, BASE64 = data_url(PNG), base64.b64encode(PNG).decode()
@@ -198,7 +198,7 @@ def test_no_more_is_decoded_for_a_caller_that_has_left(server):
             with pytest.raises(DeadlineExceededError):
                 server.client.tokenize_chat([user([png(seed=n) for n in range(80, 90)])], timeout=1)
             wait_for(lambda: not server.service.lifecycle.calls, "the call to end")
-        server.service._preparer.threads._pools[Lane.IMAGES].shutdown()
+        server.service._preparer.threads._pools[Pool.IMAGES].shutdown()
     assert len(decoded) == 1
 
 

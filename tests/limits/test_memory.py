@@ -27,7 +27,7 @@ from tokenwire.v1.chat_pb2 import ChatRequest
 from tokenwire_server.prompts import template
 from tokenwire_server.service import json_text, memory
 from tokenwire_server.service.memory import Budget, Reservation
-from tokenwire_server.service.threads import Lane, Threads
+from tokenwire_server.service.threads import Pool, Threads
 
 MIB = 1 << 20
 SCORED = {"logprobs": True, "top_logprobs": 20}
@@ -75,7 +75,7 @@ def test_calls_never_block_each_other_in_any_order_of_arrival(calls):
 
     async def serve(threads, reservation, cost):
         try:
-            await threads.run(Lane.HUGE, str, reservation, cost * MIB)
+            await threads.run(Pool.HUGE, str, reservation, cost * MIB)
         except OverloadedError:
             pass
         finally:

@@ -8,7 +8,7 @@ from tokenwire_server.app.images import NoImagesError, transformers_processor
 from tokenwire_server.app.settings import ServeSettings
 from tokenwire_server.app.vllm_setup import VllmSetup
 from tokenwire_server.chat.capability import Capability
-from tokenwire_server.checkpoint import Checkpoint, Format
+from tokenwire_server.checkpoint import Checkpoint, CheckpointFormat
 from tokenwire_server.checkpoint.kinds import is_encoder
 from tokenwire_server.checkpoint.pooling import read_pooling, usable_positions
 from tokenwire_server.checkpoint.updates import UpdateChecker
@@ -89,7 +89,7 @@ def _load_torch(inputs: EngineInputs) -> Generator | Pooler:
 def _processor_for_torch(inputs: EngineInputs) -> ImageProcessor | None:
     if inputs.settings.text_only or not inputs.checkpoint.has_vision:
         return None
-    if inputs.checkpoint.format is Format.MISTRAL:
+    if inputs.checkpoint.format is CheckpointFormat.MISTRAL:
         raise NoImagesError("in Mistral's format, only vLLM runs a vision tower")
     return transformers_processor(inputs.checkpoint, inputs.tokenizer, keeps_features=True)
 

@@ -5,8 +5,8 @@ from io import BytesIO
 from tokenwire.errors import InvalidRequestError
 from tokenwire_server.app.settings import ServeSettings
 from tokenwire_server.chat.capability import Capability
-from tokenwire_server.chat.conversation import Conversation, Image, Message, Part, Text
-from tokenwire_server.checkpoint import Checkpoint, Format
+from tokenwire_server.chat.conversation import Conversation, Image, Message, Part, TextPart
+from tokenwire_server.checkpoint import Checkpoint, CheckpointFormat
 from tokenwire_server.engines.base import Generator
 from tokenwire_server.images.base import ImageProcessor
 from tokenwire_server.images.placing import ImagePlacer
@@ -42,7 +42,7 @@ def load_placer(
             "can give a template that has one with --chat-template, without --use-vllm-tokenizer"
         )
     processor: ImageProcessor
-    if checkpoint.format is Format.MISTRAL:
+    if checkpoint.format is CheckpointFormat.MISTRAL:
         from tokenwire_server.images.mistral import MistralProcessor
 
         if not encoder:
@@ -72,10 +72,10 @@ def _check(placer: ImagePlacer, processor: ImageProcessor, renderer: Renderer) -
 
     sizes = [(256, 64), (60, 250)][: processor.max_images]
     pictures = [PIL.Image.new("RGB", size, "teal") for size in sizes]
-    parts: list[Part] = [Text("Look:\n")]
+    parts: list[Part] = [TextPart("Look:\n")]
     for picture in pictures:
         picture.save(file := BytesIO(), "PNG")
-        parts += [Image(file.getvalue()), Text("\nand so on.")]
+        parts += [Image(file.getvalue()), TextPart("\nand so on.")]
     try:
         prompt = renderer.render(Conversation([Message("user", parts)]))
         agrees = placer.place(prompt, None).ids == processor.process(prompt.ids, pictures).ids

@@ -22,7 +22,7 @@ from tokenwire_server.app.vllm_setup import VllmSetup, read_engine_flags
 from tokenwire_server.chat.capability import Capability, Missing
 from tokenwire_server.checkpoint import read_json
 from tokenwire_server.engines.base import Pooler
-from tokenwire_server.engines.vllm.shared import Seat
+from tokenwire_server.engines.vllm.shared import EngineClientSlot
 from tokenwire_server.prompts.base import Renderer
 from tokenwire_server.service import ServedModel
 from tokenwire_server.service.sampling import default_sampling, model_defaults
@@ -35,13 +35,15 @@ log = logging.getLogger(__name__)
 
 
 def load_model(
-    settings: ServeSettings, engine_flags: list[str], seat: Seat | None = None
+    settings: ServeSettings, engine_flags: list[str], seat: EngineClientSlot | None = None
 ) -> ServedModel:
     return _Loader(settings, engine_flags, seat).load()
 
 
 class _Loader:
-    def __init__(self, settings: ServeSettings, engine_flags: list[str], seat: Seat | None) -> None:
+    def __init__(
+        self, settings: ServeSettings, engine_flags: list[str], seat: EngineClientSlot | None
+    ) -> None:
         self._settings = settings
         self._engine, reason = choose_engine(settings.engine, bool(engine_flags or settings.lora))
         log.info("Engine: %s (%s)", self._engine.name, reason)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from tokenwire_server.app import network
 from tokenwire_server.app.keys import api_keys
 from tokenwire_server.app.settings import ServeSettings
-from tokenwire_server.service.team import ALONE
+from tokenwire_server.service.team import SINGLE_WORKER
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ class Ports:
 class Post:
     """The post of a process that is the whole server. `app.workers` has that of a worker."""
 
-    team = ALONE
+    workers = SINGLE_WORKER
 
     def __init__(self, ports: Ports) -> None:
         self.ports = ports

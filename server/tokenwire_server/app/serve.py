@@ -61,8 +61,8 @@ async def _serve(
         max_sequences=settings.max_sequences,
         tracer=tracer,
         media_domains=settings.allowed_media_domains or (),
-        budget=Budget(settings.memory_budget_mib << 20, post.team),
-        team=post.team,
+        budget=Budget(settings.memory_budget_mib << 20, post.workers),
+        workers=post.workers,
         client_timeout=settings.client_timeout,
     )
     store = open_store(settings.response_store, settings.workers)
@@ -89,7 +89,7 @@ async def _serve(
                 abandon_loading()
             service.attach(model := loading.result())
             await post.meet()
-            if is_leader := post.team.index == 0:
+            if is_leader := post.workers.index == 0:
                 await _load_adapters(service, model, settings)
             _tune_garbage_collection()
             await post.meet()

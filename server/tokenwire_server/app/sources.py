@@ -9,7 +9,7 @@ from typing import Any
 
 from tokenwire_server import checkpoint
 from tokenwire_server.app.settings import ServeSettings
-from tokenwire_server.checkpoint import Checkpoint, Format
+from tokenwire_server.checkpoint import Checkpoint, CheckpointFormat
 from tokenwire_server.tokenizers.config import read_tokenizer_config
 from tokenwire_server.tokenizers.registry import detect_backend, traits_of
 from tokenwire_server.tokenizers.traits import Traits
@@ -53,7 +53,9 @@ def find_sources(settings: ServeSettings, backend: str | None, weights: bool) ->
     found = checkpoint.resolve(
         settings.model,
         revision=settings.revision,
-        format=None if settings.checkpoint_format == "auto" else Format(settings.checkpoint_format),
+        format=None
+        if settings.checkpoint_format == "auto"
+        else CheckpointFormat(settings.checkpoint_format),
         weights=weights,
         all_tokenizers=may_cross_formats and not settings.tokenizer,
     )
@@ -62,7 +64,7 @@ def find_sources(settings: ServeSettings, backend: str | None, weights: bool) ->
         path = checkpoint.resolve_tokenizer(settings.tokenizer)
     reason = "--tokenizer-backend says so"
     if not backend:
-        prefer_mistral = found.format is Format.MISTRAL and not settings.tokenizer
+        prefer_mistral = found.format is CheckpointFormat.MISTRAL and not settings.tokenizer
         backend, reason = detect_backend(path, prefer_mistral)
     log.info("Tokenizer backend: %s (%s)", backend, reason)
     return ModelSources(found, path, backend, reason)

@@ -11,7 +11,7 @@ from tokenwire_server.app.adapters import lora_values
 from tokenwire_server.app.settings import ServeSettings, flag_of
 from tokenwire_server.app.sources import ModelSources
 from tokenwire_server.chat.capability import Capability
-from tokenwire_server.checkpoint import Format, mistral_tokenizer_file
+from tokenwire_server.checkpoint import CheckpointFormat, mistral_tokenizer_file
 from tokenwire_server.checkpoint.adapters import AdapterChecker
 from tokenwire_server.checkpoint.formats import weight_files
 from tokenwire_server.checkpoint.pooling import read_pooling, usable_positions
@@ -21,7 +21,7 @@ from tokenwire_server.checkpoint.views import clean_folder, is_view, lasting_cop
 from tokenwire_server.engines.base import Generator, Pooler
 from tokenwire_server.engines.vllm import arguments as vllm_arguments
 from tokenwire_server.engines.vllm import releases
-from tokenwire_server.engines.vllm.shared import Seat, SharedEngine
+from tokenwire_server.engines.vllm.shared import EngineClientSlot, SharedEngine
 from tokenwire_server.engines.vllm.worker import EXTENSION
 from tokenwire_server.prompts.base import Renderer
 from tokenwire_server.startup import StartupError, one_line
@@ -58,7 +58,7 @@ class VllmSetup:
         settings: ServeSettings,
         sources: ModelSources,
         flags: dict[str, Any],
-        seat: Seat | None = None,
+        seat: EngineClientSlot | None = None,
     ) -> None:
         self._seat = seat
         self._settings = settings
@@ -82,7 +82,7 @@ class VllmSetup:
             "generation_config": settings.generation_config,
             **self._tokenizer_values(),
         }
-        if checkpoint.format is Format.MISTRAL and not checkpoint.weights:
+        if checkpoint.format is CheckpointFormat.MISTRAL and not checkpoint.weights:
             values["config_format"] = "mistral"  # vLLM would go by the weights.
         # A vision model's processor cannot start without vLLM's tokenizer.
         has_no_images = settings.text_only or self._image_obstacle
@@ -115,7 +115,7 @@ class VllmSetup:
         """The published name if possible, which every node resolves and which never changes."""
         checkpoint = self._sources.checkpoint
         # Any other loader than the default would read a dual repository's Hugging Face weights.
-        may_stray = "load_format" in self._flags and checkpoint.format is Format.MISTRAL
+        may_stray = "load_format" in self._flags and checkpoint.format is CheckpointFormat.MISTRAL
         if checkpoint.address and not may_stray:
             return checkpoint.address
         return Address(_lasting(checkpoint.folder))
@@ -154,7 +154,9 @@ class VllmSetup:
         own = self._sources.traits.vllm_mode
         if own == "hf" or not mistral_tokenizer_file(names):
             return "hf"
-        prefers_mistral = own == "mistral" or self._sources.checkpoint.format is Format.MISTRAL
+        prefers_mistral = (
+            own == "mistral" or self._sources.checkpoint.format is CheckpointFormat.MISTRAL
+        )
         return "mistral" if prefers_mistral or "tokenizer.json" not in names else "hf"
 
     @cached_property
@@ -245,7 +247,7 @@ def _guessed_mode(names: list[str]) -> str:
     has_tokenizer = any(
         name == "tekken.json" or name.startswith("tokenizer.model.v") for name in names
     )
-    return "mistral" if has_tokenizer and weight_files(names, Format.MISTRAL) else "hf"
+    return "mistral" if has_tokenizer and weight_files(names, CheckpointFormat.MISTRAL) else "hf"
 
 
 def _lasting(folder: Path) -> str:

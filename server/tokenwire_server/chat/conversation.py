@@ -9,7 +9,7 @@ EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
 
 @dataclass(slots=True)
-class Text:
+class TextPart:
     text: str
 
 
@@ -27,7 +27,7 @@ class Image:
         return f"messages[{self.message_index}].parts[{self.part_index}]"
 
 
-Part = Text | Image
+Part = TextPart | Image
 """One piece of a message's content. Each kind of content that we serve is a member of this type."""
 
 
@@ -64,7 +64,7 @@ class Message:
         content = self.content
         if isinstance(content, str):
             return [content]
-        return [part.text for part in content if isinstance(part, Text)]
+        return [part.text for part in content if isinstance(part, TextPart)]
 
     @property
     def images(self) -> list[Image]:

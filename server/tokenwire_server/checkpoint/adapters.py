@@ -14,7 +14,7 @@ from typing import Any
 
 from tokenwire_server.checkpoint import experts
 from tokenwire_server.checkpoint.files import TensorEntry, read_json, read_safetensors_header
-from tokenwire_server.checkpoint.formats import MISTRAL_NAMES, Format
+from tokenwire_server.checkpoint.formats import MISTRAL_NAMES, CheckpointFormat
 from tokenwire_server.checkpoint.names import is_for_vision, split_wrappers
 from tokenwire_server.checkpoint.resolve import Checkpoint
 from tokenwire_server.checkpoint.sources import open_source
@@ -167,7 +167,7 @@ class AdapterChecker:
 
     @cached_property
     def _layer_prefixes(self) -> set[str]:
-        is_mistrals = self._base.format is Format.MISTRAL
+        is_mistrals = self._base.format is CheckpointFormat.MISTRAL
         parts = map(split_wrappers, self._tensors)
         stored = {prefix for prefix, rest in parts if rest.startswith(("layers.", "h."))} - {""}
         if self._base.has_vision:  # Each release of transformers has one of these.
@@ -187,7 +187,7 @@ class AdapterChecker:
 
     def _may_be_renamed(self, module: str) -> bool:
         """Such a module is left for the engine to judge, if the base model has its layer."""
-        is_foreign = self._base.format is Format.MISTRAL
+        is_foreign = self._base.format is CheckpointFormat.MISTRAL
         layer = re.match(r"layers\.\d+\.", module)
         has_layer = layer and any(own.startswith(layer[0]) for own in self._modules)
         return bool(is_for_vision(module) or (is_foreign and has_layer))
@@ -217,7 +217,7 @@ class AdapterChecker:
         modules: dict[str, tuple[int, ...] | None] = {}
         for name, entry in self._tensors.items():
             module, _, kind = name.rpartition(".")
-            if self._base.format is Format.MISTRAL:
+            if self._base.format is CheckpointFormat.MISTRAL:
                 layer, rest = re.split(r"(?<=\d\.)|^(?!layers\.)", module, maxsplit=1)
                 module = layer + MISTRAL_NAMES.get(rest, rest)
             module = split_wrappers(module)[1]

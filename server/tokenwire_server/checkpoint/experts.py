@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection, Mapping
 
-from tokenwire_server.checkpoint.formats import Format
+from tokenwire_server.checkpoint.formats import CheckpointFormat
 from tokenwire_server.checkpoint.resolve import Checkpoint
 from tokenwire_server.startup import StartupError
 
@@ -27,7 +27,9 @@ def check_place(module: str, base: Checkpoint, base_modules: Collection[str]) ->
         for name in base_modules
         if layer and name.startswith(layer[0]) and ".experts" in name
     }
-    if holders and base.format is Format.MISTRAL:  # By this, vLLM picks DeepSeek's or Mixtral's.
+    if (
+        holders and base.format is CheckpointFormat.MISTRAL
+    ):  # By this, vLLM picks DeepSeek's or Mixtral's.
         has_shared = (base.config.get("moe") or {}).get("num_shared_experts")
         holders = {f"{name}.{'mlp' if has_shared else 'block_sparse_moe'}" for name in holders}
     if not holders:

@@ -26,21 +26,27 @@ MISTRAL_NAMES = {
 }
 
 
-class Format(StrEnum):
+class CheckpointFormat(StrEnum):
     HUGGINGFACE = "huggingface"
     MISTRAL = "mistral"
 
     @property
-    def other(self) -> "Format":
-        return Format.HUGGINGFACE if self is Format.MISTRAL else Format.MISTRAL
+    def other(self) -> "CheckpointFormat":
+        return (
+            CheckpointFormat.HUGGINGFACE
+            if self is CheckpointFormat.MISTRAL
+            else CheckpointFormat.MISTRAL
+        )
 
     @property
     def config_file(self) -> str:
-        return "params.json" if self is Format.MISTRAL else "config.json"
+        return "params.json" if self is CheckpointFormat.MISTRAL else "config.json"
 
     @property
     def weights_file(self) -> str:
-        return "consolidated.safetensors" if self is Format.MISTRAL else "model.safetensors"
+        return (
+            "consolidated.safetensors" if self is CheckpointFormat.MISTRAL else "model.safetensors"
+        )
 
 
 def mistral_tokenizer_file(files: Collection[str]) -> str | None:
@@ -53,9 +59,9 @@ def mistral_tokenizer_file(files: Collection[str]) -> str | None:
     return max(filter(_MISTRAL_TOKENIZER.fullmatch, files), key=rank, default=None)
 
 
-def weight_files(files: Collection[str], format: Format) -> list[str]:
+def weight_files(files: Collection[str], format: CheckpointFormat) -> list[str]:
     """The weights at the top of the folder, and their index."""
-    if format is Format.MISTRAL:
+    if format is CheckpointFormat.MISTRAL:
         return sorted(filter(_MISTRAL_WEIGHTS.fullmatch, files))
     for pattern in (
         r"(?!consolidated)[^/]*\.safetensors(\.index\.json)?",
@@ -81,9 +87,9 @@ def small_files(files: Collection[str]) -> set[str]:
     }
 
 
-def small_files_of(files: Collection[str], format: Format) -> set[str]:
+def small_files_of(files: Collection[str], format: CheckpointFormat) -> set[str]:
     tokenizer = mistral_tokenizer_file(files)
-    if format is Format.MISTRAL:
+    if format is CheckpointFormat.MISTRAL:
         # config.json may state what params.json leaves out, and vLLM looks there too.
         configs = {"params.json", "config.json", "generation_config.json"}
         return {*configs, tokenizer or "tokenizer.model"} & set(files)
@@ -91,20 +97,26 @@ def small_files_of(files: Collection[str], format: Format) -> set[str]:
     return {name for name in small_files(files) if name not in unused}
 
 
-def decide(files: Collection[str]) -> tuple[Format, str]:
+def decide(files: Collection[str]) -> tuple[CheckpointFormat, str]:
     """Returns the format and the reason. Whether weights will be loaded plays no part."""
-    weights, tokenizer = weight_files(files, Format.MISTRAL), mistral_tokenizer_file(files)
+    weights, tokenizer = (
+        weight_files(files, CheckpointFormat.MISTRAL),
+        mistral_tokenizer_file(files),
+    )
     if "config.json" not in files:
         if "params.json" in files:
-            return Format.MISTRAL, "params.json is there and config.json is not"
+            return CheckpointFormat.MISTRAL, "params.json is there and config.json is not"
         if weights or (tokenizer and "tokenizer.json" not in files):
-            return Format.MISTRAL, f"{tokenizer or weights[0]} is there and config.json is not"
-        return Format.HUGGINGFACE, "no Mistral-format files are there"
+            return (
+                CheckpointFormat.MISTRAL,
+                f"{tokenizer or weights[0]} is there and config.json is not",
+            )
+        return CheckpointFormat.HUGGINGFACE, "no Mistral-format files are there"
     if "params.json" not in files:
-        return Format.HUGGINGFACE, "config.json is there and params.json is not"
+        return CheckpointFormat.HUGGINGFACE, "config.json is there and params.json is not"
     if weights and tokenizer:
-        return Format.MISTRAL, "both formats are there, and Mistral's own is complete"
-    if not weight_files(files, Format.HUGGINGFACE) and (weights or tokenizer):
-        return Format.MISTRAL, "both configs are there, but no Hugging Face weights"
+        return CheckpointFormat.MISTRAL, "both formats are there, and Mistral's own is complete"
+    if not weight_files(files, CheckpointFormat.HUGGINGFACE) and (weights or tokenizer):
+        return CheckpointFormat.MISTRAL, "both configs are there, but no Hugging Face weights"
     lacking = "tekken.json" if weights else "consolidated.safetensors"
-    return Format.HUGGINGFACE, f"params.json is there too, but {lacking} is not"
+    return CheckpointFormat.HUGGINGFACE, f"params.json is there too, but {lacking} is not"

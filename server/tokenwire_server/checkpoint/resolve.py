@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from tokenwire_server.checkpoint import files, formats, views
-from tokenwire_server.checkpoint.formats import Format
+from tokenwire_server.checkpoint.formats import CheckpointFormat
 from tokenwire_server.checkpoint.kinds import refuse_unserved_kind
 from tokenwire_server.checkpoint.modules import module_files
 from tokenwire_server.checkpoint.sources import Address, Source, open_source
@@ -28,7 +28,7 @@ class Checkpoint:
     """A folder with only the chosen format's files, in plain UTF-8, for libraries to read."""
     original: Path
     """The folder as the operator knows it, with the files of every format."""
-    format: Format
+    format: CheckpointFormat
     reason: str
     config: Mapping[str, Any]
     generation_config: Mapping[str, Any]
@@ -52,7 +52,7 @@ class Checkpoint:
 
     @property
     def has_vision(self) -> bool:
-        if self.format is Format.HUGGINGFACE:
+        if self.format is CheckpointFormat.HUGGINGFACE:
             return bool(self.config.get("vision_config"))
         nested = (self.config.get("multimodal") or {}).get("vision_encoder_args")
         return bool(self.config.get("vision_encoder") or nested)
@@ -72,7 +72,7 @@ def resolve(
     model: str,
     *,
     revision: str | None = None,
-    format: Format | None = None,
+    format: CheckpointFormat | None = None,
     weights: bool = True,
     all_tokenizers: bool = False,
 ) -> Checkpoint:
@@ -105,7 +105,7 @@ def resolve(
         for name in own
         if re.fullmatch(r"[^/]*\.(json|jinja)", name) and not files.is_plain_utf8(folder / name)
     }
-    if format is Format.MISTRAL and "params.json" in own:
+    if format is CheckpointFormat.MISTRAL and "params.json" in own:
         key, published = "max_position_embeddings", config
         length = config.get(key) or _setting(read("config.json"), key)
         config = _complete_params(config, folder / "params.json", weights, length)
@@ -124,7 +124,9 @@ def resolve(
     repaired = {
         n: clean for n in subfolders if (clean := views.clean_folder(folder / n)) != folder / n
     }
-    misleading = [] if format is Format.MISTRAL else formats.mistral_weights_anywhere(source.files)
+    misleading = (
+        [] if format is CheckpointFormat.MISTRAL else formats.mistral_weights_anywhere(source.files)
+    )
     foreign = formats.small_files(source.files) - own
     foreign.update(formats.weight_files(source.files, format.other))
     foreign.update(name.partition("/")[0] for name in misleading)
@@ -143,7 +145,7 @@ def resolve_tokenizer(name: str) -> Path:
     return source.fetch(formats.small_files(source.files))
 
 
-def _require_model_files(source: Source, format: Format) -> None:
+def _require_model_files(source: Source, format: CheckpointFormat) -> None:
     def refuse(name: str) -> NoReturn:
         other = format.other
         if other.config_file in source.files and formats.weight_files(source.files, other):
@@ -158,7 +160,7 @@ def _require_model_files(source: Source, format: Format) -> None:
         refuse(format.weights_file)
 
 
-def fetch_weights(source: Source, format: Format) -> list[Path]:
+def fetch_weights(source: Source, format: CheckpointFormat) -> list[Path]:
     names = formats.weight_files(source.files, format)
     indexes = [name for name in names if name.endswith(".index.json")]
     shards = set(names) - set(indexes)

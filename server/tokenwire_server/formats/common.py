@@ -12,8 +12,8 @@ from tokenwire_server.formats.syntax import (
     NAME,
     Argument,
     ArgumentList,
-    Block,
     Calls,
+    Delimiters,
     Record,
     Syntax,
 )
@@ -26,7 +26,7 @@ def record(arguments_key: str = "arguments") -> Record:
 JSON_ARRAY = Calls(opener="[", body=record(), separator=", ", closer="]", inside_text=False)
 """How calls are forced from a model whose own format has no grammar."""
 
-THINK = Syntax(thought=Block("<think>", "</think>"), padding="\n")
+THINK = Syntax(thought=Delimiters("<think>", "</think>"), padding="\n")
 
 HERMES = Syntax(
     calls=(Calls(head="<tool_call>\n", body=record(), tail="\n</tool_call>", separator="\n"),)

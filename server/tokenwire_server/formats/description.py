@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from tokenwire_server.formats.syntax import (
     ARGUMENTS,
     ArgumentList,
-    Block,
     Calls,
+    Delimiters,
     KeyOrder,
     Notation,
     Record,
@@ -27,7 +27,7 @@ def _calls(calls: Calls) -> Iterator[str]:
     body = calls.body
     inside = body.pattern if isinstance(body, Record) else ARGUMENTS
     if calls.opener.strip() or calls.closer.strip():
-        yield f"calls: {_around(Block(calls.opener, calls.closer), 'calls')}"
+        yield f"calls: {_around(Delimiters(calls.opener, calls.closer), 'calls')}"
     yield f"call: {_shown(calls.head + inside + calls.tail)}"
     if calls.separator is None:
         yield "one call in a turn"
@@ -37,7 +37,7 @@ def _calls(calls: Calls) -> Iterator[str]:
         for own in body.spellings:
             types = ", ".join(own.types) if len(own.types) < 6 else "other"
             label = "argument" if len(body.spellings) == 1 else f"{types} argument"
-            yield f"{label}: {_around(Block(own.before, own.after), 'value')}"
+            yield f"{label}: {_around(Delimiters(own.before, own.after), 'value')}"
         if body.separator:
             yield f"between arguments: {_quoted(body.separator)}"
     yield f"values: {_notation(calls.notation)}"
@@ -53,7 +53,7 @@ def _notation(notation: Notation) -> str:
     return ", ".join([quotes, *filter(traits.get, traits)])
 
 
-def _around(block: Block, hole: str) -> str:
+def _around(block: Delimiters, hole: str) -> str:
     return _shown(f"{block.opener}‹{hole}›{block.closer}")
 
 

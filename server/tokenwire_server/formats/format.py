@@ -13,7 +13,7 @@ from tokenwire_server.formats.markers import Markers
 from tokenwire_server.formats.reading.cursor import in_pieces
 from tokenwire_server.formats.reading.turn import TurnReader, TurnRules
 from tokenwire_server.formats.stages import Phase, Recorder, Sink, Stage, Start, ThinkingStage
-from tokenwire_server.formats.syntax import Block, Syntax
+from tokenwire_server.formats.syntax import Delimiters, Syntax
 from tokenwire_server.tokenizers.base import Tokenizer
 
 _ALPHANUMERICS = string.ascii_letters + string.digits
@@ -24,7 +24,7 @@ class BorrowedCalls(Protocol):
 
 
 class BorrowedThinking(Protocol):
-    block: Block
+    block: Delimiters
 
     def parser(self, sink: Sink, answer: Stage, prompt_ids: Sequence[int]) -> ThinkingStage: ...
 

@@ -4,7 +4,7 @@ Its template cannot be followed alone. It names a call's recipient before the ch
 models mostly name it after, and it never writes the remarks that they make before a call.
 """
 
-from tokenwire_server.formats.syntax import NAME, Block, Calls, Syntax
+from tokenwire_server.formats.syntax import NAME, Calls, Delimiters, Syntax
 
 _NEXT_MESSAGE = "<|end|><|start|>assistant"
 _RECIPIENT = f" to=functions.{NAME}"
@@ -18,9 +18,9 @@ _HEADS = [
 ]
 
 HARMONY = Syntax(
-    thought=Block("<|channel|>analysis<|message|>", _NEXT_MESSAGE),
-    answer=Block("<|channel|>final<|message|>", ""),
-    preamble=Block("<|channel|>commentary<|message|>", _NEXT_MESSAGE),
+    thought=Delimiters("<|channel|>analysis<|message|>", _NEXT_MESSAGE),
+    answer=Delimiters("<|channel|>final<|message|>", ""),
+    preamble=Delimiters("<|channel|>commentary<|message|>", _NEXT_MESSAGE),
     other_answer_openers=("<|channel|>final <|constrain|>json<|message|>",),
     calls=tuple(
         Calls(head=head, inside_text=False, in_grammar=head in (_AS_THE_TEMPLATE, _AS_THE_MODELS))

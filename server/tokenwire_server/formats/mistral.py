@@ -3,10 +3,10 @@
 from dataclasses import replace
 
 from tokenwire_server.formats.common import record
-from tokenwire_server.formats.syntax import ID, NAME, Block, Calls, Syntax
+from tokenwire_server.formats.syntax import ID, NAME, Calls, Delimiters, Syntax
 from tokenwire_server.tokenizers.base import Tokenizer
 
-MISTRAL_THINKING = Syntax(thought=Block("[THINK]", "[/THINK]"))
+MISTRAL_THINKING = Syntax(thought=Delimiters("[THINK]", "[/THINK]"))
 _ARRAY = Calls(opener="[TOOL_CALLS][", body=record(), separator=", ", closer="]")
 _NAMED = Calls(head=f"[TOOL_CALLS]{NAME}[ARGS]", separator="")
 

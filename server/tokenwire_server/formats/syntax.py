@@ -13,7 +13,7 @@ NAME, KEY, ID, NUMBER, ARGUMENTS = HOLES = ("‹name›", "‹key›", "‹id›
 JSON_TYPES = ("string", "integer", "number", "boolean", "null", "array", "object")
 
 
-class Block(NamedTuple):
+class Delimiters(NamedTuple):
     """What stands before and after a text."""
 
     opener: str
@@ -104,12 +104,12 @@ class Calls:
 
 @dataclass(frozen=True, kw_only=True)
 class Syntax:
-    thought: Block | None = None
+    thought: Delimiters | None = None
     padding: str = ""
     """Characters that are layout, not text, at both ends of a thought and right after it."""
-    answer: Block | None = None
+    answer: Delimiters | None = None
     """Around the answer. Without an opener, the closer counts only at the end of the turn."""
-    preamble: Block | None = None
+    preamble: Delimiters | None = None
     """Around a text that calls follow."""
     other_answer_openers: tuple[str, ...] = ()
     """These are read, but never asked for."""

@@ -9,7 +9,7 @@ from vllm.parser.parser_manager import ParserManager
 from tokenwire_server.chat.conversation import Function
 from tokenwire_server.formats.reading.literals import is_json
 from tokenwire_server.formats.stages import Sink, Stage, ThinkingStage
-from tokenwire_server.formats.syntax import Block
+from tokenwire_server.formats.syntax import Delimiters
 from tokenwire_server.startup import StartupError, one_line
 from tokenwire_server.tokenizers.base import Tokenizer
 
@@ -39,7 +39,7 @@ class VllmThinking:
         flag = f"--reasoning-parser vllm:{name}"
         self._borrowed = _Borrowed(flag, tokenizer, vllm_tokenizer, reasoning_parser_name=name)
         own = self._borrowed.example.reasoning_parser
-        self.block = Block(own.reasoning_start_str, own.reasoning_end_str)
+        self.block = Delimiters(own.reasoning_start_str, own.reasoning_end_str)
         if not all(self.block):
             raise StartupError(f"{flag} cannot be used: it has no markers around its reasoning.")
 

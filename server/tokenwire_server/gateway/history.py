@@ -19,7 +19,7 @@ Content = str | Picture
 
 
 @dataclass
-class Turn:
+class AssistantMessage:
     """An assistant's thoughts, texts and calls, which the APIs send one by one."""
 
     thoughts: list[str] = field(default_factory=list)
@@ -32,11 +32,11 @@ class Turn:
         (self.later_texts if self.calls else self.texts).extend(texts)
 
 
-class History:
+class RequestBuilder:
     def __init__(self, names: Mapping[str, str]) -> None:
         """`names` gives the body's name for each start of a proto field that it calls otherwise."""
         self.tools: list[Tool] = []
-        self._messages: list[Message | Turn] = []
+        self._messages: list[Message | AssistantMessage] = []
         self._names = names
         self._origins: dict[str, list[str]] = {"messages": [], "tools": []}
         self._picture_origins: dict[str, str] = {}
@@ -53,11 +53,13 @@ class History:
                 self._picture_origins[f"messages[{len(self._messages)}].parts[{index}]"] = own.path
         self._append(_with_content(Message(role=role, tool_call_id=call_id), content), path)
 
-    def turn(self, path: str, continues: bool = True) -> Turn:
+    def turn(self, path: str, continues: bool = True) -> AssistantMessage:
         """The assistant's turn that is last, or a new one. One with calls is always continued."""
         last = self._messages[-1] if self._messages else None
-        if not isinstance(last, Turn) or not (continues or last.calls or not last.texts):
-            self._append(last := Turn(), path)
+        if not isinstance(last, AssistantMessage) or not (
+            continues or last.calls or not last.texts
+        ):
+            self._append(last := AssistantMessage(), path)
         return last
 
     def messages(self) -> list[Message]:
@@ -71,12 +73,12 @@ class History:
         own = next((name for start, name in self._names.items() if field.startswith(start)), None)
         return own or field.removeprefix("sampling.")
 
-    def _append(self, message: Message | Turn, path: str) -> None:
+    def _append(self, message: Message | AssistantMessage, path: str) -> None:
         self._messages.append(message)
         self._origins["messages"].append(path)
 
 
-def _message(turn: Turn) -> Message:
+def _message(turn: AssistantMessage) -> Message:
     message = Message(
         role="assistant", reasoning="".join(turn.thoughts) or None, tool_calls=turn.calls
     )

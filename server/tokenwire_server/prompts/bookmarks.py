@@ -19,7 +19,7 @@ Shaped = Sequence[dict[str, Any]]
 _PURE_FUNCTIONS = ("range", "dict", "namespace", "raise_exception")
 
 
-class NotTheSameError(Exception):
+class CannotResumeError(Exception):
     """Something that the skipped turns would read has changed, or cannot be compared."""
 
 
@@ -83,7 +83,7 @@ class Pass:
             return False
         inputs = self._inputs if start.turn == self._turn else self._inputs_until(start.turn)
         if start.turn > self._turn or (self._head, inputs) != (start.head, start.inputs):
-            raise NotTheSameError
+            raise CannotResumeError
         for name, attributes in self._namespaces().items():
             attributes.update(start.namespaces[name])
         for _ in range(start.turn - 2):
@@ -128,4 +128,4 @@ class Pass:
             return kind
         if kind is Macro and value.name in self._reads.macros:
             return kind, value._func.__code__
-        raise NotTheSameError
+        raise CannotResumeError

@@ -6,7 +6,7 @@ from itertools import product
 from typing import Any
 
 from tokenwire.errors import InvalidRequestError
-from tokenwire_server.chat.conversation import Conversation, Function, Message, Part, Text
+from tokenwire_server.chat.conversation import Conversation, Function, Message, Part, TextPart
 from tokenwire_server.chat.probes import (
     PROBE_CALL,
     PROBE_TOOL,
@@ -22,7 +22,7 @@ from tokenwire_server.prompts.template_input import openai_message
 
 _OPEN_END = "TOKENWIREOPENEND "  # The space shows whether the template trims the content.
 _PROBE_TEXT = "probe-one"
-_PROBE_PARTS: list[Part] = [Text(_PROBE_TEXT), Text("probe-two")]
+_PROBE_PARTS: list[Part] = [TextPart(_PROBE_TEXT), TextPart("probe-two")]
 
 
 class ChatTemplate:
@@ -62,7 +62,7 @@ class ChatTemplate:
         if conversation.continue_final:
             *parts, last = messages[-1].texts
             last += _OPEN_END
-            content = list[Part](map(Text, [*parts, last])) if parts else last
+            content = list[Part](map(TextPart, [*parts, last])) if parts else last
             messages = [*messages[:-1], replace(messages[-1], content=content)]
         text = self.template.render(self._variables(conversation, [*map(self._message, messages)]))
         return _cut_at_open_end(text) if conversation.continue_final else text

@@ -9,7 +9,7 @@ from cachetools import LRUCache
 from tokenwire.errors import InvalidRequestError
 from tokenwire_server.chat.conversation import Conversation
 from tokenwire_server.chat.prompt import Prompt
-from tokenwire_server.prompts.bookmarks import NotTheSameError
+from tokenwire_server.prompts.bookmarks import CannotResumeError
 from tokenwire_server.prompts.chat_template import ChatTemplate
 from tokenwire_server.prompts.resuming import History, Resumer
 from tokenwire_server.prompts.text_prompts import TextPrompts
@@ -75,7 +75,7 @@ class Histories:
     ) -> "array[int] | None":
         try:
             ids, new = self._resumer.build(conversation, template, start)
-        except (NotTheSameError, InvalidRequestError):  # The whole build says what is wrong.
+        except (CannotResumeError, InvalidRequestError):  # The whole build says what is wrong.
             return None
         with self._lock:
             if outdated is not _NEW:

@@ -12,7 +12,7 @@ from dataclasses import replace
 from itertools import chain, takewhile
 
 from tokenwire.errors import InvalidRequestError
-from tokenwire_server.chat.conversation import Call, Conversation, Message, Text
+from tokenwire_server.chat.conversation import Call, Conversation, Message, TextPart
 from tokenwire_server.chat.probes import (
     PROBE_CALL,
     PROBE_TOOL,
@@ -223,6 +223,6 @@ def _merged(role: str, messages: Messages) -> Message:
     """Only the last of the messages can have images."""
     if isinstance(parts := messages[-1].content, list) and messages[-1].images:
         opening = "".join(_merged(role, messages[:-1]).texts)
-        return Message(role, [Text(f"{opening}\n\n"), *parts] if opening else parts)
+        return Message(role, [TextPart(f"{opening}\n\n"), *parts] if opening else parts)
     texts = ("\n".join(message.texts) for message in messages)
     return Message(role, "\n\n".join(filter(None, texts)))

@@ -11,7 +11,7 @@ from dataclasses import replace
 from os.path import commonprefix
 
 from tokenwire.errors import InvalidRequestError
-from tokenwire_server.chat.conversation import Conversation, Message, Part, Text
+from tokenwire_server.chat.conversation import Conversation, Message, Part, TextPart
 from tokenwire_server.prompts.spelling import CONTROL
 
 
@@ -74,15 +74,15 @@ def _needs_marks(message: Message) -> bool:
 def _marked(message: Message, opener: str, closer: str) -> Message:
     """The landmarks go inside the white space at the ends, which a template may trim."""
     content = message.content
-    parts: list[Part] = [Text(content)] if isinstance(content, str) else list(content)
-    texts = {n: own.text for n, own in enumerate(parts) if isinstance(own, Text)}
+    parts: list[Part] = [TextPart(content)] if isinstance(content, str) else list(content)
+    texts = {n: own.text for n, own in enumerate(parts) if isinstance(own, TextPart)}
     texts = {n: own for n, own in texts.items() if own.strip()} or texts
     if not texts:
-        return replace(message, content=[*parts, Text(opener + closer)])
+        return replace(message, content=[*parts, TextPart(opener + closer)])
     first, last = min(texts), max(texts)
     lead = len(texts[first]) - len(texts[first].lstrip())
     texts[first] = texts[first][:lead] + opener + texts[first][lead:]
     core = texts[last].rstrip()
     texts[last] = core + closer + texts[last][len(core) :]
-    parts[first], parts[last] = Text(texts[first]), Text(texts[last])
+    parts[first], parts[last] = TextPart(texts[first]), TextPart(texts[last])
     return replace(message, content=texts[0] if isinstance(content, str) else parts)

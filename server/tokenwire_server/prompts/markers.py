@@ -13,7 +13,7 @@ from dataclasses import replace
 from typing import Any
 
 from tokenwire.errors import InvalidRequestError
-from tokenwire_server.chat.conversation import Call, Conversation, Function, Message, Text
+from tokenwire_server.chat.conversation import Call, Conversation, Function, Message, TextPart
 from tokenwire_server.tokenizers.base import Tokenizer
 from tokenwire_server.tokenizers.spellings import (
     Spellings,
@@ -134,8 +134,8 @@ class Mask:
     def _data(self, value: Any, trusted: bool = False, whole: bool = False) -> Any:
         if isinstance(value, str):
             return self._text(value, trusted, whole)
-        if isinstance(value, Text):
-            return Text(self._text(value.text, trusted, whole))
+        if isinstance(value, TextPart):
+            return TextPart(self._text(value.text, trusted, whole))
         if isinstance(value, list):
             return [self._data(item, trusted, whole) for item in value]
         if isinstance(value, dict):

@@ -18,7 +18,7 @@ from mistral_common.protocol.instruct.request import ChatCompletionRequest, Reas
 
 from tokenwire.errors import InvalidRequestError, UnsupportedError
 from tokenwire_server.chat.capability import Capability
-from tokenwire_server.chat.conversation import Conversation, Message, Text
+from tokenwire_server.chat.conversation import Conversation, Message, TextPart
 from tokenwire_server.chat.prompt import Prompt
 from tokenwire_server.prompts.effort import USUAL_VARIABLES
 from tokenwire_server.prompts.history import HistoryFitter
@@ -138,11 +138,11 @@ class MistralRenderer:
         return message.role == "assistant" and not (any(message.texts) or message.calls or thought)
 
     def _message(self, message: Message, ids: dict[str, str], names: dict[str, str]) -> Any:
-        parts = [Text(message.content)] if isinstance(message.content, str) else message.content
+        parts = [TextPart(message.content)] if isinstance(message.content, str) else message.content
         chunks: list[Any] = [
-            TextChunk(text=part.text) if isinstance(part, Text) else DEFERRED_IMAGE
+            TextChunk(text=part.text) if isinstance(part, TextPart) else DEFERRED_IMAGE
             for part in parts
-            if not isinstance(part, Text) or part.text
+            if not isinstance(part, TextPart) or part.text
         ]
         content = message.content if isinstance(message.content, str) else chunks or ""
         if message.role == "user":

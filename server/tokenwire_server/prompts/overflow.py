@@ -13,7 +13,7 @@ _CHARACTERS_PER_TOKEN = 16  # Few texts have more, and up to that the work is in
 _COPIES = 20  # Bytes for each character, which a suspect text reserves only once it may fit.
 
 
-def is_suspect(characters: int, context_length: int | None) -> bool:
+def probably_exceeds_context(characters: int, context_length: int | None) -> bool:
     return bool(
         context_length and characters > max(context_length * _CHARACTERS_PER_TOKEN, 2 * SLICE)
     )
@@ -21,7 +21,7 @@ def is_suspect(characters: int, context_length: int | None) -> bool:
 
 def check_fits(tokenizer: Tokenizer, text: str, context_length: int | None) -> None:
     """Spelled control tokens count as one, which is the least that they can take."""
-    if is_suspect(len(text), context_length):
+    if probably_exceeds_context(len(text), context_length):
         count = 0
         for own in text_slices(tokenizer, text, parse_special=True):
             check_count(count := count + len(own.ids), context_length)

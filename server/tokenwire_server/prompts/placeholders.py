@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from tokenwire.errors import InvalidRequestError
-from tokenwire_server.chat.conversation import Conversation, Image, Part, Text
+from tokenwire_server.chat.conversation import Conversation, Image, Part, TextPart
 from tokenwire_server.chat.probes import PROBE_TOOL, probe_content
 from tokenwire_server.chat.prompt import Prompt
 from tokenwire_server.images.placing import marker_ids
@@ -30,7 +30,7 @@ def find_placeholder(
         except InvalidRequestError:
             return []
 
-    one, image, two = Text("one"), Image(b""), Text("two")
+    one, image, two = TextPart("one"), Image(b""), TextPart("two")
     ids = _added(ids_of("user", one, two), ids_of("user", one, image, two), marker_ids(tokenizer))
     # Some formats make each part a message, so the image also added the next one's header.
     alone = ids_of("user", image)

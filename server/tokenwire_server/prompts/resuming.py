@@ -1,7 +1,7 @@
 """Builds a prompt from the history that an earlier request left, and leaves the next one.
 
 The ids are those of `TextPrompts.build`. Wherever that rests on a premise, the premise is checked,
-and NotTheSameError says that the prompt must be built whole.
+and CannotResumeError says that the prompt must be built whole.
 """
 
 import sys
@@ -10,10 +10,10 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from tokenwire_server.chat.conversation import Conversation, Message
-from tokenwire_server.prompts.bookmarks import Bookmark, NotTheSameError
+from tokenwire_server.prompts.bookmarks import Bookmark, CannotResumeError
 from tokenwire_server.prompts.chat_template import ChatTemplate
 from tokenwire_server.prompts.markers import Mask
-from tokenwire_server.prompts.overflow import is_suspect
+from tokenwire_server.prompts.overflow import probably_exceeds_context
 from tokenwire_server.prompts.text_prompts import TextPrompts
 from tokenwire_server.tokenizers.spellings import split
 
@@ -121,23 +121,23 @@ class Resumer:
             offset -= len(parts[index]) + len(parts[index + 1])
             if offset + self._longest_marker <= end:
                 return index, offset
-        raise NotTheSameError
+        raise CannotResumeError
 
     def _encode(self, parts: list[str], conversation: Conversation) -> "array[int]":
         ids = self._prompts.encoder.encode_in_pieces(parts, conversation.cache_salt)
         if ids is None:
-            raise NotTheSameError
+            raise CannotResumeError
         return ids
 
 
 def _require(premise: bool) -> None:
     if not premise:
-        raise NotTheSameError
+        raise CannotResumeError
 
 
 def _is_moderate(characters: int, conversation: Conversation) -> bool:
     """A longer text is left to the whole build, which bounds its time and its memory."""
-    return characters <= _MOST_CHARACTERS and not is_suspect(
+    return characters <= _MOST_CHARACTERS and not probably_exceeds_context(
         characters, conversation.context_length
     )
 

@@ -17,7 +17,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
 from tokenwire.errors import InvalidRequestError, TooLargeError
-from tokenwire_server.prompts.bookmarks import Bookmark, NotTheSameError, Pass
+from tokenwire_server.prompts.bookmarks import Bookmark, CannotResumeError, Pass
 from tokenwire_server.prompts.main_loop import HOOKS, Reads, add_hooks
 from tokenwire_server.startup import StartupError
 from tokenwire_server.work import stop_if_abandoned
@@ -130,13 +130,13 @@ class Template:
     def render_from(
         self, start: Bookmark | None, variables: Mapping[str, Any]
     ) -> tuple[str, Bookmark]:
-        """The text that follows `start`, and a new bookmark. May raise NotTheSameError."""
+        """The text that follows `start`, and a new bookmark. May raise CannotResumeError."""
         assert self._with_hooks
         compiled, reads = self._with_hooks
         own = Pass(reads, _SANDBOX.globals, variables["messages"], start)
         text = self._write(compiled, {**variables, HOOKS: own.hooks}, own.pieces)
         if not own.bookmark or own.skipped + len(text) > self._max_length:
-            raise NotTheSameError
+            raise CannotResumeError
         return text, own.bookmark
 
     def _write(
@@ -152,7 +152,7 @@ class Template:
                     stop_if_abandoned()
                     if time.thread_time() > deadline:
                         raise TimeoutError(f"it takes more than {MAX_SECONDS} seconds to render")
-        except (CancelledError, NotTheSameError):
+        except (CancelledError, CannotResumeError):
             raise
         except Exception as error:  # A template may fail in any way on input it did not foresee.
             problem = f"the chat template rejects this conversation: {error}"

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tokenwire_server.chat.conversation import Message, Part, Text
+from tokenwire_server.chat.conversation import Message, Part, TextPart
 
 
 def openai_message(message: Message, *, parts: bool, parsed_arguments: bool) -> dict[str, Any]:
@@ -32,6 +32,6 @@ def openai_message(message: Message, *, parts: bool, parsed_arguments: bool) -> 
 
 def _parts(content: str | list[Part]) -> list[dict[str, str]]:
     return [
-        {"type": "text", "text": part.text} if isinstance(part, Text) else {"type": "image"}
-        for part in ([Text(content)] if isinstance(content, str) else content)
+        {"type": "text", "text": part.text} if isinstance(part, TextPart) else {"type": "image"}
+        for part in ([TextPart(content)] if isinstance(content, str) else content)
     ]

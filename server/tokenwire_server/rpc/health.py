@@ -24,9 +24,9 @@ def health_handler(service: Service) -> grpc.GenericRpcHandler:
 
     async def check(request: HealthCheckRequest, context: Context) -> HealthCheckResponse:
         response = await status(request.service)
-        team = service.team
+        workers = service.workers
         context.set_trailing_metadata(
-            ((WORKER_KEY, str(team.index)), (WORKER_COUNT_KEY, str(team.size)))
+            ((WORKER_KEY, str(workers.index)), (WORKER_COUNT_KEY, str(workers.size)))
         )
         if response.status == HealthCheckResponse.SERVICE_UNKNOWN:
             await context.abort(grpc.StatusCode.NOT_FOUND, "no service has that name")

@@ -12,7 +12,7 @@ from tokenwire_server.service.limits import LIMITS
 def make_server(service: Service, max_connection_age: float | None = None) -> grpc.aio.Server:
     options = {
         # Otherwise a second server could bind the same port and take half of the calls.
-        "grpc.so_reuseport": int(service.team.size > 1),
+        "grpc.so_reuseport": int(service.workers.size > 1),
         "grpc.enable_channelz": 0,  # Its service is not offered, and it counts every message.
         "grpc.max_receive_message_length": LIMITS.max_request_bytes,
         "grpc.server_handshake_timeout_ms": round(service.client_timeout * 1000),

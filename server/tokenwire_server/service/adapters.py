@@ -14,7 +14,7 @@ from tokenwire_server.chat.capability import Capability
 from tokenwire_server.chat.job import Adapter
 from tokenwire_server.engines.base import AdapterHost
 from tokenwire_server.service.model import ServedModel
-from tokenwire_server.service.team import ALONE, Team
+from tokenwire_server.service.team import SINGLE_WORKER, WorkerGroup
 
 log = logging.getLogger(__name__)
 
@@ -39,9 +39,9 @@ class _Retiring(NamedTuple):
 class Adapters:
     """Every worker knows the adapters and counts its own calls. Only the leader loads them."""
 
-    def __init__(self, team: Team = ALONE) -> None:
-        self._team = team
-        team.join(self)
+    def __init__(self, workers: WorkerGroup = SINGLE_WORKER) -> None:
+        self._workers = workers
+        workers.join(self)
         self._current: dict[str, _Loaded] = {}
         self._replaced: dict[Adapter, _Loaded] = {}
         self._one_change_at_a_time = asyncio.Lock()
@@ -124,7 +124,7 @@ class Adapters:
     async def _replace(self, host: AdapterHost, name: str, new: Adapter | None) -> _Retiring | None:
         async with self._one_change_at_a_time:
             old = self._current.get(name)
-            in_use = await self._team.everywhere(self._serve_as, name, new)
+            in_use = await self._workers.everywhere(self._serve_as, name, new)
         if not old:
             return None
         task = asyncio.create_task(self._retire(host, old.adapter))
@@ -146,7 +146,7 @@ class Adapters:
         await self._replaced.pop(adapter).idle.wait()
 
     async def _retire(self, host: AdapterHost, adapter: Adapter) -> None:
-        if len(await self._team.everywhere(self._until_unused, adapter)) < self._team.size:
+        if len(await self._workers.everywhere(self._until_unused, adapter)) < self._workers.size:
             return  # The engine still runs the jobs of a lost worker, which may use the adapter.
         try:
             await host.remove(adapter)

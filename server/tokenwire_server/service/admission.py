@@ -1,17 +1,19 @@
 """The bounded number of choices that may be queued or generating."""
 
 from tokenwire.errors import InvalidRequestError, OverloadedError
-from tokenwire_server.service.team import ALONE, Count, Team
+from tokenwire_server.service.team import SINGLE_WORKER, Count, WorkerGroup
 from tokenwire_server.telemetry.metrics import Metrics
 
 _LOWEST_DEFAULT = 1024
 
 
 class Admission:
-    def __init__(self, max_sequences: int | None, metrics: Metrics, team: Team = ALONE) -> None:
+    def __init__(
+        self, max_sequences: int | None, metrics: Metrics, workers: WorkerGroup = SINGLE_WORKER
+    ) -> None:
         self._is_fixed = max_sequences is not None
         self.max_sequences = max_sequences or _LOWEST_DEFAULT
-        self._admitted = team.tally(Count.SEQUENCES)
+        self._admitted = workers.shared_count(Count.SEQUENCES)
         self.started = 0
         """How many of the admitted choices have had a token."""
         metrics.gauge(

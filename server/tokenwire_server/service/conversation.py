@@ -13,7 +13,7 @@ from tokenwire_server.chat.conversation import (
     Function,
     Message,
     Part,
-    Text,
+    TextPart,
 )
 from tokenwire_server.chat.prompt import Prompt
 from tokenwire_server.prompts.histories import FEWEST_MESSAGES
@@ -194,7 +194,7 @@ def _content(
         raise InvalidRequestError("cannot be set together with content", field=f"{path}.parts")
     limits.check_count(message.parts, f"{path}.parts", LIMITS.max_messages)
     return [
-        Text(part.text)
+        TextPart(part.text)
         if part.HasField("text")
         else read_image(model, message.role, ImagePart(part, index, position), cache_salt)
         for position, part in enumerate(message.parts)

@@ -51,9 +51,9 @@ def tokenizing(request: Any, size: int, image_size: int) -> tuple[int, int]:
     return 0, 0
 
 
-def prompting(size: int, image_size: int = 0, is_suspect: bool = False) -> int:
+def prompting(size: int, image_size: int = 0, probably_exceeds_context: bool = False) -> int:
     """A suspect prompt is probably too long, and is rendered only once to find out."""
-    per_byte = _SUSPECT_BYTE if is_suspect else _CHAT_BYTE
+    per_byte = _SUSPECT_BYTE if probably_exceeds_context else _CHAT_BYTE
     return (size - image_size) * per_byte + image_size * _FILE_BYTE
 
 

@@ -13,7 +13,7 @@ from tokenwire_server.chat.prompt import Prompt
 from tokenwire_server.engines.base import Outbox
 from tokenwire_server.service.calls import OpenCall
 from tokenwire_server.service.model import ServedModel
-from tokenwire_server.service.team import ALONE, Count, Team
+from tokenwire_server.service.team import SINGLE_WORKER, Count, WorkerGroup
 
 log = logging.getLogger(__name__)
 
@@ -34,11 +34,11 @@ class State(Enum):
 
 
 class Lifecycle:
-    def __init__(self, team: Team = ALONE) -> None:
+    def __init__(self, workers: WorkerGroup = SINGLE_WORKER) -> None:
         # All workers judge the engine by the same counts, so that they are ready or not together.
-        self._progress = team.tally(Count.ENGINE_PROGRESS)
-        self._steps_read = team.tally(Count.STEPS_READ)
-        self._waiting = team.tally(Count.WAITING_FOR_ENGINE)
+        self._progress = workers.shared_count(Count.ENGINE_PROGRESS)
+        self._steps_read = workers.shared_count(Count.STEPS_READ)
+        self._waiting = workers.shared_count(Count.WAITING_FOR_ENGINE)
         self.state = State.LOADING
         self.calls: set[OpenCall] = set()
         self.steps = 0

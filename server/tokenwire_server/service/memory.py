@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from typing import TypeVar
 
 from tokenwire.errors import OverloadedError, TokenwireError, TooLargeError
-from tokenwire_server.service.team import ALONE, Count, Team
+from tokenwire_server.service.team import SINGLE_WORKER, Count, WorkerGroup
 from tokenwire_server.telemetry.metrics import HttpMetrics
 
 DEFAULT_MIB = 1024
@@ -22,13 +22,15 @@ _SMALL, _MEDIUM = 1 << 20, 32 << 20
 
 
 class Budget:
-    def __init__(self, capacity: int = DEFAULT_MIB << 20, team: Team = ALONE) -> None:
+    def __init__(
+        self, capacity: int = DEFAULT_MIB << 20, workers: WorkerGroup = SINGLE_WORKER
+    ) -> None:
         self.capacity = capacity
         self.largest = capacity // 8 * 7
         """The most that one call can have."""
-        self.reserved = team.tally(Count.MEMORY)
-        self.held_while_waiting = team.tally(Count.MEMORY_OF_WAITING_CALLS)
-        self._is_shared = team.size > 1
+        self.reserved = workers.shared_count(Count.MEMORY)
+        self.held_while_waiting = workers.shared_count(Count.MEMORY_OF_WAITING_CALLS)
+        self._is_shared = workers.size > 1
         self._next_look: asyncio.TimerHandle | None = None
         self._parsing = asyncio.Lock()
         self.queued: set[Reservation] = set()

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from tokenwire.v1.chat_pb2 import ChatRequest
 from tokenwire.v1.completion_pb2 import CompletionRequest
-from tokenwire_server.prompts.overflow import is_suspect
+from tokenwire_server.prompts.overflow import probably_exceeds_context
 from tokenwire_server.service import costs
 from tokenwire_server.service.calls import Caller
 from tokenwire_server.service.fetching import Fetcher
@@ -14,7 +14,7 @@ from tokenwire_server.service.images import ConversationRequest, has_few_parts, 
 from tokenwire_server.service.memory import Reservation
 from tokenwire_server.service.model import ServedModel
 from tokenwire_server.service.plans import Plan
-from tokenwire_server.service.threads import Lane, Threads, lane_for
+from tokenwire_server.service.threads import Pool, Threads, pool_for
 
 _Result = TypeVar("_Result")
 _MANY_MESSAGES = 1000
@@ -41,8 +41,8 @@ class Preparer:
         model, memory = plan.model, caller.memory
         size, images = await self._fetch_and_measure(model, request, caller)
         held = memory.size
-        cost = costs.prompting(size, images, is_suspect(size, plan.context_length))
-        lane = Lane.INTRICATE if plan.needs_grammar else _lane(request, size, images)
+        cost = costs.prompting(size, images, probably_exceeds_context(size, plan.context_length))
+        lane = Pool.SLOW_PER_BYTE if plan.needs_grammar else _lane(request, size, images)
         await self.threads.run(lane, plan.prepare, memory, cost)
         return held + images
 
@@ -57,16 +57,16 @@ class Preparer:
         """Returns the bytes of the request's image parts, which is 0 only if it has none."""
         if not model.images or not isinstance(request, ConversationRequest):
             return 0
-        lane = None if has_few_parts(request) else Lane.INTRICATE
+        lane = None if has_few_parts(request) else Pool.SLOW_PER_BYTE
         parts = await self.threads.run(lane, partial(image_parts, model, request), memory)
         if parts:
             await self._fetcher.fetch_into(parts, memory)
         return sum(part.content.ByteSize() for part in parts)
 
 
-def _lane(request: Any, size: int, images: int) -> Lane | None:
+def _lane(request: Any, size: int, images: int) -> Pool | None:
     """A small file can take long to decode, so any image takes the work off the event loop."""
     if len(getattr(request, "messages", ())) > _MANY_MESSAGES:
-        return Lane.INTRICATE
-    lane = lane_for(size - images)
-    return Lane.IMAGES if images and lane is not Lane.HUGE else lane
+        return Pool.SLOW_PER_BYTE
+    lane = pool_for(size - images)
+    return Pool.IMAGES if images and lane is not Pool.HUGE else lane

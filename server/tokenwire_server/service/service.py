@@ -33,8 +33,8 @@ from tokenwire_server.service.plans import ChatPlan, Chunk, CompletionPlan, Plan
 from tokenwire_server.service.pooling import PoolingRun
 from tokenwire_server.service.preparing import Preparer
 from tokenwire_server.service.retrieval import EmbedPlan, PoolingPlan, RerankPlan, Response
-from tokenwire_server.service.team import ALONE, Team
-from tokenwire_server.service.threads import Lane, lane_for
+from tokenwire_server.service.team import SINGLE_WORKER, WorkerGroup
+from tokenwire_server.service.threads import Pool, pool_for
 from tokenwire_server.service.weights import Weights
 from tokenwire_server.telemetry.exposition import exposition
 from tokenwire_server.telemetry.metrics import Metrics
@@ -57,23 +57,23 @@ class Service:
         media_domains: Collection[str] = (),
         budget: Budget | None = None,
         client_timeout: float = CLIENT_TIMEOUT,
-        team: Team = ALONE,
+        workers: WorkerGroup = SINGLE_WORKER,
     ) -> None:
-        self.team = team
-        team.join(self)
-        self.lifecycle = Lifecycle(team)
+        self.workers = workers
+        workers.join(self)
+        self.lifecycle = Lifecycle(workers)
         self.metrics = Metrics(model_name)
         self.model: ServedModel | None = None
         self._keys = Keys(api_keys)
         self._admin_keys = Keys(admin_keys, "admin")
-        self.adapters = Adapters(team)
+        self.adapters = Adapters(workers)
         self._tracer = tracer
         self._preparer = Preparer(media_domains)
         self.budget = budget or Budget()
         self.client_timeout = client_timeout
         self.budget.report_to(self.metrics)
         gate = Gate()
-        admission = Admission(max_sequences, self.metrics, team)
+        admission = Admission(max_sequences, self.metrics, workers)
         self._context = GenerationContext(
             admission,
             ChunkScheduler(),
@@ -95,8 +95,8 @@ class Service:
         if model.engine:
             self._context.admission.fit_to(model.engine.batch_size)
             self._access = EngineAccess(model.engine, self._context.gate, self.lifecycle)
-            self._weights = Weights(model, self._access, self.team)
-            self.team.join(self._access)
+            self._weights = Weights(model, self._access, self.workers)
+            self.workers.join(self._access)
         if engine := model.any_engine:
             engine.begin()
             self.metrics.gauge(
@@ -137,14 +137,14 @@ class Service:
         self.authorize(caller)
 
     async def open_generations(self) -> int:
-        return sum(await self.team.everywhere(self._own_generations))
+        return sum(await self.workers.everywhere(self._own_generations))
 
     async def _own_generations(self) -> int:
         return sum(call.generates for call in self.lifecycle.calls)
 
     async def exposition(self) -> bytes:
         """The metrics of all workers, added up."""
-        families = await self.team.everywhere(self._own_metrics)
+        families = await self.workers.everywhere(self._own_metrics)
         return await asyncio.to_thread(exposition, families)
 
     async def _own_metrics(self) -> list[Metric]:
@@ -171,7 +171,7 @@ class Service:
         with self._open(method, caller):
             self.authorize_admin(caller)
             self._ready_model()
-            return await self.team.at_leader(self._administer, method, request)
+            return await self.workers.at_leader(self._administer, method, request)
 
     async def _administer(self, method: str, request: Any) -> Any:
         return await administer(method, request, self._ready_model(), self.adapters, self._weights)
@@ -301,9 +301,9 @@ class Service:
             threads, memory, size = self._preparer.threads, caller.memory, caller.size_of(request)
             with PoolingRun(plan, call, self._context) as run:
                 cost = costs.pooling(size, plan.size * plan.pooler.dimensions)
-                await threads.run(lane_for(size), plan.prepare, memory, cost)
+                await threads.run(pool_for(size), plan.prepare, memory, cost)
                 vectors = await run.vectors()
-            lane = Lane.ORDINARY if plan.size > 8 else None
+            lane = Pool.ORDINARY if plan.size > 8 else None
             return await threads.run(lane, partial(plan.response, vectors), memory)
 
     async def _generate(
@@ -326,7 +326,7 @@ class Service:
                     chunk = await generation.next_chunk()
                     while plan.unscored:
                         task = partial(plan.score_prompt, *plan.unscored[0])
-                        await self._preparer.threads.run(Lane.INTRICATE, task, caller.memory)
+                        await self._preparer.threads.run(Pool.SLOW_PER_BYTE, task, caller.memory)
                         del plan.unscored[0]
                     yield chunk
             if caller.keeps_reply:

@@ -20,7 +20,7 @@ class Count(Enum):
     WAITING_FOR_ENGINE = auto()
 
 
-class Tally:
+class SharedCount:
     """A sum to which each worker gives a part. Only that worker writes it, so there is no lock."""
 
     __slots__ = ("_index", "_parts")
@@ -50,8 +50,8 @@ class Tally:
         return False
 
 
-class Team:
-    """The team of a server with one worker. `app.workers` has the one for several.
+class WorkerGroup:
+    """The workers of a server with one worker. `app.workers` has the one for several.
 
     The worker with index 0 is the leader, which carries out all admin calls.
     """
@@ -59,8 +59,8 @@ class Team:
     index = 0
     size = 1
 
-    def tally(self, count: Count) -> Tally:
-        return Tally([0], 0)
+    def shared_count(self, count: Count) -> SharedCount:
+        return SharedCount([0], 0)
 
     def join(self, part: object) -> None:
         """Lets the other workers call this object's methods. There is one of each class."""
@@ -83,4 +83,4 @@ class Team:
         return await method(*args, **kwargs)
 
 
-ALONE = Team()
+SINGLE_WORKER = WorkerGroup()

@@ -16,29 +16,29 @@ _SMALL = 4 << 10  # Bytes. For less, handing the work to a thread costs as much 
 _HUGE = 1 << 20
 
 
-class Lane(Enum):
+class Pool(Enum):
     """Each has threads of its own, so that one kind of slow work never holds up another kind."""
 
     ORDINARY = "tokenize", 8
     HUGE = "tokenize-huge", 2
-    INTRICATE = "tokenize-intricate", 4
+    SLOW_PER_BYTE = "tokenize-intricate", 4
     """A grammar, or a template with very many messages: slow out of proportion to its size."""
     IMAGES = "images", 8
 
 
-def lane_for(size: int) -> Lane | None:
+def pool_for(size: int) -> Pool | None:
     """None if the work is so small that it stays on the event loop."""
-    return None if size < _SMALL else Lane.HUGE if size > _HUGE else Lane.ORDINARY
+    return None if size < _SMALL else Pool.HUGE if size > _HUGE else Pool.ORDINARY
 
 
 class Threads:
     def __init__(self) -> None:
-        self._pools = {lane: ThreadPoolExecutor(lane.value[1], lane.value[0]) for lane in Lane}
-        self._turns = {lane: asyncio.Semaphore(lane.value[1]) for lane in Lane}
+        self._pools = {lane: ThreadPoolExecutor(lane.value[1], lane.value[0]) for lane in Pool}
+        self._turns = {lane: asyncio.Semaphore(lane.value[1]) for lane in Pool}
 
     async def run(
         self,
-        lane: Lane | None,
+        lane: Pool | None,
         task: Callable[[], _Result],
         memory: Reservation,
         cost: int = 0,

@@ -24,7 +24,7 @@ from tokenwire_server.service import json_text
 from tokenwire_server.service.engine_access import EngineAccess, EngineStatus
 from tokenwire_server.service.gate import FIRST_VERSION
 from tokenwire_server.service.model import ServedModel
-from tokenwire_server.service.team import Team
+from tokenwire_server.service.team import WorkerGroup
 from tokenwire_server.startup import one_line
 
 log = logging.getLogger(__name__)
@@ -34,12 +34,12 @@ _LONGEST_VERSION = 256
 
 
 class Weights:
-    def __init__(self, model: ServedModel, access: EngineAccess, team: Team) -> None:
+    def __init__(self, model: ServedModel, access: EngineAccess, workers: WorkerGroup) -> None:
         assert model.engine
         self._model = model
         self._engine = model.engine
         self._access = access
-        self._team = team
+        self._workers = workers
         self._version = FIRST_VERSION
         self._is_closed = False
         self._refusal = ""
@@ -68,7 +68,7 @@ class Weights:
         self._model.require(Capability.PAUSE)
         _check_mode(request.mode, "mode")
         if request.mode == pb.PAUSE_MODE_ABORT:  # Whoever has the turn may be waiting for them.
-            await self._team.everywhere(self._access.abort_calls)
+            await self._workers.everywhere(self._access.abort_calls)
         return await self._in_turn(pause)
 
     async def resume(self, _: pb.ResumeRequest) -> pb.EngineState:
@@ -229,7 +229,7 @@ class Weights:
         return await asyncio.shield(task)
 
     async def _halt(self, mode: int, clear_caches: bool = False) -> None:
-        access, everywhere = self._access, self._team.everywhere
+        access, everywhere = self._access, self._workers.everywhere
         self._is_closed = True
         await self._publish()
         await everywhere(access.until_submitted)
@@ -251,7 +251,7 @@ class Weights:
         keeps_jobs = mode not in (pb.PAUSE_MODE_FINISH, pb.PAUSE_MODE_ABORT)
         if keeps_jobs and self._engine.weights.shares_cache:
             await self._halt(mode)
-            if any(await self._team.everywhere(self._access.has_jobs)):
+            if any(await self._workers.everywhere(self._access.has_jobs)):
                 raise UnsupportedError(
                     "running calls cannot be kept, as they would mix two versions in the KV "
                     "connector's shared store; let them finish, or abort them",
@@ -286,7 +286,7 @@ class Weights:
             refusal=self._refusal,
             is_frozen=self._is_frozen,
         )
-        await self._team.everywhere(self._access.adopt, status)
+        await self._workers.everywhere(self._access.adopt, status)
 
     @contextmanager
     def _changing_weights(self) -> Iterator[None]:

@@ -11,7 +11,7 @@ from typing import Any
 import grpc
 
 from tokenwire.errors import TokenwireError, UnavailableError
-from tokenwire_server.service.team import Arguments, Count, Result, Tally, Team
+from tokenwire_server.service.team import Arguments, Count, Result, SharedCount, WorkerGroup
 
 _SERVICE, _METHOD = "Peer", "Call"
 _OPTIONS = [("grpc.max_receive_message_length", -1)]
@@ -30,7 +30,7 @@ class Counts:
         }
 
 
-class Peers(Team):
+class Peers(WorkerGroup):
     """Messages are pickled. That is safe, because only the server's user can enter the folder."""
 
     def __init__(self, folder: Path, index: int, size: int) -> None:
@@ -54,8 +54,8 @@ class Peers(Team):
             for channel in self._channels.values():
                 await channel.close()
 
-    def tally(self, count: Count) -> Tally:
-        return Tally(self._counts.rows[count], self.index)
+    def shared_count(self, count: Count) -> SharedCount:
+        return SharedCount(self._counts.rows[count], self.index)
 
     def join(self, part: object) -> None:
         self._parts[type(part).__name__] = part

@@ -20,7 +20,7 @@ from tokenwire_server.app.settings import ServeSettings
 from tokenwire_server.app.workers.link import Link, Word
 from tokenwire_server.app.workers.peers import Peers
 from tokenwire_server.checkpoint.views import remove_views
-from tokenwire_server.engines.vllm.shared import Seat, Sockets
+from tokenwire_server.engines.vllm.shared import EngineClientSlot, Sockets
 from tokenwire_server.service import ServedModel
 from tokenwire_server.startup import StartupError
 from tokenwire_server.telemetry.logs import configure_logs
@@ -42,7 +42,7 @@ def work(assignment: Assignment, pipe: Connection) -> None:
     post = _WorkersPost(assignment, link)
 
     def load() -> ServedModel:
-        seat = Seat(assignment.index, settings.workers, post.sockets.get)
+        seat = EngineClientSlot(assignment.index, settings.workers, post.sockets.get)
         if assignment.index:  # Every worker would log the same lines.
             logging.disable(logging.WARNING)
         try:
@@ -62,7 +62,7 @@ def work(assignment: Assignment, pipe: Connection) -> None:
 class _WorkersPost(Post):
     def __init__(self, assignment: Assignment, link: Link) -> None:
         super().__init__(assignment.ports)
-        self.team = self._peers = Peers(
+        self.workers = self._peers = Peers(
             assignment.folder, assignment.index, assignment.settings.workers
         )
         self.sockets: queue.Queue[Sockets] = queue.Queue()

@@ -9,7 +9,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from tokenwire_server.checkpoint import Checkpoint, Format, names
+from tokenwire_server.checkpoint import Checkpoint, CheckpointFormat, names
 from tokenwire_server.checkpoint.formats import MISTRAL_NAMES
 from tokenwire_server.checkpoint.pooling import Pooling
 from tokenwire_server.startup import StartupError, one_line
@@ -34,7 +34,7 @@ def load_model(
     transformers.utils.logging.disable_progress_bar()
     options: dict[str, Any] = {"dtype": precision, "output_loading_info": True}
     try:
-        if checkpoint.format is Format.MISTRAL:
+        if checkpoint.format is CheckpointFormat.MISTRAL:
             config = _mistral_config(checkpoint.config)
             weights = _mistral_weights(checkpoint, config.head_dim)
             loaded: Any = transformers.MistralForCausalLM.from_pretrained(
@@ -71,7 +71,7 @@ def load_model(
 
 def load_into(model: Any, update: Checkpoint) -> None:
     """Reads the tensors into the CPUs' memory first, so that a GPU never holds two models."""
-    if update.format is Format.MISTRAL:
+    if update.format is CheckpointFormat.MISTRAL:
         tensors = _mistral_weights(update, model.config.head_dim)
     else:  # transformers knows how a checkpoint's names map to this model's.
         fresh = type(model).from_pretrained(update.folder, config=model.config, dtype=model.dtype)

@@ -15,7 +15,7 @@ from vllm.v1.metrics.loggers import StatLoggerBase
 from tokenwire_server.chat.capability import Capability
 from tokenwire_server.engines.vllm.arguments import engine_config
 from tokenwire_server.engines.vllm.compiling import CompilerWatch
-from tokenwire_server.engines.vllm.shared import Seat
+from tokenwire_server.engines.vllm.shared import EngineClientSlot
 from tokenwire_server.engines.vllm.signals import shielding_children
 from tokenwire_server.startup import StartupError, one_line
 
@@ -33,7 +33,7 @@ def starting() -> Iterator[None]:
 class Launch:
     """vLLM's arguments, and the configuration that it makes of them."""
 
-    def __init__(self, arguments: Any, seat: Seat | None = None) -> None:
+    def __init__(self, arguments: Any, seat: EngineClientSlot | None = None) -> None:
         """Without a `seat`, this process starts an engine of its own."""
         self.arguments = arguments
         self.seat = seat

@@ -27,7 +27,7 @@ class Sockets:
 
 
 @dataclass(frozen=True)
-class Seat:
+class EngineClientSlot:
     """A worker's place at the shared engine."""
 
     index: int

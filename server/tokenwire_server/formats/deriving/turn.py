@@ -14,7 +14,7 @@ from tokenwire_server.formats.deriving.samples import (
     UnderivableError,
     turn,
 )
-from tokenwire_server.formats.syntax import NAME, Block, Calls, Record, Syntax
+from tokenwire_server.formats.syntax import NAME, Calls, Delimiters, Record, Syntax
 
 _SPLIT_AT = re.compile(r"""split\(\s*(['"])([^'"\\]{3,40})\1""")
 
@@ -38,7 +38,9 @@ class TurnDeriver:
         if opener.strip() or closer.strip():
             syntax = replace(
                 syntax,
-                answer=Block(opener if opener.strip() else "", closer if closer.strip() else ""),
+                answer=Delimiters(
+                    opener if opener.strip() else "", closer if closer.strip() else ""
+                ),
             )
         return self._with_calls(syntax, self._body) if self._body else syntax
 
@@ -50,7 +52,7 @@ class TurnDeriver:
         pieces = re.split(f"({THOUGHT}|{TEXT}|{BODY})", text)
         return pieces[::2] if pieces[1::2] == list(parts) else None
 
-    def _derive_thought(self) -> tuple[Block, str] | None:
+    def _derive_thought(self) -> tuple[Delimiters, str] | None:
         pairs = [
             (self._gaps(turn(TEXT, thought=THOUGHT), THOUGHT, TEXT), self._gaps(turn(TEXT), TEXT)),
             (
@@ -72,7 +74,7 @@ class TurnDeriver:
             raise UnderivableError("the chat template puts no markers around a thought")
         before, _, after = gap.partition(closer.strip())
         spaces = opener[len(opener.rstrip()) :] + before + (after if not after.strip() else "")
-        return Block(opener.rstrip(), closer.strip()), "".join(sorted(set(spaces)))
+        return Delimiters(opener.rstrip(), closer.strip()), "".join(sorted(set(spaces)))
 
     def _closer_of_empty_thought(self, opener: str, gaps: list[str]) -> str:
         """Where every turn has a thought, the closer is what all have after it, or one marker."""
@@ -136,7 +138,9 @@ class TurnDeriver:
             closer = text_first[1].removesuffix(to_calls.lstrip()).rstrip()
             calls = replace(calls, inside_text=not closer)
             if opener.strip() or closer:
-                syntax = replace(syntax, preamble=Block(opener if opener.strip() else "", closer))
+                syntax = replace(
+                    syntax, preamble=Delimiters(opener if opener.strip() else "", closer)
+                )
         return replace(syntax, calls=(calls,), short_ids=samples.needs_short_ids())
 
     def _is_in_thought(self, opener: str) -> bool:
@@ -157,7 +161,7 @@ class TurnDeriver:
         )
 
 
-def empty_thought(samples: Samples) -> Block | None:
+def empty_thought(samples: Samples) -> Delimiters | None:
     """The markers of the empty thought with which a prompt turns thinking off, if it has one."""
     off, markers = samples.prompt_without_thinking, samples.markers
     added = off.removeprefix(samples.shared_start(off, samples.prompt_with_thinking)).strip()
@@ -166,10 +170,10 @@ def empty_thought(samples: Samples) -> Block | None:
         return None
     if list(filter(markers.is_marker, atoms)) != [*atoms[:1], *atoms[-1:]] or not atoms:
         return None
-    return Block(added.removesuffix(atoms[-1]).rstrip(), atoms[-1])
+    return Delimiters(added.removesuffix(atoms[-1]).rstrip(), atoms[-1])
 
 
-def stripped_thought(samples: Samples, source: str) -> Block | None:
+def stripped_thought(samples: Samples, source: str) -> Delimiters | None:
     """For a template that writes no thoughts, the markers by which it cuts them from history."""
     markers = list(dict.fromkeys(found[2] for found in _SPLIT_AT.finditer(source)))[:6]
     # A template may look for the closer alone. Its prompt may then show the opener.
@@ -177,5 +181,5 @@ def stripped_thought(samples: Samples, source: str) -> Block | None:
     for opener, closer in [*permutations(markers, 2), *guesses]:
         text = samples.written_as_history(f"{opener}{THOUGHT}{closer}{TEXT}")
         if closer not in opener and TEXT in text and THOUGHT not in text and closer not in text:
-            return Block(opener, closer)
+            return Delimiters(opener, closer)
     return None

@@ -7,9 +7,9 @@ from tokenwire_server.formats.grammars.builder import Grammar
 from tokenwire_server.formats.grammars.calls import CallGrammar
 from tokenwire_server.formats.reading.patterns import leading_space
 from tokenwire_server.formats.stages import Phase
-from tokenwire_server.formats.syntax import HOLES, Block, Calls, Record, Syntax
+from tokenwire_server.formats.syntax import HOLES, Calls, Delimiters, Record, Syntax
 
-_NO_BLOCK = Block("", "")
+_NO_BLOCK = Delimiters("", "")
 
 
 class TurnGrammar:
@@ -83,7 +83,7 @@ class TurnGrammar:
             if calls.in_grammar:
                 yield calls, CallGrammar(self._grammar, calls, tools, self._syntax.short_ids)
 
-    def _opened(self, block: Block) -> str:
+    def _opened(self, block: Delimiters) -> str:
         return "" if self._phase is Phase.WRITING else self._markup(block.opener)
 
     def _markup(self, pattern: str) -> str:

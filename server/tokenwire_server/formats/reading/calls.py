@@ -24,7 +24,7 @@ _OBJECT = Rule(r"\{")
 _SPACE = " \t\r\n"
 
 
-class CallStart(NamedTuple):
+class CallOpening(NamedTuple):
     """The meaning of a rule that starts a call."""
 
     rules: "CallRules"
@@ -71,7 +71,7 @@ class CallRules:
             source, first = rf"{source}{GAP}\[?{GAP}\{{", first or "[{"
         elif is_unwrapped or pattern.rstrip().endswith(HOLES):
             source += ahead(self.listed.start if self.listed else rf"{GAP}\{{")
-        return Rule(source, CallStart(self, must_be_offered, is_unwrapped), first)
+        return Rule(source, CallOpening(self, must_be_offered, is_unwrapped), first)
 
 
 class CallReader:
@@ -101,7 +101,7 @@ class CallReader:
 
     def accepts(self, found: Found) -> bool:
         start = found.meaning
-        if not isinstance(start, CallStart) or not start.must_be_offered:
+        if not isinstance(start, CallOpening) or not start.must_be_offered:
             return True
         if start.is_unwrapped and self._is_enforced:
             return False
@@ -155,7 +155,7 @@ class CallReader:
         emit("{}" if is_whole and text.strip() in ("", "null") else text)
         return is_whole
 
-    def _records(self, start: CallStart, record: Record, lead: str, named: bool) -> Reading[None]:
+    def _records(self, start: CallOpening, record: Record, lead: str, named: bool) -> Reading[None]:
         cursor = self._cursor
         while (yield from self._record(start, record, lead, named)):
             if not (found := (yield from cursor.choose((_NEXT_RECORD,)))):
@@ -163,7 +163,7 @@ class CallReader:
                 return
             lead, named = cursor.take(found), False
 
-    def _record(self, start: CallStart, record: Record, lead: str, named: bool) -> Reading[bool]:
+    def _record(self, start: CallOpening, record: Record, lead: str, named: bool) -> Reading[bool]:
         """Reads on from the opening brace, and says whether the record was a call."""
         cursor, rules = self._cursor, start.rules
         unclaimed = [lead]  # It goes back to the answer if no name comes.

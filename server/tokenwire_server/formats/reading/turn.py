@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tokenwire_server.chat.conversation import Function
 from tokenwire_server.formats.markers import STOP, Markers
-from tokenwire_server.formats.reading.calls import CallReader, CallRules, CallStart, text_exits
+from tokenwire_server.formats.reading.calls import CallOpening, CallReader, CallRules, text_exits
 from tokenwire_server.formats.reading.cursor import (
     Cursor,
     Emit,
@@ -161,7 +161,7 @@ class TurnReader:
 
     def _section(self, found: Found) -> Reading[None]:
         cursor, count = self._cursor, self._calls.count
-        if isinstance(found.meaning, CallStart):
+        if isinstance(found.meaning, CallOpening):
             self.phase, self._call_offset = Phase.CALLING, cursor.offset
             yield from self._calls.read(found)
             self.phase = Phase.THOUGHT if self._calls.count > count else Phase.WRITING

@@ -10,7 +10,7 @@ from tokenwire.v1.generation_pb2 import OutputFormat
 from tokenwire.wire.fields import Fields, as_string
 from tokenwire.wire.images import from_base64, image_part
 from tokenwire_server.gateway import extensions, thoughts
-from tokenwire_server.gateway.history import Content, History, Picture
+from tokenwire_server.gateway.history import Content, Picture, RequestBuilder
 from tokenwire_server.gateway.ignored import Ignored
 
 _READ = {
@@ -37,7 +37,7 @@ class Translation:
     def __init__(self, body: Fields, ignored: Ignored) -> None:
         self._ignored = ignored
         thinking, config = body.object("thinking"), body.object("output_config")
-        self.history = History(
+        self.history = RequestBuilder(
             {
                 "sampling.stop": "stop_sequences",
                 "output_format": "output_config.format" if "format" in config else "output_format",

@@ -9,7 +9,7 @@ from tokenwire.v1.generation_pb2 import OutputFormat
 from tokenwire.wire.fields import Fields, as_string
 from tokenwire.wire.images import image_part
 from tokenwire_server.gateway import extensions, thoughts
-from tokenwire_server.gateway.history import Content, History, Picture
+from tokenwire_server.gateway.history import Content, Picture, RequestBuilder
 from tokenwire_server.gateway.ignored import Ignored, refuse_unsupported
 from tokenwire_server.gateway.responses.memory import Item
 from tokenwire_server.gateway.responses.tools import Tools, model_name
@@ -40,7 +40,7 @@ class Translation:
     def __init__(self, body: Fields, items: list[Item], ignored: Ignored) -> None:
         refuse_unsupported(body, _UNSUPPORTED)
         self._ignored = ignored
-        self.history = History(_NAMES)
+        self.history = RequestBuilder(_NAMES)
         self.tools = Tools(body, self.history, ignored)
         self.packs_thoughts = _PACKED in body.strings("include")
         if instructions := body.string("instructions"):

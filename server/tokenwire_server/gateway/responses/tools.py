@@ -5,7 +5,7 @@ from tokenwire.v1.chat_pb2 import ToolChoice
 from tokenwire.v1.conversation_pb2 import Tool
 from tokenwire.wire.fields import Fields
 from tokenwire.wire.requests import allowed_tools
-from tokenwire_server.gateway.history import History
+from tokenwire_server.gateway.history import RequestBuilder
 from tokenwire_server.gateway.ignored import Ignored
 
 _LONGEST_NAMESPACE = 128
@@ -24,7 +24,7 @@ def model_name(fields: Fields, namespace: str | None = None) -> str:
 
 
 class Tools:
-    def __init__(self, body: Fields, history: History, ignored: Ignored) -> None:
+    def __init__(self, body: Fields, history: RequestBuilder, ignored: Ignored) -> None:
         self._history = history
         self._ignored = ignored
         self._described: set[str] = set()
