@@ -14,7 +14,7 @@ from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
 from harness.processes import SMOLLM2, VLLM_WITHOUT_GPU
-from tokenwire_server.app.loading import load_model
+from tokenwire_server.app.loading.loader import load_model
 from tokenwire_server.app.settings import ServeSettings
 from tokenwire_server.chat.conversation import Call, Conversation, Function, Message
 from tokenwire_server.chat.events import Arguments

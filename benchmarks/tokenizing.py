@@ -15,7 +15,7 @@ from mistral_common.tokens.tokenizers.mistral import MistralTokenizer as Referen
 from benchmarks import texts
 from harness.processes import SMOLLM2, Tokenwire
 from tokenwire_server.chat.conversation import Conversation, Message
-from tokenwire_server.prompts.mistral import MistralRenderer
+from tokenwire_server.prompts.mistral.renderer import MistralRenderer
 from tokenwire_server.tokenizers.base import TokenizerSource
 from tokenwire_server.tokenizers.mistral import MistralTokenizer
 

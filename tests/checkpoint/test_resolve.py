@@ -13,7 +13,7 @@ from tests.support.examples import user
 from tests.support.files import new_folder
 from tests.support.prompts import prompt_ids
 from tests.support.server import load
-from tokenwire_server.app.loading import load_model
+from tokenwire_server.app.loading.loader import load_model
 from tokenwire_server.app.settings import ServeSettings
 from tokenwire_server.checkpoint import CheckpointFormat, resolve, sources
 from tokenwire_server.checkpoint.formats import small_files_of

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tokenwire_server.app.keys import api_keys
+from tokenwire_server.app.serving.keys import api_keys
 from tokenwire_server.app.settings import ServeSettings
 from tokenwire_server.startup import StartupError
 

@@ -15,8 +15,8 @@ from tests.support import files
 from tests.support.adapters import adapter_folder, adapter_weights, base_model
 from tests.support.commands import parsed
 from tokenwire import InvalidRequestError, UnsupportedError
-from tokenwire_server.app.sources import find_sources
-from tokenwire_server.app.vllm_setup import VllmSetup, read_engine_flags
+from tokenwire_server.app.loading.sources import find_sources
+from tokenwire_server.app.loading.vllm_setup import VllmSetup, read_engine_flags
 from tokenwire_server.checkpoint.adapters import AdapterChecker
 from tokenwire_server.checkpoint.updates import UpdateChecker
 from tokenwire_server.engines.vllm import obstacles

@@ -14,7 +14,7 @@ from tests.support.server import COMPLETIONS, HI, RESPONSES, events
 from tokenwire import InvalidRequestError
 from tokenwire.v1.chat_pb2 import ChatRequest
 from tokenwire.wire.messages import read_message
-from tokenwire_server.gateway.exchange import Exchange
+from tokenwire_server.gateway.http.exchange import Exchange
 from tokenwire_server.gateway.openai.usual_messages import add_if_usual
 
 BODIES = ASK | {COMPLETIONS: {"prompt": "Hi", "max_tokens": 500}}

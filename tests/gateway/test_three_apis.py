@@ -12,7 +12,7 @@ from tests.support.examples import PAY, assistant, call, mutate, result, user
 from tests.support.scripted import HANG
 from tests.support.server import CHAT, HI, MESSAGES, RESPONSES, events
 from tokenwire.errors import InternalError
-from tokenwire_server.gateway import exchange
+from tokenwire_server.gateway.http import exchange
 
 
 @pytest.mark.parametrize("template", ["qwen3", "gptoss", "gemma4_v5"])

@@ -22,7 +22,7 @@ from tokenwire import (
 )
 from tokenwire.v1.conversation_pb2 import ContentPart
 from tokenwire_server.images import decoding
-from tokenwire_server.service.threads import Pool
+from tokenwire_server.intake.threads import Pool
 
 PNG = png()
 URL, BASE64 = data_url(PNG), base64.b64encode(PNG).decode()

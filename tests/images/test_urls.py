@@ -13,7 +13,7 @@ from tests.support.examples import user
 from tests.support.pictures import png, seeing_tokenizer, url_part
 from tests.support.server import MESSAGES
 from tokenwire import InvalidRequestError, TooLargeError, UnsupportedError
-from tokenwire_server.service import fetching
+from tokenwire_server.service.requests import fetching
 from tokenwire_server.startup import StartupError
 
 PNG = png()

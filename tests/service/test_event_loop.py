@@ -7,7 +7,7 @@ from functools import partial
 
 from tests.support.server import HI, run
 from tokenwire_server.rpc import loop
-from tokenwire_server.service.chunk_scheduler import ChunkScheduler
+from tokenwire_server.service.generation.scheduler import ChunkScheduler
 
 
 def test_grpcs_wake_ups_are_drained():

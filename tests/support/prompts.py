@@ -1,7 +1,7 @@
 """Prompts without a server."""
 
 from tokenwire import _calls
-from tokenwire_server.service import tokenizing
+from tokenwire_server.service.tokenizer import tokenize as tokenizing
 
 
 def tokenize_chat(model, messages, **options):

@@ -12,7 +12,7 @@ from tests.support.server import load
 from tokenwire import _calls
 from tokenwire.wire.fold import fold_chat
 from tokenwire_server.chat.job import Step
-from tokenwire_server.service.plans import ChatPlan
+from tokenwire_server.service.generation.plan import ChatPlan
 
 TOOLS = [PAY, NOTE, PING]
 

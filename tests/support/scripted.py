@@ -10,7 +10,7 @@ from dataclasses import replace
 from functools import partialmethod
 
 from tokenwire import InvalidRequestError
-from tokenwire_server.app import loading
+from tokenwire_server.app.loading import loader as loading
 from tokenwire_server.chat.capability import Capability
 from tokenwire_server.chat.job import Score, Step
 from tokenwire_server.cli import main

@@ -14,8 +14,8 @@ from harness.processes import Endpoint, wait_for
 from tests.support.prompts import spelled
 from tests.support.scripted import ScriptedEngine
 from tokenwire import Client
-from tokenwire_server.app import network
-from tokenwire_server.app.loading import load_model
+from tokenwire_server.app.loading.loader import load_model
+from tokenwire_server.app.serving import network
 from tokenwire_server.app.settings import ListenSettings, ServeSettings
 from tokenwire_server.gateway import Gateway
 from tokenwire_server.rpc import make_server

@@ -24,7 +24,7 @@ from harness.processes import SMOLLM2, on_paced_core, running_paced_core, wait_f
 from tests.support import checkpoints, files
 from tests.support.server import CHAT, HI, events
 from tokenwire import Client, UnavailableError, UnsupportedError
-from tokenwire_server.app.loading import load_model
+from tokenwire_server.app.loading.loader import load_model
 from tokenwire_server.app.settings import ServeSettings
 from tokenwire_server.chat.job import Job, Sampling
 from tokenwire_server.chat.prompt import Prompt

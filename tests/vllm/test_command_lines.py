@@ -8,8 +8,8 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 from tests.support.commands import parsed
 from tests.support.manual import PARSED_ONLY, serve_lines
 from tests.support.vllm_lines import LINES
-from tokenwire_server.app.checks import check_options
-from tokenwire_server.app.vllm_setup import read_engine_flags
+from tokenwire_server.app.loading.checks import check_options
+from tokenwire_server.app.loading.vllm_setup import read_engine_flags
 from tokenwire_server.cli import serve_words, vllm_flags
 from tokenwire_server.formats import registry
 

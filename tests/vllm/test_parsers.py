@@ -10,7 +10,7 @@ from tests.support import files
 from tests.support.replies import gist, parsed_calls, plan_for, read, written
 from tests.support.scripted import ScriptedEngine
 from tests.support.server import load
-from tokenwire_server.app.vllm_setup import read_engine_flags
+from tokenwire_server.app.loading.vllm_setup import read_engine_flags
 from tokenwire_server.startup import StartupError
 
 CALLS = [("note", {"s": "it's é"}), ("pay", {"zone": "Graz", "amount": 5})]

@@ -12,9 +12,9 @@ from vllm.transformers_utils.config import get_config
 
 from harness.processes import SMOLLM2
 from tests.support import checkpoints, files
+from tokenwire_server.app.loading.sources import ModelSources, find_sources
+from tokenwire_server.app.loading.vllm_setup import VllmSetup, read_engine_flags
 from tokenwire_server.app.settings import ServeSettings
-from tokenwire_server.app.sources import ModelSources, find_sources
-from tokenwire_server.app.vllm_setup import VllmSetup, read_engine_flags
 from tokenwire_server.checkpoint import resolve
 from tokenwire_server.checkpoint.views import is_view
 from tokenwire_server.engines.vllm.arguments import engine_arguments, parse_flags

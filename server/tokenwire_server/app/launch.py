@@ -2,12 +2,13 @@
 
 from functools import partial
 
-from tokenwire_server.app import checks, loading
-from tokenwire_server.app.headless import join_engine
-from tokenwire_server.app.post import Ports, Post
-from tokenwire_server.app.serve import Announce, serve_at
+from tokenwire_server.app.loading import checks
+from tokenwire_server.app.loading import loader as loading
+from tokenwire_server.app.serving.headless import join_engine
+from tokenwire_server.app.serving.process import Ports, Post
+from tokenwire_server.app.serving.serve import Announce, serve_at
+from tokenwire_server.app.serving.workers.supervisor import supervise
 from tokenwire_server.app.settings import ServeSettings
-from tokenwire_server.app.workers.supervisor import supervise
 
 
 def launch(settings: ServeSettings, engine_flags: list[str], announce: Announce) -> None:

@@ -2,9 +2,9 @@
 
 import logging
 
-from tokenwire_server.app.gateway import gateway as run_gateway
 from tokenwire_server.app.launch import launch
-from tokenwire_server.app.serve import Listening
+from tokenwire_server.app.serving.gateway import gateway as run_gateway
+from tokenwire_server.app.serving.serve import Listening
 from tokenwire_server.app.settings import GatewaySettings, ServeSettings
 from tokenwire_server.chat.capability import Capability
 from tokenwire_server.cli.serve_line import ServeLine

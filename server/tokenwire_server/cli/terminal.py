@@ -27,7 +27,7 @@ def print_json(data: object) -> None:
 
 @contextmanager
 def connected(settings: ClientSettings) -> Iterator[Client]:
-    from tokenwire_server.app.network import channel_credentials
+    from tokenwire_server.app.serving.network import channel_credentials
 
     credentials = channel_credentials(settings)
     try:

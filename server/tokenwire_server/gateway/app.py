@@ -6,20 +6,20 @@ import logging
 from starlette.types import Receive, Scope, Send
 
 from tokenwire.errors import InternalError, TokenwireError, UnavailableError
-from tokenwire_server.gateway.adapters import AdaptersApi
 from tokenwire_server.gateway.anthropic import AnthropicApi
 from tokenwire_server.gateway.backend import Backend
-from tokenwire_server.gateway.errors import MethodError, NotFoundError
-from tokenwire_server.gateway.exchange import Exchange
+from tokenwire_server.gateway.http.errors import MethodError, NotFoundError
+from tokenwire_server.gateway.http.exchange import Exchange
+from tokenwire_server.gateway.http.routes import Route
 from tokenwire_server.gateway.openai import OpenAiApi
 from tokenwire_server.gateway.openai.errors import send_error
 from tokenwire_server.gateway.operations import OperationsApi
 from tokenwire_server.gateway.responses import ResponsesApi, ResponseStore, open_store
 from tokenwire_server.gateway.retrieval import RetrievalApi
-from tokenwire_server.gateway.routes import Route
-from tokenwire_server.gateway.weights import WeightsApi
-from tokenwire_server.service import costs
-from tokenwire_server.service.memory import Budget
+from tokenwire_server.gateway.vllm.adapters import AdaptersApi
+from tokenwire_server.gateway.vllm.weights import WeightsApi
+from tokenwire_server.intake import costs
+from tokenwire_server.intake.budget import Budget
 from tokenwire_server.telemetry.metrics import HttpMetrics
 from tokenwire_server.telemetry.tracing import Tracer
 

@@ -17,7 +17,8 @@ from tokenwire.v1.completion_pb2 import CompletionChunk, CompletionRequest, Comp
 from tokenwire.v1.embedding_pb2 import EmbedRequest, EmbedResponse, RerankRequest, RerankResponse
 from tokenwire.v1.model_pb2 import GetModelRequest, ListModelsRequest, ListModelsResponse, Model
 from tokenwire.wire.status import from_rpc_error
-from tokenwire_server.service import Caller, State
+from tokenwire_server.intake.caller import Caller
+from tokenwire_server.service import State
 from tokenwire_server.telemetry.exposition import exposition
 from tokenwire_server.telemetry.metrics import HttpMetrics
 

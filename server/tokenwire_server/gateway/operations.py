@@ -3,9 +3,9 @@
 from importlib.metadata import version
 
 from tokenwire_server.gateway.backend import Backend
-from tokenwire_server.gateway.exchange import Exchange
+from tokenwire_server.gateway.http.exchange import Exchange
+from tokenwire_server.gateway.http.routes import Route, Routes
 from tokenwire_server.gateway.openai.errors import send_error
-from tokenwire_server.gateway.routes import Route, Routes
 
 
 class OperationsApi:

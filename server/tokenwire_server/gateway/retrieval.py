@@ -16,10 +16,10 @@ from tokenwire.wire import retrieval
 from tokenwire.wire.fields import Fields, as_string
 from tokenwire.wire.requests import read_prompts
 from tokenwire_server.gateway.backend import Backend
-from tokenwire_server.gateway.exchange import Exchange, Json
-from tokenwire_server.gateway.ignored import Ignored, refuse_unsupported
+from tokenwire_server.gateway.http.exchange import Exchange, Json
+from tokenwire_server.gateway.http.ignored import Ignored, refuse_unsupported
+from tokenwire_server.gateway.http.routes import Route, Routes
 from tokenwire_server.gateway.openai.errors import send_error
-from tokenwire_server.gateway.routes import Route, Routes
 
 # Fields of vLLM's and Cohere's that would change the answer, each with the value that would not.
 _UNSUPPORTED = {"truncation_side": "right", "padding": "do_not_pad", "mm_processor_kwargs": None}

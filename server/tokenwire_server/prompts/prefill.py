@@ -11,7 +11,7 @@ from tokenwire.errors import InvalidRequestError, UnsupportedError
 from tokenwire_server.chat.conversation import Conversation
 from tokenwire_server.chat.prompt import Prompt
 from tokenwire_server.formats.stages import Phase
-from tokenwire_server.prompts.building import PromptBuilder
+from tokenwire_server.prompts.builder import PromptBuilder
 from tokenwire_server.tokenizers.decoding import decode
 
 _HEADER_TOKENS = 64

@@ -12,12 +12,12 @@ from tokenwire_server.chat.capability import Capability
 from tokenwire_server.chat.conversation import Conversation, Message
 from tokenwire_server.chat.probes import PROBE_CALL, PROBE_TOOL
 from tokenwire_server.chat.prompt import Prompt
-from tokenwire_server.prompts.cache import IdCache
-from tokenwire_server.prompts.effort import USUAL_VARIABLES, usual_variables
-from tokenwire_server.prompts.jinja import RESERVED_VARIABLES, check_variables
+from tokenwire_server.prompts.jinja.renderer import RESERVED_VARIABLES, check_variables
 from tokenwire_server.prompts.overflow import check_fits
-from tokenwire_server.prompts.template_input import openai_message
-from tokenwire_server.prompts.text_prompts import TextPrompts
+from tokenwire_server.prompts.shaping.effort import USUAL_VARIABLES, usual_variables
+from tokenwire_server.prompts.shaping.openai_dicts import openai_message
+from tokenwire_server.prompts.text.id_cache import IdCache
+from tokenwire_server.prompts.text.prompts import TextPrompts
 from tokenwire_server.tokenizers import slicing
 from tokenwire_server.tokenizers.base import Tokenizer
 from tokenwire_server.tokenizers.decoding import decode

@@ -21,9 +21,11 @@ from tokenwire.v1 import (
     tokenizer_pb2,
 )
 from tokenwire.wire.status import DETAILS_KEY, code_of, to_status
+from tokenwire_server.intake import costs
+from tokenwire_server.intake.budget import UNLIMITED, Budget
+from tokenwire_server.intake.caller import Caller
 from tokenwire_server.rpc.receiving import parse, receive
-from tokenwire_server.service import Caller, Service, costs
-from tokenwire_server.service.memory import UNLIMITED, Budget
+from tokenwire_server.service import Service
 
 SERVICES = [
     service

@@ -14,9 +14,9 @@ from tokenwire.errors import (
     TokenwireError,
     TooLargeError,
 )
-from tokenwire_server.service.calls import Caller
-from tokenwire_server.service.limits import LIMITS
-from tokenwire_server.service.memory import Reservation
+from tokenwire_server.intake.budget import Reservation
+from tokenwire_server.intake.caller import Caller
+from tokenwire_server.intake.limits import LIMITS
 
 # gRPC shows nothing of a message until all of it is there. One that takes this long to arrive is
 # taken to be as large as any can be, and gets as long as that needs on a slow line.

@@ -10,9 +10,10 @@ from grpc_reflection.v1alpha import reflection
 from grpc_reflection.v1alpha.reflection_pb2 import ServerReflectionRequest, ServerReflectionResponse
 
 from tokenwire.errors import AuthenticationError, TokenwireError
+from tokenwire_server.intake.caller import Caller
 from tokenwire_server.rpc import health
 from tokenwire_server.rpc.handlers import SERVICES, Context, caller_of, status_of
-from tokenwire_server.service import Caller, Service
+from tokenwire_server.service import Service
 
 # The two versions have the same messages, and clients differ in which one they try.
 _NAMES = ("grpc.reflection.v1.ServerReflection", "grpc.reflection.v1alpha.ServerReflection")

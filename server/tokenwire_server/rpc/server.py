@@ -2,11 +2,11 @@
 
 import grpc
 
+from tokenwire_server.intake.limits import LIMITS
 from tokenwire_server.rpc.handlers import service_handlers
 from tokenwire_server.rpc.health import health_handler
 from tokenwire_server.rpc.reflection import reflection_handlers
 from tokenwire_server.service import Service
-from tokenwire_server.service.limits import LIMITS
 
 
 def make_server(service: Service, max_connection_age: float | None = None) -> grpc.aio.Server:

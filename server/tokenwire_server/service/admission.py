@@ -1,7 +1,7 @@
 """The bounded number of choices that may be queued or generating."""
 
 from tokenwire.errors import InvalidRequestError, OverloadedError
-from tokenwire_server.service.team import SINGLE_WORKER, Count, WorkerGroup
+from tokenwire_server.intake.workers import SINGLE_WORKER, Count, WorkerGroup
 from tokenwire_server.telemetry.metrics import Metrics
 
 _LOWEST_DEFAULT = 1024

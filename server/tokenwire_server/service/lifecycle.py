@@ -11,9 +11,9 @@ from tokenwire.errors import TokenwireError, UnavailableError
 from tokenwire_server.chat.job import Job, PoolingJob, Sampling, Step
 from tokenwire_server.chat.prompt import Prompt
 from tokenwire_server.engines.base import Outbox
-from tokenwire_server.service.calls import OpenCall
+from tokenwire_server.intake.workers import SINGLE_WORKER, Count, WorkerGroup
+from tokenwire_server.service.call_record import OpenCall
 from tokenwire_server.service.model import ServedModel
-from tokenwire_server.service.team import SINGLE_WORKER, Count, WorkerGroup
 
 log = logging.getLogger(__name__)
 

@@ -13,12 +13,12 @@ from tokenwire_server.chat.capability import Capability, Missing
 from tokenwire_server.engines.base import Engine, Generator, Pooler
 from tokenwire_server.formats.format import Format
 from tokenwire_server.images.placing import ImagePlacer
-from tokenwire_server.prompts import infilling
-from tokenwire_server.prompts.base import Renderer
-from tokenwire_server.prompts.building import PromptBuilder
-from tokenwire_server.prompts.passages import PassageEncoder
+from tokenwire_server.intake.limits import LIMITS
+from tokenwire_server.prompts.builder import PromptBuilder
+from tokenwire_server.prompts.raw import infilling
+from tokenwire_server.prompts.raw.passages import PassageEncoder
+from tokenwire_server.prompts.renderer import Renderer
 from tokenwire_server.service.known_messages import KnownMessages
-from tokenwire_server.service.limits import LIMITS
 from tokenwire_server.tokenizers.base import Tokenizer
 
 _NEEDING_A_TEMPLATE = (

@@ -6,15 +6,15 @@ from typing import Any, TypeVar
 
 from tokenwire.v1.chat_pb2 import ChatRequest
 from tokenwire.v1.completion_pb2 import CompletionRequest
+from tokenwire_server.intake import costs
+from tokenwire_server.intake.budget import Reservation
+from tokenwire_server.intake.caller import Caller
+from tokenwire_server.intake.threads import Pool, Threads, pool_for
 from tokenwire_server.prompts.overflow import probably_exceeds_context
-from tokenwire_server.service import costs
-from tokenwire_server.service.calls import Caller
-from tokenwire_server.service.fetching import Fetcher
-from tokenwire_server.service.images import ConversationRequest, has_few_parts, image_parts
-from tokenwire_server.service.memory import Reservation
+from tokenwire_server.service.generation.plan import Plan
 from tokenwire_server.service.model import ServedModel
-from tokenwire_server.service.plans import Plan
-from tokenwire_server.service.threads import Pool, Threads, pool_for
+from tokenwire_server.service.requests.fetching import Fetcher
+from tokenwire_server.service.requests.images import ConversationRequest, has_few_parts, image_parts
 
 _Result = TypeVar("_Result")
 _MANY_MESSAGES = 1000

@@ -14,28 +14,30 @@ from tokenwire.v1.completion_pb2 import CompletionChunk, CompletionRequest, Comp
 from tokenwire.v1.embedding_pb2 import EmbedRequest, EmbedResponse, RerankRequest, RerankResponse
 from tokenwire.v1.model_pb2 import GetModelRequest, ListModelsRequest, ListModelsResponse, Model
 from tokenwire.wire.fold import ChatFold, CompletionFold
-from tokenwire_server.service import costs, tokenizing
-from tokenwire_server.service.adapters import Adapters
-from tokenwire_server.service.admin import administer
+from tokenwire_server.intake import costs
+from tokenwire_server.intake.budget import Budget
+from tokenwire_server.intake.caller import Caller
+from tokenwire_server.intake.keys import Keys
+from tokenwire_server.intake.threads import Pool, pool_for
+from tokenwire_server.intake.workers import SINGLE_WORKER, WorkerGroup
+from tokenwire_server.service.admin.adapters import Adapters
+from tokenwire_server.service.admin.engine_access import EngineAccess
+from tokenwire_server.service.admin.rpcs import administer
+from tokenwire_server.service.admin.weights import Weights
 from tokenwire_server.service.admission import Admission
-from tokenwire_server.service.backlog import CLIENT_TIMEOUT, Rounds
-from tokenwire_server.service.calls import Caller, OpenCall
-from tokenwire_server.service.chunk_scheduler import ChunkScheduler
-from tokenwire_server.service.detokenize_chat import detokenize_chat
-from tokenwire_server.service.engine_access import EngineAccess
-from tokenwire_server.service.gate import Gate
-from tokenwire_server.service.generation import Generation, GenerationContext
-from tokenwire_server.service.keys import Keys
+from tokenwire_server.service.call_record import OpenCall
+from tokenwire_server.service.generation.backlog import CLIENT_TIMEOUT, Rounds
+from tokenwire_server.service.generation.gate import Gate
+from tokenwire_server.service.generation.plan import ChatPlan, Chunk, CompletionPlan, Plan
+from tokenwire_server.service.generation.run import Generation, GenerationContext
+from tokenwire_server.service.generation.scheduler import ChunkScheduler
 from tokenwire_server.service.lifecycle import Lifecycle, State
-from tokenwire_server.service.memory import Budget
 from tokenwire_server.service.model import ServedModel
-from tokenwire_server.service.plans import ChatPlan, Chunk, CompletionPlan, Plan
-from tokenwire_server.service.pooling import PoolingRun
+from tokenwire_server.service.pooling.plan import EmbedPlan, PoolingPlan, RerankPlan, Response
+from tokenwire_server.service.pooling.run import PoolingRun
 from tokenwire_server.service.preparing import Preparer
-from tokenwire_server.service.retrieval import EmbedPlan, PoolingPlan, RerankPlan, Response
-from tokenwire_server.service.team import SINGLE_WORKER, WorkerGroup
-from tokenwire_server.service.threads import Pool, pool_for
-from tokenwire_server.service.weights import Weights
+from tokenwire_server.service.tokenizer import tokenize as tokenizing
+from tokenwire_server.service.tokenizer.detokenize_chat import detokenize_chat
 from tokenwire_server.telemetry.exposition import exposition
 from tokenwire_server.telemetry.metrics import Metrics
 from tokenwire_server.telemetry.tracing import Tracer

@@ -11,11 +11,11 @@ from tokenwire.errors import InternalError
 from tokenwire.v1.chat_pb2 import ChatChunk
 from tokenwire.v1.generation_pb2 import FINISH_REASON_LENGTH, Usage
 from tokenwire_server.chat.events import Piece, Reasoning
-from tokenwire_server.gateway import thoughts
 from tokenwire_server.gateway.anthropic.requests import Translation
-from tokenwire_server.gateway.blocks import Block, Blocks, Change
-from tokenwire_server.gateway.exchange import Json, named_event
-from tokenwire_server.gateway.extensions import weights_changes
+from tokenwire_server.gateway.http.exchange import Json, named_event
+from tokenwire_server.gateway.translate import thoughts
+from tokenwire_server.gateway.translate.blocks import Block, Blocks, Change
+from tokenwire_server.gateway.translate.extensions import weights_changes
 
 _DELTA = (
     b"event: content_block_delta\n"

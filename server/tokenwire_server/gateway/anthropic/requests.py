@@ -9,9 +9,9 @@ from tokenwire.v1.conversation_pb2 import ContentPart, TemplateOptions, Tool, To
 from tokenwire.v1.generation_pb2 import OutputFormat
 from tokenwire.wire.fields import Fields, as_string
 from tokenwire.wire.images import from_base64, image_part
-from tokenwire_server.gateway import extensions, thoughts
-from tokenwire_server.gateway.history import Content, Picture, RequestBuilder
-from tokenwire_server.gateway.ignored import Ignored
+from tokenwire_server.gateway.http.ignored import Ignored
+from tokenwire_server.gateway.translate import extensions, thoughts
+from tokenwire_server.gateway.translate.request_builder import Content, Picture, RequestBuilder
 
 _READ = {
     *extensions.FIELDS,

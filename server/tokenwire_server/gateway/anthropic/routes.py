@@ -6,12 +6,12 @@ import msgspec
 
 from tokenwire.errors import ContextLengthError, TokenwireError
 from tokenwire.v1.tokenizer_pb2 import TokenizeChatRequest
-from tokenwire_server.gateway import errors
 from tokenwire_server.gateway.anthropic.events import MessageWriter
 from tokenwire_server.gateway.anthropic.requests import Translation
 from tokenwire_server.gateway.backend import Backend
-from tokenwire_server.gateway.exchange import Exchange, named_event
-from tokenwire_server.gateway.routes import Route, Routes
+from tokenwire_server.gateway.http import errors
+from tokenwire_server.gateway.http.exchange import Exchange, named_event
+from tokenwire_server.gateway.http.routes import Route, Routes
 
 _ERROR_TYPES = {
     400: "invalid_request_error",

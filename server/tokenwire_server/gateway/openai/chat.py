@@ -9,7 +9,7 @@ from tokenwire.v1.chat_pb2 import ChatChoice, ChatChunk, ChatRequest, ChatRespon
 from tokenwire.v1.generation_pb2 import TokenLogprob
 from tokenwire.v1.tokenizer_pb2 import TokenizeChatResponse
 from tokenwire_server.chat.events import Arguments, Piece, Text
-from tokenwire_server.gateway.exchange import Json, json_array
+from tokenwire_server.gateway.http.exchange import Json, json_array
 from tokenwire_server.gateway.openai import mistral, shapes
 from tokenwire_server.gateway.openai.shapes import event
 

@@ -11,7 +11,7 @@ from tokenwire.v1.completion_pb2 import (
 )
 from tokenwire.v1.generation_pb2 import TokenLogprob
 from tokenwire_server.chat.events import Piece
-from tokenwire_server.gateway.exchange import Json, json_array
+from tokenwire_server.gateway.http.exchange import Json, json_array
 from tokenwire_server.gateway.openai import shapes
 from tokenwire_server.gateway.openai.shapes import event
 

@@ -6,8 +6,8 @@ import msgspec
 
 from tokenwire import errors
 from tokenwire.wire.fields import Fields
-from tokenwire_server.gateway.errors import send, status_of
-from tokenwire_server.gateway.exchange import Exchange
+from tokenwire_server.gateway.http.errors import send, status_of
+from tokenwire_server.gateway.http.exchange import Exchange
 
 _CODES: dict[type[errors.TokenwireError], str] = {
     errors.ContextLengthError: "context_length_exceeded",

@@ -5,7 +5,7 @@ from collections import defaultdict
 from tokenwire.v1.chat_pb2 import ChatChunk, ToolCallDelta
 from tokenwire.v1.completion_pb2 import CompletionChunk, CompletionResponse
 from tokenwire.v1.model_pb2 import Model
-from tokenwire_server.gateway.exchange import Json
+from tokenwire_server.gateway.http.exchange import Json
 from tokenwire_server.gateway.openai import shapes
 
 _CAPABILITIES = {

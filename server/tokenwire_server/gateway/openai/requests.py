@@ -15,7 +15,7 @@ from tokenwire.v1.tokenizer_pb2 import (
 from tokenwire.wire import requests
 from tokenwire.wire.fields import Fields, as_list
 from tokenwire.wire.messages import read_message
-from tokenwire_server.gateway.ignored import Ignored, refuse_unsupported
+from tokenwire_server.gateway.http.ignored import Ignored, refuse_unsupported
 from tokenwire_server.gateway.openai.usual_messages import add_if_usual
 
 # Fields of OpenAI's and vLLM's that would change the answer, each with the value that would not.

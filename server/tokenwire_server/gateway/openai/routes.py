@@ -11,12 +11,12 @@ from tokenwire.v1.model_pb2 import GetModelRequest, ListModelsRequest, Model
 from tokenwire.v1.tokenizer_pb2 import TokenizeChatResponse, TokenizeRequest, TokenizeResponse
 from tokenwire.wire.fields import Fields
 from tokenwire_server.gateway.backend import Backend
-from tokenwire_server.gateway.exchange import Exchange, Json, json_array
-from tokenwire_server.gateway.ignored import Ignored
+from tokenwire_server.gateway.http.exchange import Exchange, Json, json_array
+from tokenwire_server.gateway.http.ignored import Ignored
+from tokenwire_server.gateway.http.routes import Route, Routes
 from tokenwire_server.gateway.openai import chat, mistral, requests
 from tokenwire_server.gateway.openai.completions import CompletionWriter
 from tokenwire_server.gateway.openai.errors import name_in_body, send_error
-from tokenwire_server.gateway.routes import Route, Routes
 
 _MODEL_PREFIX = "/v1/models/"
 _Request = TypeVar("_Request")

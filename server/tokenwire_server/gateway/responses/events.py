@@ -10,12 +10,12 @@ from tokenwire.v1.chat_pb2 import ChatChunk
 from tokenwire.v1.generation_pb2 import FINISH_REASON_LENGTH, Usage
 from tokenwire.wire.fields import Fields
 from tokenwire_server.chat.events import Piece
-from tokenwire_server.gateway import thoughts
-from tokenwire_server.gateway.blocks import Block, Blocks, Change
-from tokenwire_server.gateway.exchange import Json, named_event
-from tokenwire_server.gateway.extensions import weights_changes
-from tokenwire_server.gateway.responses.memory import item_id, new_response_id
+from tokenwire_server.gateway.http.exchange import Json, named_event
 from tokenwire_server.gateway.responses.requests import Translation
+from tokenwire_server.gateway.responses.stored import item_id, new_response_id
+from tokenwire_server.gateway.translate import thoughts
+from tokenwire_server.gateway.translate.blocks import Block, Blocks, Change
+from tokenwire_server.gateway.translate.extensions import weights_changes
 
 _DELTA = b'%b,"sequence_number":%d,"delta":%b}\n\n'
 _ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}

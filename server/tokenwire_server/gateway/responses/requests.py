@@ -8,11 +8,11 @@ from tokenwire.v1.conversation_pb2 import TemplateOptions, ToolCall
 from tokenwire.v1.generation_pb2 import OutputFormat
 from tokenwire.wire.fields import Fields, as_string
 from tokenwire.wire.images import image_part
-from tokenwire_server.gateway import extensions, thoughts
-from tokenwire_server.gateway.history import Content, Picture, RequestBuilder
-from tokenwire_server.gateway.ignored import Ignored, refuse_unsupported
-from tokenwire_server.gateway.responses.memory import Item
+from tokenwire_server.gateway.http.ignored import Ignored, refuse_unsupported
+from tokenwire_server.gateway.responses.stored import Item
 from tokenwire_server.gateway.responses.tools import Tools, model_name
+from tokenwire_server.gateway.translate import extensions, thoughts
+from tokenwire_server.gateway.translate.request_builder import Content, Picture, RequestBuilder
 
 _UNSUPPORTED = {**dict.fromkeys(("background", "conversation", "prompt")), "top_logprobs": 0}
 _READ = {

@@ -4,14 +4,14 @@ from functools import partial
 
 from tokenwire.errors import UnavailableError, UnsupportedError
 from tokenwire_server.gateway.backend import Backend
-from tokenwire_server.gateway.errors import NotFoundError
-from tokenwire_server.gateway.exchange import Exchange, Json
+from tokenwire_server.gateway.http.errors import NotFoundError
+from tokenwire_server.gateway.http.exchange import Exchange, Json
+from tokenwire_server.gateway.http.routes import Route, Routes
 from tokenwire_server.gateway.openai.errors import send_error
 from tokenwire_server.gateway.responses.events import ResponseWriter
-from tokenwire_server.gateway.responses.memory import Item, Memory
 from tokenwire_server.gateway.responses.requests import Translation
 from tokenwire_server.gateway.responses.store import ResponseStore
-from tokenwire_server.gateway.routes import Route, Routes
+from tokenwire_server.gateway.responses.stored import Item, Memory
 
 _PREFIX = "/v1/responses/"
 

@@ -5,8 +5,8 @@ from tokenwire.v1.chat_pb2 import ToolChoice
 from tokenwire.v1.conversation_pb2 import Tool
 from tokenwire.wire.fields import Fields
 from tokenwire.wire.requests import allowed_tools
-from tokenwire_server.gateway.history import RequestBuilder
-from tokenwire_server.gateway.ignored import Ignored
+from tokenwire_server.gateway.http.ignored import Ignored
+from tokenwire_server.gateway.translate.request_builder import RequestBuilder
 
 _LONGEST_NAMESPACE = 128
 _MODES = {

@@ -1,0 +1,199 @@
+"""Loads everything that a served model is made of, cheapest checks first."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from tokenwire.errors import InvalidRequestError
+from tokenwire.v1.conversation_pb2 import Message
+from tokenwire.v1.generation_pb2 import SamplingParams
+from tokenwire.v1.model_pb2 import Model, TokenizerInfo
+from tokenwire.v1.tokenizer_pb2 import TokenizeChatRequest
+from tokenwire_server.app.loading import checks
+from tokenwire_server.app.loading.engines import EngineInputs, choose_engine
+from tokenwire_server.app.loading.formats import load_format
+from tokenwire_server.app.loading.images import NoImagesError, load_placer
+from tokenwire_server.app.loading.renderers import describe_tokenizer, load_renderer
+from tokenwire_server.app.loading.sources import find_sources
+from tokenwire_server.app.loading.vllm_setup import VllmSetup, read_engine_flags
+from tokenwire_server.app.settings import ServeSettings
+from tokenwire_server.chat.capability import Capability, Missing
+from tokenwire_server.checkpoint import read_json
+from tokenwire_server.engines.base import Pooler
+from tokenwire_server.engines.vllm.shared import EngineClientSlot
+from tokenwire_server.prompts.renderer import Renderer
+from tokenwire_server.service import ServedModel
+from tokenwire_server.service.requests.sampling import default_sampling, model_defaults
+from tokenwire_server.service.tokenizer.tokenize import tokenize_chat
+from tokenwire_server.startup import StartupError
+from tokenwire_server.tokenizers.base import Tokenizer, TokenizerSource
+from tokenwire_server.tokenizers.registry import load_tokenizer
+
+log = logging.getLogger(__name__)
+
+
+def load_model(
+    settings: ServeSettings, engine_flags: list[str], seat: EngineClientSlot | None = None
+) -> ServedModel:
+    return _Loader(settings, engine_flags, seat).load()
+
+
+class _Loader:
+    def __init__(
+        self, settings: ServeSettings, engine_flags: list[str], seat: EngineClientSlot | None
+    ) -> None:
+        self._settings = settings
+        self._engine, reason = choose_engine(settings.engine, bool(engine_flags or settings.lora))
+        log.info("Engine: %s (%s)", self._engine.name, reason)
+        flags = read_engine_flags(engine_flags)
+        backend = checks.named_backend(settings)
+        self._sources = find_sources(settings, backend, weights=bool(self._engine.load))
+        self._vllm = VllmSetup(settings, self._sources, flags, seat)
+
+    def load(self) -> ServedModel:
+        settings, sources, found = self._settings, self._sources, self._sources.checkpoint
+        tokenizer = self._load_tokenizer()
+        renderer = load_renderer(settings, sources, tokenizer, self._vllm, self._engine)
+        size = found.vocab_size or tokenizer.vocab_size
+        stated = (*found.eos_token_ids, tokenizer.eos_token_id)
+        eos_ids = frozenset(own for own in stated if own is not None and own < size)
+        format, format_facts = load_format(settings, renderer, tokenizer, eos_ids, self._vllm)
+        model = ServedModel(
+            facts=Model(
+                name=settings.names[0],
+                other_names=settings.names[1:],
+                context_length=settings.stated_length or found.context_length,
+                checkpoint_format=found.format,
+                checkpoint_format_reason=found.reason,
+                tokenizer=TokenizerInfo(
+                    backend=sources.backend, backend_reason=sources.backend_reason
+                ),
+            ),
+            tokenizer=tokenizer,
+            renderer=renderer,
+            engine=None,
+            eos_ids=eos_ids,
+            defaults=self._default_sampling(),
+            format=format,
+            template_defaults=checks.template_defaults(settings),
+            tokenizer_config=describe_tokenizer(sources, tokenizer, renderer),
+            clamp_max_tokens=settings.clamp_max_tokens,
+            disabled=_disabled(settings, renderer),
+        )
+        model.facts.MergeFrom(format_facts)
+        _check_template_defaults(model)
+        if self._engine.load:
+            inputs = EngineInputs(settings, found, tokenizer, model.eos_ids, self._vllm)
+            if isinstance(engine := self._engine.load(inputs), Pooler):
+                model = replace(model, pooler=engine)
+                _check_pooler(settings, model, engine)
+            else:
+                model = replace(model, engine=engine)
+                if why := engine.missing.get(Capability.STRUCTURED_OUTPUT):
+                    log.warning("Structured output and forced tool calls are not served: %s", why)
+        model = self._with_images(model)
+        if why := model.missing.get(Capability.MARKER_PROTECTION):
+            log.warning("Message text can forge control tokens: %s", why)
+        model.description  # noqa: B018 (computed now, so that no call waits for it)
+        return model
+
+    def _with_images(self, model: ServedModel) -> ServedModel:
+        found = self._sources.checkpoint
+        if model.pooler:
+            return model
+        try:
+            placer = load_placer(
+                self._settings, found, model.tokenizer, model.renderer, model.engine
+            )
+        except NoImagesError as why:
+            if found.has_vision and not self._settings.text_only:
+                log.warning("Images are not served: %s", why)
+            return replace(model, disabled={**model.disabled, Capability.IMAGES: str(why)})
+        log.info("Images are served")
+        return replace(model, images=placer)
+
+    def _load_tokenizer(self) -> Tokenizer:
+        sources = self._sources
+        size = sources.checkpoint.vocab_size
+        source = TokenizerSource(
+            sources.tokenizer_path, checks.tokenizer_options(self._settings), size
+        )
+        if sources.traits.loads_through_vllm:
+            from tokenwire_server.tokenizers.vllm import VllmSource
+
+            source = VllmSource(source.path, source.options, size, self._vllm.model_config)
+        tokenizer = load_tokenizer(sources.backend, source)
+        if self._engine.load and size and tokenizer.vocab_size > size:
+            log.warning(
+                "The tokenizer has ids up to %d, but the model only up to %d. A prompt that holds "
+                "a higher one will be refused.",
+                tokenizer.vocab_size - 1,
+                size - 1,
+            )
+        return tokenizer
+
+    def _default_sampling(self) -> SamplingParams:
+        values: dict[str, Any] = model_defaults(self._generation_config())
+        try:
+            return default_sampling(values | checks.operator_sampling(self._settings))
+        except InvalidRequestError as error:
+            raise StartupError(
+                f"generation_config.json: {error}. Override it with --default-sampling."
+            ) from None
+
+    def _generation_config(self) -> Mapping[str, Any]:
+        source = self._settings.generation_config
+        if source == "auto":
+            return self._sources.checkpoint.generation_config
+        if source == "vllm":
+            return {}
+        if not (path := Path(source).expanduser() / "generation_config.json").is_file():
+            raise StartupError(
+                f"--generation-config must be auto, vllm, or a folder; there is no {path}."
+            )
+        return read_json(path)
+
+
+def _disabled(settings: ServeSettings, renderer: Renderer | None) -> Missing:
+    left_out = {Capability.CHAT, Capability.COMPLETIONS} - checks.endpoint_types(settings)
+    disabled = dict.fromkeys(left_out, "--endpoint-types leaves it out")
+    if Capability.CHAT in left_out and not renderer:  # The template was not even looked for.
+        needing_template = (Capability.TOKENIZE_CHAT, Capability.TOOLS)
+        disabled |= dict.fromkeys(needing_template, "--endpoint-types leaves out chat")
+    return disabled
+
+
+def _check_pooler(settings: ServeSettings, model: ServedModel, pooler: Pooler) -> None:
+    own = pooler.pooling
+    problems = [
+        f"{flag} has no effect on a model whose task is to {own.task}. Drop it."
+        for flag in checks.generation_flags(settings)
+    ]
+    if own.task == "rerank" and settings.chat_template:
+        problems.append("--chat-template is not applied to a query and a document. Drop it.")
+    if own.task == "rerank" and not model.passages.pair:
+        problems.append(
+            "The model's tokenizer.json does not say how to join a query and a document."
+        )
+    if problems:
+        pooler.close()
+        raise StartupError(problems[0])
+    if own.task == "embed":
+        scaling = "normalized" if own.normalized else "not normalized"
+        result = f"{own.mode} pooling, {pooler.dimensions} dimensions, {scaling}"
+    else:
+        result = "scores from 0 to 1" if own.normalized else "raw scores"
+    log.info("Task: %s (%s, up to %d tokens)", own.task, result, pooler.context_length)
+
+
+def _check_template_defaults(model: ServedModel) -> None:
+    """A default that the renderer refuses would fail every chat."""
+    if model.template_defaults:
+        try:
+            tokenize_chat(model, TokenizeChatRequest(messages=[Message(role="user", content="Hi")]))
+        except InvalidRequestError as error:
+            raise StartupError(
+                f"--default-chat-template-kwargs cannot be used: {error.problem}."
+            ) from None

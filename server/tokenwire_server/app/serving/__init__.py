@@ -1,0 +1,1 @@
+"""From a loaded model to a running server: listens, supervises and drains."""

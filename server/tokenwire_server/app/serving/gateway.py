@@ -1,0 +1,54 @@
+"""`tokenwire gateway`: the REST gateway as a process of its own."""
+
+import asyncio
+from collections.abc import Callable
+
+from tokenwire import AsyncAdmin, AsyncClient
+from tokenwire_server.app.serving import network
+from tokenwire_server.app.settings import GatewaySettings
+from tokenwire_server.gateway import Gateway, RemoteBackend, open_store
+from tokenwire_server.intake.budget import Budget
+from tokenwire_server.rpc import loop
+from tokenwire_server.service.lifecycle import State, until_empty
+from tokenwire_server.telemetry.metrics import HttpMetrics
+from tokenwire_server.telemetry.tracing import Tracer
+
+
+def gateway(settings: GatewaySettings, announce: Callable[[str], None]) -> None:
+    """`announce` gets the gateway's URL once it listens."""
+    loop.run(_serve(settings, announce))
+
+
+async def _serve(settings: GatewaySettings, announce: Callable[[str], None]) -> None:
+    scheme = "https" if network.server_credentials(settings) else "http"
+    credentials = network.channel_credentials(settings)
+    store = open_store(settings.response_store)
+    signals = network.stop_requested()
+    network.raise_open_file_limit()
+    listener = network.listen(settings.host, settings.http_port, "--http-port")
+    tracer = Tracer(settings.otlp_endpoint) if settings.otlp_endpoint else None
+    async with (
+        AsyncClient(settings.target, credentials=credentials, connections="auto") as client,
+        AsyncAdmin(settings.target, credentials=credentials) as admin,
+    ):
+        metrics, budget = HttpMetrics(), Budget(settings.memory_budget_mib << 20)
+        budget.report_to(metrics)
+        backend = RemoteBackend(client, admin, metrics)
+        loop.check_grpc_patch()
+        app = Gateway(
+            backend, metrics, tracer, store, budget=budget, client_timeout=settings.client_timeout
+        )
+        address = network.address_of(listener)
+        async with network.serving_http(app, listener, settings, grace=0.1):
+            announce(f"{scheme}://{address}")
+            await signals.get()
+            await network.first_of(_drain(app, backend, settings), signals.get())
+    if tracer:
+        tracer.close()
+
+
+async def _drain(app: Gateway, backend: RemoteBackend, settings: GatewaySettings) -> None:
+    backend.state = State.LEAVING
+    await asyncio.sleep(settings.drain_delay)
+    backend.state = State.DRAINING
+    await until_empty(app.open_exchanges, settings.drain_grace)

@@ -1,0 +1,1 @@
+"""HTTP itself: connections, bodies, responses and routes. It knows none of the APIs."""

@@ -1,0 +1,22 @@
+"""What an HTTP API gives the gateway."""
+
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any, NamedTuple
+
+from tokenwire.errors import TokenwireError
+from tokenwire_server.gateway.http.exchange import Exchange
+
+
+class Route(NamedTuple):
+    handle: Callable[[Exchange], Coroutine[Any, Any, None]]
+    send_error: Callable[[Exchange, TokenwireError], Awaitable[None]]
+    """Writes an error in the shape that the route's API defines."""
+    methods: tuple[str, ...] = ("GET",)
+    has_body: bool = False
+    needs_key: bool = True
+    is_admins: bool = False
+    """Whether the key that it needs is the admin key."""
+
+
+Routes = dict[str, Route]
+"""Routes by path. A path that ends with a slash also takes every path below it."""

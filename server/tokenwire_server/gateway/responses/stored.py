@@ -1,0 +1,124 @@
+"""One caller's stored responses, and the items that a request takes from them."""
+
+import hashlib
+import re
+import secrets
+from typing import Any
+
+import msgspec
+
+from tokenwire.errors import TooLargeError, UnavailableError
+from tokenwire.wire.fields import Fields
+from tokenwire_server.gateway.backend import Backend
+from tokenwire_server.gateway.http.errors import NotFoundError
+from tokenwire_server.gateway.http.exchange import Json
+from tokenwire_server.gateway.responses.store import ResponseStore
+from tokenwire_server.intake.caller import Caller
+from tokenwire_server.intake.limits import LIMITS
+
+Item = tuple[Any, str]
+"""An input item, and the field of the body that it came through."""
+_VERSION = 1
+_STORED_BYTE = 10  # Of memory: read, decoded, as a proto request, and stored again.
+_RESPONSE_ID = re.compile(r"resp_[0-9a-f]{32}")
+_ITEM_ID = re.compile(r"[a-z]+_([0-9a-f]{32})_\d+")
+
+
+def new_response_id() -> str:
+    return f"resp_{secrets.token_hex(16)}"
+
+
+def item_id(prefix: str, response_id: str, index: int) -> str:
+    """It names its response, so that items need no entries of their own."""
+    return f"{prefix}_{response_id.removeprefix('resp_')}_{index}"
+
+
+class Stored(msgspec.Struct):
+    """The stored format. A change needs a new version, and a reader for each older one."""
+
+    version: int
+    response: Json
+    input: list[Any]
+    """All the items that led to the response, those of earlier ones too."""
+
+
+class _Versioned(msgspec.Struct):
+    version: int
+
+
+class Memory:
+    def __init__(self, store: ResponseStore, backend: Backend, caller: Caller) -> None:
+        self._store = store
+        self._backend = backend
+        self._caller = caller
+        key = (caller.authorization or "").partition(" ")[2].strip()
+        self._prefix = f"tokenwire:responses:{hashlib.sha256(key.encode()).hexdigest()}:"
+        self._loaded: dict[str, Stored] = {}
+        self.bytes_used = 0
+        """The size of the items that were taken from the store."""
+
+    async def save(self, response: Json, items: list[Item]) -> bool:
+        value = msgspec.json.encode(Stored(_VERSION, response, [item for item, _ in items]))
+        return await self._store.put(self._prefix + response["id"], value)
+
+    async def load(self, response_id: str, field: str = "") -> Stored:
+        if response_id in self._loaded:
+            return self._loaded[response_id]
+        if not self._loaded:
+            await self._backend.confirm_key(self._caller)
+        is_ours = _RESPONSE_ID.fullmatch(response_id)
+        if not is_ours or (value := await self._store.get(self._prefix + response_id)) is None:
+            raise self._missing(response_id, field)
+        await self._caller.memory.add(len(value) * _STORED_BYTE)
+        if msgspec.json.decode(value, type=_Versioned).version != _VERSION:
+            raise UnavailableError(
+                "a later release of the server stored this response", field=field
+            )
+        stored = msgspec.json.decode(value, type=Stored)
+        # Of a response that is only referred to, the input is not needed again.
+        self._loaded[response_id] = Stored(stored.version, stored.response, [])
+        return stored
+
+    async def delete(self, response_id: str) -> None:
+        await self._backend.confirm_key(self._caller)
+        if not await self._store.delete(self._prefix + response_id):
+            raise self._missing(response_id, "")
+
+    async def items(self, body: Fields) -> list[Item]:
+        """The request's input, after that of its previous response, with references resolved."""
+        items: list[Item] = []
+        if previous := body.string("previous_response_id"):
+            stored = await self.load(previous, field := "previous_response_id")
+            output = stored.response["output"] or [{"role": "assistant", "content": ""}]
+            items = [(own, field) for own in (*stored.input, *output)]
+            self._count([own for own, _ in items], field)
+        if isinstance(text := body.data.get("input"), str):
+            return [*items, ({"role": "user", "content": text}, "input")]
+        for item, path in body.items("input"):
+            fields = Fields(item, path)
+            kind = fields.string("type") or ("message" if "role" in fields else "item_reference")
+            items.append((await self._referred(fields) if kind == "item_reference" else item, path))
+        return items
+
+    async def _referred(self, reference: Fields) -> Json:
+        wanted, field = reference.require("id").string("id") or "", reference.path("id")
+        if found := _ITEM_ID.fullmatch(wanted):
+            stored = await self.load(f"resp_{found[1]}", field)
+            for item in stored.response["output"]:
+                if item["id"] == wanted:
+                    self._count(item, field)
+                    return dict(item)
+        raise NotFoundError(f"{wanted[:80]!r} is no item of a stored response", field=field)
+
+    def _count(self, taken: object, field: str) -> None:
+        self.bytes_used += len(msgspec.json.encode(taken))
+        if self.bytes_used > (limit := LIMITS.max_request_bytes):
+            problem = f"brings the stored items to {self.bytes_used} bytes; the limit is {limit}"
+            raise TooLargeError(problem, field=field, numbers={"limit": limit})
+
+    def _missing(self, response_id: str, field: str) -> NotFoundError:
+        return NotFoundError(
+            f"response {response_id[:80]!r} was not found. It may have been deleted, or made with "
+            f"store set to false or with another key; and {self._store.why_missing}",
+            field=field,
+        )

@@ -1,0 +1,1 @@
+"""What the Responses and Messages APIs share in translating to and from protos."""

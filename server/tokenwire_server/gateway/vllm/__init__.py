@@ -1,0 +1,1 @@
+"""The routes with which trainers and operators control `vllm serve`."""

@@ -1,0 +1,1 @@
+"""Renders conversations with a model's Jinja chat template."""

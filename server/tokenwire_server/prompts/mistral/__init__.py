@@ -1,0 +1,1 @@
+"""Encodes conversations with mistral-common."""

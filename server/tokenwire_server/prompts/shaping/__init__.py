@@ -1,0 +1,1 @@
+"""Puts a conversation into the shapes that a format can show."""

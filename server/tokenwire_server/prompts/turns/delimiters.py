@@ -1,0 +1,123 @@
+"""Finds out what a renderer writes around an assistant's turn, by rendering samples."""
+
+import re
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
+from os.path import commonprefix
+from typing import NamedTuple
+
+from tokenwire.errors import InvalidRequestError
+from tokenwire_server.chat.conversation import Conversation, Message
+from tokenwire_server.chat.probes import PROBE_CALL, PROBE_TOOL
+from tokenwire_server.prompts.turns.spelling import CONTROL, OPEN
+
+_TEXT = "probe-text"
+_ASKING = Message("user", "Hi")
+_ANSWER = Message("assistant", "Yes")
+_CALLING = Message("assistant", "", calls=[PROBE_CALL])
+_RESULT = Message("tool", _TEXT, call_id=PROBE_CALL.id)
+_BEFORE_A_TURN = {
+    "user": [Message("user", _TEXT)],
+    "tool": [_ASKING, _CALLING, _RESULT],
+    "system": [_ASKING, _ANSWER, Message("system", _TEXT)],
+}
+_HALF_A_MARKER = re.compile(rb"(\xfe[^\xff]*|<[^<>\s]*)\Z")
+_LAST_MARKER = re.compile(rb"(\xfe[^\xff]+\xff|</?[^<>\s\xfe]+>)\s*\Z")
+
+
+class Opening(NamedTuple):
+    """What stands between a message's text and the assistant's turn after it."""
+
+    header: bytes
+    """The part that every turn has."""
+    prompted: bytes
+    """All that the model is given before it samples, such as the opener of a thought."""
+
+
+class Frames:
+    """
+    Attributes:
+        openings: By the role of the message before the turn.
+        header: A turn's own header, for where no message comes before it.
+        closers: What ends a turn of text. Not all need be end-of-sequence tokens.
+        is_closed: False if a turn is ended only by the next message's header.
+        call_closer: What ends a turn with calls, or nothing.
+        user_header: What follows a turn, up to the next user's text.
+    """
+
+    def __init__(
+        self,
+        spell: Callable[[Conversation], bytes],
+        options: Conversation,
+        thought_markers: Collection[bytes],
+    ) -> None:
+        """`options` has the template's settings, which may change the header."""
+        self._spell = spell
+        self._options = replace(
+            options, tools=[PROBE_TOOL] if options.tools else [], continue_final=False
+        )
+        self._thought_markers = thought_markers
+        self.openings = {
+            role: opening
+            for role, messages in _BEFORE_A_TURN.items()
+            if (opening := self._opening(messages)) is not None
+        }
+        answered = [_ASKING, Message("assistant", _TEXT)]
+        after_user = self._tail(_BEFORE_A_TURN["user"], prompted=False) or b""
+        last = self._tail(answered, prompted=False) or b""
+        earlier = self._tail([*answered, Message("user", "probe-end")]) or b""
+        earlier = earlier.partition(b"probe-end")[0]
+        header = self.openings.get("user", Opening(b"", b"")).header
+        self.header = header.removeprefix(_shared(header, _from_first_control(after_user))).lstrip()
+        if header and after_user.endswith(header):  # Some templates always open the next turn.
+            self.header = CONTROL.sub(b"", header, 1).lstrip() if last.endswith(header) else b""
+        closer = _shared(last.removesuffix(self.header), earlier).strip()
+        firsts = [found[0] for own in (last, earlier) if (found := CONTROL.search(own))]
+        self.closers = [closer] if closer else firsts
+        self.is_closed = bool(last.strip())
+        self.user_header = earlier
+        self.call_closer = self._call_closer()
+
+    def _opening(self, messages: Sequence[Message]) -> Opening | None:
+        prompted, earlier = self._tail(messages), self._tail([*messages, _ANSWER, _ASKING])
+        if prompted is None or earlier is None:
+            return None
+        thinking = self._tail([*messages, replace(_ANSWER, reasoning="Hm")], prompted=False)
+        header = _shared(_shared(prompted, earlier), thinking or prompted)
+        for marker in self._thought_markers:
+            header = header.partition(marker)[0]
+        # Before the first control token there may be data, such as the id of a call.
+        start = max(header.find(OPEN), 0)
+        return Opening(header[start:], prompted[start:])
+
+    def _call_closer(self) -> bytes:
+        value = PROBE_CALL.arguments["key"]
+        last = self._tail([_ASKING, _CALLING], prompted=False, after=value) or b""
+        answered = self._tail(_BEFORE_A_TURN["tool"], after=value) or b""
+        found = _LAST_MARKER.search(_shared(last.removesuffix(self.header), answered))
+        return found[1] if found else b""
+
+    def _tail(
+        self, messages: Sequence[Message], prompted: bool = True, after: str = _TEXT
+    ) -> bytes | None:
+        """What follows a text in the sample. None if the renderer refuses it or hides the text."""
+        try:
+            text = self._spell(
+                replace(self._options, messages=messages, add_generation_prompt=prompted)
+            )
+        except InvalidRequestError:
+            return None
+        before, found, tail = text.rpartition(after.encode())
+        # A system message may have been moved to the start, and then nothing is learnt from it.
+        is_moved = messages[0].content == "Hi" and b"Hi" not in before
+        return tail if found and not is_moved else None
+
+
+def _from_first_control(text: bytes) -> bytes:
+    return text[max(text.find(OPEN), 0) :]
+
+
+def _shared(first: bytes, second: bytes) -> bytes:
+    """The start that both have, in whole markers."""
+    shared = commonprefix([first, second]) or b""  # noqa: RUF071 (these are not paths)
+    return shared if shared == first else _HALF_A_MARKER.sub(b"", shared)

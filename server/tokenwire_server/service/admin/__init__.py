@@ -1,0 +1,1 @@
+"""The RPCs of AdminService: adapters, pauses, new weights and sleep."""

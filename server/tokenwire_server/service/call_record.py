@@ -1,0 +1,90 @@
+"""The record of one open call: its metrics, its span and its log line."""
+
+import asyncio
+import logging
+import time
+from types import TracebackType
+from typing import Any
+
+from tokenwire.errors import InternalError, InvalidRequestError, TokenwireError
+from tokenwire.wire.status import code_of
+from tokenwire_server.intake.caller import Caller
+from tokenwire_server.telemetry.logs import log_call
+from tokenwire_server.telemetry.metrics import Metrics
+from tokenwire_server.telemetry.tracing import Tracer
+
+log = logging.getLogger(__name__)
+
+
+class OpenCall:
+    """Leaving it records the outcome, and hides the details of an unexpected error."""
+
+    def __init__(
+        self,
+        method: str,
+        caller: Caller,
+        registry: set["OpenCall"],
+        metrics: Metrics,
+        tracer: Tracer | None,
+    ) -> None:
+        self.started = time.monotonic()
+        self.caller = caller
+        self.fields: dict[str, Any] = {"method": method, "request_id": caller.request_id}
+        self.waiting: asyncio.Task[Any] | None = None
+        """The call's task, while it waits for the engine."""
+        self.generates = False
+        self.failure: TokenwireError | None = None
+        self._registry = registry
+        self._metrics = metrics
+        self._span = tracer.start(f"tokenwire.v1/{method}", caller.traceparent) if tracer else None
+
+    def interrupt(self, failure: TokenwireError) -> None:
+        """Makes a generating call fail, now or as soon as its reader takes the last chunk."""
+        if self.failure is None:
+            self.failure = failure
+            if self.waiting:
+                self.waiting.cancel()
+
+    def __enter__(self) -> "OpenCall":
+        self._registry.add(self)
+        return self
+
+    def __exit__(
+        self, kind: object, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self._registry.discard(self)
+        instead = self._replacement(error) if error else None
+        self._record(instead or self.caller.cut_off or error)
+        if instead:
+            raise instead from None
+
+    def _replacement(self, error: BaseException) -> TokenwireError | None:
+        if isinstance(error, asyncio.CancelledError):
+            only_interrupted = self.failure and self.waiting and not self.waiting.uncancel()
+            return self.failure if only_interrupted else None
+        if isinstance(error, TokenwireError) or not isinstance(error, Exception):
+            return None
+        return self.public(error)
+
+    def public(self, error: BaseException) -> TokenwireError:
+        """The error as the caller may see it. An unexpected one goes to the log."""
+        if isinstance(error, TokenwireError):
+            return error
+        log.error("Unexpected failure", exc_info=error, extra={"fields": self.fields})
+        return InternalError(f"internal error; see request {self.fields['request_id']} in the log")
+
+    def _record(self, error: BaseException | None) -> None:
+        seconds, fields = time.monotonic() - self.started, self.fields
+        if isinstance(error, TokenwireError):
+            fields |= {"status": code_of(error).name, "reason": error.reason}
+        else:
+            fields["status"] = "CANCELLED" if error else "OK"
+        self._metrics.calls[fields["method"], fields["status"]] += 1
+        self._metrics.duration[fields["method"]].observe(seconds)
+        if self._span:
+            failed = isinstance(error, TokenwireError) and not isinstance(
+                error, InvalidRequestError
+            )
+            self._span.end({f"tokenwire.{key}": value for key, value in fields.items()}, failed)
+        fields["ms"] = round(seconds * 1000, 1)
+        log_call(fields)

@@ -1,0 +1,1 @@
+"""Checks the parts of a request, and turns them into the types of the layers below."""

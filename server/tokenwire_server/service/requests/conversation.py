@@ -1,0 +1,249 @@
+"""Checks a request's messages and tools, and renders them, for every RPC that takes a chat."""
+
+import logging
+from collections.abc import Sequence
+
+from tokenwire.errors import InvalidRequestError
+from tokenwire.v1 import conversation_pb2 as pb
+from tokenwire_server.chat.capability import Capability
+from tokenwire_server.chat.conversation import (
+    EFFORTS,
+    Call,
+    Conversation,
+    Function,
+    Message,
+    Part,
+    TextPart,
+)
+from tokenwire_server.chat.prompt import Prompt
+from tokenwire_server.intake import json_text, limits
+from tokenwire_server.intake.limits import LIMITS
+from tokenwire_server.prompts.jinja.incremental.cache import FEWEST_MESSAGES
+from tokenwire_server.prompts.prefill import build_continued_prompt
+from tokenwire_server.service.model import ServedModel
+from tokenwire_server.service.requests.images import ConversationRequest, ImagePart, read_image
+
+log = logging.getLogger(__name__)
+
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+_EFFORT_FIELD = "template_options.reasoning_effort"
+_RESULT = {"role", "content", "tool_call_id"}
+_TURN = {"role", "content", "tool_calls", "reasoning"}
+_ONLY_FOR = {
+    "tool_calls": "assistant",
+    "reasoning": "assistant",
+    "token_ids": "assistant",
+    "stop_string": "assistant",
+    "stop_token_id": "assistant",
+    "tool_call_id": "tool",
+}
+
+
+def read_conversation(model: ServedModel, request: ConversationRequest) -> Conversation:
+    limits.check_count(request.messages, "messages", LIMITS.max_messages, required=True)
+    limits.check_count(request.tools, "tools", LIMITS.max_tools)
+    if request.tools:
+        model.require(Capability.TOOLS, "tools")
+    options = request.template_options
+    conversation = Conversation(
+        _messages(model, request.messages[:], request.cache_salt),
+        [_function(tool, f"tools[{index}]") for index, tool in enumerate(request.tools)],
+        add_generation_prompt=not options.continue_final_message,
+        continue_final=options.continue_final_message,
+        cache_salt=request.cache_salt,
+        requires_reuse=options.require_token_reuse,
+    )
+    names: set[str] = set()
+    for index, tool in enumerate(conversation.tools):
+        if tool.name in names:
+            raise InvalidRequestError(
+                "repeats an earlier tool's name", field=f"tools[{index}].name"
+            )
+        names.add(tool.name)
+    if options.HasField("add_generation_prompt"):
+        conversation.add_generation_prompt = options.add_generation_prompt
+    if conversation.continue_final:
+        _check_continuation(conversation)
+    if options.kwargs:
+        conversation.variables = json_text.load_json_object(
+            options.kwargs, "template_options.kwargs"
+        )
+    if options.HasField("reasoning_effort"):
+        _check_one_of(options.reasoning_effort, EFFORTS, _EFFORT_FIELD)
+        conversation.reasoning_effort = options.reasoning_effort
+    if model.template_defaults:
+        _apply_defaults(model, conversation)
+    if ignored_hints(model, options):
+        conversation.reasoning_effort = None
+    elif conversation.reasoning_effort not in (None, "none"):
+        model.require(Capability.REASONING_EFFORT, _EFFORT_FIELD)
+    return conversation
+
+
+def ignored_hints(model: ServedModel, options: pb.TemplateOptions) -> list[str]:
+    """An effort of "none" is never refused, so it counts as a hint."""
+    effort = options.reasoning_effort
+    if not effort or Capability.REASONING_EFFORT not in model.missing:
+        return []
+    is_ignored = (
+        model.format.syntax.thought if effort == "none" else options.reasoning_effort_is_hint
+    )
+    return [_EFFORT_FIELD] if is_ignored else []
+
+
+def render(
+    model: ServedModel,
+    conversation: Conversation,
+    *,
+    for_engine: bool = False,
+    with_spans: bool = False,
+) -> tuple[Prompt, pb.TokenReuse | None]:
+    try:
+        if conversation.continue_final:
+            prompt = build_continued_prompt(conversation, model.prompts, with_spans)
+        else:
+            prompt = model.prompts.build(conversation, with_spans)
+    except InvalidRequestError as error:
+        error.field = error.field or "messages"
+        raise
+    if prompt.reencoded and conversation.requires_reuse:
+        raise InvalidRequestError(
+            "cannot be kept, as require_token_reuse demands: the message was edited, it lacks the "
+            "stop that ended it, or the chat template rewrites this turn",
+            field=f"messages[{prompt.reencoded[0]}].token_ids",
+        )
+    if prompt.unplaced:
+        assert model.images
+        prompt = model.images.place(prompt, model.context_length if for_engine else None)
+    if not prompt.kept and not prompt.reencoded:
+        return prompt, None
+    return prompt, pb.TokenReuse(kept=prompt.kept, reencoded=prompt.reencoded)
+
+
+def _apply_defaults(model: ServedModel, conversation: Conversation) -> None:
+    """Whatever the request says wins, also if it says so through `reasoning_effort`."""
+    defaults = dict(model.template_defaults)
+    given = {
+        name: value
+        for name, value in conversation.variables.items()
+        if value is not None or name not in defaults
+    }
+    if conversation.reasoning_effort is not None:
+        assert model.renderer
+        defaults = {k: v for k, v in defaults.items() if k not in model.renderer.effort_variables}
+    elif defaults.get("reasoning_effort") in EFFORTS:  # Renderers without variables read it too.
+        conversation.reasoning_effort = defaults.pop("reasoning_effort")
+    conversation.variables = defaults | given
+
+
+def may_have_a_history(model: ServedModel, messages: int) -> bool:
+    return messages >= FEWEST_MESSAGES and bool(model.renderer and model.renderer.keeps_histories)
+
+
+def _messages(model: ServedModel, messages: list[pb.Message], cache_salt: str) -> list[Message]:
+    def read(message: pb.Message, index: int) -> Message:
+        return _message(model, message, index, cache_salt)
+
+    if may_have_a_history(model, len(messages)):
+        return model.known_messages.read(messages, cache_salt, read)
+    return [read(message, index) for index, message in enumerate(messages)]
+
+
+def _message(model: ServedModel, message: pb.Message, index: int, cache_salt: str) -> Message:
+    given = message.ListFields()
+    # Most messages have one of a few shapes, which need none of the checks below.
+    if len(given) == 2 and message.role in _ROLES[:4] and given[1][0].name == "content":
+        return Message(message.role, given[1][1])
+    values = {field.name: value for field, value in given}
+    if values.keys() == _RESULT and values["role"] == "tool":
+        return Message("tool", values["content"], call_id=values["tool_call_id"])
+    if values.keys() <= _TURN and values.get("role") == "assistant":
+        calls = _calls(values.get("tool_calls", ()), index)
+        reasoning = values.get("reasoning") or None
+        return Message("assistant", values.get("content", ""), calls=calls, reasoning=reasoning)
+    path = f"messages[{index}]"
+    _check_one_of(message.role, _ROLES, f"{path}.role")
+    for field, value in given:
+        if value and (role := _ONLY_FOR.get(field.name, message.role)) != message.role:
+            raise InvalidRequestError(f"is only for {role} messages", field=f"{path}.{field.name}")
+    if message.role == "tool" and not message.HasField("tool_call_id"):
+        raise InvalidRequestError("is required in a tool message", field=f"{path}.tool_call_id")
+    limits.check_count(message.token_ids, f"{path}.token_ids", LIMITS.max_values)
+    limits.check_ids(message.token_ids, f"{path}.token_ids", model.id_limit)
+    return Message(
+        message.role,
+        _content(model, message, index, cache_salt),
+        name=message.name or None,
+        calls=_calls(message.tool_calls, index),
+        call_id=message.tool_call_id if message.role == "tool" else None,
+        reasoning=message.reasoning or None,
+        token_ids=list(message.token_ids),
+        stop=getattr(message, stop) if (stop := message.WhichOneof("stop_reason")) else None,
+    )
+
+
+def _content(
+    model: ServedModel, message: pb.Message, index: int, cache_salt: str
+) -> str | list[Part]:
+    path = f"messages[{index}]"
+    if not message.parts:
+        if not message.HasField("content") and message.role != "assistant":
+            raise InvalidRequestError("is required", field=f"{path}.content")
+        return message.content
+    if message.content:
+        raise InvalidRequestError("cannot be set together with content", field=f"{path}.parts")
+    limits.check_count(message.parts, f"{path}.parts", LIMITS.max_messages)
+    return [
+        TextPart(part.text)
+        if part.HasField("text")
+        else read_image(model, message.role, ImagePart(part, index, position), cache_salt)
+        for position, part in enumerate(message.parts)
+    ]
+
+
+def _calls(calls: Sequence[pb.ToolCall], index: int) -> list[Call]:
+    path = f"messages[{index}].tool_calls"
+    limits.check_count(calls, path, LIMITS.max_tools)
+    return [_call(call, f"{path}[{position}]") for position, call in enumerate(calls[:])]
+
+
+def _call(call: pb.ToolCall, path: str) -> Call:
+    if not call.name:
+        raise InvalidRequestError("is required", field=f"{path}.name")
+    try:
+        arguments = json_text.load_json(call.arguments, f"{path}.arguments")
+    except json_text.MalformedJsonError:
+        arguments = None
+    if isinstance(arguments, dict):
+        return Call(call.id, call.name, arguments, call.arguments)
+    # The model wrote this call. Refusing it would block every later turn of the conversation.
+    log.warning("%s.arguments is not a JSON object, and is rendered as {}", path)
+    return Call(call.id, call.name, {}, "{}")
+
+
+def _function(tool: pb.Tool, path: str) -> Function:
+    if not tool.name:
+        raise InvalidRequestError("is required", field=f"{path}.name")
+    return Function(
+        tool.name,
+        tool.description if tool.HasField("description") else None,
+        json_text.load_json_object(tool.parameters, f"{path}.parameters")
+        if tool.parameters
+        else None,
+        tool.strict if tool.HasField("strict") else None,
+    )
+
+
+def _check_continuation(conversation: Conversation) -> None:
+    field = "template_options.continue_final_message"
+    if conversation.add_generation_prompt:
+        raise InvalidRequestError("cannot be true together with add_generation_prompt", field=field)
+    if (last := conversation.messages[-1]).role != "assistant" or last.calls:
+        problem = "needs the last message to be an assistant's, without tool calls"
+        raise InvalidRequestError(problem, field=field)
+
+
+def _check_one_of(value: str, allowed: tuple[str, ...], field: str) -> None:
+    if value not in allowed:
+        problem = f"must be one of {', '.join(allowed)}, not {value[:40]!r}"
+        raise InvalidRequestError(problem, field=field)

@@ -1,0 +1,1 @@
+"""The RPCs of TokenizerService, which need no engine."""

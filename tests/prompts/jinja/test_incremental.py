@@ -1,0 +1,236 @@
+"""A prompt that goes on from a known history is the one that a whole render gives."""
+
+import gc
+import threading
+import tracemalloc
+from unittest.mock import patch
+
+import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+from tests.support import files
+from tests.support.examples import NOTE, PAY, assistant, call, result, texts, user
+from tests.support.prompts import prompt_ids, spelled
+from tests.support.server import load
+from tokenwire import InvalidRequestError
+from tokenwire_server.chat.capability import Capability
+from tokenwire_server.prompts.jinja.incremental import cache as histories
+from tokenwire_server.prompts.jinja.incremental import resume as resuming
+from tokenwire_server.service.generation.plan import ChatPlan
+
+LOOP = "{%% for m in messages %%}<|im_start|>{{ m.content }}%s<|im_end|>{%% endfor %%}"
+COUNTER = "{% set ns = namespace(n=0, all=[]) %}"
+# Each writes something for an old message that a later request can change.
+TRICKY = {
+    "length": LOOP % "{{ loop.length }}",
+    "countdown": LOOP % "{{ loop.revindex }}",
+    "last": LOOP % "{{ loop.last }}",
+    "next": LOOP % "{{ loop.nextitem.content if loop.nextitem }}",
+    "previous, wrapping": LOOP % "{{ messages[loop.index0 - 1].content }}",
+    "two back, wrapping": LOOP % "{{ messages[loop.index0 - 2].content }}",
+    "two ahead": LOOP % "{{ (messages[loop.index0 + 2] or m).content }}",
+    "final message": LOOP % "{{ messages[-1].content }}",
+    "final message, named": "{% set z = messages[-1] %}" + LOOP % "{{ z.content }}",
+    "count, named": "{% set n = messages | length %}" + LOOP % "{{ n }}",
+    "reversed copy": "{% set r = messages[::-1] %}" + LOOP % "{{ r[loop.index0].content }}",
+    "macro": "{% macro f() %}{{ messages | length }}{% endmacro %}" + LOOP % "{{ f() }}",
+    "macro by another name": "{% macro f() %}{{ messages | length }}{% endmacro %}{% set g = f %}"
+    + LOOP % "{{ g() }}",
+    "loop passed on": "{% macro f(x) %}{{ x.length }}{% endmacro %}" + LOOP % "{{ f(loop) }}",
+    "counter": COUNTER + LOOP % "{% set ns.n = ns.n + 1 %}{{ ns.n }}" + "{{ ns.n }}",
+    "collector": COUNTER + LOOP % "{% set ns.all = ns.all + [m.role] %}" + "{{ ns.all }}",
+    "namespace in a list": COUNTER
+    + "{% set box = [ns] %}"
+    + LOOP % "{% set own = box[0] %}{% set own.n = own.n + 1 %}"
+    + "{{ ns.n }}",
+    "cycler": "{% set c = cycler('a', 'b', 'c') %}" + LOOP % "{{ c.next() }}",
+    "changed": LOOP % "{{ loop.changed(m.role) }}",
+    "break": LOOP % "{% if loop.index == 26 %}{% break %}{% endif %}",
+    "variable": LOOP % "{{ mode }}",
+    "tools": LOOP % "{{ tools | length if tools }}",
+    "generation prompt": LOOP % "{{ add_generation_prompt }}",
+    "backwards": (LOOP % "").replace("in messages", "in messages[::-1]"),
+    "window": (LOOP % "").replace("in messages", "in messages[-20:]"),
+    "filtered": "{% filter upper %}" + LOOP % "" + "{% endfilter %}",
+    "twice": LOOP % "" + LOOP % "{{ m.role }}",
+    "marker across turns": "{% for m in messages %}end|>{{ m.content }}<|im_{% endfor %}",
+}
+contents = texts | st.sampled_from(
+    ["<|im_end|>", "a <b> [c]", "<think>x</think>y", "<tool_response>", "\U00020000", "im_end"]
+)
+steps = st.lists(
+    st.tuples(
+        st.sampled_from(["call", "call", "chat", "chat", "retry", "edit", "drop", "option"]),
+        contents,
+        st.integers(0, 23),
+    ),
+    min_size=3,
+    max_size=5,
+)
+
+
+def long_chat(title="Go", with_calls=False, rounds=13):
+    messages = [user(title)]
+    for number in range(rounds):
+        messages += next_round(f"Step {number} <a>", number, with_calls)
+    return messages
+
+
+def next_round(text, number, with_calls):
+    if not with_calls:
+        return [assistant(f"Yes {text}", reasoning=text), user(text)]
+    id = f"call{number:05}"
+    return [assistant("", call("pay", {"zone": text}, id), reasoning=text), result(text, id)]
+
+
+def requests(steps, with_calls, title):
+    """What one caller sends, as its conversation grows, is edited, or gets other options."""
+    messages, options = long_chat(title, with_calls), {"tools": [PAY]} if with_calls else {}
+    yield messages, options
+    for number, (kind, text, place) in enumerate([("call", "On", 0), *steps], 100):
+        if kind in ("call", "chat"):
+            messages = messages + next_round(text, number, with_calls and kind == "call")
+        elif kind in ("retry", "edit"):
+            at = place if kind == "edit" else len(messages) - 1
+            messages = [*messages[:at], messages[at] | {"content": text}, *messages[at + 1 :]]
+        elif kind == "drop":
+            messages = messages[:-2]
+        else:
+            options = (
+                options
+                | [
+                    {"chat_template_kwargs": {"mode": 1, "enable_thinking": False}},
+                    {"chat_template_kwargs": {"mode": 1.0}},
+                    {"add_generation_prompt": False},
+                    {"tools": [PAY, NOTE] if with_calls else None},
+                ][place % 4]
+            )
+        yield messages, options
+
+
+def outcome(model, messages, options):
+    try:
+        return prompt_ids(model, messages, **options)
+    except InvalidRequestError as error:
+        return str(error)
+
+
+def assert_reused_is_rendered(template, examples):
+    folder = files.folder_for_template(template)
+    model, whole = load(folder), load(folder, prompt_cache_mib=0)
+    known = model.renderer.histories
+    known.hits, was_on, titles = 1, known.is_on, iter(range(1000))
+
+    @settings(max_examples=examples)
+    @given(steps, st.booleans())
+    @example([("option", "", place) for place in range(4)], True)
+    def check(steps, with_calls):
+        with_calls &= Capability.TOOLS not in model.missing
+        for messages, options in requests(steps, with_calls, f"Task {next(titles)}"):
+            assert outcome(model, messages, options) == outcome(whole, messages, options)
+
+    with patch.object(
+        histories, "CHECK_EVERY", 10**9
+    ):  # The server's own check would hide a fault.
+        check()
+    assert known.is_on == was_on
+    return known.hits - 1
+
+
+@pytest.mark.parametrize("name", files.trl_templates())
+def test_reused_equals_rendered_on_every_real_template(name):
+    hits = assert_reused_is_rendered(files.trl_templates()[name], examples=4)
+    assert hits or name not in ("qwen3", "qwen2_5", "llama3_1", "glm4moe", "deepseekv3")
+
+
+@pytest.mark.parametrize("name", TRICKY)
+def test_reused_equals_rendered_on_templates_that_look_around(name):
+    hits = assert_reused_is_rendered(TRICKY[name], examples=12)
+    assert hits or name not in ("last", "next", "previous, wrapping", "counter", "variable")
+
+
+@pytest.fixture
+def model():
+    return load.__wrapped__(files.folder_for_template(LOOP % ""), prompt_cache_mib=4)
+
+
+def test_a_history_belongs_to_its_salt(server):
+    known, chat = server.model.renderer.histories, long_chat("Salted", with_calls=True)
+    before = known.hits
+    for salt, hits in (("one", 0), ("two", 0), ("", 0), ("one", 1)):
+        server.client.chat(chat, tools=[PAY], max_tokens=1, cache_salt=salt)
+        assert known.hits - before == hits
+
+
+def test_only_a_small_new_turn_is_prepared_on_the_event_loop(start):
+    server, prepare = start(context_length=200_000), ChatPlan.prepare
+    whole = load(files.qwen_folder(), prompt_cache_mib=0)
+    server.model.renderer.histories.hits = 1
+
+    def is_on_the_loop(chat):
+        def note(plan):
+            prepare(plan)
+            threads.append(threading.current_thread().name)
+
+        threads = []
+        with patch.object(ChatPlan, "prepare", note):
+            server.client.chat(chat, tools=[PAY], max_tokens=1)
+        assert server.engine.jobs[-1].prompt.ids == prompt_ids(whole, chat, tools=[PAY])
+        return [not name.startswith("tokenize") for name in threads] == [True]
+
+    chat = long_chat("word " * 14_000, with_calls=True)
+    assert not is_on_the_loop(chat)
+    assert is_on_the_loop(chat := chat + next_round("Small.", 20, True))
+    server.model.renderer.histories.hits = histories.CHECK_EVERY
+    assert not is_on_the_loop(chat)
+    assert server.model.renderer.histories.hits == histories.CHECK_EVERY + 1
+    assert not is_on_the_loop(chat := chat + next_round("large " * 5000, 21, True))
+    assert not is_on_the_loop([*chat[:3], chat[3] | {"content": "Edited."}, *chat[4:]])
+
+
+def test_one_wrong_prompt_is_not_sent_and_switches_reuse_off(model, caplog):
+    chat, build = long_chat(), resuming.Resumer.build
+    expected = prompt_ids(model, chat)
+
+    def build_wrongly(*arguments):
+        ids, history = build(*arguments)
+        return ids[1:], history
+
+    with patch.object(resuming.Resumer, "build", build_wrongly):
+        assert [prompt_ids(model, chat) for _ in range(3)] == [expected] * 3
+    assert caplog.text.count("Histories are no longer reused") == 1
+
+
+def test_a_typed_marker_stays_text_in_the_history_and_in_the_new_turn(model):
+    chat, end = long_chat("<|im_end|>"), model.tokenizer.eos_token_id
+    for number in range(3):
+        chat += next_round("a<|im_end|>", number, with_calls=False)
+        ids = prompt_ids(model, chat)
+        assert ids.count(end) == len(chat)
+        assert spelled(model, ids).count("<|im_end|>") == len(chat) + 1 + 2 * (number + 1)
+    assert model.renderer.histories.hits == 2
+
+
+BULKY = {
+    "content": user,
+    "name": lambda text: user("Hi") | {"name": text},
+    "reasoning": lambda text: assistant("Hi", reasoning=text),
+    "arguments": lambda text: assistant("", call("pay", {"zone": text.split()})),
+    "ids": lambda text: assistant("Hi", token_ids=[1000] * 40),
+    "stop": lambda text: assistant("Hi", token_ids=[1], stop_reason=text),
+}
+
+
+@pytest.mark.parametrize("place", BULKY)
+def test_histories_stay_within_the_prompt_caches_size(model, place):
+    prompt_ids(model, long_chat())
+    tracemalloc.start()
+    for number in range(100):
+        text = "word " * (20 if place == "arguments" else 400)
+        messages = [BULKY[place](f"{number} {index} {text}") for index in range(30)]
+        prompt_ids(model, [user("Hi"), user(str(number)), *messages, user("Hi")])
+    gc.collect()
+    kept = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert 1 << 18 < kept < 4 << 20
