@@ -74,4 +74,4 @@ def test_weights_that_would_go_unused_stop_start_up():
 def test_layers_for_drafting_and_computed_tensors_may_go_unused():
     names = ("mtp.fc.weight", "model.layers.1.eh_proj.weight", "model.rotary_emb.inv_freq")
     names += ("gpt_neox.layers.0.attention.masked_bias", "transformer.h.0.attn.causal_mask")
-    assert load_on_torch(changed(dict.fromkeys(names, np.zeros(1, "f4")))).task == "generate"
+    assert load_on_torch(changed(dict.fromkeys(names, np.zeros(1, "f4")))).task.name == "generate"

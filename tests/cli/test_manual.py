@@ -1,7 +1,7 @@
 """The manual keeps up with the code."""
 
 import re
-from dataclasses import fields, replace
+from dataclasses import fields
 from unittest.mock import patch
 
 import pytest
@@ -55,7 +55,7 @@ def test_the_recipe_for_a_format_works():
         "{% endfor %}{% if add_generation_prompt %}assistant\n{% endif %}"
     )
     model = load(files.folder_for_template(template))
-    model = replace(model, engine=ScriptedEngine(model.tokenizer))
+    model = model.with_engine(ScriptedEngine(model.tokenizer))
     assert model.facts.tool_call_parser == "granite"
     calls = [("note", {"s": "é"}), ("ping", {})]
     assert parsed_calls(read(model, [written(model, calls=calls)], tool_choice="required")) == calls

@@ -4,7 +4,6 @@ import codecs
 import json
 import re
 from contextlib import suppress
-from dataclasses import replace
 from functools import cache, cached_property
 from typing import NamedTuple
 
@@ -165,7 +164,7 @@ class Family:
     @cached_property
     def model(self):
         model = load.__wrapped__(self.folder)
-        return replace(model, engine=ScriptedEngine(model.tokenizer, context_length=10**7))
+        return model.with_engine(ScriptedEngine(model.tokenizer, context_length=10**7))
 
     def encode(self, text):
         """The ids of a reply, up to its first end-of-turn id. One is added if it has none."""

@@ -1,7 +1,6 @@
 """Replies as a model family's own template writes them, and their reading without a server."""
 
 import json
-from dataclasses import replace
 from itertools import takewhile
 
 from tests.support import files
@@ -43,7 +42,7 @@ FAMILIES = {
 
 def model_of(family):
     model = load(FAMILIES[family][0]())
-    return replace(model, engine=ScriptedEngine(model.tokenizer, context_length=10**7))
+    return model.with_engine(ScriptedEngine(model.tokenizer, context_length=10**7))
 
 
 def written(model, text="", calls=(), reasoning=None):

@@ -159,7 +159,7 @@ def _load_with_scripted_engine(settings, flags, seat=None, load=loading.load_mod
     engine = ScriptedEngine(model.tokenizer, int(os.environ.get("SCRIPTED_CONTEXT", 8192)))
     engine.waits_for_reader = False
     engine.pace = float(os.environ.get("SCRIPTED_PACE", engine.pace))
-    return replace(model, engine=engine)
+    return model.with_engine(engine)
 
 
 if __name__ in ("__main__", "__mp_main__"):  # The second is its name in a worker.

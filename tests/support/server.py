@@ -21,6 +21,7 @@ from tokenwire_server.gateway import Gateway
 from tokenwire_server.rpc import make_server
 from tokenwire_server.rpc.loop import EventLoop
 from tokenwire_server.service import Service, State
+from tokenwire_server.service.tasks import PoolingTask
 
 HI = [{"role": "user", "content": "Hi"}]
 RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
@@ -55,10 +56,11 @@ class Server(Endpoint):
     def __init__(self, model, context_length=8192, store=None, adapters=None, **service_options):
         self._store = store
         self.tokenizer = model.tokenizer
-        self.engine = None if model.pooler else ScriptedEngine(model.tokenizer, context_length)
+        is_pooling = isinstance(model.task, PoolingTask)
+        self.engine = None if is_pooling else ScriptedEngine(model.tokenizer, context_length)
         if adapters:
             self.engine.adapters, self.engine.missing = adapters, {}
-        self.model = replace(model, engine=self.engine)
+        self.model = model.with_engine(self.engine) if self.engine else replace(model)
         self._stack = AsyncExitStack()
         run(self._start(service_options))
         self.client = Client(self.target, max_retries=0, timeout=60)

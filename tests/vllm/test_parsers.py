@@ -1,7 +1,6 @@
 """Parsers borrowed from vLLM, on replies that each family's real template wrote."""
 
 import json
-from dataclasses import replace
 
 import pytest
 
@@ -28,7 +27,7 @@ def borrowing(template, eos, **settings):
     config = {key: value for key, value in config.items() if not key.endswith("token_id")}
     folder = files.new_folder({**{p.name: p for p in own.iterdir()}, "config.json": config})
     model = load(folder, **settings)
-    return replace(model, engine=ScriptedEngine(model.tokenizer))
+    return model.with_engine(ScriptedEngine(model.tokenizer))
 
 
 @pytest.mark.parametrize("name", FAMILIES)

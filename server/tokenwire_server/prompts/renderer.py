@@ -1,12 +1,23 @@
 """The contract of a renderer."""
 
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from tokenwire_server.chat.capability import Missing
 from tokenwire_server.chat.conversation import Conversation
 from tokenwire_server.chat.prompt import Prompt
 from tokenwire_server.prompts.shaping.placeholders import Placeholder
 from tokenwire_server.prompts.text.id_cache import IdCache
+
+
+class RenderContext(NamedTuple):
+    """What a renderer needs to know of the call, besides its conversation."""
+
+    cache_salt: str = ""
+    """Calls share cached work only if their salts are equal."""
+    context_length: int | None = None
+    """If set, a renderer may give up on a prompt that is far longer."""
+    takes_packed_ids: bool = False
+    """The prompt's ids may be an array of 32-bit numbers, which needs no Python object for each."""
 
 
 class Renderer(Protocol):

@@ -8,12 +8,9 @@ from contextlib import suppress
 from enum import Enum
 
 from tokenwire.errors import TokenwireError, UnavailableError
-from tokenwire_server.chat.job import Job, PoolingJob, Sampling, Step
-from tokenwire_server.chat.prompt import Prompt
-from tokenwire_server.engines.base import Outbox
 from tokenwire_server.intake.workers import SINGLE_WORKER, Count, WorkerGroup
 from tokenwire_server.service.call_record import OpenCall
-from tokenwire_server.service.model import ServedModel
+from tokenwire_server.service.tasks import Task
 
 log = logging.getLogger(__name__)
 
@@ -70,10 +67,10 @@ class Lifecycle:
             call.interrupt(UnavailableError(self.state.value))
         await until_empty(self.calls, 1)
 
-    async def watch(self, model: ServedModel, stall_timeout: float) -> None:
-        """Returns once the engine is dead, or stalled for good."""
-        engine = model.any_engine
-        assert engine
+    async def watch(self, task: Task, stall_timeout: float) -> None:
+        """Returns once the engine is dead, or stalled for good. With no engine, it never does."""
+        if not (engine := task.engine):
+            return await asyncio.Future()
         steps, since = -1, time.monotonic()
         probe: asyncio.Task[None] | None = None
         try:
@@ -97,22 +94,15 @@ class Lifecycle:
                     log.warning("The engine has made no progress for %.0f s", now - since)
                     self.enter(State.STALLED)
                     # An unready server gets no calls, so it needs one of its own to see a recovery.
-                    probe = asyncio.create_task(self._probe(model))
+                    probe = asyncio.create_task(self._probe(task))
         finally:
             if probe:
                 probe.cancel()
 
-    async def _probe(self, model: ServedModel) -> None:
-        def on_report() -> None:
-            self.steps += isinstance(outbox.unread[0], Step)
-
-        outbox = Outbox(on_report)
+    async def _probe(self, task: Task) -> None:
         with suppress(TokenwireError):
-            if model.engine:
-                await model.engine.start(Job(Prompt([0]), Sampling(max_tokens=1)), outbox)
-            elif model.pooler:
-                await model.pooler.pool(PoolingJob([0]))
-                self.steps += 1
+            has_answered = await task.probe()
+            self.steps += has_answered
 
 
 async def until_empty(items: Sized, seconds: float) -> None:

@@ -1,14 +1,14 @@
 """Everything that was loaded for the served model, and its description."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self, TypeVar
 
 from tokenwire.errors import UnsupportedError
 from tokenwire.v1 import model_pb2
 from tokenwire.v1.generation_pb2 import SamplingParams
-from tokenwire.v1.model_pb2 import Limits, Model, PoolingInfo, TokenizerInfo
+from tokenwire.v1.model_pb2 import Model, TokenizerInfo
 from tokenwire_server.chat.capability import Capability, Missing
 from tokenwire_server.engines.base import Engine, Generator, Pooler
 from tokenwire_server.formats.format import Format
@@ -16,11 +16,16 @@ from tokenwire_server.images.placing import ImagePlacer
 from tokenwire_server.intake.limits import LIMITS
 from tokenwire_server.prompts.builder import PromptBuilder
 from tokenwire_server.prompts.raw import infilling
-from tokenwire_server.prompts.raw.passages import PassageEncoder
 from tokenwire_server.prompts.renderer import Renderer
 from tokenwire_server.service.known_messages import KnownMessages
+from tokenwire_server.service.tasks import GenerateTask, Task, task_for
 from tokenwire_server.tokenizers.base import Tokenizer
 
+_Task = TypeVar("_Task", bound=Task)
+_NO_TEMPLATE = (
+    "the model has no chat template; the operator can give one with --chat-template, "
+    "or let vLLM render chats with --use-vllm-tokenizer"
+)
 _NEEDING_A_TEMPLATE = (
     Capability.CHAT,
     Capability.TOKENIZE_CHAT,
@@ -40,9 +45,7 @@ class ServedModel:
     """The name, formats and reasons, as start-up decided them."""
     tokenizer: Tokenizer
     renderer: Renderer | None
-    engine: Generator | None
-    pooler: Pooler | None = None
-    """A model has this or `engine`, or neither if the server only tokenizes."""
+    task: Task = field(default_factory=Task)
     eos_ids: frozenset[int]
     defaults: SamplingParams
     format: Format
@@ -55,82 +58,60 @@ class ServedModel:
     disabled: Missing = field(default_factory=dict)
     """The capabilities that the operator turned off, or that start-up found not to work."""
 
+    def with_engine(self, engine: Generator | Pooler) -> Self:
+        return replace(self, task=task_for(engine, self.tokenizer))
+
+    @property
+    def engine(self) -> Engine | None:
+        return self.task.engine
+
+    def require(self, capability: Capability, field: str = "") -> None:
+        if why := self.missing.get(capability):
+            raise _unsupported(capability, why, field)
+
+    def task_offering(self, capability: Capability, kind: type[_Task]) -> _Task:
+        """The model's task, for a call that needs a capability which only tasks of `kind` offer."""
+        self.require(capability)
+        if not isinstance(self.task, kind):
+            raise _unsupported(capability, self.task.explanation)
+        return self.task
+
     @cached_property
     def missing(self) -> Missing:
-        lacks = dict(self.disabled)
-        if self.engine:
-            lacks.update(self.engine.missing)
-            if not self.eos_ids:
-                lacks[Capability.STRUCTURED_OUTPUT] = "the model has no end-of-sequence token"
-        else:
-            why = self.task_reason
-            lacks |= dict.fromkeys(
-                (
-                    Capability.CHAT,
-                    Capability.COMPLETIONS,
-                    Capability.STRUCTURED_OUTPUT,
-                    Capability.PRIORITY,
-                    Capability.ADAPTERS,
-                    Capability.UPDATE_WEIGHTS,
-                    Capability.TRANSFER_WEIGHTS,
-                    Capability.SLEEP,
-                    Capability.PAUSE,
-                ),
-                why,
-            )
-        lacks |= dict.fromkeys((Capability.EMBED, Capability.RERANK), self.task_reason)
-        if self.pooler:
-            del lacks[Capability.PRIORITY], lacks[Capability(self.task)]
-            lacks.update(self.pooler.missing)
-        if self.renderer:
-            lacks.update(self.renderer.missing)
-        else:
-            why = (
-                "the model has no chat template; the operator can give one with --chat-template, "
-                "or let vLLM render chats with --use-vllm-tokenizer"
-            )
-            lacks = dict.fromkeys(_NEEDING_A_TEMPLATE, why) | lacks
+        """Each capability that the model lacks, with the reason. Later reasons win."""
+        lacks = {
+            **({} if self.renderer else dict.fromkeys(_NEEDING_A_TEMPLATE, _NO_TEMPLATE)),
+            **self.disabled,
+            **self.task.missing,
+            **(self.renderer.missing if self.renderer else {}),
+        }
+        return lacks | self._missing_in_consequence(lacks)
+
+    def _missing_in_consequence(self, lacks: Missing) -> dict[Capability, str]:
+        tokenizer, more = self.tokenizer, {}
+        if isinstance(self.task, GenerateTask) and not self.eos_ids:
+            more[Capability.STRUCTURED_OUTPUT] = "the model has no end-of-sequence token"
         if not self.images:
-            lacks.setdefault(Capability.IMAGES, "the model reads only text")
+            more[Capability.IMAGES] = lacks.get(Capability.IMAGES, "the model reads only text")
         if Capability.TOOLS in lacks:
-            lacks[Capability.AUTO_TOOL_CHOICE] = lacks[Capability.TOOLS]
+            more[Capability.AUTO_TOOL_CHOICE] = lacks[Capability.TOOLS]
         elif not self.format.reads_calls:
-            lacks[Capability.AUTO_TOOL_CHOICE] = (
+            more[Capability.AUTO_TOOL_CHOICE] = (
                 "no parser reads this model's tool calls, as "
                 f"{self.facts.tool_call_parser_reason}; the operator can name one with "
                 "--tool-call-parser, and required or named calls work without"
             )
-        if why_not := lacks.get(Capability.COMPLETIONS) or infilling.obstacle(self.tokenizer):
-            lacks[Capability.FILL_IN_THE_MIDDLE] = why_not
-        if not self.tokenizer.supports_offsets:
-            lacks[Capability.OFFSETS] = f"the {self.facts.tokenizer.backend} backend has no offsets"
-        return lacks
-
-    @property
-    def any_engine(self) -> Engine | None:
-        return self.engine or self.pooler
-
-    @property
-    def task(self) -> str:
-        return self.pooler.pooling.task if self.pooler else "generate" if self.engine else ""
-
-    @property
-    def task_reason(self) -> str:
-        return (
-            f"this model's task is to {self.task}"
-            if self.task
-            else "the server runs with --engine none"
-        )
+        if why_not := lacks.get(Capability.COMPLETIONS) or infilling.obstacle(tokenizer):
+            more[Capability.FILL_IN_THE_MIDDLE] = why_not
+        if not tokenizer.supports_offsets:
+            more[Capability.OFFSETS] = f"the {self.facts.tokenizer.backend} backend has no offsets"
+        return more
 
     @cached_property
     def prompts(self) -> PromptBuilder:
-        assert self.renderer
+        if not self.renderer:
+            raise _unsupported(Capability.TOKENIZE_CHAT, _NO_TEMPLATE)
         return PromptBuilder(self.renderer, self.tokenizer, self.format, self.eos_ids)
-
-    @cached_property
-    def passages(self) -> PassageEncoder:
-        assert self.pooler
-        return PassageEncoder(self.tokenizer, self.pooler.pooling.lower_case)
 
     @cached_property
     def default_values(self) -> dict[str, Any]:
@@ -143,19 +124,12 @@ class ServedModel:
     @property
     def id_limit(self) -> int:
         """One more than the highest id that the model can have sampled."""
-        return self.any_engine.vocab_size if self.any_engine else self.tokenizer.vocab_size
-
-    def require(self, capability: Capability, field: str = "") -> None:
-        if why := self.missing.get(capability):
-            raise UnsupportedError(f"{capability} is not supported: {why}", field=field)
+        return (self.engine or self.tokenizer).vocab_size
 
     @cached_property
     def description(self) -> Model:
         tokenizer = self.tokenizer
         model = Model(
-            engine=self.any_engine.name if self.any_engine else "none",
-            task=self.task,
-            pooling=_describe_pooling(self.pooler) if self.pooler else None,
             tokenizer=TokenizerInfo(
                 fingerprint=tokenizer.fingerprint,
                 vocab_size=tokenizer.vocab_size,
@@ -176,21 +150,9 @@ class ServedModel:
         model.MergeFrom(self.facts)
         if self.images and self.images.max_images:
             model.limits.max_images = min(LIMITS.max_images, self.images.max_images)
-        if self.any_engine:
-            model.context_length = self.any_engine.context_length
-        if self.engine:
-            model.limits.MergeFrom(Limits(max_logprobs=self.engine.max_logprobs))
+        self.task.describe(model)
         return model
 
 
-def _describe_pooling(pooler: Pooler) -> PoolingInfo:
-    own = pooler.pooling
-    return PoolingInfo(
-        mode=own.mode,
-        normalized=own.normalized,
-        dimensions=pooler.dimensions,
-        can_shorten=own.can_shorten,
-        trained_dimensions=own.trained_dimensions,
-        prompts=own.prompts,
-        default_prompt_name=own.default_prompt_name,
-    )
+def _unsupported(capability: Capability, why: str, field: str = "") -> UnsupportedError:
+    return UnsupportedError(f"{capability} is not supported: {why}", field=field)

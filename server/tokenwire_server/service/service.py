@@ -33,9 +33,12 @@ from tokenwire_server.service.generation.run import Generation, GenerationContex
 from tokenwire_server.service.generation.scheduler import ChunkScheduler
 from tokenwire_server.service.lifecycle import Lifecycle, State
 from tokenwire_server.service.model import ServedModel
-from tokenwire_server.service.pooling.plan import EmbedPlan, PoolingPlan, RerankPlan, Response
+from tokenwire_server.service.pooling.embed import EmbedPlan
+from tokenwire_server.service.pooling.plan import PoolingPlan, Response
+from tokenwire_server.service.pooling.rerank import RerankPlan
 from tokenwire_server.service.pooling.run import PoolingRun
 from tokenwire_server.service.preparing import Preparer
+from tokenwire_server.service.tasks import GenerateTask
 from tokenwire_server.service.tokenizer import tokenize as tokenizing
 from tokenwire_server.service.tokenizer.detokenize_chat import detokenize_chat
 from tokenwire_server.telemetry.exposition import exposition
@@ -94,12 +97,12 @@ class Service:
     def attach(self, model: ServedModel) -> None:
         """From here on, closing the service stops its engine. Calls wait for the state READY."""
         self.model = model
-        if model.engine:
-            self._context.admission.fit_to(model.engine.batch_size)
-            self._access = EngineAccess(model.engine, self._context.gate, self.lifecycle)
+        if isinstance(model.task, GenerateTask):
+            self._context.admission.fit_to(model.task.engine.batch_size)
+            self._access = EngineAccess(model.task.engine, self._context.gate, self.lifecycle)
             self._weights = Weights(model, self._access, self.workers)
             self.workers.join(self._access)
-        if engine := model.any_engine:
+        if engine := model.engine:
             engine.begin()
             self.metrics.gauge(
                 "engine_jobs",
@@ -113,8 +116,8 @@ class Service:
 
     def close(self) -> None:
         self._preparer.threads.close()
-        if self.model and self.model.any_engine:
-            self.model.any_engine.close()
+        if self.model and self.model.engine:
+            self.model.engine.close()
         self.adapters.close()
 
     def authorize(self, caller: Caller) -> None:
@@ -267,7 +270,7 @@ class Service:
     def _describe(self, model: ServedModel, request: GetModelRequest) -> Model:
         description = Model()
         description.CopyFrom(model.description)
-        if model.any_engine:
+        if model.engine:
             description.weights_version = self._context.gate.version
         if self._access:
             description.pause_reason = self._access.pause_reason

@@ -1,7 +1,6 @@
 """A prompt that goes on from a known history is the one that a whole render gives."""
 
 import gc
-import threading
 import tracemalloc
 from unittest.mock import patch
 
@@ -17,7 +16,6 @@ from tokenwire import InvalidRequestError
 from tokenwire_server.chat.capability import Capability
 from tokenwire_server.prompts.jinja.incremental import cache as histories
 from tokenwire_server.prompts.jinja.incremental import resume as resuming
-from tokenwire_server.service.generation.plan import ChatPlan
 
 LOOP = "{%% for m in messages %%}<|im_start|>{{ m.content }}%s<|im_end|>{%% endfor %%}"
 COUNTER = "{% set ns = namespace(n=0, all=[]) %}"
@@ -161,32 +159,6 @@ def test_a_history_belongs_to_its_salt(server):
     for salt, hits in (("one", 0), ("two", 0), ("", 0), ("one", 1)):
         server.client.chat(chat, tools=[PAY], max_tokens=1, cache_salt=salt)
         assert known.hits - before == hits
-
-
-def test_only_a_small_new_turn_is_prepared_on_the_event_loop(start):
-    server, prepare = start(context_length=200_000), ChatPlan.prepare
-    whole = load(files.qwen_folder(), prompt_cache_mib=0)
-    server.model.renderer.histories.hits = 1
-
-    def is_on_the_loop(chat):
-        def note(plan):
-            prepare(plan)
-            threads.append(threading.current_thread().name)
-
-        threads = []
-        with patch.object(ChatPlan, "prepare", note):
-            server.client.chat(chat, tools=[PAY], max_tokens=1)
-        assert server.engine.jobs[-1].prompt.ids == prompt_ids(whole, chat, tools=[PAY])
-        return [not name.startswith("tokenize") for name in threads] == [True]
-
-    chat = long_chat("word " * 14_000, with_calls=True)
-    assert not is_on_the_loop(chat)
-    assert is_on_the_loop(chat := chat + next_round("Small.", 20, True))
-    server.model.renderer.histories.hits = histories.CHECK_EVERY
-    assert not is_on_the_loop(chat)
-    assert server.model.renderer.histories.hits == histories.CHECK_EVERY + 1
-    assert not is_on_the_loop(chat := chat + next_round("large " * 5000, 21, True))
-    assert not is_on_the_loop([*chat[:3], chat[3] | {"content": "Edited."}, *chat[4:]])
 
 
 def test_one_wrong_prompt_is_not_sent_and_switches_reuse_off(model, caplog):

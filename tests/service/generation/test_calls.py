@@ -156,14 +156,14 @@ def test_a_huge_text_holds_up_neither_health_nor_other_calls(server, monkeypatch
         assert [count.result() for count in counts] == [750_000] * 3
 
 
-def test_a_long_chat_leaves_the_event_loop_only_while_it_is_new(server, monkeypatch):
+def test_only_a_short_chat_is_rendered_on_the_event_loop(server, monkeypatch):
     render, threads = server.model.renderer.render, []
 
-    def watched(conversation):
+    def watched(*arguments):
         threads.append(threading.current_thread().name.startswith("tokenize"))
-        return render(conversation)
+        return render(*arguments)
 
     monkeypatch.setattr(server.model.renderer, "render", watched)
-    for text in (*[" information" * 4000] * 2, " government" * 4000, " government" * 2000):
+    for text in (" information" * 4000, "Hi", " information" * 4000):
         server.client.chat([{"role": "user", "content": text}], max_tokens=1)
-    assert threads == [True, False, True, False]
+    assert threads == [True, False, True]

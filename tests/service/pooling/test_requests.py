@@ -30,7 +30,7 @@ from tokenwire import (
     _batches,
 )
 from tokenwire.v1.embedding_pb2 import RerankRequest
-from tokenwire_server.service.pooling.plan import RerankPlan
+from tokenwire_server.service.pooling.rerank import RerankPlan
 
 SHORT, VECTORS, SCORES = TEXTS[:4], np.array(recorded(MINILM)), recorded(MARCO)
 RANKING = np.argsort(SCORES[:4])[::-1].tolist()
@@ -189,12 +189,12 @@ def test_keys_the_queue_and_a_drain_apply(guarded):
         assert_recorded(llm.embed(SHORT * 2)[:4])  # More inputs than the queue has places.
         assert service.metrics.tokens["prompt"] == 2 * sum(map(llm.count, SHORT))
         long = pool.submit(llm.embed, [TEXTS[3]] * 1000)
-        wait_for(lambda: guarded.model.pooler.active_jobs, "the engine to have jobs")
+        wait_for(lambda: guarded.model.engine.active_jobs, "the engine to have jobs")
         with pytest.raises(OverloadedError):
             llm.embed(["a"])
         run(service.lifecycle.drain(0, 0))
         assert isinstance(long.exception(), UnavailableError)
-    assert guarded.model.pooler.active_jobs == 0
+    assert guarded.model.engine.active_jobs == 0
 
 
 def test_a_separate_gateway_forwards_both(embedder):

@@ -21,11 +21,11 @@ from tokenwire_server.app.loading.vllm_setup import VllmSetup, read_engine_flags
 from tokenwire_server.app.settings import ServeSettings
 from tokenwire_server.chat.capability import Capability, Missing
 from tokenwire_server.checkpoint import read_json
-from tokenwire_server.engines.base import Pooler
 from tokenwire_server.engines.vllm.shared import EngineClientSlot
 from tokenwire_server.prompts.renderer import Renderer
 from tokenwire_server.service import ServedModel
 from tokenwire_server.service.requests.sampling import default_sampling, model_defaults
+from tokenwire_server.service.tasks import GenerateTask, PoolingTask
 from tokenwire_server.service.tokenizer.tokenize import tokenize_chat
 from tokenwire_server.startup import StartupError
 from tokenwire_server.tokenizers.base import Tokenizer, TokenizerSource
@@ -73,7 +73,6 @@ class _Loader:
             ),
             tokenizer=tokenizer,
             renderer=renderer,
-            engine=None,
             eos_ids=eos_ids,
             defaults=self._default_sampling(),
             format=format,
@@ -86,13 +85,11 @@ class _Loader:
         _check_template_defaults(model)
         if self._engine.load:
             inputs = EngineInputs(settings, found, tokenizer, model.eos_ids, self._vllm)
-            if isinstance(engine := self._engine.load(inputs), Pooler):
-                model = replace(model, pooler=engine)
-                _check_pooler(settings, model, engine)
-            else:
-                model = replace(model, engine=engine)
-                if why := engine.missing.get(Capability.STRUCTURED_OUTPUT):
-                    log.warning("Structured output and forced tool calls are not served: %s", why)
+            model = model.with_engine(engine := self._engine.load(inputs))
+            if isinstance(model.task, PoolingTask):
+                _check_pooler(settings, model.task)
+            elif why := engine.missing.get(Capability.STRUCTURED_OUTPUT):
+                log.warning("Structured output and forced tool calls are not served: %s", why)
         model = self._with_images(model)
         if why := model.missing.get(Capability.MARKER_PROTECTION):
             log.warning("Message text can forge control tokens: %s", why)
@@ -101,12 +98,11 @@ class _Loader:
 
     def _with_images(self, model: ServedModel) -> ServedModel:
         found = self._sources.checkpoint
-        if model.pooler:
+        if isinstance(model.task, PoolingTask):
             return model
+        engine = model.task.engine if isinstance(model.task, GenerateTask) else None
         try:
-            placer = load_placer(
-                self._settings, found, model.tokenizer, model.renderer, model.engine
-            )
+            placer = load_placer(self._settings, found, model.tokenizer, model.renderer, engine)
         except NoImagesError as why:
             if found.has_vision and not self._settings.text_only:
                 log.warning("Images are not served: %s", why)
@@ -165,7 +161,8 @@ def _disabled(settings: ServeSettings, renderer: Renderer | None) -> Missing:
     return disabled
 
 
-def _check_pooler(settings: ServeSettings, model: ServedModel, pooler: Pooler) -> None:
+def _check_pooler(settings: ServeSettings, task: PoolingTask) -> None:
+    pooler = task.engine
     own = pooler.pooling
     problems = [
         f"{flag} has no effect on a model whose task is to {own.task}. Drop it."
@@ -173,7 +170,7 @@ def _check_pooler(settings: ServeSettings, model: ServedModel, pooler: Pooler) -
     ]
     if own.task == "rerank" and settings.chat_template:
         problems.append("--chat-template is not applied to a query and a document. Drop it.")
-    if own.task == "rerank" and not model.passages.pair:
+    if own.task == "rerank" and not task.passages.pair:
         problems.append(
             "The model's tokenizer.json does not say how to join a query and a document."
         )

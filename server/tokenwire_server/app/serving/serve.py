@@ -1,6 +1,5 @@
 """One process of `tokenwire serve`: listen, load, serve until told to stop, then drain."""
 
-import asyncio
 import gc
 import logging
 from collections.abc import Callable
@@ -118,11 +117,7 @@ async def _load_adapters(service: Service, model: ServedModel, settings: ServeSe
 async def _run(service: Service, settings: ServeSettings, post: Post) -> None:
     lifecycle, model, signals = service.lifecycle, service.model, post.stop_requests
     assert model
-    failure = (
-        lifecycle.watch(model, settings.stall_timeout)
-        if model.any_engine
-        else asyncio.Event().wait()
-    )
+    failure = lifecycle.watch(model.task, settings.stall_timeout)
     if await network.first_of(signals.get(), failure, post.engine_died.wait()):
         lifecycle.enter(State.DEAD)
         await lifecycle.fail_calls()

@@ -15,6 +15,7 @@ from tokenwire_server.chat.job import Adapter
 from tokenwire_server.engines.base import AdapterHost
 from tokenwire_server.intake.workers import SINGLE_WORKER, WorkerGroup
 from tokenwire_server.service.model import ServedModel
+from tokenwire_server.service.tasks import GenerateTask
 
 log = logging.getLogger(__name__)
 
@@ -174,7 +175,6 @@ def check_name(name: str, taken: list[str]) -> None:
 
 
 def _host_of(model: ServedModel) -> AdapterHost:
-    model.require(Capability.ADAPTERS)
-    assert model.engine
-    assert model.engine.adapters
-    return model.engine.adapters
+    host = model.task_offering(Capability.ADAPTERS, GenerateTask).engine.adapters
+    assert host, "an engine that has no host lists ADAPTERS as missing"
+    return host

@@ -24,7 +24,7 @@ class EngineStatus:
 
 class EngineAccess:
     def __init__(self, engine: Generator, gate: Gate, lifecycle: Lifecycle) -> None:
-        self._engine = engine
+        self.engine = engine
         self._gate = gate
         self._lifecycle = lifecycle
         self.pause_reason = ""
@@ -50,13 +50,13 @@ class EngineAccess:
         await _until(lambda: not any(own.is_submitting for own in self._gate.passed))
 
     async def has_jobs(self) -> bool:
-        return bool(self._engine.active_jobs)
+        return bool(self.engine.active_jobs)
 
     async def until_idle(self) -> None:
-        await _until(lambda: not self._engine.active_jobs or self._engine.is_dead)
+        await _until(lambda: not self.engine.active_jobs or self.engine.is_dead)
 
     async def catch_up(self) -> None:
-        await self._engine.weights.catch_up()
+        await self.engine.weights.catch_up()
 
     async def abort_calls(self) -> None:
         for own in list(self._gate.passed):

@@ -32,5 +32,5 @@ async def administer(
         await adapters.unload(model, request.name)
         return pb.UnloadAdapterResponse()
     if not weights:
-        raise UnsupportedError(f"{method} is not supported: {model.task_reason}")
+        raise UnsupportedError(f"{method} is not supported: {model.task.explanation}")
     return await _OF_WEIGHTS[method](weights, request)

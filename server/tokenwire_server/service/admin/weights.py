@@ -35,9 +35,8 @@ _LONGEST_VERSION = 256
 
 class Weights:
     def __init__(self, model: ServedModel, access: EngineAccess, workers: WorkerGroup) -> None:
-        assert model.engine
         self._model = model
-        self._engine = model.engine
+        self._engine = access.engine
         self._access = access
         self._workers = workers
         self._version = FIRST_VERSION

@@ -13,11 +13,13 @@ from tokenwire_server.chat.capability import Capability
 from tokenwire_server.chat.events import Arguments, Reasoning, Text
 from tokenwire_server.chat.job import Adapter, Score
 from tokenwire_server.chat.prompt import Prompt
+from tokenwire_server.engines.base import Generator
 from tokenwire_server.intake.limits import LIMITS, check_count, check_ids, check_range
 from tokenwire_server.output.choice import Choice
 from tokenwire_server.output.reply import Delta
 from tokenwire_server.prompts import overflow
 from tokenwire_server.prompts.raw.infilling import infilling_ids
+from tokenwire_server.prompts.renderer import RenderContext
 from tokenwire_server.service.generation.chunks import (
     FINISH_REASONS,
     as_one_piece,
@@ -32,6 +34,7 @@ from tokenwire_server.service.requests import constraints
 from tokenwire_server.service.requests.conversation import ignored_hints, read_conversation, render
 from tokenwire_server.service.requests.sampling import SamplingOptions
 from tokenwire_server.service.requests.texts import EncodeOptions, blamed_on
+from tokenwire_server.service.tasks import GenerateTask
 from tokenwire_server.tokenizers import slicing
 from tokenwire_server.tokenizers.decoding import decode
 from tokenwire_server.work import stop_if_abandoned
@@ -49,9 +52,13 @@ class Plan(Generic[Chunk]):
     """Whether every chunk is to carry the usage so far."""
 
     def __init__(
-        self, model: ServedModel, sampling: SamplingOptions, return_token_ids: bool
+        self,
+        model: ServedModel,
+        engine: Generator,
+        sampling: SamplingOptions,
+        return_token_ids: bool,
     ) -> None:
-        self.model = model
+        self.model, self.engine = model, engine
         self.adapter: Adapter | None = None
         """Set before `prepare`."""
         self.choices: list[Choice] = []
@@ -125,12 +132,13 @@ class Plan(Generic[Chunk]):
 
 class ChatPlan(Plan[ChatChunk]):
     def __init__(self, model: ServedModel, request: ChatRequest) -> None:
-        model.require(Capability.CHAT)
-        super().__init__(model, SamplingOptions(model, request), request.return_token_ids)
+        engine = model.task_offering(Capability.CHAT, GenerateTask).engine
+        super().__init__(
+            model, engine, SamplingOptions(model, engine, request), request.return_token_ids
+        )
         self._request = request
         self._opening: ChatChunk | None = None
-        assert model.engine
-        check_range(request.prompt_logprobs, "prompt_logprobs", 0, model.engine.max_logprobs)
+        check_range(request.prompt_logprobs, "prompt_logprobs", 0, engine.max_logprobs)
         self.reports_usage = request.return_running_usage
         self.size = self._sampling.params.n
         self.needs_grammar = constraints.needs_grammar(request)
@@ -138,10 +146,9 @@ class ChatPlan(Plan[ChatChunk]):
     def prepare(self) -> None:
         model, request = self.model, self._request
         conversation = read_conversation(model, request)
-        conversation.context_length = self.context_length
-        if model.engine and not model.format.reads_whole_prompt:
-            conversation.takes_packed_ids = model.engine.takes_packed_ids
-        prompt, reuse = render(model, conversation, for_engine=True)
+        takes_packed_ids = self.engine.takes_packed_ids and not model.format.reads_whole_prompt
+        context = RenderContext(request.cache_salt, self.context_length, takes_packed_ids)
+        prompt, reuse = render(model, conversation, context, for_engine=True)
         output = self._sampling.output_options()
         constraints.choose_tools(model, request, conversation.tools, output)
         start_from_prompt(output, conversation, prompt)
@@ -189,11 +196,13 @@ class ChatPlan(Plan[ChatChunk]):
 
 class CompletionPlan(Plan[CompletionChunk]):
     def __init__(self, model: ServedModel, request: CompletionRequest) -> None:
-        model.require(Capability.COMPLETIONS)
-        assert model.engine
+        engine = model.task_offering(Capability.COMPLETIONS, GenerateTask).engine
         may_only_score = request.echo or request.HasField("prompt_logprobs")
         super().__init__(
-            model, SamplingOptions(model, request, may_only_score), request.return_token_ids
+            model,
+            engine,
+            SamplingOptions(model, engine, request, may_only_score),
+            request.return_token_ids,
         )
         self._request = request
         self.reports_usage = request.return_running_usage
@@ -207,13 +216,13 @@ class CompletionPlan(Plan[CompletionChunk]):
             ):
                 if name in {field.name for field, _ in request.ListFields()}:
                     raise InvalidRequestError("cannot be set together with suffix", field=name)
-        self._vocab_size = model.engine.vocab_size
+        self._vocab_size = engine.vocab_size
         self._echoes: dict[int, str] = {}  # The text to put first, until a choice has sent it.
         self._id = f"cmpl-{secrets.token_hex(12)}"
         check_count(
             request.prompts, "prompts", LIMITS.max_choices // self._sampling.params.n, required=True
         )
-        check_range(request.prompt_logprobs, "prompt_logprobs", 0, model.engine.max_logprobs)
+        check_range(request.prompt_logprobs, "prompt_logprobs", 0, engine.max_logprobs)
         self.size = len(request.prompts) * self._sampling.params.n
         self.needs_grammar = constraints.has_format(request.output_format)
 

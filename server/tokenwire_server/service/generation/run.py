@@ -110,8 +110,7 @@ class Generation(Generic[Chunk]):
         await self._memory.raise_to(self._fixed_memory + self._generated * self._cost.when_sent)
 
     async def start(self) -> None:
-        engine = self._plan.model.engine
-        assert engine
+        engine = self._plan.engine
         if self._call.failure:
             raise self._call.failure
         self._task = self._call.waiting = asyncio.current_task()

@@ -20,6 +20,7 @@ from tokenwire_server.intake import json_text, limits
 from tokenwire_server.intake.limits import LIMITS
 from tokenwire_server.prompts.jinja.incremental.cache import FEWEST_MESSAGES
 from tokenwire_server.prompts.prefill import build_continued_prompt
+from tokenwire_server.prompts.renderer import RenderContext
 from tokenwire_server.service.model import ServedModel
 from tokenwire_server.service.requests.images import ConversationRequest, ImagePart, read_image
 
@@ -94,10 +95,13 @@ def ignored_hints(model: ServedModel, options: pb.TemplateOptions) -> list[str]:
 def render(
     model: ServedModel,
     conversation: Conversation,
+    context: RenderContext,
     *,
     for_engine: bool = False,
     with_spans: bool = False,
 ) -> tuple[Prompt, pb.TokenReuse | None]:
+    conversation.context_length = context.context_length
+    conversation.takes_packed_ids = context.takes_packed_ids
     try:
         if conversation.continue_final:
             prompt = build_continued_prompt(conversation, model.prompts, with_spans)

@@ -35,8 +35,7 @@ def check_grammar(model: ServedModel, text: str, field: str) -> None:
 def _vocabulary(model: ServedModel) -> Any:
     from tokenwire_server.tokenizers.guidance import guidance_tokenizer
 
-    assert model.engine
-    return guidance_tokenizer(model.tokenizer, model.engine.vocab_size, model.eos_ids)
+    return guidance_tokenizer(model.tokenizer, model.id_limit, model.eos_ids)
 
 
 @lru_cache(maxsize=64)

@@ -14,6 +14,7 @@ from tokenwire.wire.requests import sampling_params
 from tokenwire_server.chat.capability import Capability
 from tokenwire_server.chat.job import Adapter, Job, Sampling
 from tokenwire_server.chat.prompt import Prompt
+from tokenwire_server.engines.base import Generator
 from tokenwire_server.intake.limits import LIMITS, check_count, check_ids, check_range
 from tokenwire_server.output.choice import OutputOptions
 from tokenwire_server.service.model import ServedModel, given_values
@@ -82,11 +83,11 @@ class SamplingOptions:
     def __init__(
         self,
         model: ServedModel,
+        engine: Generator,
         request: ChatRequest | CompletionRequest,
         may_only_score: bool = False,
     ) -> None:
-        assert model.engine
-        self._model, self._engine, self._request = model, model.engine, request
+        self._model, self._engine, self._request = model, engine, request
         # Plain values, as a proto builds a new object for each read of a list.
         self._given = given_values(request.sampling)
         _check_values(self._given, may_only_score)

@@ -12,6 +12,7 @@ from tokenwire_server.intake.costs import DECODED_BYTE
 from tokenwire_server.intake.limits import LIMITS, check_count, check_ids
 from tokenwire_server.output.choice import Choice, OutputOptions
 from tokenwire_server.output.reply import Delta
+from tokenwire_server.prompts.renderer import RenderContext
 from tokenwire_server.service.generation.chunks import (
     FINISH_REASONS,
     chat_chunk,
@@ -31,7 +32,7 @@ def detokenize_chat(model: ServedModel, request: DetokenizeChatRequest) -> ChatR
     ids = request.token_ids[:]
     check_ids(ids, "token_ids", model.id_limit)
     conversation = read_conversation(model, request)
-    prompt, reuse = render(model, conversation)
+    prompt, reuse = render(model, conversation, RenderContext(request.cache_salt))
     if conversation.tools:
         model.require(Capability.AUTO_TOOL_CHOICE, "tools")
     output = OutputOptions(

@@ -9,6 +9,7 @@ from tokenwire.v1 import tokenizer_pb2 as pb
 from tokenwire_server.chat.capability import Capability
 from tokenwire_server.intake import costs
 from tokenwire_server.intake.limits import LIMITS, check_count, check_range, unknown_id
+from tokenwire_server.prompts.renderer import RenderContext
 from tokenwire_server.service.model import ServedModel
 from tokenwire_server.service.requests.conversation import ignored_hints, read_conversation, render
 from tokenwire_server.service.requests.texts import EncodeOptions, blamed_on
@@ -53,7 +54,8 @@ def tokenize_chat(model: ServedModel, request: pb.TokenizeChatRequest) -> pb.Tok
     model.require(Capability.TOKENIZE_CHAT)
     _check_count_only(request, "return_assistant_mask")
     conversation = read_conversation(model, request)
-    prompt, reuse = render(model, conversation, with_spans=request.return_assistant_mask)
+    context = RenderContext(request.cache_salt)
+    prompt, reuse = render(model, conversation, context, with_spans=request.return_assistant_mask)
     response = pb.TokenizeChatResponse(token_reuse=reuse, context_length=model.context_length)
     response.ignored.extend(ignored_hints(model, request.template_options))
     response.result.SetInParent()
