@@ -12,7 +12,7 @@ from tests.support.examples import PAY, assistant, call, mutate, result, user
 from tests.support.scripted import HANG
 from tests.support.server import CHAT, HI, MESSAGES, RESPONSES, events
 from tokenwire.errors import InternalError
-from tokenwire_server.gateway.http import exchange
+from tokenwire_server.gateway.http import event_stream
 
 
 @pytest.mark.parametrize("template", ["qwen3", "gptoss", "gemma4_v5"])
@@ -141,7 +141,7 @@ def test_line_separators_do_not_cut_an_event(server, path):
 
 @pytest.mark.parametrize("path", ASK)
 def test_a_long_wait_has_comments(server, path, monkeypatch):
-    monkeypatch.setattr(exchange, "KEEP_ALIVE_SECONDS", 0.05)
+    monkeypatch.setattr(event_stream, "KEEP_ALIVE_SECONDS", 0.05)
     server.engine.script = [HANG]
     with server.http.stream("POST", path, json=ASK[path] | {"stream": True}) as response:
         lines = response.iter_lines()

@@ -24,9 +24,10 @@ from tokenwire import (
     TooLargeError,
 )
 from tokenwire.v1.chat_pb2 import ChatRequest
-from tokenwire_server.intake import budget as memory
-from tokenwire_server.intake import json_text
-from tokenwire_server.intake.budget import Budget, Reservation
+from tokenwire_server.intake.memory import budget as memory
+from tokenwire_server.intake.memory import scanning
+from tokenwire_server.intake.memory.budget import Budget, Reservation
+from tokenwire_server.intake.memory.leases import CallMemory, Lease
 from tokenwire_server.intake.threads import Pool, Threads
 from tokenwire_server.prompts.jinja import sandbox as template
 
@@ -76,7 +77,7 @@ def test_calls_never_block_each_other_in_any_order_of_arrival(calls):
 
     async def serve(threads, reservation, cost):
         try:
-            await threads.run(Pool.HUGE, str, reservation, cost * MIB)
+            await threads.run(Pool.HUGE, str, Lease(reservation), cost * MIB)
         except OverloadedError:
             pass
         finally:
@@ -98,6 +99,22 @@ def test_calls_never_block_each_other_in_any_order_of_arrival(calls):
         assert (budget.used, budget.held_while_waiting.total) == (0, 0)
 
     run(main())
+
+
+@given(
+    st.lists(st.tuples(st.sampled_from(["request", "preparation", "reply"]), st.integers(0, 99)))
+)
+def test_a_call_holds_the_sum_of_its_leases(changes):
+    budget, sizes = Budget(), {}
+    call = CallMemory(budget)
+    for name, size in changes:
+        getattr(call, name).lower_to(size)
+        getattr(call, name).raise_now(size)
+        sizes[name] = size
+        assert budget.used == sum(sizes.values())
+    assert call.only_reply().size == budget.used == sum(sizes.values())
+    call.close()
+    assert budget.used == 0
 
 
 def test_a_call_that_could_never_fit_is_told_to_split_or_stream(start):
@@ -184,8 +201,8 @@ def test_tiny_values_in_great_numbers_are_refused_before_they_are_parsed(server)
     st.lists(st.lists(st.text('"\\[{,:a', max_size=6), max_size=2), max_size=6), st.integers(1, 9)
 )
 def test_only_what_is_outside_strings_is_counted(value, step):
-    with patch.object(json_text, "_COUNTED_AT_ONCE", step):
-        counted = json_text._count_outside_strings(json.dumps(value).encode())
+    with patch.object(scanning, "_COUNTED_AT_ONCE", step):
+        counted = scanning._count_outside_strings(json.dumps(value).encode())
     assert counted == (1 + len(value), sum(max(len(own) - 1, 0) for own in (value, *value)))
 
 

@@ -17,7 +17,7 @@ from tests.support.server import CHAT, HI, assert_idle
 from tokenwire import _calls
 from tokenwire.wire.status import from_rpc_error
 from tokenwire_server.rpc import receiving
-from tokenwire_server.service.generation import backlog
+from tokenwire_server.service.generation import slow_readers
 
 SCORED = {"logprobs": True, "top_logprobs": 20}
 FLOOD = [[5] * 30] * 200  # More than the transports' buffers take, with these logprobs.
@@ -74,7 +74,7 @@ def flooding(start, script, **options):
 
 def test_a_client_that_stops_reading_holds_a_bounded_backlog(start, unread):
     server = flooding(start, [*FLOOD * 2, HANG])
-    with patch.object(backlog, "MAX_BYTES", 4 << 20), unread(server, **SCORED) as read:
+    with patch.object(slow_readers, "MAX_BYTES", 4 << 20), unread(server, **SCORED) as read:
         wait_for(lambda: server.engine.jobs, "the job to start")
         wait_for(lambda: not server.engine.active_jobs, "the job to be aborted")
         assert_idle(server)

@@ -1,7 +1,7 @@
 """The contract of an engine."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,11 +17,14 @@ _MAX_MERGED_TOKENS = 256
 MAX_MERGED_SCORES = 32
 
 
-Report = Step | Exception | str | None
-"""News of a job: a step, an error that ends it early, or None after its last step.
+class NewWeights(NamedTuple):
+    """The service puts this between a job's last step on old weights and its first on new ones."""
 
-The service adds the version of new weights, between the last step of the old and their first.
-"""
+    version: str
+
+
+Report = Step | NewWeights | Exception | None
+"""News of a job: a step, an error that ends it early, or None after its last step."""
 Vector = NDArray[np.float32]
 Abort = Callable[[], None]
 """Ends a job. It never blocks or fails, and does nothing once the job has ended."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from dataclasses import replace
 
 from starlette.types import Receive, Scope, Send
 
@@ -18,8 +19,7 @@ from tokenwire_server.gateway.responses import ResponsesApi, ResponseStore, open
 from tokenwire_server.gateway.retrieval import RetrievalApi
 from tokenwire_server.gateway.vllm.adapters import AdaptersApi
 from tokenwire_server.gateway.vllm.weights import WeightsApi
-from tokenwire_server.intake import costs
-from tokenwire_server.intake.budget import Budget
+from tokenwire_server.intake.memory.budget import Budget
 from tokenwire_server.telemetry.metrics import HttpMetrics
 from tokenwire_server.telemetry.tracing import Tracer
 
@@ -62,17 +62,16 @@ class Gateway:
         span = None
         if self._tracer and scope["method"] == "POST" and route.needs_key:
             span = self._tracer.start(f"POST {name}", exchange.caller.traceparent)
-            exchange.caller.traceparent = span.traceparent
+            exchange.caller = replace(exchange.caller, traceparent=span.traceparent)
         self.open_exchanges.add(exchange)
         try:
             await self._dispatch(exchange, route, scope["method"])
         except ConnectionAbortedError:
             exchange.status = 499  # nginx's status for a client that left; only metrics see it.
-        except asyncio.CancelledError:  # By the service, or by uvicorn at the end of a drain.
-            exchange.caller.memory.close()
-            failure = exchange.caller.cut_off or UnavailableError("the server is shutting down")
-            await route.send_error(exchange, failure)
+        except asyncio.CancelledError:  # By uvicorn, at the end of a drain.
+            await route.send_error(exchange, UnavailableError("the server is shutting down"))
         except TokenwireError as error:
+            exchange.caller.memory.close()  # A reader that was cut off may never take the error.
             await route.send_error(exchange, error)
         except Exception:
             log.exception(
@@ -101,7 +100,6 @@ class Gateway:
         if not is_allowed and route is not self._unknown:
             raise MethodError(route.methods)
         if route.has_body:
-            await exchange.caller.memory.add(costs.CALL)
             await exchange.read_body()
             await exchange.until_disconnect(route.handle(exchange))
         else:

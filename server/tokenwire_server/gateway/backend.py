@@ -1,7 +1,7 @@
 """What the gateway calls: the service in the same process, or a server over the Python client."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Protocol
 
@@ -19,6 +19,7 @@ from tokenwire.v1.model_pb2 import GetModelRequest, ListModelsRequest, ListModel
 from tokenwire.wire.status import from_rpc_error
 from tokenwire_server.intake.caller import Caller
 from tokenwire_server.service import State
+from tokenwire_server.service.reply_parts import Sink, part_of
 from tokenwire_server.telemetry.exposition import exposition
 from tokenwire_server.telemetry.metrics import HttpMetrics
 
@@ -57,13 +58,13 @@ class Backend(Protocol):
         self, request: pb.DetokenizeRequest, caller: Caller
     ) -> pb.DetokenizeResponse: ...
     async def chat(self, request: ChatRequest, caller: Caller) -> ChatResponse: ...
-    def chat_stream(
-        self, request: ChatRequest, caller: Caller
-    ) -> AsyncGenerator[ChatChunk, None]: ...
+    async def chat_stream(
+        self, request: ChatRequest, caller: Caller, sink: Sink[ChatChunk]
+    ) -> None: ...
     async def complete(self, request: CompletionRequest, caller: Caller) -> CompletionResponse: ...
-    def complete_stream(
-        self, request: CompletionRequest, caller: Caller
-    ) -> AsyncGenerator[CompletionChunk, None]: ...
+    async def complete_stream(
+        self, request: CompletionRequest, caller: Caller, sink: Sink[CompletionChunk]
+    ) -> None: ...
 
 
 class RemoteBackend:
@@ -164,12 +165,12 @@ def _unary(method: Any, during: _Scope = nullcontext) -> Any:
 
 
 def _streaming(method: Any, during: _Scope) -> Any:
-    async def call(request: Any, caller: Caller) -> AsyncGenerator[Any, None]:
+    async def call(request: Any, caller: Caller, sink: Sink[Any]) -> None:
         rpc = method(request, metadata=_metadata(caller))
         try:
             with during():
                 async for chunk in rpc:
-                    yield chunk
+                    await sink.write(part_of(chunk))
         except grpc.RpcError as failure:
             raise _translate(failure) from None
         finally:

@@ -16,8 +16,9 @@ from tokenwire.wire import retrieval
 from tokenwire.wire.fields import Fields, as_string
 from tokenwire.wire.requests import read_prompts
 from tokenwire_server.gateway.backend import Backend
-from tokenwire_server.gateway.http.exchange import Exchange, Json
+from tokenwire_server.gateway.http.exchange import Exchange
 from tokenwire_server.gateway.http.ignored import Ignored, refuse_unsupported
+from tokenwire_server.gateway.http.json_output import Json
 from tokenwire_server.gateway.http.routes import Route, Routes
 from tokenwire_server.gateway.openai.errors import send_error
 

@@ -7,6 +7,8 @@ from tokenwire.v1.model_pb2 import Limits
 from tokenwire.wire.constants import MAX_REQUEST_BYTES
 from tokenwire_server.images.base import MAX_PIXELS
 
+CLIENT_TIMEOUT = 60.0
+"""The default for how many seconds a client may hold up its own call."""
 LIMITS = Limits(
     max_request_bytes=MAX_REQUEST_BYTES,
     max_messages=10_000,

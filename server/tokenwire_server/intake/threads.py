@@ -8,12 +8,15 @@ from enum import Enum
 from typing import TypeVar
 
 from tokenwire_server import work
-from tokenwire_server.intake.budget import MAX_WAIT_SECONDS, Reservation
+from tokenwire_server.intake.memory.budget import MAX_WAIT_SECONDS
+from tokenwire_server.intake.memory.leases import Lease
 
 _Result = TypeVar("_Result")
 
 _SMALL = 4 << 10  # Bytes. For less, handing the work to a thread costs as much as doing it.
 _HUGE = 1 << 20
+LARGE_REQUEST = 4 << 20
+_parsing_large_request = asyncio.Lock()
 
 
 class Pool(Enum):
@@ -21,8 +24,8 @@ class Pool(Enum):
 
     ORDINARY = "tokenize", 8
     HUGE = "tokenize-huge", 2
-    SLOW_PER_BYTE = "tokenize-intricate", 4
-    """A grammar, or a template with very many messages: slow out of proportion to its size."""
+    SLOW_PER_BYTE = "tokenize-slow", 4
+    """For a grammar, or a template with very many messages."""
     IMAGES = "images", 8
 
 
@@ -31,57 +34,50 @@ def pool_for(size: int) -> Pool | None:
     return None if size < _SMALL else Pool.HUGE if size > _HUGE else Pool.ORDINARY
 
 
+async def parse_in_turn(size: int, parse: Callable[[], _Result]) -> _Result:
+    """A parser holds Python's lock in any thread, so the loop rests after a large request."""
+    if size <= LARGE_REQUEST:
+        return parse()
+    async with _parsing_large_request:
+        try:
+            return parse()
+        finally:
+            await asyncio.sleep(0.05)
+
+
 class Threads:
     def __init__(self) -> None:
-        self._pools = {lane: ThreadPoolExecutor(lane.value[1], lane.value[0]) for lane in Pool}
-        self._turns = {lane: asyncio.Semaphore(lane.value[1]) for lane in Pool}
+        self._pools = {pool: ThreadPoolExecutor(pool.value[1], pool.value[0]) for pool in Pool}
+        self._free = {pool: asyncio.Semaphore(pool.value[1]) for pool in Pool}
 
     async def run(
         self,
-        lane: Pool | None,
+        pool: Pool | None,
         task: Callable[[], _Result],
-        memory: Reservation,
+        lease: Lease,
         cost: int = 0,
         credit: int = 0,
     ) -> _Result:
-        """Reserves `cost` for the task, and `credit` that it may charge before it needs more.
+        """Adds to the lease the task's `cost`, and `credit` for what it will `work.charge`.
 
-        That waits for a thread, or calls in the queue would hold what the running ones need.
+        The memory is taken only after a thread, so that queued calls cannot starve running ones.
         """
-        size = memory.size + cost + credit
-        if lane is None:
-            await memory.raise_to(size)
+        if pool is None:
+            await lease.add(cost + credit)
             return task()
-        if size > memory.budget.largest:
-            raise memory.refusal(size)
-        # The calls that have the threads may be waiting for the very memory that this one holds.
-        if self._turns[lane].locked() and memory.is_in_the_way:
-            raise memory.refusal(size)
-        with memory.while_queued():
-            await self._turns[lane].acquire()
-        try:
-            await memory.raise_to(size)
-            return await self._run_on(self._pools[lane], task, memory, credit)
-        finally:
-            self._turns[lane].release()
-
-    async def _run_on(
-        self,
-        pool: ThreadPoolExecutor,
-        task: Callable[[], _Result],
-        memory: Reservation,
-        credit: int,
-    ) -> _Result:
         loop, context = asyncio.get_running_loop(), Context()
 
         def reserve(size: int) -> None:
-            asyncio.run_coroutine_threadsafe(memory.add(size), loop).result(2 * MAX_WAIT_SECONDS)
+            asyncio.run_coroutine_threadsafe(lease.add(size), loop).result(2 * MAX_WAIT_SECONDS)
 
-        context.run(work.current.set, own := work.Work(credit, reserve))
+        context.run(work.current.set, running := work.Work(credit, reserve))
+        await lease.queue_for(self._free[pool], cost + credit)
         try:
-            return await loop.run_in_executor(pool, context.run, task)
+            await lease.add(cost + credit)
+            return await loop.run_in_executor(self._pools[pool], context.run, task)
         finally:
-            own.is_abandoned = True
+            running.is_abandoned = True
+            self._free[pool].release()
 
     def close(self) -> None:
         for pool in self._pools.values():

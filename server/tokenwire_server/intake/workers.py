@@ -30,11 +30,12 @@ class SharedCount:
         self._index = index
 
     @property
-    def own(self) -> int:
+    def local(self) -> int:
+        """This worker's part."""
         return self._parts[self._index]
 
-    @own.setter
-    def own(self, value: int) -> None:
+    @local.setter
+    def local(self, value: int) -> None:
         self._parts[self._index] = value
 
     @property
@@ -51,7 +52,7 @@ class SharedCount:
 
 
 class WorkerGroup:
-    """The workers of a server with one worker. `app.workers` has the one for several.
+    """All workers of a server. This class is for one worker; `Peers` in app/ is for several.
 
     The worker with index 0 is the leader, which carries out all admin calls.
     """

@@ -9,6 +9,7 @@ from typing import Any
 
 import grpc
 from google.protobuf.descriptor import MethodDescriptor
+from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
 
 from tokenwire.errors import TokenwireError
@@ -21,17 +22,23 @@ from tokenwire.v1 import (
     tokenizer_pb2,
 )
 from tokenwire.wire.status import DETAILS_KEY, code_of, to_status
-from tokenwire_server.intake import costs
-from tokenwire_server.intake.budget import UNLIMITED, Budget
-from tokenwire_server.intake.caller import Caller
+from tokenwire_server.intake.caller import Caller, request_id_for
+from tokenwire_server.intake.memory import costs
+from tokenwire_server.intake.memory.budget import Budget
+from tokenwire_server.intake.memory.leases import CallMemory
 from tokenwire_server.rpc.receiving import parse, receive
 from tokenwire_server.service import Service
+from tokenwire_server.service.reply_parts import ReplyPart, chat_chunk, completion_chunk
 
 SERVICES = [
     service
     for module in (admin_pb2, chat_pb2, completion_pb2, embedding_pb2, model_pb2, tokenizer_pb2)
     for service in module.DESCRIPTOR.services_by_name.values()
 ]
+_CHUNK_MAKERS: dict[str, Callable[[Any], Message]] = {
+    "ChatChunk": chat_chunk,
+    "CompletionChunk": completion_chunk,
+}
 Context = grpc.aio.ServicerContext[Any, Any]
 
 
@@ -45,10 +52,10 @@ def service_handlers(service: Service) -> list[grpc.GenericRpcHandler]:
     ]
 
 
-def caller_of(context: Context, budget: Budget = UNLIMITED) -> Caller:
+def caller_of(context: Context, budget: Budget) -> Caller:
     metadata: dict[str, Any] = dict(context.invocation_metadata() or ())
     key, request_id, trace = map(metadata.get, ("authorization", "x-request-id", "traceparent"))
-    return Caller(key, request_id, trace, budget)
+    return Caller(key, request_id_for(request_id), trace, CallMemory(budget))
 
 
 def status_of(error: TokenwireError, caller: Caller) -> tuple[grpc.StatusCode, str, Any]:
@@ -70,32 +77,51 @@ def _bind(service: Service, method: MethodDescriptor) -> "grpc.RpcMethodHandler[
 
     async def one_request(context: Context, caller: Caller) -> Any:
         service.check_key_first(method.name, caller, is_admins)
-        data = await receive(context, caller.memory, service.client_timeout)
-        return await parse(request_class, data, caller)
+        data = await receive(context, caller.memory.request, service.client_timeout)
+        return await parse(request_class, data, caller.memory)
 
-    async def requests(incoming: Any, caller: Caller) -> AsyncIterator[Any]:
+    async def requests(incoming: Any, memory: CallMemory) -> AsyncIterator[Any]:
         async for data in incoming:
-            yield await parse(request_class, data, caller)
-            caller.memory.lower_to(costs.CALL)
+            yield await parse(request_class, data, memory)
+            memory.preparation.lower_to(0)
+            memory.request.lower_to(costs.CALL)
 
     async def unary(_: Any, context: Context, caller: Caller) -> Any:
         data = (await call(await one_request(context, caller), caller)).SerializeToString()
-        caller.memory.lower_to(2 * len(data))  # gRPC holds it until the caller has read it.
+        caller.memory.only_reply().lower_to(len(data) * costs.GRPC_REPLY_BYTE)
         return data
 
-    async def streaming(incoming: Any, context: Context, caller: Caller) -> None:
-        if method.client_streaming:
-            request = requests(incoming, caller)
-        else:
-            request = await one_request(context, caller)
-        async with aclosing(call(request, caller)) as responses:
+    async def generating(_: Any, context: Context, caller: Caller) -> None:
+        sink = _StreamSink(context, _CHUNK_MAKERS[method.output_type.name])
+        await call(await one_request(context, caller), caller, sink)
+
+    async def both_ways(incoming: Any, context: Context, caller: Caller) -> None:
+        async with aclosing(call(requests(incoming, caller.memory), caller)) as responses:
             async for response in responses:
                 await context.write(response.SerializeToString())
 
     # Bound as if requests were streams, so that a handler runs while its request still arrives.
     if method.server_streaming:
+        streaming = both_ways if method.client_streaming else generating
         return grpc.stream_stream_rpc_method_handler(_with_status(service, streaming))
     return grpc.stream_unary_rpc_method_handler(_with_status(service, unary))
+
+
+class _StreamSink:
+    """grpc.aio writes only from a task, so every part waits for that."""
+
+    keeps_reply = False
+    reads_every_usage = True
+
+    def __init__(self, context: Context, make_chunk: Callable[[ReplyPart[Any]], Message]) -> None:
+        self._context = context
+        self._make_chunk = make_chunk
+
+    def try_write(self, part: ReplyPart[Any]) -> bool:
+        return False
+
+    async def write(self, part: ReplyPart[Any]) -> None:
+        await self._context.write(self._make_chunk(part).SerializeToString())
 
 
 def _with_status(
@@ -109,15 +135,10 @@ def _with_status(
         # In the trailers, because a client may not retry a call once it has had headers.
         context.set_trailing_metadata((("x-request-id", caller.request_id),))
         try:
-            if not memory.try_raise_to(costs.CALL):
-                raise memory.refusal(costs.CALL)
+            memory.request.raise_now(costs.CALL)
             return await behaviour(incoming, context, caller)
         except TokenwireError as error:
             status = status_of(error, caller)
-        except asyncio.CancelledError:
-            if not caller.cut_off or task.uncancel():
-                raise
-            status = status_of(caller.cut_off, caller)
         # `abort` leaves this frame in a reference cycle until the next garbage collection. So it
         # is called outside the `except`, to keep no request in memory.
         memory.close()

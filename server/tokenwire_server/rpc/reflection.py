@@ -28,7 +28,7 @@ def reflection_handlers(service: Service) -> list[grpc.GenericRpcHandler]:
     stock: Any = reflection.aio.ReflectionServicer(names)
 
     async def reflect(requests: Any, context: Context) -> AsyncIterator[ServerReflectionResponse]:
-        caller = caller_of(context)
+        caller = caller_of(context, service.budget)
         try:
             _authorize(service, caller)
         except AuthenticationError as error:

@@ -14,30 +14,39 @@ from tokenwire.v1.completion_pb2 import CompletionChunk, CompletionRequest, Comp
 from tokenwire.v1.embedding_pb2 import EmbedRequest, EmbedResponse, RerankRequest, RerankResponse
 from tokenwire.v1.model_pb2 import GetModelRequest, ListModelsRequest, ListModelsResponse, Model
 from tokenwire.wire.fold import ChatFold, CompletionFold
-from tokenwire_server.intake import costs
-from tokenwire_server.intake.budget import Budget
+from tokenwire_server.chat.job import Adapter
 from tokenwire_server.intake.caller import Caller
 from tokenwire_server.intake.keys import Keys
-from tokenwire_server.intake.threads import Pool, pool_for
+from tokenwire_server.intake.limits import CLIENT_TIMEOUT
+from tokenwire_server.intake.memory.budget import Budget
 from tokenwire_server.intake.workers import SINGLE_WORKER, WorkerGroup
 from tokenwire_server.service.admin.adapters import Adapters
 from tokenwire_server.service.admin.engine_access import EngineAccess
 from tokenwire_server.service.admin.rpcs import administer
 from tokenwire_server.service.admin.weights import Weights
-from tokenwire_server.service.admission import Admission
-from tokenwire_server.service.call_record import OpenCall
-from tokenwire_server.service.generation.backlog import CLIENT_TIMEOUT, Rounds
-from tokenwire_server.service.generation.gate import Gate
-from tokenwire_server.service.generation.plan import ChatPlan, Chunk, CompletionPlan, Plan
-from tokenwire_server.service.generation.run import Generation, GenerationContext
-from tokenwire_server.service.generation.scheduler import ChunkScheduler
-from tokenwire_server.service.lifecycle import Lifecycle, State
+from tokenwire_server.service.generation.chat import ChatEncoder, ChatPlan
+from tokenwire_server.service.generation.completion import CompletionEncoder, CompletionPlan
+from tokenwire_server.service.generation.encoding import Encoder
+from tokenwire_server.service.generation.generate import Generations
+from tokenwire_server.service.generation.plan import Plan
 from tokenwire_server.service.model import ServedModel
 from tokenwire_server.service.pooling.embed import EmbedPlan
 from tokenwire_server.service.pooling.plan import PoolingPlan, Response
 from tokenwire_server.service.pooling.rerank import RerankPlan
-from tokenwire_server.service.pooling.run import PoolingRun
+from tokenwire_server.service.pooling.run import pool
 from tokenwire_server.service.preparing import Preparer
+from tokenwire_server.service.reply_parts import (
+    Chunk,
+    Collector,
+    Sink,
+    chat_chunk,
+    completion_chunk,
+)
+from tokenwire_server.service.state.admission import Admission
+from tokenwire_server.service.state.gate import Gate
+from tokenwire_server.service.state.lifecycle import Lifecycle, State
+from tokenwire_server.service.state.open_call import OpenCall
+from tokenwire_server.service.state.shared import SharedState
 from tokenwire_server.service.tasks import GenerateTask
 from tokenwire_server.service.tokenizer import tokenize as tokenizing
 from tokenwire_server.service.tokenizer.detokenize_chat import detokenize_chat
@@ -46,6 +55,7 @@ from tokenwire_server.telemetry.metrics import Metrics
 from tokenwire_server.telemetry.tracing import Tracer
 
 _Response = TypeVar("_Response")
+_Plan = TypeVar("_Plan", bound=Plan)
 # A stall may be no more than a kernel being compiled, so calls that still arrive are queued.
 _TAKING_CALLS = (State.READY, State.LEAVING, State.STALLED, State.INCOMPLETE)
 
@@ -79,15 +89,8 @@ class Service:
         self.budget.report_to(self.metrics)
         gate = Gate()
         admission = Admission(max_sequences, self.metrics, workers)
-        self._context = GenerationContext(
-            admission,
-            ChunkScheduler(),
-            self.lifecycle,
-            self.metrics,
-            gate,
-            Rounds(gate.passed),
-            client_timeout,
-        )
+        self._shared = SharedState(admission, gate, self.lifecycle, self.metrics)
+        self._generations = Generations(self._shared, self._preparer, client_timeout)
         self._weights: Weights | None = None
         self._access: EngineAccess | None = None
         self.metrics.gauge("paused", "1 while new generations are held.", lambda: not gate.is_open)
@@ -98,8 +101,8 @@ class Service:
         """From here on, closing the service stops its engine. Calls wait for the state READY."""
         self.model = model
         if isinstance(model.task, GenerateTask):
-            self._context.admission.fit_to(model.task.engine.batch_size)
-            self._access = EngineAccess(model.task.engine, self._context.gate, self.lifecycle)
+            self._shared.admission.fit_to(model.task.engine.batch_size)
+            self._access = EngineAccess(model.task.engine, self._shared.gate, self.lifecycle)
             self._weights = Weights(model, self._access, self.workers)
             self.workers.join(self._access)
         if engine := model.engine:
@@ -145,7 +148,7 @@ class Service:
         return sum(await self.workers.everywhere(self._own_generations))
 
     async def _own_generations(self) -> int:
-        return sum(call.generates for call in self.lifecycle.calls)
+        return sum(call.uses_engine for call in self.lifecycle.calls)
 
     async def exposition(self) -> bytes:
         """The metrics of all workers, added up."""
@@ -217,30 +220,34 @@ class Service:
                     request.skip_special_tokens if request.HasField("skip_special_tokens") else None
                 )
                 feed = partial(stream.feed, request, skip)
-                text = await self._preparer.tokenize(model, request, caller, feed)
+                text = await self._preparer.tokenize(model, request, caller.memory, feed)
                 yield pb.DetokenizeStreamResponse(text=text)
             if rest := stream.flush():
                 yield pb.DetokenizeStreamResponse(text=rest)
 
     async def chat(self, request: ChatRequest, caller: Caller) -> ChatResponse:
-        caller.keeps_reply, fold = True, ChatFold()
-        async for chunk in self._generate("Chat", ChatPlan, request, caller):
-            fold.add(chunk)
+        fold = ChatFold()
+        sink = Collector[ChatChunk](lambda part: fold.add(chat_chunk(part)))
+        await self._generate("Chat", ChatPlan, ChatEncoder, request, caller, sink)
         return fold.result()
 
-    def chat_stream(self, request: ChatRequest, caller: Caller) -> AsyncGenerator[ChatChunk, None]:
-        return self._generate("ChatStream", ChatPlan, request, caller)
+    async def chat_stream(
+        self, request: ChatRequest, caller: Caller, sink: Sink[ChatChunk]
+    ) -> None:
+        await self._generate("ChatStream", ChatPlan, ChatEncoder, request, caller, sink)
 
     async def complete(self, request: CompletionRequest, caller: Caller) -> CompletionResponse:
-        caller.keeps_reply, fold = True, CompletionFold()
-        async for chunk in self._generate("Complete", CompletionPlan, request, caller):
-            fold.add(chunk)
+        fold = CompletionFold()
+        sink = Collector[CompletionChunk](lambda part: fold.add(completion_chunk(part)))
+        await self._generate("Complete", CompletionPlan, CompletionEncoder, request, caller, sink)
         return fold.result()
 
-    def complete_stream(
-        self, request: CompletionRequest, caller: Caller
-    ) -> AsyncGenerator[CompletionChunk, None]:
-        return self._generate("CompleteStream", CompletionPlan, request, caller)
+    async def complete_stream(
+        self, request: CompletionRequest, caller: Caller, sink: Sink[CompletionChunk]
+    ) -> None:
+        await self._generate(
+            "CompleteStream", CompletionPlan, CompletionEncoder, request, caller, sink
+        )
 
     def _open(self, method: str, caller: Caller) -> OpenCall:
         return OpenCall(method, caller, self.lifecycle.calls, self.metrics, self._tracer)
@@ -271,7 +278,7 @@ class Service:
         description = Model()
         description.CopyFrom(model.description)
         if model.engine:
-            description.weights_version = self._context.gate.version
+            description.weights_version = self._shared.gate.version
         if self._access:
             description.pause_reason = self._access.pause_reason
         if request.return_tokenizer_config:
@@ -291,7 +298,7 @@ class Service:
         with self._open(method, caller):
             model = self._model_for(caller, request)
             task = partial(work, model, request)
-            return await self._preparer.tokenize(model, request, caller, task)
+            return await self._preparer.tokenize(model, request, caller.memory, task)
 
     async def _pool(
         self,
@@ -301,38 +308,24 @@ class Service:
         caller: Caller,
     ) -> Response:
         with self._open(method, caller) as call:
-            call.generates = True
+            call.uses_engine = True
             plan = kind(self._model_for(caller, request), request)
-            threads, memory, size = self._preparer.threads, caller.memory, caller.size_of(request)
-            with PoolingRun(plan, call, self._context) as run:
-                cost = costs.pooling(size, plan.size * plan.pooler.dimensions)
-                await threads.run(pool_for(size), plan.prepare, memory, cost)
-                vectors = await run.vectors()
-            lane = Pool.ORDINARY if plan.size > 8 else None
-            return await threads.run(lane, partial(plan.response, vectors), memory)
+            size = caller.memory.size_of(request)
+            return await pool(plan, size, call, self._shared, self._preparer.threads)
 
     async def _generate(
         self,
         method: str,
-        kind: Callable[[ServedModel, Any], Plan[Chunk]],
+        plan_kind: Callable[[ServedModel, Any, Adapter | None], _Plan],
+        encoder_kind: Callable[[_Plan, bool], Encoder[Chunk]],
         request: ChatRequest | CompletionRequest,
         caller: Caller,
-    ) -> AsyncGenerator[Chunk, None]:
+        sink: Sink[Chunk],
+    ) -> None:
         with self._open(method, caller) as call:
-            call.generates = True
-            plan = kind(self._model_for(caller, request), request)
-            with (
-                self.adapters.using(request.model) as plan.adapter,
-                Generation(plan, call, self._context) as generation,
-            ):
-                await generation.reserve(await self._preparer.prepare(plan, request, caller))
-                await generation.start()
-                while generation.has_more:
-                    chunk = await generation.next_chunk()
-                    while plan.unscored:
-                        task = partial(plan.score_prompt, *plan.unscored[0])
-                        await self._preparer.threads.run(Pool.SLOW_PER_BYTE, task, caller.memory)
-                        del plan.unscored[0]
-                    yield chunk
-            if caller.keeps_reply:
-                await generation.reserve_sending()
+            call.uses_engine = True
+            model = self._model_for(caller, request)
+            with self.adapters.using(request.model) as adapter:
+                plan = plan_kind(model, request, adapter)
+                encoder = encoder_kind(plan, sink.reads_every_usage)
+                await self._generations.generate(plan, encoder, sink, call)

@@ -88,9 +88,8 @@ def test_a_broken_stream_never_looks_finished(server, ending, error):
 
 
 def test_a_failure_after_the_last_chunk_does_not_lose_it(server, monkeypatch):
-    async def then_fail(request, caller, real=server.service.chat_stream):
-        async for chunk in real(request, caller):
-            yield chunk
+    async def then_fail(request, caller, sink, real=server.service.chat_stream):
+        await real(request, caller, sink)
         raise UnavailableError("gone")
 
     monkeypatch.setattr(server.service, "chat_stream", then_fail)

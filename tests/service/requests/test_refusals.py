@@ -18,7 +18,7 @@ from tokenwire import (
     TooLargeError,
 )
 from tokenwire.v1.chat_pb2 import ChatRequest
-from tokenwire_server.service.admission import Admission
+from tokenwire_server.service.state.admission import Admission
 from tokenwire_server.telemetry.metrics import Metrics
 
 

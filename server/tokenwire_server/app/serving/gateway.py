@@ -7,9 +7,9 @@ from tokenwire import AsyncAdmin, AsyncClient
 from tokenwire_server.app.serving import network
 from tokenwire_server.app.settings import GatewaySettings
 from tokenwire_server.gateway import Gateway, RemoteBackend, open_store
-from tokenwire_server.intake.budget import Budget
+from tokenwire_server.intake.memory.budget import Budget
 from tokenwire_server.rpc import loop
-from tokenwire_server.service.lifecycle import State, until_empty
+from tokenwire_server.service.state.lifecycle import State, until_empty
 from tokenwire_server.telemetry.metrics import HttpMetrics
 from tokenwire_server.telemetry.tracing import Tracer
 

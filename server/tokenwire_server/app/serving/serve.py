@@ -12,7 +12,7 @@ from tokenwire_server.app.serving.keys import admin_keys, api_keys
 from tokenwire_server.app.serving.process import Post
 from tokenwire_server.app.settings import ServeSettings
 from tokenwire_server.gateway import Gateway, open_store
-from tokenwire_server.intake.budget import Budget
+from tokenwire_server.intake.memory.budget import Budget
 from tokenwire_server.rpc import loop, make_server
 from tokenwire_server.service import ServedModel, Service, State
 from tokenwire_server.startup import StartupError

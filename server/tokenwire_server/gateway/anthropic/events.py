@@ -1,7 +1,6 @@
 """A reply as a Message object, and as the events that build it."""
 
 import secrets
-from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -10,12 +9,12 @@ import msgspec
 from tokenwire.errors import InternalError
 from tokenwire.v1.chat_pb2 import ChatChunk
 from tokenwire.v1.generation_pb2 import FINISH_REASON_LENGTH, Usage
-from tokenwire_server.chat.events import Piece, Reasoning
 from tokenwire_server.gateway.anthropic.requests import Translation
-from tokenwire_server.gateway.http.exchange import Json, named_event
+from tokenwire_server.gateway.http.json_output import Json, named_event
 from tokenwire_server.gateway.translate import thoughts
 from tokenwire_server.gateway.translate.blocks import Block, Blocks, Change
 from tokenwire_server.gateway.translate.extensions import weights_changes
+from tokenwire_server.service.reply_parts import ReplyPart
 
 _DELTA = (
     b"event: content_block_delta\n"
@@ -36,30 +35,15 @@ class MessageWriter:
         self._opening: Json = {}
         self._last = ChatChunk()
 
-    def events(self, chunk: ChatChunk) -> bytes:
+    def events(self, part: ReplyPart[ChatChunk]) -> bytes:
         """The events that end the stream are `ending`."""
-        self._last, events = chunk, []
-        if not self._opening:
-            self._opening = {
-                "id": f"msg_{secrets.token_hex(12)}",
-                "type": "message",
-                "role": "assistant",
-                "model": chunk.model,
-                "weights_version": chunk.weights_version,
-                "content": [],
-                "stop_reason": None,
-                "stop_sequence": None,
-                "usage": _usage(chunk.running_usage),
-            }
-            events.append(_event("message_start", message=self._opening))
-        for change, block in self._blocks.follow(chunk):
-            events += self._events_for(change, block)
-        return b"".join(events)
-
-    def piece(self, _: int, piece: Piece) -> bytes | None:
-        if self._hides_thoughts and type(piece) is Reasoning:
-            return None
-        return _delta(block) if (block := self._blocks.grow(piece)) else None
+        data = b""
+        if part.details is not None:
+            self._last = part.details
+            data = b"" if self._opening else self._open(part.details)
+        for change, block in self._blocks.follow(part):
+            data += self._events_for(change, block)
+        return data
 
     def ending(self) -> bytes:
         """Arguments that were streamed cannot be taken back, and SDKs would complete them."""
@@ -78,6 +62,20 @@ class MessageWriter:
             "usage": _usage(self._last.usage),
         }
 
+    def _open(self, first: ChatChunk) -> bytes:
+        self._opening = {
+            "id": f"msg_{secrets.token_hex(12)}",
+            "type": "message",
+            "role": "assistant",
+            "model": first.model,
+            "weights_version": first.weights_version,
+            "content": [],
+            "stop_reason": None,
+            "stop_sequence": None,
+            "usage": _usage(first.running_usage),
+        }
+        return _event("message_start", message=self._opening)
+
     def _stop(self) -> Json:
         last = self._last
         if last.finish_reason == FINISH_REASON_LENGTH:
@@ -91,18 +89,18 @@ class MessageWriter:
         changes = weights_changes(self._blocks.weights_changes)
         return {"stop_reason": reason, "stop_sequence": sequence, **changes}
 
-    def _events_for(self, change: Change, block: Block) -> Iterator[bytes]:
+    def _events_for(self, change: Change, block: Block) -> bytes:
         index, is_thought = block.index, block.kind == "reasoning"
+        if change is Change.GREW:
+            return b"" if is_thought and self._hides_thoughts else _delta(block)
         if change is Change.OPENED:
             empty = self._content(block) | ({"signature": ""} if is_thought else {})
-            yield _event("content_block_start", index=index, content_block=empty)
-        elif change is Change.CLOSED:
-            if is_thought:
-                delta = {"type": "signature_delta", "signature": self._signature(block)}
-                yield _event("content_block_delta", index=index, delta=delta)
-            yield _event("content_block_stop", index=index)
-        elif not (is_thought and self._hides_thoughts):
-            yield _delta(block)
+            return _event("content_block_start", index=index, content_block=empty)
+        stop = _event("content_block_stop", index=index)
+        if not is_thought:
+            return stop
+        delta = {"type": "signature_delta", "signature": self._signature(block)}
+        return _event("content_block_delta", index=index, delta=delta) + stop
 
     def _content(self, block: Block) -> Json:
         if block.kind == "text":

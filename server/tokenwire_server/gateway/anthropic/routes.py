@@ -10,7 +10,9 @@ from tokenwire_server.gateway.anthropic.events import MessageWriter
 from tokenwire_server.gateway.anthropic.requests import Translation
 from tokenwire_server.gateway.backend import Backend
 from tokenwire_server.gateway.http import errors
-from tokenwire_server.gateway.http.exchange import Exchange, named_event
+from tokenwire_server.gateway.http.event_stream import collect, stream
+from tokenwire_server.gateway.http.exchange import Exchange
+from tokenwire_server.gateway.http.json_output import named_event
 from tokenwire_server.gateway.http.routes import Route, Routes
 
 _ERROR_TYPES = {
@@ -36,12 +38,12 @@ class AnthropicApi:
         streams = exchange.body.require("max_tokens").boolean("stream")
         translation = await _translate(exchange)
         writer = MessageWriter(translation)
-        chunks = self._backend.chat_stream(translation.request, exchange.caller)
+        generate = partial(self._backend.chat_stream, translation.request, exchange.caller)
         if streams:
-            await exchange.stream(chunks, writer.events, writer.piece)
+            await stream(exchange, generate, writer.events, reads_every_usage=False)
             await exchange.end_stream(writer.ending())
         else:
-            await exchange.collect(chunks, writer.events)
+            await collect(exchange, generate, writer.events)
             await exchange.respond_json(writer.message())
 
     async def _count(self, exchange: Exchange) -> None:
@@ -73,4 +75,4 @@ async def _send_error(exchange: Exchange, error: TokenwireError) -> None:
         message = f"prompt is too long: {prompt} tokens > {context - 1} maximum"
     details = {"type": _ERROR_TYPES.get(errors.status_of(error), "api_error"), "message": message}
     body = {"type": "error", "error": details, "request_id": exchange.caller.request_id}
-    await errors.send(exchange, error, msgspec.json.encode(body), named_event(body))
+    await exchange.fail(error, msgspec.json.encode(body), named_event(body))

@@ -11,22 +11,21 @@ from starlette.types import Receive
 from tokenwire.errors import InvalidRequestError, TooLargeError
 from tokenwire.wire.fields import HALF_A_CHARACTER, Fields
 from tokenwire_server.gateway.http.errors import SlowRequestError
-from tokenwire_server.intake.budget import LARGE_REQUEST, Reservation
-from tokenwire_server.intake.json_text import json_cost
 from tokenwire_server.intake.limits import LIMITS
+from tokenwire_server.intake.memory import costs
+from tokenwire_server.intake.memory.leases import Lease
+from tokenwire_server.intake.memory.scanning import json_cost
+from tokenwire_server.intake.threads import LARGE_REQUEST, parse_in_turn
 
 _ESCAPED_PAIR = re.compile(rb"\\u[dD]8")
-_COUNTED_FROM = 64 << 10  # Bytes. Less is parsed unseen.
+_HALF_A_PAIR = re.compile(rb"\\ud[89ab]..(?!\\ud[c-f])", re.IGNORECASE)
+_SCANNED_FROM = 64 << 10  # Bytes.
 _ASSUMED_WIDE = 1 << 20  # Bytes. For less, searching costs more than reserving too much.
 _SLOWEST = 64 << 10  # Bytes a second. Each that many give the body another second.
-# Bytes of memory for each byte of the body: while it is parsed, and as its values and their proto.
-_PARSING, _PARSED = 5, 3
 
 
-async def receive_body(
-    receive: Receive, declared: int, memory: Reservation, seconds: float
-) -> bytearray:
-    data, more, held = bytearray(), True, memory.size
+async def receive_body(receive: Receive, declared: int, lease: Lease, seconds: float) -> bytearray:
+    data, more = bytearray(), True
     started = asyncio.get_running_loop().time()
     while more:
         if (size := max(declared, len(data))) > LIMITS.max_request_bytes:
@@ -43,31 +42,25 @@ async def receive_body(
         if message["type"] == "http.disconnect":
             raise ConnectionAbortedError
         data += message["body"]
-        if not memory.try_raise_to(size := held + len(data)):
-            raise memory.refusal(size)
+        lease.raise_now(costs.body(len(data)))
         more = message.get("more_body", False) or len(data) > LIMITS.max_request_bytes
     return data
 
 
-async def parse_body(data: bytearray, memory: Reservation) -> tuple[Fields, int]:
-    """Also returns the memory that its many values take, beyond their texts. 0 for a short body.
-
-    Afterwards `memory` covers the values, and the proto request that is made of them.
-    """
-    held = memory.size - len(data)
-    if len(data) <= _COUNTED_FROM:
-        await memory.add(len(data) * _PARSED)
+async def parse_body(data: bytearray, lease: Lease) -> tuple[Fields, int]:
+    """Also returns the memory that its many values take, beyond their texts. 0 for a short body."""
+    if (size := len(data)) <= _SCANNED_FROM:
+        await lease.raise_to(costs.parsed_request(size, width=2))
         return _parse(data), 0
-    values, width = (
-        await asyncio.to_thread(_cost, data) if len(data) > LARGE_REQUEST else _cost(data)
-    )
-    await memory.add(values + len(data) * _PARSING * width // 2)
-    body = await memory.budget.parse_in_turn(len(data), partial(_parse, data))
-    memory.lower_to(held + values + len(data) * (_PARSED + width - 1))
+    values, width = await asyncio.to_thread(_scan, data) if size > LARGE_REQUEST else _scan(data)
+    await lease.raise_to(costs.body_being_parsed(size, values, width))
+    body = await parse_in_turn(size, partial(_parse, data))
+    lease.lower_to(costs.parsed_request(size, values, width))
     return body, values
 
 
-def _cost(data: bytearray) -> tuple[int, int]:
+def _scan(data: bytearray) -> tuple[int, int]:
+    """The memory of its values, and the bytes that each character of its strings may take."""
     if not (encoding := json.detect_encoding(data)).startswith("utf-8"):
         data = bytearray(data.decode(encoding, "replace").encode())
     # One character past U+FFFF makes a whole Python string four times as big.
@@ -89,20 +82,10 @@ def _parse(data: bytearray) -> Fields:
     except UnicodeDecodeError:
         raise InvalidRequestError("the body is not UTF-8") from None
     except (msgspec.DecodeError, ValueError) as error:
-        # Finding out takes a slow second parse, and the message mostly tells.
-        if "surrogate" in str(error) or (len(data) <= _COUNTED_FROM and _has_lone_surrogate(data)):
+        # For half a pair at the end of a string, the parser's message says something else.
+        if "surrogate" in str(error) or _HALF_A_PAIR.search(data):
             raise InvalidRequestError(f"the body {HALF_A_CHARACTER}") from None
         raise InvalidRequestError(f"the body is not valid JSON: {error}") from None
     if not isinstance(value, dict):
         raise InvalidRequestError("the body must be a JSON object")
     return Fields(value)
-
-
-def _has_lone_surrogate(data: bytearray) -> bool:
-    try:
-        json.dumps(json.loads(data), ensure_ascii=False).encode()
-    except UnicodeEncodeError:
-        return True
-    except (ValueError, RecursionError):
-        pass
-    return False

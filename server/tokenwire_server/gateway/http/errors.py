@@ -1,12 +1,8 @@
 """What the APIs' errors share: their statuses and headers."""
 
 import math
-from typing import TYPE_CHECKING
 
 from tokenwire import errors
-
-if TYPE_CHECKING:
-    from tokenwire_server.gateway.http.exchange import Exchange
 
 
 class NotFoundError(errors.TokenwireError):
@@ -44,15 +40,8 @@ def status_of(error: errors.TokenwireError) -> int:
     return _STATUSES.get(type(error), 500)
 
 
-async def send(
-    exchange: "Exchange", error: errors.TokenwireError, body: bytes, event: bytes
-) -> None:
-    """Sends `body`, or in the middle of a stream `event`, after which nothing says it finished."""
+def headers_of(error: errors.TokenwireError) -> list[tuple[bytes, bytes]]:
     status = status_of(error)
-    if exchange.status:
-        exchange.status = status
-        await exchange.end_stream(event)
-        return
     headers = [(b"www-authenticate", b"Bearer")] if status == 401 else []
     if isinstance(error, MethodError):
         headers.append((b"allow", error.allowed.encode()))
@@ -60,4 +49,4 @@ async def send(
         headers.append((b"connection", b"close"))
     if error.retry_after is not None:
         headers.append((b"retry-after", b"%d" % math.ceil(error.retry_after)))
-    await exchange.respond(status, body, headers=headers)
+    return headers

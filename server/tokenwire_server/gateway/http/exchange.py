@@ -1,55 +1,33 @@
 """One HTTP request and its response, on bare ASGI."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable, Sequence
-from contextlib import aclosing
-from functools import partial
-from typing import Any, Protocol, TypeVar
+from collections.abc import Callable, Coroutine, Iterable
+from typing import Any, TypeVar
 
 import msgspec
 from starlette.types import Receive, Scope, Send
 
-from tokenwire.v1.chat_pb2 import ChatChunk
-from tokenwire.v1.completion_pb2 import CompletionChunk
+from tokenwire.errors import TokenwireError
 from tokenwire.wire.fields import Fields
-from tokenwire_server.chat.events import Piece
 from tokenwire_server.gateway.http.body import parse_body, receive_body
+from tokenwire_server.gateway.http.errors import headers_of, status_of
 from tokenwire_server.gateway.http.ignored import Ignored
-from tokenwire_server.intake.budget import Budget
-from tokenwire_server.intake.caller import Caller
+from tokenwire_server.gateway.http.json_output import Json
+from tokenwire_server.gateway.http.outlet import OUTLET, Outlet
+from tokenwire_server.intake.caller import Caller, request_id_for
+from tokenwire_server.intake.memory import costs
+from tokenwire_server.intake.memory.budget import Budget
+from tokenwire_server.intake.memory.leases import CallMemory
 
-Json = dict[str, Any]
 Headers = list[tuple[bytes, bytes]]
-_Chunk = TypeVar("_Chunk", ChatChunk, CompletionChunk)
 _Request = TypeVar("_Request")
-KEEP_ALIVE_SECONDS = 10.0
 # A body is translated on a thread if its values take more memory than this, or it is longer.
 _MANY_VALUES, _LARGE_BODY = 2 << 20, 1 << 20
 _LARGE_ADDITION = 256 << 10
 _LARGE_REPLY = 32 << 10
-_REPLY_TO_MEMORY = 12  # From the bytes of a proto response to those of it and its JSON together.
 _LARGEST_WRITE = 1 << 20
-_ITEMS_AT_ONCE = 256
 _JSON = b"application/json"
 _UNCACHED = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
-
-
-OUTLET = "tokenwire.outlet"
-"""The key under which the HTTP server may put an Outlet in a request's scope."""
-PieceWriter = Callable[[int, Piece], bytes | None]
-"""Makes the event for a piece of a choice. None if it needs a whole chunk to do that."""
-
-
-class Outlet(Protocol):
-    """Adds to a streamed body that has begun, without waiting."""
-
-    def is_clear(self) -> bool:
-        """False while the client is behind, or gone."""
-
-    def write(self, body: bytes) -> None: ...
-
-    def flush(self) -> None:
-        """What was written is sent in the loop's next pass anyway. Call this to go after it."""
 
 
 class Exchange:
@@ -59,14 +37,14 @@ class Exchange:
         self._client_timeout = client_timeout
         self._receive = receive
         self._send = send
-        self._outlet: Outlet | None = scope.get(OUTLET)
+        self.outlet: Outlet = scope[OUTLET]
         self._headers: dict[bytes, bytes] = dict(scope["headers"])
         key = self.header(b"x-api-key")
         self.caller = Caller(
             self.header(b"authorization") or (key and f"Bearer {key}"),
-            self.header(b"x-request-id"),
+            request_id_for(self.header(b"x-request-id")),
             self.header(b"traceparent"),
-            budget,
+            CallMemory(budget),
         )
         self.query: bytes = scope["query_string"]
         self.method: str = scope["method"]
@@ -80,16 +58,14 @@ class Exchange:
         self.ignored = Ignored()
         self.failure_events: Callable[[Json], bytes] | None = None
         """If set, makes the events that end a broken stream from the error's details."""
-        self._last_events = b""
-        self._is_quiet = True
-        self._reminder: asyncio.TimerHandle | asyncio.Task[None] | None = None
 
     async def read_body(self, may_be_empty: bool = False) -> None:
-        declared, memory = int(self.header(b"content-length") or 0), self.caller.memory
-        data = await receive_body(self._receive, declared, memory, self._client_timeout)
+        declared, lease = int(self.header(b"content-length") or 0), self.caller.memory.request
+        await lease.raise_to(costs.CALL)
+        data = await receive_body(self._receive, declared, lease, self._client_timeout)
         self.size = len(data)
         if data or not may_be_empty:
-            self.body, self._values = await parse_body(data, memory)
+            self.body, self._values = await parse_body(data, lease)
 
     async def translate(self, work: Callable[[], _Request], size: int = 0) -> _Request:
         """Runs what translates the body, and `size` more bytes, to a proto request."""
@@ -131,7 +107,7 @@ class Exchange:
         parts = range(0, len(body) or 1, _LARGEST_WRITE)
         for start in parts[:-1]:
             await self._write(body[start : start + _LARGEST_WRITE])
-        await self._end(body[parts[-1] :])
+        await self._write(body[parts[-1] :], more=False)
 
     async def respond_json(self, data: object, status: int = 200) -> None:
         await self.respond(status, msgspec.json.encode(data))
@@ -141,100 +117,30 @@ class Exchange:
         if (size := response.ByteSize()) <= _LARGE_REPLY:
             await self.respond_json(write(response))
             return
-        memory = self.caller.memory
-        await memory.raise_to(min(size * _REPLY_TO_MEMORY, memory.budget.largest))
+        await self.caller.memory.only_reply().raise_to(0, wanted=size * costs.JSON_REPLY_BYTE)
         await self.respond(
             200, await asyncio.to_thread(lambda: msgspec.json.encode(write(response)))
         )
 
-    async def stream(
-        self,
-        chunks: AsyncGenerator[_Chunk, None],
-        write: Callable[[_Chunk], bytes],
-        write_piece: PieceWriter | None,
-        scores_prompt: bool = False,
-    ) -> None:
-        """Sends each chunk's events. `end_stream` must follow.
+    async def begin_stream(self) -> None:
+        await self._begin(200, b"text/event-stream; charset=utf-8", _UNCACHED)
 
-        The headers wait for the first chunk, so that a refusal is still an HTTP error. Refusals
-        are quick: if the wait is long, the headers go with the first keep-alive comment.
-        """
-        self._remind_later()
-        is_first = True
-        try:
-            async with aclosing(chunks):
-                async for chunk in chunks:
-                    if is_first:
-                        is_first = False
-                        await self._open_stream(
-                            chunk.ignored if isinstance(chunk, ChatChunk) else ()
-                        )
-                        if write_piece and self._outlet:
-                            send = partial(self._send_piece, self._outlet, write_piece)
-                            self.caller.send_piece = send
-                    if scores_prompt and chunk.prompt_logprobs:  # There may be millions.
-                        await self._write(_on_one_line(await asyncio.to_thread(write, chunk)))
-                    elif chunk.HasField("usage"):  # The stream ends next, so one write serves both.
-                        self._last_events += write(chunk)
-                    elif events := write(chunk):
-                        self._is_quiet = False
-                        await self._write(events if events.isascii() else _on_one_line(events))
-        finally:
-            assert self._reminder
-            self._reminder.cancel()
-            self._reminder = self.caller.send_piece = None
-
-    def _send_piece(self, outlet: Outlet, write: PieceWriter, index: int, piece: Piece) -> bool:
-        if not outlet.is_clear() or not (event := write(index, piece)):
-            return False
-        self._is_quiet = False
-        outlet.write(event if event.isascii() else _on_one_line(event))
-        return True
-
-    async def collect(
-        self, chunks: AsyncGenerator[ChatChunk, None], take: Callable[[ChatChunk], object]
-    ) -> None:
-        """Reads a stream without sending it, for a reply that is built by the same code."""
-        self.caller.keeps_reply = True
-        async with aclosing(chunks):
-            async for chunk in chunks:
-                self.note_ignored(chunk.ignored)
-                take(chunk)
+    def add_to_stream(self, events: bytes) -> None:
+        self.outlet.write(events if events.isascii() else _on_one_line(events))
 
     async def end_stream(self, events: bytes) -> None:
-        await self._end(_on_one_line(self._last_events + events))
+        await self._write(self.outlet.take_unsent() + _on_one_line(events), more=False)
 
-    async def _open_stream(self, ignored: Sequence[str]) -> None:
-        self.note_ignored(ignored)
-        if not self.status:
-            await self._begin(200, b"text/event-stream; charset=utf-8", _UNCACHED)
-        elif ignored:
-            await self._comment(b"%b: %b" % self.ignored.header())
-
-    def _remind_later(self) -> None:
-        self._reminder = asyncio.get_running_loop().call_later(KEEP_ALIVE_SECONDS, self._remind)
-
-    def _remind(self) -> None:
-        self._reminder = asyncio.create_task(self._keep_alive())
-
-    async def _keep_alive(self) -> None:
-        """Proxies and clients give up on a connection that stays silent."""
-        if self._is_quiet:
-            await self._open_stream(())
-            await self._comment(b"keep-alive")
-        self._is_quiet = True
-        self._remind_later()
-
-    async def _comment(self, text: bytes) -> None:
-        await self._write(b": %b\n\n" % text)
+    async def fail(self, error: TokenwireError, body: bytes, events: bytes) -> None:
+        """Sends `body`, or in the middle of a stream `events`, which must not say it finished."""
+        if self.status:
+            self.status = status_of(error)
+            await self.end_stream(events)
+        else:
+            await self.respond(status_of(error), body, headers=headers_of(error))
 
     async def _write(self, body: bytes, more: bool = True) -> None:
-        if self._outlet:
-            self._outlet.flush()
         await self._send({"type": "http.response.body", "body": body, "more_body": more})
-
-    async def _end(self, body: bytes) -> None:
-        await self._write(body, more=False)
 
     async def _begin(self, status: int, content_type: bytes, more: Headers) -> None:
         self.status = status
@@ -251,24 +157,6 @@ class Exchange:
     def header(self, name: bytes) -> str | None:
         value = self._headers.get(name)
         return None if value is None else value.decode("latin-1")
-
-
-def json_array(items: Sequence[Any], convert: Callable[[Any], object] | None = None) -> msgspec.Raw:
-    """Encodes a few items at a time, so that a long array is never all Python objects."""
-    data = bytearray(b"[")
-    for start in range(0, len(items), _ITEMS_AT_ONCE):
-        part = items[start : start + _ITEMS_AT_ONCE]
-        data += (
-            b"," * bool(start)
-            + msgspec.json.encode([*map(convert, part)] if convert else part)[1:-1]
-        )
-    data += b"]"
-    return msgspec.Raw(data)
-
-
-def named_event(data: Json) -> bytes:
-    """A server-sent event that has the name of its data's `type`."""
-    return b"event: %b\ndata: %b\n\n" % (data["type"].encode(), msgspec.json.encode(data))
 
 
 def _on_one_line(events: bytes) -> bytes:

@@ -1,51 +1,17 @@
-"""uvicorn's HTTP protocol, with the deadlines that it lacks, and a direct way to the socket."""
+"""uvicorn's HTTP protocol, with the deadlines that it lacks, and an outlet for streams."""
 
 import asyncio
 from typing import Any
 
-from uvicorn.protocols.http.flow_control import FlowControl
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from tokenwire_server.gateway.http.exchange import OUTLET
+from tokenwire_server.gateway.http.outlet import OUTLET, Outlet
 
 MAX_HEAD_BYTES = 1 << 20
 
 
-class _Outlet:
-    """uvicorn sends every body without a length in chunks, so these can go between its own."""
-
-    def __init__(
-        self, transport: asyncio.Transport, flow: FlowControl, unflushed: list["_Outlet"]
-    ) -> None:
-        self._transport = transport
-        self._flow = flow
-        self._unflushed = unflushed
-        self._held = b""
-
-    def is_clear(self) -> bool:
-        return not (self._flow.write_paused or self._transport.is_closing())
-
-    def write(self, body: bytes) -> None:
-        """A step's events are all made before any is sent, which keeps the CPU's caches warm."""
-        if not self._unflushed:
-            asyncio.get_running_loop().call_soon(self._flush_all)
-        self._unflushed.append(self)
-        self._held += b"%x\r\n%b\r\n" % (len(body), body)
-
-    def flush(self) -> None:
-        held, self._held = self._held, b""
-        if held and not self._transport.is_closing():
-            self._transport.write(held)
-
-    def _flush_all(self) -> None:
-        outlets = self._unflushed.copy()
-        self._unflushed.clear()
-        for outlet in outlets:
-            outlet.flush()
-
-
 def with_deadlines(client_timeout: float) -> type[asyncio.Protocol]:
-    unflushed: list[_Outlet] = []
+    unflushed: list[Outlet] = []
 
     class Protocol(HttpToolsProtocol):
         _head_timer: asyncio.TimerHandle | None = None
@@ -55,7 +21,7 @@ def with_deadlines(client_timeout: float) -> type[asyncio.Protocol]:
 
         def connection_made(self, transport: Any) -> None:
             super().connection_made(transport)
-            self._outlet = _Outlet(transport, self.flow, unflushed)
+            self._outlet = Outlet(transport, self.flow, unflushed)
             self._await_head()
 
         def data_received(self, data: bytes) -> None:

@@ -5,19 +5,17 @@ from typing import NamedTuple
 
 import msgspec
 
-from tokenwire.v1.chat_pb2 import ChatChoice, ChatChunk, ChatRequest, ChatResponse, ToolCallDelta
+from tokenwire.v1.chat_pb2 import ChatChoice, ChatChunk, ChatResponse
 from tokenwire.v1.generation_pb2 import TokenLogprob
 from tokenwire.v1.tokenizer_pb2 import TokenizeChatResponse
-from tokenwire_server.chat.events import Arguments, Piece, Text
-from tokenwire_server.gateway.http.exchange import Json, json_array
+from tokenwire_server.chat.events import Arguments, CallStart, Event, Reasoning, Text
+from tokenwire_server.gateway.http.json_output import Json, json_array
 from tokenwire_server.gateway.openai import mistral, shapes
 from tokenwire_server.gateway.openai.shapes import event
+from tokenwire_server.service.reply_parts import ReplyPart
 
 _encode = msgspec.json.Encoder().encode
-_GOES_ON = b'},"logprobs":null,"finish_reason":null,"stop_reason":null}]}\n\n'
-_TEXT = b'%b"content":%b},"finish_reason":null}]}\n\n'
-_REASONING = b'%b"reasoning":%b,"reasoning_content":%b' + _GOES_ON
-_ARGUMENTS = b'%b"tool_calls":[{"index":%d,"function":{"arguments":%b}}]' + _GOES_ON
+_GOES_ON = b',"logprobs":null,"finish_reason":null,"stop_reason":null}]}\n\n'
 
 
 class Style(NamedTuple):
@@ -39,63 +37,50 @@ def reply(response: ChatResponse, style: Style) -> Json:
 
 
 class EventWriter:
-    """Turns one stream's chunks, in order, into server-sent events."""
+    """Turns one stream's parts, in order, into server-sent events."""
 
-    def __init__(self, request: ChatRequest, include_usage: bool, style: Style) -> None:
+    def __init__(self, include_usage: bool, style: Style) -> None:
         self._style = style
         self._whole_calls = mistral.WholeCalls() if style.is_mistrals else None
         self._include_usage = include_usage
-        self._is_plain = not (
-            request.return_token_ids
-            or request.return_running_usage
-            or request.sampling.HasField("logprobs")
-        )
-        self._may_call = bool(request.tools)
         self._envelope: Json = {}
         self._heads: dict[int, bytes] = {}  # For each open choice, its events up to the delta.
 
-    def events(self, chunk: ChatChunk) -> bytes:
-        head = self._heads.get(chunk.index)
-        has_more = chunk.finish_reason or chunk.reasoning or (self._may_call and chunk.tool_calls)
-        if head and self._is_plain and not (has_more or chunk.weights_changes):  # The usual case.
-            return _TEXT % (head, _encode(chunk.text))
-        data = b"" if head else self._open(chunk)
-        calls = self._whole_calls.take(chunk) if self._whole_calls else chunk.tool_calls
-        usage = shapes.running_usage(chunk)
-        if self._style.is_mistrals and chunk.HasField("usage"):
-            usage = {"usage": shapes.usage(chunk.usage)}
-        data += event({**self._envelope, "choices": [_delta(chunk, calls, self._style)], **usage})
-        if self._include_usage and chunk.HasField("usage"):
-            data += event({**self._envelope, "choices": [], "usage": shapes.usage(chunk.usage)})
+    def events(self, part: ReplyPart[ChatChunk]) -> bytes:
+        details, events = part.details, part.events
+        opening = b"" if part.index in self._heads else self._open(part)
+        if self._whole_calls:
+            events = self._whole_calls.take(part)
+        delta = _encode(_delta(events, self._style))
+        if details is None:
+            return b"%b%b%b%b" % (opening, self._heads[part.index], delta, _GOES_ON)
+        choice = {
+            "index": part.index,
+            "delta": msgspec.Raw(delta),
+            "logprobs": _logprobs(details.logprobs),
+            **({"token_ids": list(details.token_ids)} if details.token_ids else {}),
+            **shapes.ending(details),
+        }
+        total = {"usage": shapes.usage(details.usage)} if details.HasField("usage") else {}
+        usage = total if total and self._style.is_mistrals else shapes.running_usage(details)
+        data = opening + event({**self._envelope, "choices": [choice], **usage})
+        if total and self._include_usage:
+            data += event({**self._envelope, "choices": [], **total})
         return data
 
-    def piece(self, index: int, piece: Piece) -> bytes | None:
-        if not ((head := self._heads.get(index)) and self._is_plain):
-            return None
-        text = _encode(piece.text)
-        if type(piece) is Text:
-            return _TEXT % (head, text)
-        if self._style.is_mistrals:
-            return None
-        if type(piece) is Arguments:
-            return _ARGUMENTS % (head, piece.index, text)
-        return _REASONING % (head, text, text) if self._style.shows_reasoning else None
-
-    def _open(self, chunk: ChatChunk) -> bytes:
-        envelope = self._envelope = self._envelope or shapes.envelope(
-            chunk, "chat.completion.chunk"
-        )
-        self._heads[chunk.index] = (
-            event(envelope)[:-3] + b',"choices":[{"index":%d,"delta":{' % chunk.index
+    def _open(self, part: ReplyPart[ChatChunk]) -> bytes:
+        details = ChatChunk() if part.details is None else part.details
+        self._envelope = self._envelope or shapes.envelope(details, "chat.completion.chunk")
+        self._heads[part.index] = (
+            event(self._envelope)[:-3] + b',"choices":[{"index":%d,"delta":' % part.index
         )
         opening = {
-            "index": chunk.index,
+            "index": part.index,
             "delta": {"role": "assistant", "content": self._style.prefix},
             "finish_reason": None,
         }
-        return event(
-            {**envelope, "choices": [opening], **_prompt(chunk), **shapes.running_usage(chunk)}
-        )
+        more = _prompt(details) | shapes.running_usage(details)
+        return event({**self._envelope, "choices": [opening], **more})
 
 
 def _prompt(first: ChatResponse | ChatChunk) -> Json:
@@ -115,20 +100,20 @@ def token_reuse(first: ChatResponse | ChatChunk | TokenizeChatResponse) -> Json:
 
 
 def _choice(choice: ChatChoice, style: Style) -> Json:
-    own = choice.message
-    ids = {"token_ids": json_array(own.token_ids)} if own.token_ids else {}
+    source = choice.message
+    ids = {"token_ids": json_array(source.token_ids)} if source.token_ids else {}
     message = {
-        "role": own.role,
-        "content": "" if own.HasField("content") else None,
-        **_texts(own.reasoning, style.prefix + own.content, style),
+        "role": source.role,
+        "content": "" if source.HasField("content") else None,
+        **_texts(source.reasoning, style.prefix + source.content, style),
         **ids,
     }
-    if stop := own.WhichOneof("stop_reason"):
-        message["stop_reason"] = getattr(own, stop)
-    if own.tool_calls:
+    if stop := source.WhichOneof("stop_reason"):
+        message["stop_reason"] = getattr(source, stop)
+    if source.tool_calls:
         message["tool_calls"] = [
             {"id": c.id, "type": "function", "function": {"name": c.name, "arguments": c.arguments}}
-            for c in own.tool_calls
+            for c in source.tool_calls
         ]
     logprobs = _logprobs(choice.logprobs)
     return {
@@ -140,21 +125,27 @@ def _choice(choice: ChatChoice, style: Style) -> Json:
     }
 
 
-def _delta(chunk: ChatChunk, calls: Sequence[ToolCallDelta], style: Style) -> Json:
-    delta = _texts(chunk.reasoning, chunk.text, style)
-    if news := [_call_delta(call) for call in calls if call.name or call.arguments]:
-        delta["tool_calls"] = news
-    choice = {"index": chunk.index, "delta": delta, "logprobs": _logprobs(chunk.logprobs)}
-    if chunk.token_ids:
-        choice["token_ids"] = list(chunk.token_ids)
-    return choice | shapes.ending(chunk)
-
-
-def _call_delta(call: ToolCallDelta) -> Json:
-    if not call.name:
-        return {"index": call.index, "function": {"arguments": call.arguments}}
-    function = {"name": call.name, "arguments": call.arguments}
-    return {"index": call.index, "id": call.id, "type": "function", "function": function}
+def _delta(events: Sequence[Event], style: Style) -> Json:
+    reasoning = text = ""
+    calls: list[Json] = []
+    for item in events:
+        if type(item) is Text:
+            text += item.text
+        elif type(item) is Reasoning:
+            reasoning += item.text
+        elif type(item) is CallStart:
+            function = {"name": item.name, "arguments": ""}
+            calls.append(
+                {"index": item.index, "id": item.id, "type": "function", "function": function}
+            )
+        elif type(item) is Arguments:
+            if not calls:
+                calls.append({"index": item.index, "function": {"arguments": ""}})
+            calls[-1]["function"]["arguments"] += item.text
+    delta = _texts(reasoning, text, style)
+    if calls:
+        delta["tool_calls"] = calls
+    return delta
 
 
 def _texts(reasoning: str, text: str, style: Style) -> Json:

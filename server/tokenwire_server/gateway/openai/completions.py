@@ -10,10 +10,10 @@ from tokenwire.v1.completion_pb2 import (
     CompletionResponse,
 )
 from tokenwire.v1.generation_pb2 import TokenLogprob
-from tokenwire_server.chat.events import Piece
-from tokenwire_server.gateway.http.exchange import Json, json_array
+from tokenwire_server.gateway.http.json_output import Json, json_array
 from tokenwire_server.gateway.openai import shapes
 from tokenwire_server.gateway.openai.shapes import event
+from tokenwire_server.service.reply_parts import ReplyPart, completion_chunk, text_of
 
 _GOES_ON = dict.fromkeys(("logprobs", "finish_reason", "stop_reason"))
 
@@ -27,11 +27,7 @@ class CompletionWriter:
         self._echo = request.echo
         self._lists_prompt_logprobs = lists_prompt_logprobs
         self._include_usage = include_usage
-        self._is_plain = not (
-            self._logprobs or request.return_token_ids or request.return_running_usage
-        )
         self._envelope: Json = {}
-        self._begun: set[int] = set()
         self._offsets: Counter[int] = Counter()
 
     def reply(self, response: CompletionResponse) -> Json:
@@ -43,30 +39,32 @@ class CompletionWriter:
             **shapes.weights_version(response),
         }
 
-    def events(self, chunk: CompletionChunk) -> bytes:
+    def events(self, part: ReplyPart[CompletionChunk]) -> bytes:
+        if part.details is None:
+            choice = {"index": part.index, "text": text_of(part.events), **_GOES_ON}
+            return event({**self._envelope, "choices": [choice]})
+        chunk = completion_chunk(part)
         envelope = self._envelope = self._envelope or shapes.envelope(chunk, "text_completion")
-        self._begun.add(chunk.index)
         more = shapes.running_usage(chunk) | shapes.weights_version(chunk)
         data = event({**envelope, "choices": [self._choice(chunk)], **more})
         if self._include_usage and chunk.HasField("usage"):
             data += event({**envelope, "choices": [], "usage": shapes.usage(chunk.usage)})
         return data
 
-    def piece(self, index: int, piece: Piece) -> bytes | None:
-        if not self._is_plain or index not in self._begun:
-            return None
-        choice = {"index": index, "text": piece.text, **_GOES_ON}
-        return event({**self._envelope, "choices": [choice]})
-
-    def _choice(self, own: CompletionChoice | CompletionChunk) -> Json:
-        choice = {"index": own.index, "text": own.text, "logprobs": None, **shapes.ending(own)}
+    def _choice(self, source: CompletionChoice | CompletionChunk) -> Json:
+        choice = {
+            "index": source.index,
+            "text": source.text,
+            "logprobs": None,
+            **shapes.ending(source),
+        }
         if self._logprobs:
-            tokens = [*(own.prompt_logprobs if self._echo else ()), *own.logprobs]
-            choice["logprobs"] = self._columns(own.index, tokens)
-        if self._lists_prompt_logprobs and own.prompt_logprobs:
-            choice["prompt_logprobs"] = shapes.prompt_logprobs(own.prompt_logprobs)
+            tokens = [*(source.prompt_logprobs if self._echo else ()), *source.logprobs]
+            choice["logprobs"] = self._columns(source.index, tokens)
+        if self._lists_prompt_logprobs and source.prompt_logprobs:
+            choice["prompt_logprobs"] = shapes.prompt_logprobs(source.prompt_logprobs)
         for key in ("token_ids", "prompt_token_ids"):
-            if ids := getattr(own, key):
+            if ids := getattr(source, key):
                 choice[key] = json_array(ids)
         return choice
 

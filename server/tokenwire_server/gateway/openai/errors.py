@@ -6,7 +6,7 @@ import msgspec
 
 from tokenwire import errors
 from tokenwire.wire.fields import Fields
-from tokenwire_server.gateway.http.errors import send, status_of
+from tokenwire_server.gateway.http.errors import status_of
 from tokenwire_server.gateway.http.exchange import Exchange
 
 _CODES: dict[type[errors.TokenwireError], str] = {
@@ -43,7 +43,7 @@ async def send_error(exchange: Exchange, error: errors.TokenwireError) -> None:
     }
     body = msgspec.json.encode({"error": details})
     events = exchange.failure_events
-    await send(exchange, error, body, events(details) if events else b"data: %b\n\n" % body)
+    await exchange.fail(error, body, events(details) if events else b"data: %b\n\n" % body)
 
 
 def name_in_body(body: Fields, field: str) -> str:

@@ -2,11 +2,13 @@
 
 from collections import defaultdict
 
-from tokenwire.v1.chat_pb2 import ChatChunk, ToolCallDelta
+from tokenwire.v1.chat_pb2 import ChatChunk
 from tokenwire.v1.completion_pb2 import CompletionChunk, CompletionResponse
 from tokenwire.v1.model_pb2 import Model
-from tokenwire_server.gateway.http.exchange import Json
+from tokenwire_server.chat.events import Arguments, CallEnd, CallStart, Event
+from tokenwire_server.gateway.http.json_output import Json
 from tokenwire_server.gateway.openai import shapes
+from tokenwire_server.service.reply_parts import ReplyPart, completion_chunk
 
 _CAPABILITIES = {
     "completion_chat": "chat",
@@ -22,7 +24,7 @@ def is_its_sdk(user_agent: str | None) -> bool:
 
 
 def card(model: Model) -> Json:
-    supported = {own.name for own in model.capabilities if own.supported}
+    supported = {capability.name for capability in model.capabilities if capability.supported}
     capabilities = {theirs: ours in supported for theirs, ours in _CAPABILITIES.items()}
     length = {"max_context_length": model.context_length} if model.context_length else {}
     capabilities["reasoning"] = bool(model.reasoning_parser)
@@ -38,27 +40,19 @@ class WholeCalls:
     """Holds back each call of a stream until it is over."""
 
     def __init__(self) -> None:
-        self._held: defaultdict[int, list[ToolCallDelta]] = defaultdict(list)
+        self._held: defaultdict[int, list[Event]] = defaultdict(list)
 
-    def take(self, chunk: ChatChunk) -> list[ToolCallDelta]:
-        held, whole = self._held[chunk.index], []
-        for delta in chunk.tool_calls:
-            if delta.name:
-                whole += _joined(held)
-            held.append(delta)
-            if delta.is_complete:
-                whole += _joined(held)
-        return whole + _joined(held) if chunk.finish_reason else whole
-
-
-def _joined(held: list[ToolCallDelta]) -> list[ToolCallDelta]:
-    """Empties the list, and returns the call that it held, if any."""
-    arguments = "".join(delta.arguments for delta in held)
-    calls = [
-        ToolCallDelta(index=o.index, id=o.id, name=o.name, arguments=arguments) for o in held[:1]
-    ]
-    held.clear()
-    return calls
+    def take(self, part: ReplyPart[ChatChunk]) -> list[Event]:
+        """The events that may be sent now."""
+        held, ready = self._held[part.index], []
+        for event in part.events:
+            if isinstance(event, CallStart | CallEnd):
+                ready += held
+                held.clear()
+            (held if isinstance(event, CallStart | Arguments) else ready).append(event)
+        if part.details is not None and part.details.finish_reason:
+            ready += held
+        return ready
 
 
 class InfillWriter:
@@ -69,13 +63,14 @@ class InfillWriter:
 
     def reply(self, response: CompletionResponse) -> Json:
         choices = [
-            {"index": own.index, "message": _message(own.text), **shapes.ending(own)}
-            for own in response.choices
+            {"index": choice.index, "message": _message(choice.text), **shapes.ending(choice)}
+            for choice in response.choices
         ]
         usage = shapes.usage(response.usage)
         return {**shapes.envelope(response, "chat.completion"), "choices": choices, "usage": usage}
 
-    def events(self, chunk: CompletionChunk) -> bytes:
+    def events(self, part: ReplyPart[CompletionChunk]) -> bytes:
+        chunk = completion_chunk(part)
         self._envelope = self._envelope or shapes.envelope(chunk, "chat.completion.chunk")
         choice = {"index": chunk.index, "delta": _message(chunk.text), **shapes.ending(chunk)}
         usage = (

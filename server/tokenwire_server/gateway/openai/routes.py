@@ -11,8 +11,10 @@ from tokenwire.v1.model_pb2 import GetModelRequest, ListModelsRequest, Model
 from tokenwire.v1.tokenizer_pb2 import TokenizeChatResponse, TokenizeRequest, TokenizeResponse
 from tokenwire.wire.fields import Fields
 from tokenwire_server.gateway.backend import Backend
-from tokenwire_server.gateway.http.exchange import Exchange, Json, json_array
+from tokenwire_server.gateway.http.event_stream import stream
+from tokenwire_server.gateway.http.exchange import Exchange
 from tokenwire_server.gateway.http.ignored import Ignored
+from tokenwire_server.gateway.http.json_output import Json, json_array
 from tokenwire_server.gateway.http.routes import Route, Routes
 from tokenwire_server.gateway.openai import chat, mistral, requests
 from tokenwire_server.gateway.openai.completions import CompletionWriter
@@ -43,7 +45,7 @@ class OpenAiApi:
 
     async def _chat(self, exchange: Exchange) -> None:
         body, backend = exchange.body, self._backend
-        stream = requests.streaming(body, exchange.ignored)
+        streaming = requests.streaming(body, exchange.ignored)
         request = await _read(exchange, requests.chat)
         last = request.messages[-1] if requests.prefix(body) else Message()
         style = chat.Style(
@@ -51,11 +53,10 @@ class OpenAiApi:
             prefix=last.content + "\n".join(part.text for part in last.parts),
             is_mistrals=mistral.is_its_sdk(exchange.header(b"user-agent")),
         )
-        if stream.on:
-            writer = chat.EventWriter(request, stream.include_usage, style)
-            chunks = backend.chat_stream(request, exchange.caller)
-            await exchange.stream(
-                chunks, writer.events, writer.piece, request.HasField("prompt_logprobs")
+        if streaming.on:
+            writer = chat.EventWriter(streaming.include_usage, style)
+            await stream(
+                exchange, partial(backend.chat_stream, request, exchange.caller), writer.events
             )
             await exchange.end_stream(_DONE)
         else:
@@ -64,15 +65,17 @@ class OpenAiApi:
             await exchange.respond_with(partial(chat.reply, style=style), response)
 
     async def _complete(self, exchange: Exchange) -> None:
-        stream = requests.streaming(exchange.body, exchange.ignored)
+        streaming = requests.streaming(exchange.body, exchange.ignored)
         request = await _read(exchange, requests.completion)
-        writer = CompletionWriter(request, "prompt_logprobs" in exchange.body, stream.include_usage)
-        await self._send_completion(exchange, request, stream.on, writer)
+        writer = CompletionWriter(
+            request, "prompt_logprobs" in exchange.body, streaming.include_usage
+        )
+        await self._send_completion(exchange, request, streaming.on, writer)
 
     async def _fill_in_the_middle(self, exchange: Exchange) -> None:
-        stream = requests.streaming(exchange.body, exchange.ignored)
+        streaming = requests.streaming(exchange.body, exchange.ignored)
         request = await _read(exchange, requests.fill_in_the_middle)
-        await self._send_completion(exchange, request, stream.on, mistral.InfillWriter())
+        await self._send_completion(exchange, request, streaming.on, mistral.InfillWriter())
 
     async def _send_completion(
         self,
@@ -82,9 +85,8 @@ class OpenAiApi:
         writer: CompletionWriter | mistral.InfillWriter,
     ) -> None:
         if streams:
-            chunks = self._backend.complete_stream(request, exchange.caller)
-            piece = writer.piece if isinstance(writer, CompletionWriter) else None
-            await exchange.stream(chunks, writer.events, piece, request.HasField("prompt_logprobs"))
+            generate = partial(self._backend.complete_stream, request, exchange.caller)
+            await stream(exchange, generate, writer.events)
             await exchange.end_stream(_DONE)
         else:
             response = await self._backend.complete(request, exchange.caller)
@@ -103,7 +105,7 @@ class OpenAiApi:
     async def _detokenize(self, exchange: Exchange) -> None:
         request = await _read(exchange, requests.detokenize)
         response = await self._backend.detokenize(request, exchange.caller)
-        await exchange.respond_with(lambda own: {"prompt": own.texts[0]}, response)
+        await exchange.respond_with(lambda decoded: {"prompt": decoded.texts[0]}, response)
 
     async def _tokenizer_info(self, exchange: Exchange) -> None:
         request = GetModelRequest(return_tokenizer_config=True)
@@ -113,7 +115,7 @@ class OpenAiApi:
     async def _models(self, exchange: Exchange) -> None:
         model = await self._backend.get_model(GetModelRequest(), exchange.caller)
         listed = await self._backend.list_models(ListModelsRequest(), exchange.caller)
-        cards = [self._card(model, own.name, own.parent) for own in listed.models]
+        cards = [self._card(model, entry.name, entry.parent) for entry in listed.models]
         await exchange.respond_json({"object": "list", "data": cards})
 
     async def _model(self, exchange: Exchange) -> None:
@@ -140,7 +142,7 @@ def _tokens(with_spellings: bool, response: TokenizeResponse | TokenizeChatRespo
         result, more = response.result, chat.token_reuse(response)
     if result.message_spans:
         more["assistant_tokens_mask"] = json_array(result.assistant_mask, int)
-        more["message_spans"] = [[own.start, own.end] for own in result.message_spans]
+        more["message_spans"] = [[span.start, span.end] for span in result.message_spans]
     return {
         "count": result.count,
         "max_model_len": response.context_length or None,

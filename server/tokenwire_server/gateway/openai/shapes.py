@@ -8,7 +8,7 @@ import msgspec
 
 from tokenwire.v1.generation_pb2 import TokenLogprob, Usage
 from tokenwire.wire.constants import FINISH_NAMES
-from tokenwire_server.gateway.http.exchange import Json, json_array
+from tokenwire_server.gateway.http.json_output import Json, json_array
 from tokenwire_server.gateway.translate.extensions import weights_changes
 
 LOGPROB_FLOOR = -9999.0  # JSON has no infinity. OpenAI and vLLM use this value too.

@@ -9,13 +9,13 @@ import msgspec
 from tokenwire.v1.chat_pb2 import ChatChunk
 from tokenwire.v1.generation_pb2 import FINISH_REASON_LENGTH, Usage
 from tokenwire.wire.fields import Fields
-from tokenwire_server.chat.events import Piece
-from tokenwire_server.gateway.http.exchange import Json, named_event
+from tokenwire_server.gateway.http.json_output import Json, named_event
 from tokenwire_server.gateway.responses.requests import Translation
 from tokenwire_server.gateway.responses.stored import item_id, new_response_id
 from tokenwire_server.gateway.translate import thoughts
 from tokenwire_server.gateway.translate.blocks import Block, Blocks, Change
 from tokenwire_server.gateway.translate.extensions import weights_changes
+from tokenwire_server.service.reply_parts import ReplyPart
 
 _DELTA = b'%b,"sequence_number":%d,"delta":%b}\n\n'
 _ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
@@ -45,35 +45,30 @@ class ResponseWriter:
             "status": "in_progress",
             "output": [],
             **dict.fromkeys(("error", "incomplete_details", "usage")),
-            **{key: body.data[key] if key in body else own for key, own in _REPEATED.items()},
+            **{
+                key: body.data[key] if key in body else default
+                for key, default in _REPEATED.items()
+            },
             "tools": translation.tools.offered,
             "store": body.boolean("store") is not False,
             "background": False,
             "truncation": "disabled",
         }
 
-    def events(self, chunk: ChatChunk) -> bytes:
+    def events(self, part: ReplyPart[ChatChunk]) -> bytes:
         """Also brings `response` up to date. The event that ends the stream is `ending`."""
-        events = []
-        if not self._sent:
-            self.response |= {"model": chunk.model, "weights_version": chunk.weights_version}
-            events += [self._whole(kind) for kind in ("created", "in_progress")]
-        for change, block in self._blocks.follow(chunk):
-            events += self._events_for(change, block)
-        if chunk.finish_reason == FINISH_REASON_LENGTH:
-            self.response |= {
-                "status": "incomplete",
-                "incomplete_details": {"reason": "max_output_tokens"},
-            }
-        elif chunk.finish_reason:
-            self.response["status"] = "completed"
-        if chunk.HasField("usage"):
-            self.response["usage"] = _usage(chunk.usage)
-            self.response |= weights_changes(self._blocks.weights_changes)
-        return b"".join(events)
-
-    def piece(self, _: int, piece: Piece) -> bytes | None:
-        return self._delta(piece.text) if self._blocks.grow(piece) else None
+        data, details = b"", part.details
+        if details is not None and not self._sent:
+            self.response |= {"model": details.model, "weights_version": details.weights_version}
+            data = self._whole("created") + self._whole("in_progress")
+        for change, block in self._blocks.follow(part):
+            if change is Change.GREW:
+                data += self._delta(block.parts[-1])
+            else:
+                data += b"".join(self._opening_or_closing(change, block))
+        if details is not None and details.finish_reason:
+            self._finish(details)
+        return data
 
     def ending(self) -> bytes:
         return self._whole(self.response["status"])
@@ -85,10 +80,16 @@ class ResponseWriter:
         details = {key: error[key] for key in ("code", "message", "param")}
         return self._event("error", **details, error=error) + self.ending()
 
-    def _events_for(self, change: Change, block: Block) -> Iterator[bytes]:
-        if change is Change.GREW:
-            yield self._delta(block.parts[-1])
-            return
+    def _finish(self, last: ChatChunk) -> None:
+        self.response |= {"status": "completed", "usage": _usage(last.usage)}
+        self.response |= weights_changes(self._blocks.weights_changes)
+        if last.finish_reason == FINISH_REASON_LENGTH:
+            self.response |= {
+                "status": "incomplete",
+                "incomplete_details": {"reason": "max_output_tokens"},
+            }
+
+    def _opening_or_closing(self, change: Change, block: Block) -> Iterator[bytes]:
         stream, is_call = f"response.{_STREAMS[block.kind]}", block.kind == "call"
         place: Json = {"item_id": self._id(block), "output_index": block.index}
         place |= {} if is_call else {"content_index": 0}

@@ -5,7 +5,9 @@ from functools import partial
 from tokenwire.errors import UnavailableError, UnsupportedError
 from tokenwire_server.gateway.backend import Backend
 from tokenwire_server.gateway.http.errors import NotFoundError
-from tokenwire_server.gateway.http.exchange import Exchange, Json
+from tokenwire_server.gateway.http.event_stream import collect, stream
+from tokenwire_server.gateway.http.exchange import Exchange
+from tokenwire_server.gateway.http.json_output import Json
 from tokenwire_server.gateway.http.routes import Route, Routes
 from tokenwire_server.gateway.openai.errors import send_error
 from tokenwire_server.gateway.responses.events import ResponseWriter
@@ -35,11 +37,11 @@ class ResponsesApi:
         writer, streams = ResponseWriter(body, translation), body.boolean("stream")
         exchange.name_in_body = translation.history.name_in_body
         exchange.failure_events = writer.failure
-        chunks = self._backend.chat_stream(translation.request, exchange.caller)
+        generate = partial(self._backend.chat_stream, translation.request, exchange.caller)
         if streams:
-            await exchange.stream(chunks, writer.events, writer.piece)
+            await stream(exchange, generate, writer.events)
         else:
-            await exchange.collect(chunks, writer.events)
+            await collect(exchange, generate, writer.events)
         await _save(exchange, memory, writer.response, items)
         await (
             exchange.end_stream(writer.ending())

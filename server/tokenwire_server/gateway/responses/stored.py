@@ -11,15 +11,15 @@ from tokenwire.errors import TooLargeError, UnavailableError
 from tokenwire.wire.fields import Fields
 from tokenwire_server.gateway.backend import Backend
 from tokenwire_server.gateway.http.errors import NotFoundError
-from tokenwire_server.gateway.http.exchange import Json
+from tokenwire_server.gateway.http.json_output import Json
 from tokenwire_server.gateway.responses.store import ResponseStore
 from tokenwire_server.intake.caller import Caller
 from tokenwire_server.intake.limits import LIMITS
+from tokenwire_server.intake.memory import costs
 
 Item = tuple[Any, str]
 """An input item, and the field of the body that it came through."""
 _VERSION = 1
-_STORED_BYTE = 10  # Of memory: read, decoded, as a proto request, and stored again.
 _RESPONSE_ID = re.compile(r"resp_[0-9a-f]{32}")
 _ITEM_ID = re.compile(r"[a-z]+_([0-9a-f]{32})_\d+")
 
@@ -69,7 +69,7 @@ class Memory:
         is_ours = _RESPONSE_ID.fullmatch(response_id)
         if not is_ours or (value := await self._store.get(self._prefix + response_id)) is None:
             raise self._missing(response_id, field)
-        await self._caller.memory.add(len(value) * _STORED_BYTE)
+        await self._caller.memory.request.add(len(value) * costs.STORED_BYTE)
         if msgspec.json.decode(value, type=_Versioned).version != _VERSION:
             raise UnavailableError(
                 "a later release of the server stored this response", field=field
@@ -90,8 +90,8 @@ class Memory:
         if previous := body.string("previous_response_id"):
             stored = await self.load(previous, field := "previous_response_id")
             output = stored.response["output"] or [{"role": "assistant", "content": ""}]
-            items = [(own, field) for own in (*stored.input, *output)]
-            self._count([own for own, _ in items], field)
+            items = [(item, field) for item in (*stored.input, *output)]
+            self._count([item for item, _ in items], field)
         if isinstance(text := body.data.get("input"), str):
             return [*items, ({"role": "user", "content": text}, "input")]
         for item, path in body.items("input"):

@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Literal
 
-from tokenwire.v1.chat_pb2 import ChatChunk, ToolCallDelta
+from tokenwire.v1.chat_pb2 import ChatChunk
 from tokenwire.v1.generation_pb2 import FINISH_REASON_LENGTH, WeightsChange
-from tokenwire_server.chat.events import Arguments, Piece, Reasoning, Text
+from tokenwire_server.chat.events import Arguments, CallStart, Reasoning, Text
+from tokenwire_server.service.reply_parts import ReplyPart
 
 Kind = Literal["reasoning", "text", "call"]
-_KINDS = {Reasoning: "reasoning", Text: "text", Arguments: "call"}
 
 
 @dataclass
@@ -39,7 +39,7 @@ Changes = Iterator[tuple[Change, Block]]
 
 
 class Blocks:
-    """Follows the chunks of one choice. Only one block is open at a time."""
+    """Follows the parts of one choice. Only one block is open at a time."""
 
     def __init__(self) -> None:
         self.all: list[Block] = []
@@ -47,46 +47,30 @@ class Blocks:
         self._open: Block | None = None
         self._waiting: list[tuple[Kind, str]] = []  # Stray text from the middle of a call.
 
-    def follow(self, chunk: ChatChunk) -> Changes:
-        if chunk.weights_changes:
-            self.weights_changes += chunk.weights_changes
-        calls = chunk.tool_calls
-        for delta in calls:
-            if not delta.name:
-                yield from self._grow_call(delta)
-        if chunk.reasoning:
-            yield from self._write("reasoning", chunk.reasoning)
-        if chunk.text:
-            yield from self._write("text", chunk.text)
-        for delta in calls:
-            if delta.name:
+    def follow(self, part: ReplyPart[ChatChunk]) -> Changes:
+        for event in part.events:
+            if type(event) is Text:
+                yield from self._write("text", event.text)
+            elif type(event) is Reasoning:
+                yield from self._write("reasoning", event.text)
+            elif type(event) is Arguments:
+                yield from self._write("call", event.text)
+            elif type(event) is CallStart:
                 yield from self._close_call()
-                yield from self._begin(Block("call", len(self.all), delta.name, delta.id))
-                yield from self._grow_call(delta)
-        if chunk.finish_reason:
-            yield from self._close_call()
-            yield from self._close(is_whole=chunk.finish_reason != FINISH_REASON_LENGTH)
-
-    def grow(self, piece: Piece) -> Block | None:
-        """Adds the piece to the open block and returns that, if it is of the piece's kind."""
-        block = self._open
-        if not block or block.kind != _KINDS[type(piece)]:
-            return None
-        block.parts.append(piece.text)
-        return block
-
-    def _grow_call(self, delta: ToolCallDelta) -> Changes:
-        if (block := self._open) and delta.arguments:
-            block.parts.append(delta.arguments)
-            yield Change.GREW, block
-        if delta.is_complete:
-            yield from self._close_call(is_whole=True)
+                yield from self._begin(Block("call", len(self.all), event.name, event.id))
+            else:
+                yield from self._close_call(is_whole=True)
+        if (details := part.details) is not None:
+            self.weights_changes += details.weights_changes
+            if details.finish_reason:
+                yield from self._close_call()
+                yield from self._close(is_whole=details.finish_reason != FINISH_REASON_LENGTH)
 
     def _write(self, kind: Kind, text: str) -> Changes:
-        if self._open and self._open.kind == "call":
-            self._waiting.append((kind, text))
-            return
         if not self._open or self._open.kind != kind:
+            if self._open and self._open.kind == "call":
+                self._waiting.append((kind, text))
+                return
             yield from self._begin(Block(kind, len(self.all)))
         self.all[-1].parts.append(text)
         yield Change.GREW, self.all[-1]

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from tokenwire.errors import AbortedError
 from tokenwire_server.engines.base import Generator
-from tokenwire_server.service.generation.gate import Gate
-from tokenwire_server.service.lifecycle import Lifecycle, State
+from tokenwire_server.service.state.gate import Gate
+from tokenwire_server.service.state.lifecycle import Lifecycle, State
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,7 +47,7 @@ class EngineAccess:
 
     async def until_submitted(self) -> None:
         """Waits for the jobs that passed the gate before it closed to reach the engine."""
-        await _until(lambda: not any(own.is_submitting for own in self._gate.passed))
+        await _until(lambda: not any(run.is_submitting for run in self._gate.running))
 
     async def has_jobs(self) -> bool:
         return bool(self.engine.active_jobs)
@@ -59,8 +59,8 @@ class EngineAccess:
         await self.engine.weights.catch_up()
 
     async def abort_calls(self) -> None:
-        for own in list(self._gate.passed):
-            own.abort(AbortedError("an admin aborted the running calls"))
+        for run in list(self._gate.running):
+            run.abort(AbortedError("an admin aborted the running calls"))
 
 
 async def _until(condition: Callable[[], bool]) -> None:

@@ -23,8 +23,8 @@ from tokenwire_server.engines.base import Colocation
 from tokenwire_server.intake import json_text
 from tokenwire_server.intake.workers import WorkerGroup
 from tokenwire_server.service.admin.engine_access import EngineAccess, EngineStatus
-from tokenwire_server.service.generation.gate import FIRST_VERSION
 from tokenwire_server.service.model import ServedModel
+from tokenwire_server.service.state.gate import FIRST_VERSION
 from tokenwire_server.startup import one_line
 
 log = logging.getLogger(__name__)

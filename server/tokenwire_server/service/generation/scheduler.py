@@ -1,7 +1,7 @@
 """Decides which streams get their next chunk in each pass of the event loop.
 
 A stream never waits for a clock, only for other streams, and the tokens that arrive meanwhile join
-its next chunk. Its task is woken once, when that chunk is ready to send.
+its next chunk.
 """
 
 import asyncio

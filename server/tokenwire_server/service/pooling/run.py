@@ -1,53 +1,52 @@
-"""Runs the jobs of an Embed or Rerank call on the engine, a bounded number at a time."""
+"""The steps of one Embed or Rerank call, from its checked request to its response."""
 
 import asyncio
-from typing import Any, Self
+from functools import partial
+from typing import Any
 
 from tokenwire_server.engines.base import Vector
-from tokenwire_server.service.call_record import OpenCall
-from tokenwire_server.service.generation.run import GenerationContext
-from tokenwire_server.service.pooling.plan import PoolingPlan
+from tokenwire_server.intake.memory import costs
+from tokenwire_server.intake.threads import Pool, Threads, pool_for
+from tokenwire_server.service.pooling.plan import PoolingPlan, Response
+from tokenwire_server.service.state.open_call import OpenCall
+from tokenwire_server.service.state.shared import SharedState
 
 # Enough to fill an engine's batches. More would only make other calls wait behind this one.
 _MAX_AT_ONCE = 128
+_MOST_VECTORS_ON_THE_LOOP = 8
 
 
-class PoolingRun:
-    """Entering takes the call's places in the queue, and leaving frees them."""
+async def pool(
+    plan: PoolingPlan[Response], size: int, call: OpenCall, shared: SharedState, threads: Threads
+) -> Response:
+    """`size` is that of the request, in bytes."""
+    admission, lease = shared.admission, call.caller.memory.preparation
+    with admission.admit(min(plan.size, _MAX_AT_ONCE, admission.max_sequences)) as places:
+        call.fields["prompt_tokens"] = 0
+        cost = costs.pooling(size, plan.size * plan.pooler.dimensions)
+        await threads.run(pool_for(size), plan.prepare, lease, cost)
+        vectors = await _run_jobs(plan, places.count, call, shared)
+    where = Pool.ORDINARY if plan.size > _MOST_VECTORS_ON_THE_LOOP else None
+    return await threads.run(where, partial(plan.response, vectors), lease)
 
-    def __init__(self, plan: PoolingPlan[Any], call: OpenCall, context: GenerationContext) -> None:
-        self._plan = plan
-        self._call = call
-        self._context = context
-        self._places = min(plan.size, _MAX_AT_ONCE, context.admission.max_sequences)
-        self._tokens_read = 0
 
-    def __enter__(self) -> Self:
-        self._context.admission.admit(self._places)
-        return self
+async def _run_jobs(
+    plan: PoolingPlan[Any], at_once: int, call: OpenCall, shared: SharedState
+) -> list[Vector]:
+    remaining, vectors = enumerate(plan.jobs), {}
 
-    def __exit__(self, *_: object) -> None:
-        self._context.admission.release(self._places)
-        self._context.metrics.tokens["prompt"] += self._tokens_read
-        self._call.fields["prompt_tokens"] = self._tokens_read
+    async def run_remaining() -> None:
+        for index, job in remaining:
+            vectors[index] = await plan.pooler.pool(job)
+            shared.lifecycle.steps += 1
+            shared.metrics.tokens["prompt"] += len(job.ids)
+            call.fields["prompt_tokens"] += len(job.ids)
 
-    async def vectors(self) -> list[Vector]:
-        if self._call.failure:
-            raise self._call.failure
-        remaining, results = enumerate(self._plan.jobs), {}
-
-        async def work() -> None:
-            for index, job in remaining:
-                results[index] = await self._plan.pooler.pool(job)
-                self._context.lifecycle.steps += 1
-                self._tokens_read += len(job.ids)
-
-        self._call.waiting = asyncio.current_task()
-        workers = [asyncio.create_task(work()) for _ in range(self._places)]
+    with call.engine_wait:
+        tasks = [asyncio.create_task(run_remaining()) for _ in range(at_once)]
         try:
-            await asyncio.gather(*workers)
+            await asyncio.gather(*tasks)
         finally:
-            for worker in workers:
-                worker.cancel()
-        self._call.waiting = None
-        return [results[index] for index in range(len(results))]
+            for task in tasks:
+                task.cancel()
+    return [vectors[index] for index in range(len(vectors))]

@@ -8,7 +8,8 @@ import httpx
 
 from tokenwire.errors import InvalidRequestError, TooLargeError, UnsupportedError
 from tokenwire.wire.images import is_data_url
-from tokenwire_server.intake.budget import Reservation
+from tokenwire_server.intake.memory import costs
+from tokenwire_server.intake.memory.leases import Lease
 from tokenwire_server.service.requests.images import ImagePart, check_size
 from tokenwire_server.startup import StartupError
 
@@ -30,23 +31,25 @@ class Fetcher:
         self._allowed = set(map(_origin, domains))
         self._tls = httpx.create_ssl_context() if domains else None
 
-    async def fetch_into(self, parts: Sequence[ImagePart], memory: Reservation) -> None:
+    async def fetch_into(self, parts: Sequence[ImagePart], lease: Lease) -> None:
         """Replaces each URL, other than a data URL, with the file that it leads to."""
         by_url: dict[str, list[ImagePart]] = {}
         for part in parts:
             if part.content.HasField("image_url") and not is_data_url(part.content.image_url):
                 by_url.setdefault(part.content.image_url, []).append(part)
-        wanted = [(_checked(url, own[0].field, self._allowed), own) for url, own in by_url.items()]
+        wanted = [
+            (_checked(url, uses[0].field, self._allowed), uses) for url, uses in by_url.items()
+        ]
         if not wanted:
             return
         assert self._tls
         # Each request has a client of its own, so that no caller gets another's cookies.
         async with httpx.AsyncClient(verify=self._tls, headers=_HEADERS, timeout=None) as http:
-            batch = _Batch(http, self._allowed, memory)
+            batch = _Batch(http, self._allowed, lease)
             try:
                 async with asyncio.TaskGroup() as group:
-                    for url, own in wanted:
-                        group.create_task(batch.fetch(url, own))
+                    for url, uses in wanted:
+                        group.create_task(batch.fetch(url, uses))
             except ExceptionGroup as failures:
                 raise failures.exceptions[0] from None
 
@@ -54,8 +57,8 @@ class Fetcher:
 class _Batch:
     """The downloads of one request, which share its limits."""
 
-    def __init__(self, http: httpx.AsyncClient, allowed: set[Origin], memory: Reservation) -> None:
-        self._memory = memory
+    def __init__(self, http: httpx.AsyncClient, allowed: set[Origin], lease: Lease) -> None:
+        self._lease = lease
         self._http = http
         self._allowed = allowed
         self._deadline = asyncio.get_running_loop().time() + SECONDS
@@ -102,8 +105,7 @@ class _Batch:
         if self._total > MAX_TOTAL_BYTES:
             problem = f"brings the request's fetched images past {MAX_TOTAL_BYTES} bytes"
             raise TooLargeError(problem, field=field, numbers={"limit": MAX_TOTAL_BYTES})
-        if not self._memory.try_raise_to(wanted := self._memory.size + 2 * size):
-            raise self._memory.refusal(wanted)
+        self._lease.add_now(size * costs.FETCHED_BYTE)
 
 
 def _checked(text: str, field: str, allowed: set[Origin], verb: str = "is on") -> httpx.URL:

@@ -8,22 +8,23 @@ from tokenwire.v1.tokenizer_pb2 import DetokenizeChatRequest
 from tokenwire.wire.fold import ChatFold
 from tokenwire_server.chat.capability import Capability
 from tokenwire_server.chat.job import Job, Sampling, Step
-from tokenwire_server.intake.costs import DECODED_BYTE
 from tokenwire_server.intake.limits import LIMITS, check_count, check_ids
+from tokenwire_server.intake.memory.costs import DECODED_BYTE
 from tokenwire_server.output.choice import Choice, OutputOptions
 from tokenwire_server.output.reply import Delta
 from tokenwire_server.prompts.renderer import RenderContext
-from tokenwire_server.service.generation.chunks import (
+from tokenwire_server.service.model import ServedModel
+from tokenwire_server.service.reply_parts import ReplyPart, chat_chunk
+from tokenwire_server.service.requests.conversation import ignored_hints, read_conversation, render
+from tokenwire_server.service.requests.output import (
     FINISH_REASONS,
-    chat_chunk,
+    joined,
     new_chat_id,
     start_from_prompt,
 )
-from tokenwire_server.service.model import ServedModel
-from tokenwire_server.service.requests.conversation import ignored_hints, read_conversation, render
 from tokenwire_server.work import charge
 
-_STEP = 256  # A chunk joins its events one by one, which is quick only while they are few.
+_STEP = 256  # Ids that are read between two charges to the memory budget.
 
 
 def detokenize_chat(model: ServedModel, request: DetokenizeChatRequest) -> ChatResponse:
@@ -44,7 +45,7 @@ def detokenize_chat(model: ServedModel, request: DetokenizeChatRequest) -> ChatR
     choice = Choice(0, Job(prompt, Sampling(max_tokens=len(ids))), output, model.tokenizer)
     fold = ChatFold()
     for delta in _deltas(choice, ids, model.eos_ids):
-        chunk = chat_chunk(0, delta.events)
+        chunk = chat_chunk(ReplyPart(0, joined(delta.events)))
         if delta.finish:
             chunk.finish_reason = FINISH_REASONS[delta.finish]
         charge(chunk.ByteSize() * 2 * DECODED_BYTE)

@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 from tokenwire.errors import InvalidRequestError
 from tokenwire.v1 import tokenizer_pb2 as pb
 from tokenwire_server.chat.capability import Capability
-from tokenwire_server.intake import costs
 from tokenwire_server.intake.limits import LIMITS, check_count, check_range, unknown_id
+from tokenwire_server.intake.memory import costs
 from tokenwire_server.prompts.renderer import RenderContext
 from tokenwire_server.service.model import ServedModel
 from tokenwire_server.service.requests.conversation import ignored_hints, read_conversation, render

@@ -9,7 +9,7 @@ from enum import Enum
 
 from tokenwire.errors import TokenwireError, UnavailableError
 from tokenwire_server.intake.workers import SINGLE_WORKER, Count, WorkerGroup
-from tokenwire_server.service.call_record import OpenCall
+from tokenwire_server.service.state.open_call import OpenCall
 from tokenwire_server.service.tasks import Task
 
 log = logging.getLogger(__name__)
@@ -64,7 +64,7 @@ class Lifecycle:
 
     async def fail_calls(self) -> None:
         for call in list(self.calls):
-            call.interrupt(UnavailableError(self.state.value))
+            call.engine_wait.interrupt(UnavailableError(self.state.value))
         await until_empty(self.calls, 1)
 
     async def watch(self, task: Task, stall_timeout: float) -> None:
@@ -77,9 +77,9 @@ class Lifecycle:
             while not engine.is_dead:
                 await asyncio.sleep(min(0.25, stall_timeout / 4))
                 now = time.monotonic()
-                self._progress.own = self.steps + engine.heartbeat
-                self._steps_read.own = self.steps
-                self._waiting.own = any(call.waiting for call in self.calls)
+                self._progress.local = self.steps + engine.heartbeat
+                self._steps_read.local = self.steps
+                self._waiting.local = any(call.engine_wait.is_waiting for call in self.calls)
                 pending = self.state is State.STALLED or self._waiting.total
                 if self._progress.total != steps or not pending or self.is_paused:
                     steps, since = self._progress.total, now

@@ -1,6 +1,5 @@
 """The record of one open call: its metrics, its span and its log line."""
 
-import asyncio
 import logging
 import time
 from types import TracebackType
@@ -9,6 +8,7 @@ from typing import Any
 from tokenwire.errors import InternalError, InvalidRequestError, TokenwireError
 from tokenwire.wire.status import code_of
 from tokenwire_server.intake.caller import Caller
+from tokenwire_server.service.state.interruption import Interruptible
 from tokenwire_server.telemetry.logs import log_call
 from tokenwire_server.telemetry.metrics import Metrics
 from tokenwire_server.telemetry.tracing import Tracer
@@ -30,20 +30,12 @@ class OpenCall:
         self.started = time.monotonic()
         self.caller = caller
         self.fields: dict[str, Any] = {"method": method, "request_id": caller.request_id}
-        self.waiting: asyncio.Task[Any] | None = None
-        """The call's task, while it waits for the engine."""
-        self.generates = False
-        self.failure: TokenwireError | None = None
+        self.engine_wait = Interruptible()
+        """The call is in this block while it waits for the engine."""
+        self.uses_engine = False
         self._registry = registry
         self._metrics = metrics
         self._span = tracer.start(f"tokenwire.v1/{method}", caller.traceparent) if tracer else None
-
-    def interrupt(self, failure: TokenwireError) -> None:
-        """Makes a generating call fail, now or as soon as its reader takes the last chunk."""
-        if self.failure is None:
-            self.failure = failure
-            if self.waiting:
-                self.waiting.cancel()
 
     def __enter__(self) -> "OpenCall":
         self._registry.add(self)
@@ -53,18 +45,10 @@ class OpenCall:
         self, kind: object, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         self._registry.discard(self)
-        instead = self._replacement(error) if error else None
-        self._record(instead or self.caller.cut_off or error)
-        if instead:
-            raise instead from None
-
-    def _replacement(self, error: BaseException) -> TokenwireError | None:
-        if isinstance(error, asyncio.CancelledError):
-            only_interrupted = self.failure and self.waiting and not self.waiting.uncancel()
-            return self.failure if only_interrupted else None
-        if isinstance(error, TokenwireError) or not isinstance(error, Exception):
-            return None
-        return self.public(error)
+        if isinstance(error, Exception) and not isinstance(error, TokenwireError):
+            self._record(shown := self.public(error))
+            raise shown from None
+        self._record(error)
 
     def public(self, error: BaseException) -> TokenwireError:
         """The error as the caller may see it. An unexpected one goes to the log."""

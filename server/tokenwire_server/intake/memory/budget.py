@@ -5,10 +5,8 @@ waits holds nobody up, and the last part of the budget is kept for smaller calls
 """
 
 import asyncio
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TypeVar
 
 from tokenwire.errors import OverloadedError, TokenwireError, TooLargeError
 from tokenwire_server.intake.workers import SINGLE_WORKER, Count, WorkerGroup
@@ -16,8 +14,6 @@ from tokenwire_server.telemetry.metrics import HttpMetrics
 
 DEFAULT_MIB = 1024
 MAX_WAIT_SECONDS = 30.0
-LARGE_REQUEST = 4 << 20
-_Parsed = TypeVar("_Parsed")
 _SMALL, _MEDIUM = 1 << 20, 32 << 20
 
 
@@ -32,7 +28,6 @@ class Budget:
         self.held_while_waiting = workers.shared_count(Count.MEMORY_OF_WAITING_CALLS)
         self._is_shared = workers.size > 1
         self._next_look: asyncio.TimerHandle | None = None
-        self._parsing = asyncio.Lock()
         self.queued: set[Reservation] = set()
         """Calls that wait for a thread, which a call that waits for memory may be holding."""
         self.waiting: dict[Reservation, tuple[int, asyncio.Future[None]]] = {}
@@ -41,18 +36,10 @@ class Budget:
     def used(self) -> int:
         return self.reserved.total
 
-    async def parse_in_turn(self, size: int, parse: Callable[[], _Parsed]) -> _Parsed:
-        """A parser holds Python's lock in any thread, so the loop rests after a large request."""
-        if size <= LARGE_REQUEST:
-            return parse()
-        async with self._parsing:
-            try:
-                return parse()
-            finally:
-                await asyncio.sleep(0.05)
-
     def report_to(self, metrics: HttpMetrics) -> None:
-        metrics.gauge("memory_reserved_bytes", "Reserved by open calls.", lambda: self.reserved.own)
+        metrics.gauge(
+            "memory_reserved_bytes", "Reserved by open calls.", lambda: self.reserved.local
+        )
         metrics.gauge("memory_budget_bytes", "The most that they may.", lambda: self.capacity)
         metrics.gauge("memory_waiting_calls", "Calls that wait for it.", lambda: len(self.waiting))
 
@@ -67,12 +54,12 @@ class Budget:
 
         Those that wait keep what they have. All of them must be able to go on, one at a time.
         """
-        sizes = {own: size for own, (size, _) in self.waiting.items()} | {newcomer: wanted}
-        held = sum(own.size for own in {*sizes, *self.queued})
-        held += self.held_while_waiting.total - self.held_while_waiting.own
+        sizes = {call: size for call, (size, _) in self.waiting.items()} | {newcomer: wanted}
+        held = sum(call.size for call in {*sizes, *self.queued})
+        held += self.held_while_waiting.total - self.held_while_waiting.local
         return any(
-            size > own.size and held - own.size + size > min(self.ceiling(size), self.largest)
-            for own, size in sizes.items()
+            size > call.size and held - call.size + size > min(self.ceiling(size), self.largest)
+            for call, size in sizes.items()
         )
 
     def admit_waiting(self) -> None:
@@ -93,7 +80,7 @@ class Budget:
 
 
 class Reservation:
-    """One call's part. Its transport closes it once the reply has been sent."""
+    """One call's part of the budget, which is the sum of its leases."""
 
     __slots__ = ("budget", "is_closed", "size")
 
@@ -128,40 +115,38 @@ class Reservation:
         finally:
             del budget.waiting[self]
 
-    @property
-    def is_in_the_way(self) -> bool:
-        """Whether a call that waits needs what this one holds. A small call is never blamed."""
-        return self.size > _SMALL and self.budget.would_block(self, self.size)
-
-    @contextmanager
-    def while_queued(self) -> Iterator[None]:
-        self.budget.queued.add(self)
+    async def queue_for(self, threads: asyncio.Semaphore, size: int) -> None:
+        """Acquires a thread for work that will need `size`, unless that could never be had."""
+        budget = self.budget
+        # The calls that have the threads may be waiting for the very memory that this one holds.
+        if size > budget.largest or (
+            threads.locked() and self.size > _SMALL and budget.would_block(self, self.size)
+        ):
+            raise self.refusal(size)
+        budget.queued.add(self)
         try:
             with self._shown_as_waiting():
-                yield
+                await threads.acquire()
         finally:
-            self.budget.queued.remove(self)
+            budget.queued.remove(self)
 
     @contextmanager
     def _shown_as_waiting(self) -> Iterator[None]:
-        tally, size = self.budget.held_while_waiting, self.size
-        tally.own += size
+        held, size = self.budget.held_while_waiting, self.size
+        held.local += size
         try:
             yield
         finally:
-            tally.own -= size
-
-    async def add(self, more: int) -> None:
-        await self.raise_to(self.size + more)
+            held.local -= size
 
     def lower_to(self, size: int) -> None:
         if size < self.size:
-            self.budget.reserved.own -= self.size - size
+            self.budget.reserved.local -= self.size - size
             self.size = size
             if self.budget.waiting:
                 self.budget.admit_waiting()
 
-    def close(self, *_: object) -> None:
+    def close(self) -> None:
         self.is_closed = True
         if waiting := self.budget.waiting.get(self):  # A thread may be waiting on its behalf.
             waiting[1].cancel()
@@ -182,7 +167,3 @@ class Reservation:
             numbers={"value": size, "limit": budget.capacity},
             retry_after=1 if size <= _MEDIUM else 5,
         )
-
-
-UNLIMITED = Budget(sys.maxsize)
-"""For a call that no transport brought."""

@@ -7,7 +7,10 @@ as with a text that has a token for every byte, the work reserves the rest as it
 from collections.abc import Sequence
 from typing import Any
 
+from google.protobuf.message import Message
+
 from tokenwire.v1 import tokenizer_pb2 as pb
+from tokenwire_server.chat.events import Event, Piece
 from tokenwire_server.chat.job import Job
 from tokenwire_server.engines.base import MAX_MERGED_SCORES
 
@@ -15,15 +18,41 @@ CALL = 32 << 10
 """Any open call: its tasks, its buffers and its record."""
 ID_IN_A_REPLY = 28  # Protobuf's arrays keep their smaller selves as they grow.
 DECODED_BYTE = 6
+JSON_REPLY_BYTE = 12
+"""For each byte of a proto response: the response and its JSON together."""
+GRPC_REPLY_BYTE = 2
+"""gRPC holds a message, and a copy of it, until the caller has read it."""
+STORED_BYTE = 10
+"""A stored response is read, decoded, made into a proto request, and stored again."""
+FETCHED_BYTE = 2
+STREAM_LEEWAY = 1 << 20
+"""A full budget does not end a stream over the few parts that are on their way."""
+_PARSING_BYTE, _PARSED_BYTE = 5, 3
 _VECTOR_VALUE = 48
 _BYTES_PER_TOKEN = 3
 _CHAT_BYTE = 28  # Rendering and marker protection make several copies, at 4 bytes a character.
-_SUSPECT_BYTE = 12
+_OVERLONG_CHAT_BYTE = 12
 _FILE_BYTE = 4
 _ID_IN_A_PROMPT = 48
 _TOKEN, _SCORE, _SCORE_SENT, _PROMPT_SCORE = 100, 130, 180, 600
 _REPORT = 4 << 10
+_PART, _PART_BYTE = 1024, 6
 _LIKELY_REACHED, _USUAL_REPLY = 1024, 256  # Tokens. A higher limit says little about the reply.
+
+
+def body(size: int) -> int:
+    """A call whose request has arrived this far, as bytes."""
+    return CALL + size
+
+
+def body_being_parsed(size: int, values: int, width: int) -> int:
+    """`values` is from `scanning`. `width` is the bytes for each character of a Python string."""
+    return body(size) + values + size * _PARSING_BYTE * width // 2
+
+
+def parsed_request(size: int, values: int = 0, width: int = 1) -> int:
+    """A call with its request's values, and the proto message that is made of them."""
+    return CALL + values + size * (_PARSED_BYTE + width - 1)
 
 
 def token_in_reply(request: pb.TokenizeRequest | pb.TokenizeChatRequest) -> int:
@@ -52,8 +81,8 @@ def tokenizing(request: Any, size: int, image_size: int) -> tuple[int, int]:
 
 
 def prompting(size: int, image_size: int = 0, probably_exceeds_context: bool = False) -> int:
-    """A suspect prompt is probably too long, and is rendered only once to find out."""
-    per_byte = _SUSPECT_BYTE if probably_exceeds_context else _CHAT_BYTE
+    """A prompt that is probably too long is rendered only once, to find out."""
+    per_byte = _OVERLONG_CHAT_BYTE if probably_exceeds_context else _CHAT_BYTE
     return (size - image_size) * per_byte + image_size * _FILE_BYTE
 
 
@@ -61,25 +90,39 @@ def pooling(size: int, values: int) -> int:
     return 6 * size + values * _VECTOR_VALUE
 
 
+def unsent_part(events: Sequence[Event], details: Message | None) -> int:
+    text = sum(len(event.text) for event in events if isinstance(event, Piece))
+    return _PART + _PART_BYTE * (text + (0 if details is None else details.ByteSize()))
+
+
 class ReplyCost:
     """A generation's memory once its prompts are made."""
 
-    def __init__(self, jobs: Sequence[Job], n: int, is_kept: bool) -> None:
+    def __init__(self, jobs: Sequence[Job], n: int, image_size: int, is_kept: bool) -> None:
         """`is_kept`: the whole reply stays in memory, as it is not streamed."""
         sampling = jobs[0].sampling
         scores = 0 if sampling.logprobs is None else 1 + sampling.logprobs
         prompt_scores = 0 if sampling.prompt_logprobs is None else 1 + sampling.prompt_logprobs
-        prompt_tokens = sum(len(job.prompt.ids) for job in jobs[::n])
-        self.fixed = prompt_tokens * (_ID_IN_A_PROMPT + n * (8 + prompt_scores * _PROMPT_SCORE))
+        prompt_token = _ID_IN_A_PROMPT + n * (8 + prompt_scores * _PROMPT_SCORE)
+        self._prompts = image_size + prompt_token * sum(len(job.prompt.ids) for job in jobs[::n])
+        self._kept_token = (_TOKEN + scores * _SCORE) * is_kept
+        self._sent_token = self._kept_token + scores * _SCORE_SENT * is_kept
         self.unread_report = _REPORT + scores * _SCORE * MAX_MERGED_SCORES
-        self.while_generating = (_TOKEN + scores * _SCORE) * is_kept
-        """For each token."""
-        self.when_sent = self.while_generating + scores * _SCORE_SENT * is_kept
-        limits = (job.sampling.max_tokens for job in jobs)
-        self.expected = self.when_sent * sum(
-            own if own <= _LIKELY_REACHED else _USUAL_REPLY for own in limits
-        )
-        self.certain = self.when_sent * sum(
-            job.sampling.min_tokens if job.sampling.stop_ids else job.sampling.max_tokens
-            for job in jobs
-        )
+        self.least = self.when_sent(sum(map(_fewest_tokens, jobs)))
+        self.expected = self.when_sent(sum(map(_expected_tokens, jobs)))
+
+    def while_generating(self, tokens: int, backlog: int) -> int:
+        """`backlog` is the memory of the output that the reader has not taken."""
+        return self._prompts + tokens * self._kept_token + backlog
+
+    def when_sent(self, tokens: int) -> int:
+        return self._prompts + tokens * self._sent_token
+
+
+def _fewest_tokens(job: Job) -> int:
+    return job.sampling.min_tokens if job.sampling.stop_ids else job.sampling.max_tokens
+
+
+def _expected_tokens(job: Job) -> int:
+    limit = job.sampling.max_tokens
+    return limit if limit <= _LIKELY_REACHED else _USUAL_REPLY

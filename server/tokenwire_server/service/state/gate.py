@@ -5,12 +5,11 @@ import hashlib
 from typing import Protocol
 
 from tokenwire.errors import TokenwireError, UnavailableError
-from tokenwire_server.service.generation.backlog import Watched
 
 FIRST_VERSION = "initial"
 
 
-class Passenger(Watched, Protocol):
+class RunningGeneration(Protocol):
     is_submitting: bool
     """Whether some of its jobs are still on their way to the engine."""
 
@@ -24,7 +23,7 @@ class Gate:
     def __init__(self) -> None:
         self.version = FIRST_VERSION
         self.cache_label = ""
-        self.passed: set[Passenger] = set()
+        self.running: set[RunningGeneration] = set()
         self.is_open = True
         self.refusal = ""
         """If set, why new generations are refused in place of being held."""
@@ -38,12 +37,12 @@ class Gate:
         self.is_open = True
         self._opened.set()
 
-    async def enter(self, passenger: Passenger) -> None:
+    async def enter(self, generation: RunningGeneration) -> None:
         if self.refusal:
             raise UnavailableError(self.refusal)
         while not self.is_open:
             await self._opened.wait()
-        self.passed.add(passenger)
+        self.running.add(generation)
 
     def salt_for(self, salt: str) -> str:
         """A job's cache salt under the present weights."""
@@ -54,5 +53,5 @@ class Gate:
     def change_version(self, version: str) -> None:
         """Call it only while the engine is frozen."""
         self.version = version
-        for passenger in self.passed:
-            passenger.note_weights(version)
+        for generation in self.running:
+            generation.note_weights(version)

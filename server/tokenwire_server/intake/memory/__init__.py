@@ -1,0 +1,5 @@
+"""The one owner of the memory that open calls may take.
+
+`costs` estimates what each part of a call takes, and a call holds that in one of its `leases`. Only
+the leases use the `budget`, which decides who goes ahead, who waits and who is refused.
+"""

@@ -1,0 +1,125 @@
+"""Moves a run's output to a transport's sink, however fast or slow its reader is.
+
+Steps are read when the sink can take more, so tokens that arrive meanwhile share one part. If the
+reader stays blocked, they are read into a backlog, so that stop strings still end the choices.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Generic
+
+from tokenwire.errors import TokenwireError
+from tokenwire_server.intake.memory import costs
+from tokenwire_server.service.generation.encoding import Encoder
+from tokenwire_server.service.generation.run import EngineRun
+from tokenwire_server.service.generation.scheduler import ChunkScheduler
+from tokenwire_server.service.generation.slow_readers import Backlog
+from tokenwire_server.service.reply_parts import Chunk, Sink
+from tokenwire_server.service.state.interruption import Interruptible
+from tokenwire_server.service.state.open_call import OpenCall
+
+
+class Delivery(Generic[Chunk]):
+    def __init__(
+        self,
+        run: EngineRun,
+        encoder: Encoder[Chunk],
+        sink: Sink[Chunk],
+        call: OpenCall,
+        scheduler: ChunkScheduler,
+        client_timeout: float,
+    ) -> None:
+        self._run = run
+        self._encoder: Encoder[Chunk] = encoder
+        self._sink: Sink[Chunk] = sink
+        self._call = call
+        self._scheduler = scheduler
+        self._backlog: Backlog[Chunk] = Backlog(client_timeout)
+        self._wake_up: asyncio.Future[None] | None = None  # Set while the task has nothing to do.
+        self._writing = Interruptible()
+        self._is_in_sink = False
+        self._reads_ahead = False
+        self._is_scheduled = False
+        self._has_read_all = False
+
+    async def send_all(self, on_thread: Callable[[Callable[[], None]], Awaitable[None]]) -> None:
+        """The call's own task. It sleeps for as long as the sink takes each part at once."""
+        backlog, loop = self._backlog, asyncio.get_running_loop()
+        while not self._has_read_all:
+            try:
+                with self._call.engine_wait:
+                    self._wake_up, self._reads_ahead = loop.create_future(), False
+                    self.schedule()
+                    await self._wake_up
+            except TokenwireError:
+                if not backlog.parts:  # Otherwise they go first, and the next wait fails again.
+                    raise
+            finally:
+                self._wake_up = None
+            with self._writing:
+                while backlog.parts:
+                    if (part := backlog.take()).prompt_scores:
+                        await on_thread(partial(self._encoder.add_prompt_scores, part))
+                    self._is_in_sink = True
+                    await self._sink.write(part)
+                    self._is_in_sink = False
+                    if backlog.parts:  # A long backlog must not keep the event loop to itself.
+                        await asyncio.sleep(0)
+
+    def schedule(self) -> None:
+        """Has the run's reports read soon, if there are any and they are wanted."""
+        if (self._wake_up or self._reads_ahead) and self._run.ready and not self._is_scheduled:
+            self._is_scheduled = True
+            self._scheduler.enqueue(self._read)
+
+    def check_reader_and_memory(self, cost: costs.ReplyCost, generated: int, now: float) -> None:
+        backlog = self._backlog
+        backlog.unread_size = self._run.unread_reports * cost.unread_report
+        try:
+            if self._is_in_sink:
+                backlog.check_blocked_reader(now)
+            size = cost.while_generating(generated, backlog.size)
+            self._call.caller.memory.reply.raise_now(size, costs.STREAM_LEEWAY)
+        except TokenwireError as failure:
+            backlog.clear()
+            self._fail(failure)
+            self._writing.interrupt(failure)
+        else:
+            self._reads_ahead = self._is_in_sink
+            self.schedule()
+
+    def _read(self) -> None:
+        self._is_scheduled = False
+        run, backlog = self._run, self._backlog
+        wake_up = None if not self._wake_up or self._wake_up.done() else self._wake_up
+        if not wake_up and (backlog.is_full or not self._reads_ahead):
+            return
+        try:
+            while run.ready and self._read_one(is_awaited=bool(wake_up)):
+                pass
+        except BaseException as error:  # A Rust library's panic is not an Exception.
+            self._fail(self._call.public(error))
+            return
+        if wake_up and (backlog.parts or self._has_read_all):
+            self._wake_up = None
+            wake_up.set_result(None)
+        self.schedule()
+
+    def _read_one(self, is_awaited: bool) -> bool:
+        """Says whether the next report may follow at once: this one was cheap, and is sent."""
+        if not (news := self._run.read()):
+            return True
+        may_go_on, backlog = is_awaited, self._backlog
+        for part in self._encoder.encode(*news):
+            may_go_on = may_go_on and part.details is None
+            is_next = is_awaited and not backlog.parts
+            if not (is_next and not part.prompt_scores and self._sink.try_write(part)):
+                backlog.add(part, is_next)
+                may_go_on = False
+        self._has_read_all = not self._run.has_jobs
+        return may_go_on
+
+    def _fail(self, failure: TokenwireError) -> None:
+        self._call.engine_wait.interrupt(failure)
+        self._run.stop()
