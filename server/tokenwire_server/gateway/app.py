@@ -92,7 +92,7 @@ class Gateway:
         return next(filter(path.startswith, self._prefixes), "other")
 
     async def _dispatch(self, exchange: Exchange, route: Route, method: str) -> None:
-        if route.is_admins:
+        if route.needs_admin_key:
             self._backend.authorize_admin(exchange.caller)
         elif route.needs_key:
             self._backend.authorize(exchange.caller)

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Protocol
 
 import grpc
+from google.protobuf.message import Message
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
@@ -19,6 +20,7 @@ from tokenwire.v1.model_pb2 import GetModelRequest, ListModelsRequest, ListModel
 from tokenwire.wire.status import from_rpc_error
 from tokenwire_server.intake.caller import Caller
 from tokenwire_server.service import State
+from tokenwire_server.service.admin.rpcs import Admin, method_of
 from tokenwire_server.service.reply_parts import Sink, part_of
 from tokenwire_server.telemetry.exposition import exposition
 from tokenwire_server.telemetry.metrics import HttpMetrics
@@ -27,6 +29,9 @@ _Scope = Callable[[], AbstractContextManager[None]]
 
 
 class Backend(Protocol):
+    @property
+    def admin(self) -> Admin: ...
+
     def authorize(self, caller: Caller) -> None:
         """Refuses a wrong key before its body is read, if the keys are known here."""
 
@@ -45,7 +50,6 @@ class Backend(Protocol):
     async def list_models(
         self, request: ListModelsRequest, caller: Caller
     ) -> ListModelsResponse: ...
-    async def administer(self, method: str, request: Any, caller: Caller) -> Any: ...
     async def embed(self, request: EmbedRequest, caller: Caller) -> EmbedResponse: ...
     async def rerank(self, request: RerankRequest, caller: Caller) -> RerankResponse: ...
     async def tokenize(
@@ -83,7 +87,7 @@ class RemoteBackend:
         self._generations = 0
         self.get_model = _unary(on_any_worker("model", "GetModel"))
         self.list_models = _unary(on_any_worker("model", "ListModels"))
-        self._admin = admin.stubs.admin  # Its channel also reaches a server that is unready.
+        self.admin = _RemoteAdmin(admin.stubs.admin)  # It also reaches an unready server.
         self.embed = _unary(on_any_worker("embedding", "Embed"), self._generation)
         self.rerank = _unary(on_any_worker("embedding", "Rerank"), self._generation)
         self.tokenize = _unary(on_any_worker("tokenizer", "Tokenize"))
@@ -102,9 +106,6 @@ class RemoteBackend:
             raise UnavailableError(self.state.value)
 
     authorize_admin = authorize
-
-    async def administer(self, method: str, request: Any, caller: Caller) -> Any:
-        return await _unary(getattr(self._admin, method))(request, caller)
 
     async def open_generations(self) -> int:
         return self._generations
@@ -130,6 +131,16 @@ class RemoteBackend:
             yield
         finally:
             self._generations -= 1
+
+
+class _RemoteAdmin:
+    def __init__(self, stub: Any) -> None:
+        self._stub = stub
+
+    async def _forward(self, request: Message, caller: Caller) -> Any:
+        return await _unary(getattr(self._stub, method_of(request)))(request, caller)
+
+    load_adapter = unload_adapter = control_engine = _forward
 
 
 def _metadata(caller: Caller) -> list[tuple[str, str]]:

@@ -133,13 +133,13 @@ def _name_in_body(body: Fields, field: str) -> str:
 def _embeddings(byte_order: str | None, response: EmbedResponse) -> Json:
     """With a byte order, the vectors are written in base64."""
     data = []
-    for index, own in enumerate(response.embeddings):
-        values: Any = own.values[:]
+    for index, embedding in enumerate(response.embeddings):
+        values: Any = embedding.values[:]
         if byte_order:
             values = base64.b64encode(struct.pack(f"{byte_order}{len(values)}f", *values)).decode()
         else:
             values = msgspec.Raw(msgspec.json.encode(values))
-        cut = {"cut_tokens": own.cut_tokens} if own.cut_tokens else {}
+        cut = {"cut_tokens": embedding.cut_tokens} if embedding.cut_tokens else {}
         data.append({"object": "embedding", "index": index, "embedding": values, **cut})
     return {
         "id": f"embd-{secrets.token_hex(12)}",
@@ -154,9 +154,9 @@ def _embeddings(byte_order: str | None, response: EmbedResponse) -> Json:
 def _ranking(request: RerankRequest | None, response: RerankResponse) -> Json:
     """With the request, each result repeats its document."""
     results: list[Json] = []
-    for own in response.results:
-        document = {"document": {"text": request.documents[own.index]}} if request else {}
-        results.append({"index": own.index, "relevance_score": own.score, **document})
+    for result in response.results:
+        document = {"document": {"text": request.documents[result.index]}} if request else {}
+        results.append({"index": result.index, "relevance_score": result.score, **document})
     cut = {str(index): count for index, count in sorted(response.cut_tokens.items())}
     return {
         "id": f"rerank-{secrets.token_hex(12)}",

@@ -4,7 +4,6 @@ import asyncio
 import re
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import aclosing
-from functools import partial
 from typing import Any
 
 import grpc
@@ -70,13 +69,15 @@ def status_of(error: TokenwireError, caller: Caller) -> tuple[grpc.StatusCode, s
 
 
 def _bind(service: Service, method: MethodDescriptor) -> "grpc.RpcMethodHandler[Any, Any]":
-    call: Any = partial(service.administer, method.name)
-    if not (is_admins := method.containing_service.name == "AdminService"):
-        call = getattr(service, re.sub(r"\B([A-Z])", r"_\1", method.name).lower())
+    needs_admin_key = method.containing_service.name == "AdminService"
+    name = re.sub(r"\B([A-Z])", r"_\1", method.name).lower()
+    if method.output_type.name == "EngineState":
+        name = "control_engine"
+    call = getattr(service.admin if needs_admin_key else service, name)
     request_class = GetMessageClass(method.input_type)
 
     async def one_request(context: Context, caller: Caller) -> Any:
-        service.check_key_first(method.name, caller, is_admins)
+        service.check_key_first(method.name, caller, needs_admin_key)
         data = await receive(context, caller.memory.request, service.client_timeout)
         return await parse(request_class, data, caller.memory)
 

@@ -1,7 +1,8 @@
-"""The RPCs, with proto messages in and out. Every method takes the same path through `_open`."""
+"""The RPCs, with proto messages in and out. Every call is opened by `_open`."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterable, Callable, Collection
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Collection, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
@@ -21,9 +22,7 @@ from tokenwire_server.intake.limits import CLIENT_TIMEOUT
 from tokenwire_server.intake.memory.budget import Budget
 from tokenwire_server.intake.workers import SINGLE_WORKER, WorkerGroup
 from tokenwire_server.service.admin.adapters import Adapters
-from tokenwire_server.service.admin.engine_access import EngineAccess
-from tokenwire_server.service.admin.rpcs import administer
-from tokenwire_server.service.admin.weights import Weights
+from tokenwire_server.service.admin.rpcs import LocalAdmin
 from tokenwire_server.service.generation.chat import ChatEncoder, ChatPlan
 from tokenwire_server.service.generation.completion import CompletionEncoder, CompletionPlan
 from tokenwire_server.service.generation.encoding import Encoder
@@ -48,7 +47,7 @@ from tokenwire_server.service.state.lifecycle import Lifecycle, State
 from tokenwire_server.service.state.open_call import OpenCall
 from tokenwire_server.service.state.shared import SharedState
 from tokenwire_server.service.tasks import GenerateTask
-from tokenwire_server.service.tokenizer import tokenize as tokenizing
+from tokenwire_server.service.tokenizer.tokenize import TextStream, detokenize, tokenize, tokenize_chat
 from tokenwire_server.service.tokenizer.detokenize_chat import detokenize_chat
 from tokenwire_server.telemetry.exposition import exposition
 from tokenwire_server.telemetry.metrics import Metrics
@@ -76,7 +75,8 @@ class Service:
     ) -> None:
         self.workers = workers
         workers.join(self)
-        self.lifecycle = Lifecycle(workers)
+        gate = Gate()
+        self.lifecycle = Lifecycle(gate, workers)
         self.metrics = Metrics(model_name)
         self.model: ServedModel | None = None
         self._keys = Keys(api_keys)
@@ -87,12 +87,10 @@ class Service:
         self.budget = budget or Budget()
         self.client_timeout = client_timeout
         self.budget.report_to(self.metrics)
-        gate = Gate()
         admission = Admission(max_sequences, self.metrics, workers)
         self._shared = SharedState(admission, gate, self.lifecycle, self.metrics)
         self._generations = Generations(self._shared, self._preparer, client_timeout)
-        self._weights: Weights | None = None
-        self._access: EngineAccess | None = None
+        self.admin = LocalAdmin(self.adapters, workers, self._open_as_admin, self._ready_model)
         self.metrics.gauge("paused", "1 while new generations are held.", lambda: not gate.is_open)
         self.metrics.gauge("active_calls", "Open calls.", lambda: len(self.lifecycle.calls))
         self.metrics.gauge("ready", "1 while ready.", lambda: self.lifecycle.state is State.READY)
@@ -102,9 +100,7 @@ class Service:
         self.model = model
         if isinstance(model.task, GenerateTask):
             self._shared.admission.fit_to(model.task.engine.batch_size)
-            self._access = EngineAccess(model.task.engine, self._shared.gate, self.lifecycle)
-            self._weights = Weights(model, self._access, self.workers)
-            self.workers.join(self._access)
+        self.admin.attach(model, self._shared)
         if engine := model.engine:
             engine.begin()
             self.metrics.gauge(
@@ -133,10 +129,10 @@ class Service:
             raise UnsupportedError("admin calls are off: the server runs without --admin-key")
         self._admin_keys.check(caller)
 
-    def check_key_first(self, method: str, caller: Caller, is_admins: bool) -> None:
+    def check_key_first(self, method: str, caller: Caller, needs_admin_key: bool) -> None:
         """Refuses a wrong key, as a call of that method, before its request takes any memory."""
         try:
-            (self.authorize_admin if is_admins else self.authorize)(caller)
+            (self.authorize_admin if needs_admin_key else self.authorize)(caller)
         except TokenwireError:
             with self._open(method, caller):
                 raise
@@ -145,17 +141,17 @@ class Service:
         self.authorize(caller)
 
     async def open_generations(self) -> int:
-        return sum(await self.workers.everywhere(self._own_generations))
+        return sum(await self.workers.everywhere(self._local_generations))
 
-    async def _own_generations(self) -> int:
+    async def _local_generations(self) -> int:
         return sum(call.uses_engine for call in self.lifecycle.calls)
 
     async def exposition(self) -> bytes:
         """The metrics of all workers, added up."""
-        families = await self.workers.everywhere(self._own_metrics)
+        families = await self.workers.everywhere(self._local_metrics)
         return await asyncio.to_thread(exposition, families)
 
-    async def _own_metrics(self) -> list[Metric]:
+    async def _local_metrics(self) -> list[Metric]:
         return await asyncio.to_thread(self.metrics.snapshot)
 
     async def health(self) -> tuple[bool, bool]:
@@ -174,16 +170,6 @@ class Service:
                 response.models.add(name=name, parent=facts.name)
             return response
 
-    async def administer(self, method: str, request: Any, caller: Caller) -> Any:
-        """Takes each RPC of AdminService, by its name."""
-        with self._open(method, caller):
-            self.authorize_admin(caller)
-            self._ready_model()
-            return await self.workers.at_leader(self._administer, method, request)
-
-    async def _administer(self, method: str, request: Any) -> Any:
-        return await administer(method, request, self._ready_model(), self.adapters, self._weights)
-
     async def embed(self, request: EmbedRequest, caller: Caller) -> EmbedResponse:
         return await self._pool("Embed", EmbedPlan, request, caller)
 
@@ -191,17 +177,17 @@ class Service:
         return await self._pool("Rerank", RerankPlan, request, caller)
 
     async def tokenize(self, request: pb.TokenizeRequest, caller: Caller) -> pb.TokenizeResponse:
-        return await self._unary("Tokenize", request, caller, tokenizing.tokenize)
+        return await self._unary("Tokenize", request, caller, tokenize)
 
     async def tokenize_chat(
         self, request: pb.TokenizeChatRequest, caller: Caller
     ) -> pb.TokenizeChatResponse:
-        return await self._unary("TokenizeChat", request, caller, tokenizing.tokenize_chat)
+        return await self._unary("TokenizeChat", request, caller, tokenize_chat)
 
     async def detokenize(
         self, request: pb.DetokenizeRequest, caller: Caller
     ) -> pb.DetokenizeResponse:
-        return await self._unary("Detokenize", request, caller, tokenizing.detokenize)
+        return await self._unary("Detokenize", request, caller, detokenize)
 
     async def detokenize_chat(
         self, request: pb.DetokenizeChatRequest, caller: Caller
@@ -213,7 +199,7 @@ class Service:
     ) -> AsyncGenerator[pb.DetokenizeStreamResponse, None]:
         with self._open("DetokenizeStream", caller):
             model = self._model_for(caller)
-            stream = tokenizing.TextStream(model.tokenizer)
+            stream = TextStream(model.tokenizer)
             async for request in requests:
                 self._check_name(model, request.model)
                 skip = (
@@ -252,6 +238,13 @@ class Service:
     def _open(self, method: str, caller: Caller) -> OpenCall:
         return OpenCall(method, caller, self.lifecycle.calls, self.metrics, self._tracer)
 
+    @contextmanager
+    def _open_as_admin(self, method: str, caller: Caller) -> Iterator[None]:
+        with self._open(method, caller):
+            self.authorize_admin(caller)
+            self._ready_model()
+            yield
+
     def _model_for(self, caller: Caller, request: Any = None) -> ServedModel:
         """Also makes the request's `cache_salt` the one that every cache is to use."""
         key_id = self._keys.check(caller)
@@ -278,9 +271,11 @@ class Service:
         description = Model()
         description.CopyFrom(model.description)
         if model.engine:
-            description.weights_version = self._shared.gate.version
-        if self._access:
-            description.pause_reason = self._access.pause_reason
+            state = self._shared.gate.state
+            description.weights_version, description.pause_reason = (
+                state.version,
+                state.pause_reason,
+            )
         if request.return_tokenizer_config:
             description.tokenizer.config = model.tokenizer_config
         if request.model in self.adapters:

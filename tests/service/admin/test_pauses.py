@@ -20,6 +20,7 @@ from tokenwire import (
     InternalError,
     InvalidRequestError,
     OverloadedError,
+    UnavailableError,
     UnsupportedError,
 )
 
@@ -152,6 +153,16 @@ def test_after_a_failed_load_nothing_is_served_until_an_update_succeeds(server, 
     assert not admin.update_weights("new", "good").pause_reason
     assert server.status() == 200
     assert [own.weights_version for own in pending.result().weights_changes] == ["good"]
+
+
+def test_a_call_that_waits_on_an_update_fails_with_it(server, admin, pool):
+    admin.pause()
+    waiting = pool.submit(server.client.chat, HI, timeout=20)
+    wait_for(lambda: server.metric("tokenwire_sequences"), "the call to wait")
+    with pytest.raises(InternalError):
+        admin.update_weights("broken")
+    with pytest.raises(UnavailableError, match="the disk went away"):
+        waiting.result()
 
 
 def test_updates_take_turns_and_one_that_has_begun_outlives_its_caller(server, admin, pool, steps):

@@ -14,8 +14,7 @@ class Route(NamedTuple):
     methods: tuple[str, ...] = ("GET",)
     has_body: bool = False
     needs_key: bool = True
-    is_admins: bool = False
-    """Whether the key that it needs is the admin key."""
+    needs_admin_key: bool = False
 
 
 Routes = dict[str, Route]

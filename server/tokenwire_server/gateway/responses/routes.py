@@ -13,7 +13,7 @@ from tokenwire_server.gateway.openai.errors import send_error
 from tokenwire_server.gateway.responses.events import ResponseWriter
 from tokenwire_server.gateway.responses.requests import Translation
 from tokenwire_server.gateway.responses.store import ResponseStore
-from tokenwire_server.gateway.responses.stored import Item, Memory
+from tokenwire_server.gateway.responses.stored import Item, StoredResponses
 
 _PREFIX = "/v1/responses/"
 
@@ -30,10 +30,10 @@ class ResponsesApi:
         }
 
     async def _create(self, exchange: Exchange) -> None:
-        body, memory = exchange.body, Memory(self._store, self._backend, exchange.caller)
-        items = await memory.items(body)
+        body, stored = exchange.body, StoredResponses(self._store, self._backend, exchange.caller)
+        items = await stored.items(body)
         translate = partial(Translation, body, items, exchange.ignored)
-        translation = await exchange.translate(translate, memory.bytes_used)
+        translation = await exchange.translate(translate, stored.bytes_used)
         writer, streams = ResponseWriter(body, translation), body.boolean("stream")
         exchange.name_in_body = translation.history.name_in_body
         exchange.failure_events = writer.failure
@@ -42,7 +42,7 @@ class ResponsesApi:
             await stream(exchange, generate, writer.events)
         else:
             await collect(exchange, generate, writer.events)
-        await _save(exchange, memory, writer.response, items)
+        await _save(exchange, stored, writer.response, items)
         await (
             exchange.end_stream(writer.ending())
             if streams
@@ -55,19 +55,19 @@ class ResponsesApi:
             raise NotFoundError("there is no such route; a response can only be read or deleted")
         if b"stream=true" in exchange.query.lower().split(b"&"):
             raise UnsupportedError("a stored response cannot be streamed again", field="stream")
-        memory = Memory(self._store, self._backend, exchange.caller)
+        stored = StoredResponses(self._store, self._backend, exchange.caller)
         if exchange.method == "DELETE":
-            await memory.delete(response_id)
+            await stored.delete(response_id)
             await exchange.respond_json({"id": response_id, "object": "response", "deleted": True})
         else:
-            await exchange.respond_json((await memory.load(response_id)).response)
+            await exchange.respond_json((await stored.load(response_id)).response)
 
 
-async def _save(exchange: Exchange, memory: Memory, response: Json, items: list[Item]) -> None:
+async def _save(exchange: Exchange, stored: StoredResponses, response: Json, items: list[Item]) -> None:
     """A store that is down fails only a call that asked for it. Others say `store: false`."""
     is_asked = exchange.body.boolean("store")
     try:
-        response["store"] = response["store"] and await memory.save(response, items)
+        response["store"] = response["store"] and await stored.save(response, items)
     except UnavailableError:
         response["store"] = False
         if is_asked:

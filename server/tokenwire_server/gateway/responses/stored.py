@@ -46,7 +46,7 @@ class _Versioned(msgspec.Struct):
     version: int
 
 
-class Memory:
+class StoredResponses:
     def __init__(self, store: ResponseStore, backend: Backend, caller: Caller) -> None:
         self._store = store
         self._backend = backend

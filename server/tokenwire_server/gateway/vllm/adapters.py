@@ -17,7 +17,7 @@ class AdaptersApi:
 
     def routes(self) -> Routes:
         post = partial(
-            Route, send_error=send_error, methods=("POST",), has_body=True, is_admins=True
+            Route, send_error=send_error, methods=("POST",), has_body=True, needs_admin_key=True
         )
         return {
             "/v1/load_lora_adapter": post(self._load),
@@ -32,14 +32,14 @@ class AdaptersApi:
         )
         request = LoadAdapterRequest(name=body.string("lora_name"), path=body.string("lora_path"))
         exchange.name_in_body = _name_in_body
-        await self._backend.administer("LoadAdapter", request, exchange.caller)
+        await self._backend.admin.load_adapter(request, exchange.caller)
         await exchange.respond(200, f"Success: {request.name!r} is loaded.".encode(), _TEXT)
 
     async def _unload(self, exchange: Exchange) -> None:
         exchange.ignored.add_others(exchange.body, ("lora_name",))
         request = UnloadAdapterRequest(name=exchange.body.require("lora_name").string("lora_name"))
         exchange.name_in_body = _name_in_body
-        await self._backend.administer("UnloadAdapter", request, exchange.caller)
+        await self._backend.admin.unload_adapter(request, exchange.caller)
         await exchange.respond(200, f"Success: {request.name!r} is unloaded.".encode(), _TEXT)
 
 

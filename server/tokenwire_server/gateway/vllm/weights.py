@@ -13,16 +13,17 @@ from tokenwire_server.gateway.http.exchange import Exchange
 from tokenwire_server.gateway.http.ignored import refuse_unsupported
 from tokenwire_server.gateway.http.routes import Route, Routes
 from tokenwire_server.gateway.openai.errors import send_error
+from tokenwire_server.service.admin.engine_control import EngineRequest
 
 _NAMES = {"parts": "tags", "finish": "weight_version", "start": ""}
 
 
 class WeightsApi:
     def __init__(self, backend: Backend) -> None:
-        self._backend = backend
+        self._admin = backend.admin
 
     def routes(self) -> Routes:
-        post = partial(Route, send_error=send_error, methods=("POST",), is_admins=True)
+        post = partial(Route, send_error=send_error, methods=("POST",), needs_admin_key=True)
         return {
             "/pause": post(self._pause),
             "/resume": post(self._resume),
@@ -40,20 +41,20 @@ class WeightsApi:
         query = _query(exchange, mode="abort", clear_cache="true")
         mode = pause_mode(query["mode"][-1].replace("wait", "finish"))
         clears = _is_on(query, "clear_cache")
-        state = await self._backend.administer("Pause", pb.PauseRequest(mode=mode), exchange.caller)
+        state = await self._admin.control_engine(pb.PauseRequest(mode=mode), exchange.caller)
         if clears and not state.is_asleep:
             request = pb.ResetPrefixCacheRequest(reset_running_requests=True, reset_external=True)
-            await self._backend.administer("ResetPrefixCache", request, exchange.caller)
+            await self._admin.control_engine(request, exchange.caller)
         await _respond(exchange, state, status="paused")
 
     async def _resume(self, exchange: Exchange) -> None:
-        await self._call(exchange, "Resume", pb.ResumeRequest(), status="resumed")
+        await self._call(exchange, pb.ResumeRequest(), status="resumed")
 
     async def _reset_prefix_cache(self, exchange: Exchange) -> None:
         query = _query(exchange, reset_running_requests="false", reset_external="false")
         request = pb.ResetPrefixCacheRequest(**{name: _is_on(query, name) for name in query})
         try:
-            await self._call(exchange, "ResetPrefixCache", request, success=True)
+            await self._call(exchange, request, success=True)
         except AbortedError:  # This is how vLLM's route says that the cache is in use.
             await exchange.respond_json({"success": False})
 
@@ -63,23 +64,23 @@ class WeightsApi:
             discard_weights=_choice(query, "level", "1", "2") == "2",
             abort=_choice(query, "mode", "abort", "wait") == "abort",
         )
-        await self._call(exchange, "Sleep", request, status="sleeping")
+        await self._call(exchange, request, status="sleeping")
 
     async def _wake(self, exchange: Exchange) -> None:
         parts = filter(None, _query(exchange, tags="")["tags"])
-        await self._call(exchange, "Wake", pb.WakeRequest(parts=parts))
+        await self._call(exchange, pb.WakeRequest(parts=parts))
 
     async def _connect(self, exchange: Exchange) -> None:
         exchange.ignored.add_others(exchange.body, ("init_info",))
         info = exchange.body.require("init_info").json_text("init_info")
-        await self._call(exchange, "TransferWeights", pb.TransferWeightsRequest(init_info=info))
+        await self._call(exchange, pb.TransferWeightsRequest(init_info=info))
 
     async def _disconnect(self, exchange: Exchange) -> None:
-        await self._call(exchange, "TransferWeights", pb.TransferWeightsRequest(disconnect=True))
+        await self._call(exchange, pb.TransferWeightsRequest(disconnect=True))
 
     async def _start(self, exchange: Exchange) -> None:
         request = pb.TransferWeightsRequest(start=pb.PAUSE_MODE_KEEP)
-        await self._call(exchange, "TransferWeights", request)
+        await self._call(exchange, request)
 
     async def _update(self, exchange: Exchange) -> None:
         """A step of vLLM's transfer, or with `path` a whole update from a folder."""
@@ -87,26 +88,26 @@ class WeightsApi:
         if "update_info" in body:
             exchange.ignored.add_others(body, ("update_info",))
             step = pb.TransferWeightsRequest(update_info=json.dumps(body.data["update_info"]))
-            await self._call(exchange, "TransferWeights", step)
+            await self._call(exchange, step)
         else:
             exchange.ignored.add_others(body, ("path", "version", "mode"))
-            await self._call(exchange, "UpdateWeights", update_weights_request(body))
+            await self._call(exchange, update_weights_request(body))
 
     async def _finish(self, exchange: Exchange) -> None:
         await exchange.read_body(may_be_empty=True)
         refuse_unsupported(exchange.body, {"baseline": None})
         exchange.ignored.add_others(exchange.body, ("weight_version",))
         request = pb.TransferWeightsRequest(finish=exchange.body.string("weight_version") or "")
-        await self._call(exchange, "TransferWeights", request)
+        await self._call(exchange, request)
 
-    async def _call(self, exchange: Exchange, method: str, request: Any, **more: Any) -> None:
+    async def _call(self, exchange: Exchange, request: EngineRequest, **more: Any) -> None:
         exchange.name_in_body = lambda field: _NAMES.get(field, field)
-        state = await self._backend.administer(method, request, exchange.caller)
+        state = await self._admin.control_engine(request, exchange.caller)
         await _respond(exchange, state, **more)
 
 
 async def _respond(exchange: Exchange, state: pb.EngineState, **more: Any) -> None:
-    fields = {own.name: getattr(state, own.name) for own in state.DESCRIPTOR.fields}
+    fields = {field.name: getattr(state, field.name) for field in state.DESCRIPTOR.fields}
     await exchange.respond_json(fields | more)
 
 

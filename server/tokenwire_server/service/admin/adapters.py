@@ -93,7 +93,7 @@ class Adapters:
         self._check_can_remove(host, name, "unloaded")
         if not await asyncio.shield(self._spawn(self._replace(host, name, None))):
             raise ModelNotFoundError(f"no adapter is named {name[:100]!r}", field="name")
-        if retiring := [task for task, own in self._retiring.items() if own == name]:
+        if retiring := [task for task, retired in self._retiring.items() if retired == name]:
             await asyncio.wait(retiring)
 
     def close(self) -> None:

@@ -2,24 +2,12 @@
 
 import asyncio
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from tokenwire.errors import AbortedError
 from tokenwire_server.engines.base import Generator
+from tokenwire_server.service.state.engine_state import EngineState
 from tokenwire_server.service.state.gate import Gate
-from tokenwire_server.service.state.lifecycle import Lifecycle, State
-
-
-@dataclass(frozen=True, kw_only=True)
-class EngineStatus:
-    version: str
-    cache_label: str
-    """If set, it keeps these weights' prefixes apart in a store that other servers share."""
-    pause_reason: str
-    """Empty if new generations may start."""
-    refusal: str
-    """If set, why they are refused in place of being held."""
-    is_frozen: bool
+from tokenwire_server.service.state.lifecycle import Lifecycle
 
 
 class EngineAccess:
@@ -27,23 +15,14 @@ class EngineAccess:
         self.engine = engine
         self._gate = gate
         self._lifecycle = lifecycle
-        self.pause_reason = ""
 
-    async def adopt(self, status: EngineStatus) -> None:
-        gate, lifecycle = self._gate, self._lifecycle
-        if status.version != gate.version:
-            gate.change_version(status.version)
-        gate.cache_label = status.cache_label
-        gate.refusal, lifecycle.is_paused = status.refusal, status.is_frozen
-        self.pause_reason = status.pause_reason
-        if status.pause_reason:
-            gate.close()
-        else:
-            gate.open()
-        if status.refusal and lifecycle.state in (State.READY, State.STALLED):
-            lifecycle.enter(State.INCOMPLETE)
-        elif not status.refusal and lifecycle.state is State.INCOMPLETE:
-            lifecycle.enter(State.READY)
+    @property
+    def state(self) -> EngineState:
+        return self._gate.state
+
+    async def adopt(self, state: EngineState) -> None:
+        self._gate.adopt(state)
+        self._lifecycle.follow_gate()
 
     async def until_submitted(self) -> None:
         """Waits for the jobs that passed the gate before it closed to reach the engine."""

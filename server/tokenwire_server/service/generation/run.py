@@ -77,7 +77,7 @@ class EngineRun:
                 outbox = Outbox(partial(on_report, choice.index), plan.sampling.stream_interval)
                 choice.job.cache_salt = gate.salt_for(choice.job.cache_salt)
                 abort = await plan.engine.start(choice.job, outbox)
-                self._jobs[choice.index] = _RunningJob(choice, outbox, abort, gate.version)
+                self._jobs[choice.index] = _RunningJob(choice, outbox, abort, gate.state.version)
         self.is_submitting = False
 
     def read(self) -> tuple[Delta, str] | None:

@@ -113,12 +113,12 @@ def _ending(model: ServedModel, grammar: Grammar) -> str:
 def _enforceable(model: ServedModel, output: OutputOptions, tool: Function) -> Function:
     """A tool that is not strict is never refused: its schema is loosened as far as needed."""
     assert output.format
-    for own in (tool, replace(tool, parameters=schemas.types_only(tool.parameters or {}))):
+    for candidate in (tool, replace(tool, parameters=schemas.types_only(tool.parameters or {}))):
         grammar = Grammar(output.format.markers)
         with suppress(InvalidRequestError):
-            calls = TurnGrammar(grammar, output.format.syntax, Phase.THOUGHT).calls([own], False)
+            calls = TurnGrammar(grammar, output.format.syntax, Phase.THOUGHT).calls([candidate], False)
             check_grammar(model, grammar.build(calls), "tools")
-            return own
+            return candidate
     return _with_any_arguments(tool)
 
 

@@ -29,7 +29,7 @@ class ImagePart(NamedTuple):
 
 def has_few_parts(request: ConversationRequest) -> bool:
     messages = request.messages
-    return len(messages) <= _FEW and sum(len(own.parts) for own in messages) <= _FEW
+    return len(messages) <= _FEW and sum(len(message.parts) for message in messages) <= _FEW
 
 
 def image_parts(model: ServedModel, request: ConversationRequest) -> list[ImagePart]:

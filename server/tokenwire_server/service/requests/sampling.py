@@ -55,8 +55,8 @@ DEFAULTABLE = {field.name for field, _ in _FALLBACK.ListFields()} - {"n"} | {"ma
 
 def model_defaults(generation_config: Mapping[str, Any]) -> dict[str, Any]:
     """The settings of generation_config.json that vLLM applies, under our names."""
-    own = {name: generation_config.get(name) for name in DEFAULTABLE}
-    return own | {"max_tokens": generation_config.get("max_new_tokens")}
+    defaults = {name: generation_config.get(name) for name in DEFAULTABLE}
+    return defaults | {"max_tokens": generation_config.get("max_new_tokens")}
 
 
 def default_sampling(values: Mapping[str, Any]) -> SamplingParams:
@@ -160,12 +160,12 @@ class SamplingOptions:
             self._check_grammar_can_end()
         others = (replace(sampling, seed=_nth_seed(sampling.seed, n)) for n in range(1, params.n))
         priority, salt = self._request.priority, self._request.cache_salt
-        return [Job(prompt, own, priority, salt, adapter) for own in (sampling, *others)]
+        return [Job(prompt, each, priority, salt, adapter) for each in (sampling, *others)]
 
     @property
     def _stop_ids(self) -> frozenset[int]:
-        own = frozenset(self.params.stop_token_ids)
-        return own if self.params.ignore_eos else own | self._model.eos_ids
+        requested = frozenset(self.params.stop_token_ids)
+        return requested if self.params.ignore_eos else requested | self._model.eos_ids
 
     def _check_model_has_ids(self, prompt: Prompt, field: str) -> None:
         """Some released tokenizers have more ids than their model. Such an id would crash it."""

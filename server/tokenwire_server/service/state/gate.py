@@ -5,8 +5,7 @@ import hashlib
 from typing import Protocol
 
 from tokenwire.errors import TokenwireError, UnavailableError
-
-FIRST_VERSION = "initial"
+from tokenwire_server.service.state.engine_state import EngineState, Flow
 
 
 class RunningGeneration(Protocol):
@@ -21,37 +20,33 @@ class RunningGeneration(Protocol):
 
 class Gate:
     def __init__(self) -> None:
-        self.version = FIRST_VERSION
-        self.cache_label = ""
+        self.state = EngineState()
         self.running: set[RunningGeneration] = set()
-        self.is_open = True
-        self.refusal = ""
-        """If set, why new generations are refused in place of being held."""
-        self._opened = asyncio.Event()
+        self._may_go_on = asyncio.Event()
 
-    def close(self) -> None:
-        self.is_open = False
-        self._opened.clear()
+    @property
+    def is_open(self) -> bool:
+        return self.state.flow is Flow.OPEN
 
-    def open(self) -> None:
-        self.is_open = True
-        self._opened.set()
+    def adopt(self, state: EngineState) -> None:
+        """The version changes only while the engine is frozen, so it is told before any step."""
+        if state.version != self.state.version:
+            for generation in self.running:
+                generation.note_weights(state.version)
+        self.state = state
+        if self.is_open or state.failure:
+            self._may_go_on.set()
+            self._may_go_on.clear()
 
     async def enter(self, generation: RunningGeneration) -> None:
-        if self.refusal:
-            raise UnavailableError(self.refusal)
         while not self.is_open:
-            await self._opened.wait()
+            if self.state.failure:
+                raise UnavailableError(self.state.failure)
+            await self._may_go_on.wait()
         self.running.add(generation)
 
     def salt_for(self, salt: str) -> str:
         """A job's cache salt under the present weights."""
-        if not self.cache_label:
+        if not (label := self.state.cache_label):
             return salt
-        return hashlib.sha256(f"{self.cache_label}\0{salt}".encode()).hexdigest()
-
-    def change_version(self, version: str) -> None:
-        """Call it only while the engine is frozen."""
-        self.version = version
-        for generation in self.running:
-            generation.note_weights(version)
+        return hashlib.sha256(f"{label}\0{salt}".encode()).hexdigest()

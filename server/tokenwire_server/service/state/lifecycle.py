@@ -8,7 +8,9 @@ from contextlib import suppress
 from enum import Enum
 
 from tokenwire.errors import TokenwireError, UnavailableError
-from tokenwire_server.intake.workers import SINGLE_WORKER, Count, WorkerGroup
+from tokenwire_server.intake.workers import Count, WorkerGroup
+from tokenwire_server.service.state.engine_state import Flow
+from tokenwire_server.service.state.gate import Gate
 from tokenwire_server.service.state.open_call import OpenCall
 from tokenwire_server.service.tasks import Task
 
@@ -31,7 +33,8 @@ class State(Enum):
 
 
 class Lifecycle:
-    def __init__(self, workers: WorkerGroup = SINGLE_WORKER) -> None:
+    def __init__(self, gate: Gate, workers: WorkerGroup) -> None:
+        self._gate = gate
         # All workers judge the engine by the same counts, so that they are ready or not together.
         self._progress = workers.shared_count(Count.ENGINE_PROGRESS)
         self._steps_read = workers.shared_count(Count.STEPS_READ)
@@ -40,14 +43,19 @@ class Lifecycle:
         self.calls: set[OpenCall] = set()
         self.steps = 0
         """How many engine steps have been read. While it rises, the engine is not stalled."""
-        self.is_paused = False
-        """While an admin has the engine stand still, it is not stalled."""
         self._changed = asyncio.Event()
 
     def enter(self, state: State) -> None:
         self.state = state
         self._changed.set()
         self._changed = asyncio.Event()
+
+    def follow_gate(self) -> None:
+        """The server is unready for as long as its gate refuses generations."""
+        if self._gate.state.failure and self.state in (State.READY, State.STALLED):
+            self.enter(State.INCOMPLETE)
+        elif not self._gate.state.failure and self.state is State.INCOMPLETE:
+            self.enter(State.READY)
 
     async def change_from(self, state: State) -> None:
         while self.state is state:
@@ -81,7 +89,8 @@ class Lifecycle:
                 self._steps_read.local = self.steps
                 self._waiting.local = any(call.engine_wait.is_waiting for call in self.calls)
                 pending = self.state is State.STALLED or self._waiting.total
-                if self._progress.total != steps or not pending or self.is_paused:
+                is_frozen = self._gate.state.flow is Flow.FROZEN
+                if self._progress.total != steps or not pending or is_frozen:
                     steps, since = self._progress.total, now
                     if not self._steps_read.total:
                         since += stall_timeout * _STALLS_ADDED_FOR_FIRST_TOKEN

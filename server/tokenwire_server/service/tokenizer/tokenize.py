@@ -70,12 +70,12 @@ def tokenize_chat(model: ServedModel, request: pb.TokenizeChatRequest) -> pb.Tok
         )
     if request.return_assistant_mask:
         mask = [False] * len(prompt.ids)
-        for own in prompt.sampled:
-            mask[own.start : own.stop] = [True] * len(own)
+        for span in prompt.sampled:
+            mask[span.start : span.stop] = [True] * len(span)
         for part in _in_steps(mask):
             response.result.assistant_mask.extend(part)
-        for own in prompt.message_spans:
-            response.result.message_spans.add(start=own.start, end=own.stop)
+        for span in prompt.message_spans:
+            response.result.message_spans.add(start=span.start, end=span.stop)
     return response
 
 
@@ -127,8 +127,8 @@ class TextStream:
     def _known(self, given: Sequence[int], field: str) -> Iterator[list[int]]:
         for step, ids in enumerate(_in_steps(given)):
             stop_if_abandoned()
-            if unknown := {own for own in set(ids) if not self._tokenizer.has(own)}:
-                index = next(index for index, own in enumerate(ids) if own in unknown)
+            if unknown := {token_id for token_id in set(ids) if not self._tokenizer.has(token_id)}:
+                index = next(index for index, token_id in enumerate(ids) if token_id in unknown)
                 path = f"{self._path}{field}[{step * _STEP + index}]"
                 raise unknown_id(ids[index], path, self._tokenizer.vocab_size)
             yield ids

@@ -1,14 +1,14 @@
 """Pauses, updates of the weights, and sleep: the order of their steps, and what a failure leaves.
 
-The engine generates only while nobody has paused it, it is awake, and its weights are whole.
-This runs in the leader, which tells every worker what it decides.
+This runs in the leader, which tells every worker each new `EngineState`.
 """
 
 import asyncio
 import logging
 import secrets
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import asynccontextmanager, contextmanager, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
+from dataclasses import replace
 
 from tokenwire.errors import (
     AbortedError,
@@ -22,47 +22,57 @@ from tokenwire_server.chat.capability import Capability
 from tokenwire_server.engines.base import Colocation
 from tokenwire_server.intake import json_text
 from tokenwire_server.intake.workers import WorkerGroup
-from tokenwire_server.service.admin.engine_access import EngineAccess, EngineStatus
+from tokenwire_server.service.admin.engine_access import EngineAccess
 from tokenwire_server.service.model import ServedModel
-from tokenwire_server.service.state.gate import FIRST_VERSION
+from tokenwire_server.service.state.engine_state import EngineState, Flow, Weights
 from tokenwire_server.startup import one_line
 
 log = logging.getLogger(__name__)
 
+EngineRequest = (
+    pb.PauseRequest
+    | pb.ResumeRequest
+    | pb.ResetPrefixCacheRequest
+    | pb.UpdateWeightsRequest
+    | pb.TransferWeightsRequest
+    | pb.SleepRequest
+    | pb.WakeRequest
+)
 _PARTS = ("weights", "kv_cache")
 _LONGEST_VERSION = 256
 
 
-class Weights:
+class EngineControl:
     def __init__(self, model: ServedModel, access: EngineAccess, workers: WorkerGroup) -> None:
         self._model = model
         self._engine = access.engine
         self._access = access
         self._workers = workers
-        self._version = FIRST_VERSION
-        self._is_closed = False
-        self._refusal = ""
         self._turn = asyncio.Lock()
         self._tasks: set[asyncio.Task[pb.EngineState]] = set()
         self._updates = 0
-        self._is_held = False
-        self._is_frozen = False
-        self._is_receiving = False
-        self._cache_label = ""
-        self._asleep: set[str] = set()
-        self._incomplete = ""  # Why the weights must not be used.
 
-    @property
-    def state(self) -> pb.EngineState:
-        reason = (self._obstacle or "an admin paused the engine") if self._is_closed else ""
-        return pb.EngineState(
-            weights_version=self._version, pause_reason=reason, is_asleep=bool(self._asleep)
-        )
+    async def carry_out(self, request: EngineRequest) -> pb.EngineState:
+        match request:
+            case pb.PauseRequest():
+                return await self._pause(request)
+            case pb.ResumeRequest():
+                return await self._in_turn(self._resume)
+            case pb.ResetPrefixCacheRequest():
+                return await self._reset_prefix_cache(request)
+            case pb.UpdateWeightsRequest():
+                return await self._update(request)
+            case pb.TransferWeightsRequest():
+                return await self._transfer(request)
+            case pb.SleepRequest():
+                return await self._sleep(request)
+            case pb.WakeRequest():
+                return await self._wake(request)
 
-    async def pause(self, request: pb.PauseRequest) -> pb.EngineState:
+    async def _pause(self, request: pb.PauseRequest) -> pb.EngineState:
         async def pause() -> None:
             await self._halt(request.mode)
-            self._is_held = True
+            await self._publish(replace(self._state, is_held=True))
 
         self._model.require(Capability.PAUSE)
         _check_mode(request.mode, "mode")
@@ -70,15 +80,12 @@ class Weights:
             await self._workers.everywhere(self._access.abort_calls)
         return await self._in_turn(pause)
 
-    async def resume(self, _: pb.ResumeRequest) -> pb.EngineState:
-        async def resume() -> None:
-            if self._obstacle:
-                raise InvalidRequestError(f"the engine cannot resume: {self._obstacle}")
-            self._is_held = False
+    async def _resume(self) -> None:
+        if obstacle := self._state.obstacle:
+            raise InvalidRequestError(f"the engine cannot resume: {obstacle}")
+        await self._publish(replace(self._state, is_held=False))
 
-        return await self._in_turn(resume)
-
-    async def reset_prefix_cache(self, request: pb.ResetPrefixCacheRequest) -> pb.EngineState:
+    async def _reset_prefix_cache(self, request: pb.ResetPrefixCacheRequest) -> pb.EngineState:
         weights = self._engine.weights
         running = request.reset_running_requests or not request.HasField("reset_running_requests")
         external = request.reset_external
@@ -96,21 +103,19 @@ class Weights:
         """For other work on the GPUs' weights, such as loading an adapter."""
         async with self._turn:
             self._require_awake_weights()
-            if self._is_receiving:
+            if self._state.is_receiving:
                 raise InvalidRequestError("the weights are being transferred; finish that first")
             yield
 
-    async def update(self, request: pb.UpdateWeightsRequest) -> pb.EngineState:
+    async def _update(self, request: pb.UpdateWeightsRequest) -> pb.EngineState:
         async def update() -> None:
             self._require_awake_weights()
             weights = await asyncio.to_thread(self._engine.weights.check, request.path)
             await self._halt_for_new_weights(request.mode, "mode")
             await self._give_up_transfer()
-            self._incomplete = "the weights are being updated"
-            await self._publish()
-            with self._changing_weights():
-                await self._engine.weights.load(weights)
-            self._finish_update(request.version)
+            await self._set_weights(Weights.LOADING)
+            await self._change_weights(self._engine.weights.load(weights))
+            await self._finish_update(request.version)
 
         self._model.require(Capability.UPDATE_WEIGHTS)
         if not request.path or "\0" in request.path or len(request.path) > 4096:
@@ -119,35 +124,31 @@ class Weights:
         _check_mode(request.mode, "mode")
         return await self._in_turn(update)
 
-    async def transfer(self, request: pb.TransferWeightsRequest) -> pb.EngineState:
+    async def _transfer(self, request: pb.TransferWeightsRequest) -> pb.EngineState:
         engine = self._colocation(Capability.TRANSFER_WEIGHTS)
         step = request.WhichOneof("step")
 
         async def start() -> None:
             self._require_awake_weights()
-            if engine.transfers_patches and self._incomplete:
+            if engine.transfers_patches and (problem := self._state.weights_problem):
                 raise InvalidRequestError(
-                    f"patches need whole weights, and {self._incomplete}; update from a folder"
+                    f"patches need whole weights, and {problem}; update from a folder"
                 )
             await self._halt_for_new_weights(request.start, "start")
             await self._give_up_transfer()
-            self._incomplete = "the weights are being transferred"
-            with self._changing_weights():
-                await engine.start_transfer()
-            self._is_receiving = True
+            await self._set_weights(Weights.RECEIVING)
+            await self._change_weights(engine.start_transfer())
 
         async def go_on(work: Callable[[], Awaitable[None]]) -> None:
-            if not self._is_receiving:
+            if not self._state.is_receiving:
                 raise InvalidRequestError("needs a transfer that has begun", field=str(step))
             if step == "finish" and (problem := engine.transfer_problem()):
-                # The transfer stays open, so that the trainer can send the rest.
-                self._incomplete = self._refusal = f"the transfer is not whole: {problem}"
-                log.error("Paused and unready: %s", self._incomplete)
-                raise InvalidRequestError(self._incomplete)
-            with self._changing_weights():
-                await work()
+                await self._set_weights(Weights.LACKING, problem)
+                log.error("Paused and unready: %s", self._state.failure)
+                raise InvalidRequestError(self._state.failure)
+            await self._change_weights(work())
             if step == "finish":
-                self._finish_update(request.finish)
+                await self._finish_update(request.finish)
 
         async def change_trainer(work: Callable[[], Awaitable[None]]) -> None:
             await self._give_up_transfer()
@@ -170,38 +171,38 @@ class Weights:
                 return await self._in_turn(lambda: go_on(engine.finish_transfer))
         raise InvalidRequestError("is required", field="step")
 
-    async def sleep(self, request: pb.SleepRequest) -> pb.EngineState:
+    async def _sleep(self, request: pb.SleepRequest) -> pb.EngineState:
         engine = self._colocation(Capability.SLEEP)
 
         async def sleep() -> None:
-            if self._asleep:
+            if self._state.asleep:
                 raise InvalidRequestError("the engine is already asleep; wake it first")
             # vLLM goes on with its jobs as soon as it wakes, whatever its weights are by then.
             await self._halt(pb.PAUSE_MODE_ABORT if request.abort else pb.PAUSE_MODE_FINISH)
             await self._give_up_transfer()
-            self._asleep = set(_PARTS)
+            await self._publish(replace(self._state, asleep=frozenset(_PARTS)))
             if request.discard_weights:
-                self._incomplete = "the weights were discarded, and need an update"
+                await self._set_weights(Weights.DISCARDED)
             await engine.sleep(request.discard_weights)
 
         return await self._in_turn(sleep)
 
-    async def wake(self, request: pb.WakeRequest) -> pb.EngineState:
+    async def _wake(self, request: pb.WakeRequest) -> pb.EngineState:
         engine = self._colocation(Capability.SLEEP)
 
         async def wake() -> None:
-            if parts := sorted(self._asleep & set(request.parts or _PARTS)):
-                await engine.wake(parts)
-                self._asleep -= set(parts)
-                self._is_frozen = bool(self._asleep)
+            if parts := self._state.asleep & set(request.parts or _PARTS):
+                await engine.wake(sorted(parts))
+                state = replace(self._state, asleep=self._state.asleep - parts)
+                await self._publish(state if state.asleep else state.with_flow(Flow.CLOSED))
 
         if not set(request.parts) <= set(_PARTS):
             raise InvalidRequestError(f"may have only {' and '.join(_PARTS)}", field="parts")
         return await self._in_turn(wake)
 
     @property
-    def _obstacle(self) -> str:
-        return "the engine is asleep" if self._asleep else self._incomplete
+    def _state(self) -> EngineState:
+        return self._access.state
 
     async def _in_turn(self, work: Callable[[], Awaitable[None]]) -> pb.EngineState:
         """A caller may leave while it waits for its turn. Once begun, the work runs to its end."""
@@ -211,7 +212,6 @@ class Weights:
                 try:
                     await work()
                 finally:
-                    await self._publish()  # A new version is known everywhere before any step.
                     await self._go_on_if_able()
             except TokenwireError:
                 raise
@@ -220,7 +220,12 @@ class Weights:
                 raise InternalError(f"the engine failed: {one_line(error)}") from None
             finally:
                 self._turn.release()
-            return self.state
+            state = self._state
+            return pb.EngineState(
+                weights_version=state.version,
+                pause_reason=state.pause_reason,
+                is_asleep=bool(state.asleep),
+            )
 
         await self._turn.acquire()
         self._tasks.add(task := asyncio.create_task(run()))
@@ -229,20 +234,18 @@ class Weights:
 
     async def _halt(self, mode: int, clear_caches: bool = False) -> None:
         access, everywhere = self._access, self._workers.everywhere
-        self._is_closed = True
-        await self._publish()
+        if self._state.flow is Flow.OPEN:
+            await self._set_flow(Flow.CLOSED)
         await everywhere(access.until_submitted)
         if mode == pb.PAUSE_MODE_ABORT:
             await everywhere(access.abort_calls)
         elif mode == pb.PAUSE_MODE_FINISH and any(await everywhere(access.has_jobs)):
-            if self._obstacle:
-                raise InvalidRequestError(f"running calls cannot finish: {self._obstacle}")
+            if obstacle := self._state.obstacle:
+                raise InvalidRequestError(f"running calls cannot finish: {obstacle}")
             await self._thaw()
-            await self._publish()
             await everywhere(access.until_idle)
-        if not self._asleep and (clear_caches or not self._is_frozen):
-            self._is_frozen = True
-            await self._publish()
+        if not self._state.asleep and (clear_caches or self._state.flow is not Flow.FROZEN):
+            await self._set_flow(Flow.FROZEN)
             await self._engine.weights.freeze(clear_caches)
             await everywhere(access.catch_up)
 
@@ -260,56 +263,49 @@ class Weights:
 
     async def _give_up_transfer(self) -> None:
         """A trainer may have died halfway. vLLM begins no update until that one is closed."""
-        if self._is_receiving and self._engine.colocation:
-            self._is_receiving = False
-            self._incomplete = "a transfer of the weights was given up, and an update must follow"
+        if self._state.is_receiving and self._engine.colocation:
+            await self._set_weights(Weights.ABANDONED)
             with suppress(Exception):
                 await self._engine.colocation.finish_transfer()
 
     async def _go_on_if_able(self) -> None:
-        if not (self._is_held or self._obstacle) and self._is_closed:
+        state = self._state
+        if state.flow is not Flow.OPEN and not (state.is_held or state.obstacle):
             await self._thaw()
-            self._is_closed = False
-            await self._publish()
+            await self._set_flow(Flow.OPEN)
 
     async def _thaw(self) -> None:
-        if self._is_frozen:
+        if self._state.flow is Flow.FROZEN:
             await self._engine.weights.thaw()
-        self._is_frozen = False
+            await self._set_flow(Flow.CLOSED)
 
-    async def _publish(self) -> None:
-        status = EngineStatus(
-            version=self._version,
-            cache_label=self._cache_label,
-            pause_reason=self.state.pause_reason,
-            refusal=self._refusal,
-            is_frozen=self._is_frozen,
-        )
-        await self._workers.everywhere(self._access.adopt, status)
-
-    @contextmanager
-    def _changing_weights(self) -> Iterator[None]:
+    async def _change_weights(self, work: Awaitable[None]) -> None:
         try:
-            yield
+            await work
         except Exception as error:
-            self._is_receiving = False
-            self._incomplete = self._refusal = (
-                f"an update of the weights failed, and another must succeed: {one_line(error)}"
-            )
-            log.exception("Paused and unready: %s", self._incomplete)
-            raise InternalError(self._incomplete) from None
+            await self._set_weights(Weights.FAILED, one_line(error))
+            log.exception("Paused and unready: %s", self._state.failure)
+            raise InternalError(self._state.failure) from None
 
-    def _finish_update(self, version: str) -> None:
+    async def _finish_update(self, version: str) -> None:
         self._updates += 1
-        self._version = version or f"update-{self._updates}"
+        state = self._state.with_weights(Weights.WHOLE)
         if self._engine.weights.shares_cache:  # Only a name that the trainer gave is shared.
-            self._cache_label = version or secrets.token_hex()
-        self._incomplete = self._refusal = ""
-        self._is_receiving = False
-        log.info("The weights are now version %r", self._version)
+            state = replace(state, cache_label=version or secrets.token_hex())
+        await self._publish(replace(state, version=version or f"update-{self._updates}"))
+        log.info("The weights are now version %r", self._state.version)
+
+    async def _set_flow(self, flow: Flow) -> None:
+        await self._publish(self._state.with_flow(flow))
+
+    async def _set_weights(self, weights: Weights, cause: str = "") -> None:
+        await self._publish(self._state.with_weights(weights, cause))
+
+    async def _publish(self, state: EngineState) -> None:
+        await self._workers.everywhere(self._access.adopt, state)
 
     def _require_awake_weights(self) -> None:
-        if "weights" in self._asleep:
+        if "weights" in self._state.asleep:
             raise InvalidRequestError("the engine is asleep; wake its weights first")
 
     def _colocation(self, capability: Capability) -> Colocation:
