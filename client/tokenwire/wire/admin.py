@@ -18,7 +18,7 @@ def update_weights_request(body: Fields) -> pb.UpdateWeightsRequest:
     """A trainer's version is often the number of its step."""
     version = body.data.get("version")
     return pb.UpdateWeightsRequest(
-        path=body.require("path").string("path"),
+        path=body.required_string("path"),
         version=str(version) if type(version) is int else body.string("version"),
         mode=pause_mode(body.string("mode")),
     )

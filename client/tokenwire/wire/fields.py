@@ -15,6 +15,7 @@ _JSON_NAMES = {
     dict: "an object",
     type(None): "null",
 }
+_OBJECT_TYPES = (dict, Mapping)  # dict comes first because that check is far quicker.
 HALF_A_CHARACTER = "contains a lone surrogate: half of a character, as left by cutting an emoji"
 
 
@@ -72,8 +73,10 @@ def as_token_ids(value: object, field: str) -> list[int]:
 class Fields:
     """A JSON object. A null is the same as a missing key, and reads as None."""
 
+    __slots__ = ("_prefix", "data")
+
     def __init__(self, data: object, path: str = "") -> None:
-        if not isinstance(data, dict | Mapping):
+        if not isinstance(data, _OBJECT_TYPES):
             refuse_type(data, "an object", path)
         self.data: Mapping[str, Any] = data
         self._prefix = f"{path}." if path else ""
@@ -85,13 +88,21 @@ class Fields:
         return self._prefix + key
 
     def require(self, key: str) -> "Fields":
-        if key not in self:
+        if self.data.get(key) is None:
             raise InvalidRequestError("is required", field=self.path(key))
         return self
 
     def string(self, key: str) -> str | None:
         value = self.data.get(key)
-        return None if value is None else as_string(value, self._prefix + key)
+        if value is None or (type(value) is str and value.isascii()):
+            return value
+        return as_string(value, self._prefix + key)
+
+    def required_string(self, key: str) -> str:
+        value = self.data.get(key)
+        if type(value) is str and value.isascii():
+            return value
+        return as_string(self.require(key).data[key], self._prefix + key)
 
     def integer(self, key: str, bits: int = 32) -> int | None:
         value = self.data.get(key)
@@ -126,7 +137,7 @@ class Fields:
 
     def object(self, key: str) -> "Fields":
         value = self.data.get(key)
-        return Fields({} if value is None else value, self.path(key))
+        return Fields({} if value is None else value, self._prefix + key)
 
     def json_text(self, key: str) -> str | None:
         """Reads an object as JSON text with its key order. A string is taken to be that text."""

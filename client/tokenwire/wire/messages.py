@@ -3,49 +3,53 @@
 from collections.abc import Mapping
 
 from tokenwire._replies import ChatReply
-from tokenwire.errors import UnsupportedError
+from tokenwire.errors import InvalidRequestError, UnsupportedError
 from tokenwire.v1.conversation_pb2 import ContentPart, Message, Tool, ToolCall
-from tokenwire.wire.fields import Fields, as_string, refuse_type
+from tokenwire.wire.fields import HALF_A_CHARACTER, Fields, as_string, refuse_type
 from tokenwire.wire.images import image_part, is_image
 
 
 def read_message(value: object, path: str) -> Message:
-    if not isinstance(value, dict):
-        if isinstance(value, ChatReply):
-            return value.message
-        if isinstance(value, Message):
-            return value
-    fields = Fields(value, path)
-    message = Message(role=fields.require("role").string("role"))
-    content = fields.data.get("content")
+    if isinstance(value, ChatReply):
+        return value.message
+    if isinstance(value, Message):
+        return value
+    fill_message(message := Message(), Fields(value, path))
+    return message
+
+
+def fill_message(message: Message, fields: Fields) -> None:
+    """A long history has hundreds of messages, so this makes no call for a key that is absent."""
+    data = fields.data
+    message.role = fields.required_string("role")
+    content = data.get("content")
     if isinstance(content, str):
-        message.content = as_string(content, fields.path("content"))
-        if len(fields.data) == 2:
-            return message
+        try:
+            message.content = content
+        except ValueError:  # Leaving this check to protobuf saves encoding the text twice.
+            raise InvalidRequestError(HALF_A_CHARACTER, field=fields.path("content")) from None
     elif isinstance(content, list | tuple):
         _read_parts(fields, message)
     elif content is not None:
         refuse_type(content, "a string or an array of parts", fields.path("content"))
     elif "refusal" in fields:
-        message.content = fields.string("refusal") or ""
+        message.content = fields.required_string("refusal")
     for key in ("audio", "function_call"):
-        if key in fields:
+        if data.get(key) is not None:
             raise UnsupportedError("is not supported", field=fields.path(key))
-    message.MergeFrom(
-        Message(
-            name=fields.string("name"),
-            tool_calls=[_read_call(*item) for item in fields.items("tool_calls")],
-            tool_call_id=fields.string("tool_call_id"),
-            reasoning=fields.string("reasoning") or fields.string("reasoning_content"),
-            token_ids=fields.token_ids("token_ids"),
-        )
-    )
-    if message.token_ids and "stop_reason" in fields:
-        if isinstance(fields.data["stop_reason"], str):
-            message.stop_string = fields.string("stop_reason") or ""
-        else:
-            message.stop_token_id = fields.integer("stop_reason") or 0
-    return message
+    if data.get("name") is not None:
+        message.name = fields.required_string("name")
+    if "tool_calls" in data:
+        for call, path in fields.items("tool_calls"):
+            _add_call(call, path, message)
+    if data.get("tool_call_id") is not None:
+        message.tool_call_id = fields.required_string("tool_call_id")
+    if "reasoning" in data or "reasoning_content" in data:
+        reasoning = fields.string("reasoning") or fields.string("reasoning_content")
+        if reasoning is not None:
+            message.reasoning = reasoning
+    if "token_ids" in data:
+        _read_sampled_ids(fields, message)
 
 
 def read_tool(value: object, path: str) -> Tool:
@@ -99,21 +103,30 @@ def _read_text(value: object, path: str) -> str:
     if isinstance(value, str):
         return as_string(value, path)
     fields = Fields(value, path)
-    kind = fields.require("type").string("type") or ""
+    kind = fields.required_string("type")
     if kind not in ("text", "input_text", "output_text", "refusal"):
         problem = f"parts of type {kind[:40]!r} are not supported here"
         raise UnsupportedError(f"{problem}; a message takes text and image_url", field=path)
     key = "refusal" if kind == "refusal" else "text"
-    return fields.require(key).string(key) or ""
+    return fields.required_string(key)
 
 
-def _read_call(value: object, path: str) -> ToolCall:
+def _add_call(value: object, path: str, message: Message) -> None:
     if isinstance(value, ToolCall):
-        return value
+        message.tool_calls.append(value)
+        return
     fields = Fields(value, path)
     function = function_of(fields)
-    return ToolCall(
-        id=fields.string("id"),
-        name=function.string("name"),
-        arguments=function.json_text("arguments"),
-    )
+    call = message.tool_calls.add()
+    call.id = fields.string("id") or ""
+    call.name = function.required_string("name")
+    call.arguments = function.json_text("arguments") or ""
+
+
+def _read_sampled_ids(fields: Fields, message: Message) -> None:
+    message.token_ids.extend(fields.token_ids("token_ids") or ())
+    if message.token_ids and "stop_reason" in fields:
+        if isinstance(fields.data["stop_reason"], str):
+            message.stop_string = fields.string("stop_reason") or ""
+        else:
+            message.stop_token_id = fields.integer("stop_reason") or 0

@@ -216,7 +216,7 @@ def _output_format(body: Fields) -> OutputFormat | None:
 
 
 def _response_format(shape: Fields) -> OutputFormat:
-    match shape.require("type").string("type") if shape.data else "text":
+    match shape.required_string("type") if shape.data else "text":
         case "text":
             return OutputFormat()
         case "json_object":

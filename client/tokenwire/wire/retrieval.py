@@ -17,7 +17,7 @@ def embed_request(body: Fields) -> EmbedRequest:
 
 def rerank_request(body: Fields) -> RerankRequest:
     return RerankRequest(
-        **_shared(body), query=body.require("query").string("query"), top_n=body.integer("top_n")
+        **_shared(body), query=body.required_string("query"), top_n=body.integer("top_n")
     )
 
 

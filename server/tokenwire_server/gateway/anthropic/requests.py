@@ -52,7 +52,7 @@ class Translation:
         self._read_system(body)
         sent = [(Fields(*item), item[1]) for item in body.require("messages").items("messages")]
         # The API joins messages of one role that follow each other.
-        for role, run in groupby(sent, key=lambda own: own[0].require("role").string("role")):
+        for role, run in groupby(sent, key=lambda own: own[0].required_string("role")):
             adjacent, paths = zip(*run, strict=True)
             self._read_messages(role or "", adjacent, paths[0])
         hosted = [self._read_tool(Fields(*item), item[1]) for item in body.items("tools")]
@@ -107,9 +107,7 @@ class Translation:
         results = [block for block in blocks if block.string("type") == "tool_result"]
         for result in results:
             content = [self._content(block) for block in self._blocks(result, "content")]
-            self.history.add(
-                "tool", content, path, result.require("tool_use_id").string("tool_use_id")
-            )
+            self.history.add("tool", content, path, result.required_string("tool_use_id"))
         content = [self._content(own) for own in blocks if own.string("type") != "tool_result"]
         if content or not results:
             self.history.add(role, content, path)
@@ -124,7 +122,7 @@ class Translation:
                 case "redacted_thinking":
                     pass  # Only Anthropic can read it. Its data is named as ignored.
                 case "tool_use":
-                    name, call_id = (block.require(key).string(key) for key in ("name", "id"))
+                    name, call_id = (block.required_string(key) for key in ("name", "id"))
                     turn.calls.append(
                         ToolCall(id=call_id, name=name, arguments=block.json_text("input") or "{}")
                     )
@@ -144,12 +142,12 @@ class Translation:
             return self._text(block)
         source, path = block.require("source").object("source"), block.path("source")
         self._ignored.add_others(source, ("type", "media_type", "data", "url"))
-        match source.require("type").string("type") or "":
+        match source.required_string("type"):
             case "base64":
-                text = source.require("data").string("data") or ""
+                text = source.required_string("data")
                 return Picture(ContentPart(image=from_base64(text.encode(), path)), path)
             case "url":
-                return Picture(image_part(source.require("url").string("url"), path), path)
+                return Picture(image_part(source.required_string("url"), path), path)
             case other:
                 problem = f"must be 'base64' or 'url', not {other[:40]!r}; no files are stored here"
                 raise UnsupportedError(problem, field=source.path("type"))
@@ -160,7 +158,7 @@ class Translation:
         if not (key := {"text": "text", "tool_reference": "tool_name"}.get(kind)):
             problem = f"blocks of type {kind[:40]!r} are not supported here"
             raise UnsupportedError(problem, field=block.path("type"))
-        return block.require(key).string(key) or ""
+        return block.required_string(key)
 
     def _read_tool(self, tool: Fields, path: str) -> str | None:
         """Returns the name of a tool that Anthropic defines, which the model is not shown."""
@@ -169,7 +167,7 @@ class Translation:
             return tool.string("name")
         self._ignored.add_others(tool, ("type", "name", "description", "input_schema", "strict"))
         function = Tool(
-            name=tool.require("name").string("name"),
+            name=tool.required_string("name"),
             description=tool.string("description"),
             parameters=tool.json_text("input_schema"),
             strict=tool.boolean("strict"),
@@ -188,12 +186,12 @@ def _effort(thinking: Fields, config: Fields) -> str | None:
 def _tool_choice(choice: Fields, hosted: list[str | None]) -> ToolChoice | None:
     if not choice.data:
         return None
-    if (kind := choice.require("type").string("type") or "") in _MODES:
+    if (kind := choice.required_string("type")) in _MODES:
         return ToolChoice(mode=_MODES[kind])
     if kind != "tool":
         problem = f"must be 'auto', 'any', 'tool' or 'none', not {kind[:40]!r}"
         raise InvalidRequestError(problem, field=choice.path("type"))
-    if (name := choice.require("name").string("name") or "") in hosted:
+    if (name := choice.required_string("name")) in hosted:
         problem = f"this server has no {name[:40]!r} tool to force; it calls only the caller's own"
         raise UnsupportedError(problem, field="tool_choice")
     return ToolChoice(name=name)

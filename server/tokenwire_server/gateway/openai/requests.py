@@ -14,9 +14,8 @@ from tokenwire.v1.tokenizer_pb2 import (
 )
 from tokenwire.wire import requests
 from tokenwire.wire.fields import Fields, as_list
-from tokenwire.wire.messages import read_message
+from tokenwire.wire.messages import fill_message
 from tokenwire_server.gateway.http.ignored import Ignored, refuse_unsupported
-from tokenwire_server.gateway.openai.usual_messages import add_if_usual
 
 # Fields of OpenAI's and vLLM's that would change the answer, each with the value that would not.
 _UNSUPPORTED: dict[str, Any] = {
@@ -170,18 +169,18 @@ def _finish_conversation(
     request: ChatRequest | TokenizeChatRequest, body: Fields, ignored: Ignored
 ) -> None:
     options, messages = request.template_options, as_list(body.data["messages"], "messages")
+    add_message = request.messages.add
     for index, message in enumerate(messages):
-        if not add_if_usual(request, message):
-            request.messages.append(read_message(message, f"messages[{index}]"))
-            fields = Fields(message, f"messages[{index}]")
-            if index < len(messages) - 1 and fields.boolean("prefix"):
-                raise InvalidRequestError(
-                    "is only for the last message", field=fields.path("prefix")
-                )
+        fields = Fields(message, f"messages[{index}]")
+        fill_message(add_message(), fields)
+        if "prefix" in message and index < len(messages) - 1 and fields.boolean("prefix"):
+            raise InvalidRequestError("is only for the last message", field=fields.path("prefix"))
+        if not _READ_IN_MESSAGES.issuperset(message):
             ignored.add_others(fields, _READ_IN_MESSAGES)
-            for part in fields.items("content") if isinstance(message.get("content"), list) else ():
-                if isinstance(part[0], dict):
-                    _note_ignored_in_part(Fields(*part), ignored)
+        if isinstance(message.get("content"), list):
+            for part, path in fields.items("content"):
+                if isinstance(part, dict):
+                    _note_ignored_in_part(Fields(part, path), ignored)
     options.reasoning_effort_is_hint = options.HasField("reasoning_effort")
     options.continue_final_message |= prefix(body)
     for tool in (Fields(*item) for item in body.items("tools")):

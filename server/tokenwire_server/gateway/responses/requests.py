@@ -84,18 +84,18 @@ class Translation:
             case "message" if item.string("role") == "assistant":
                 history.turn(path, continues=False).add_texts(self._texts(item, "content"))
             case "message":
-                role = item.require("role").string("role") or ""
+                role = item.required_string("role")
                 history.add(role, self._content(item.require("content"), "content"), path)
             case "reasoning":
                 history.turn(path, continues=False).thoughts.append(self._thought(item))
             case "function_call":
-                call_id = item.require("call_id").string("call_id")
+                call_id = item.required_string("call_id")
                 call = ToolCall(
                     id=call_id, name=model_name(item), arguments=item.json_text("arguments")
                 )
                 history.turn(path).calls.append(call)
             case "function_call_output":
-                call_id = item.require("call_id").string("call_id")
+                call_id = item.required_string("call_id")
                 history.add("tool", self._content(item, "output"), path, call_id)
             case other:
                 problem = f"items of type {other[:40]!r} are not supported"
@@ -131,17 +131,17 @@ class Translation:
             problem = "is not supported, as no files are stored here; send image_url"
             raise UnsupportedError(problem, field=part.path("file_id"))
         self._ignored.add_image_options(part, ("type", "image_url"))
-        return Picture(image_part(part.require("image_url").string("image_url"), path), path)
+        return Picture(image_part(part.required_string("image_url"), path), path)
 
     def _text(self, part: Fields, path: str) -> str:
-        kind = part.require("type").string("type") or ""
+        kind = part.required_string("type")
         if kind != "refusal" and not kind.endswith("text"):
             raise UnsupportedError(
                 f"parts of type {kind[:40]!r} are not supported here", field=path
             )
         key = "refusal" if kind == "refusal" else "text"
         self._ignored.add_others(part, ("type", key))
-        return part.require(key).string(key) or ""
+        return part.required_string(key)
 
 
 def _output_format(shape: Fields) -> OutputFormat | None:

@@ -18,7 +18,7 @@ _MODES = {
 
 def model_name(fields: Fields, namespace: str | None = None) -> str:
     """Models know no namespaces, so a function's becomes part of its name."""
-    name = fields.require("name").string("name") or ""
+    name = fields.required_string("name")
     namespace = namespace or fields.string("namespace")
     return f"{namespace}__{name}" if namespace else name
 
@@ -50,7 +50,7 @@ class Tools:
                 raise InvalidRequestError(problem, field="tool_choice")
             return ToolChoice(mode=_MODES[mode])
         choice = body.object("tool_choice")
-        kind = choice.require("type").string("type") or ""
+        kind = choice.required_string("type")
         if kind == "function":
             return ToolChoice(name=model_name(choice))
         if kind != "allowed_tools":
@@ -63,11 +63,11 @@ class Tools:
         return allowed_tools(choice, names)
 
     def _add(self, tool: Fields, path: str, namespace: Fields | None) -> bool:
-        if (kind := tool.require("type").string("type")) != "function":
+        if (kind := tool.required_string("type")) != "function":
             self._ignored.add(f"tools:{kind}")
             return False
         self._ignored.add_others(tool, ("type", "name", "description", "parameters", "strict"))
-        group = namespace.require("name").string("name") if namespace else None
+        group = namespace.required_string("name") if namespace else None
         name, description = model_name(tool, group), tool.string("description")
         if namespace and group:
             if len(group) > _LONGEST_NAMESPACE:
