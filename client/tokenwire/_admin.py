@@ -15,9 +15,9 @@ Part = Literal["weights", "kv_cache"]
 
 
 class Admin(BlockingConnection):
-    """Changes what one server serves. `api_key` is its --admin-key. Each replica needs its own."""
+    """Changes what one server serves. `api_key` is its --admin-key. Make one for each replica."""
 
-    # Calls neither take turns among servers nor wait for one to be ready.
+    # No balancing and no health check: calls must reach this one server, even while it is unready.
     _service_config: ClassVar[Mapping[str, Any]] = {}
 
     def load_adapter(
@@ -60,7 +60,7 @@ class Admin(BlockingConnection):
         return self._unary(calls.sleep(discard_weights, abort, options))
 
     def wake(self, *parts: Part, **options: Unpack[CallOptions]) -> EngineState:
-        """Takes that memory back: the named parts, or all."""
+        """Takes back the memory that `sleep` freed: the named parts, or all."""
         return self._unary(calls.wake(parts, options))
 
 
@@ -109,5 +109,5 @@ class AsyncAdmin(AsyncConnection):
         return await self._unary(calls.sleep(discard_weights, abort, options))
 
     async def wake(self, *parts: Part, **options: Unpack[CallOptions]) -> EngineState:
-        """Takes that memory back: the named parts, or all."""
+        """Takes back the memory that `sleep` freed: the named parts, or all."""
         return await self._unary(calls.wake(parts, options))

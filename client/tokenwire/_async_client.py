@@ -9,7 +9,7 @@ import grpc.aio
 from tokenwire import _batches
 from tokenwire import _calls as calls
 from tokenwire import options as o
-from tokenwire._calls import Call, Prompts, Result
+from tokenwire._calls import PreparedCall, Prompts, Result
 from tokenwire._connection import Connection
 from tokenwire._replies import ChatReply, CompletionReply, EmbedReply, ParsedReply, RerankReply
 from tokenwire._streams import AsyncStream
@@ -33,7 +33,7 @@ class AsyncConnection(Connection[grpc.aio.Channel]):
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    async def _unary(self, call: Call[Result]) -> Result:
+    async def _unary(self, call: PreparedCall[Result]) -> Result:
         attempts = self._attempts(call)
         while True:
             try:
@@ -145,5 +145,5 @@ class AsyncClient(AsyncConnection):
                 responses[first] = await self._unary(call)
         return batches.join(responses)
 
-    def _stream(self, call: Call[Result]) -> AsyncStream[Any, Result]:
+    def _stream(self, call: PreparedCall[Result]) -> AsyncStream[Any, Result]:
         return AsyncStream(self._attempts(call, is_stream=True), call.read)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from tokenwire import options
-from tokenwire._calls import Call, Options, Prompts, Result, checked_fields
+from tokenwire._calls import Options, PreparedCall, Prompts, Result, checked_fields
 from tokenwire._replies import EmbedReply, RerankReply
 from tokenwire.errors import TokenwireError
 from tokenwire.v1.embedding_pb2 import EmbedResponse, RankedDocument, RerankResponse
@@ -24,33 +24,35 @@ _INDEXED = re.compile(r"^(inputs|documents)\[(\d+)\]")
 
 @dataclass(frozen=True)
 class Batches(Generic[Result]):
-    calls: dict[int, Call[Any]]
+    calls: dict[int, PreparedCall[Any]]
     """By the position of each call's first item in the caller's list."""
     join: Callable[[dict[int, Any]], Result]
-    """Gets the responses under the same keys."""
+    """Makes one result from the responses, which have the same keys as `calls`."""
 
 
 @contextmanager
 def counting_from(first: int) -> Iterator[None]:
-    """Gives an item in an error the index that it has in the caller's list."""
+    """Rewrites an error's index within one batch as the index in the caller's whole list."""
     try:
         yield
     except TokenwireError as error:
-        error.field = _INDEXED.sub(lambda own: f"{own[1]}[{int(own[2]) + first}]", error.field)
+        error.field = _INDEXED.sub(
+            lambda found: f"{found[1]}[{int(found[2]) + first}]", error.field
+        )
         raise
 
 
 def embed(inputs: Prompts, given: Options) -> Batches[EmbedReply]:
     body, calls = checked_fields(given, options.EmbedOptions, inputs=inputs), {}
-    for first, batch in _split(read_prompts(body, "inputs"), lambda own: own.ByteSize()):
+    for first, batch in _split(read_prompts(body, "inputs"), lambda prompt: prompt.ByteSize()):
         request = retrieval.embed_request(body)
         request.inputs.extend(batch)
-        calls[first] = Call("embedding", "Embed", request, given, _as_it_is)
+        calls[first] = PreparedCall("embedding", "Embed", request, given, _unchanged)
 
     def join(responses: dict[int, EmbedResponse]) -> EmbedReply:
-        embeddings = [own for response in responses.values() for own in response.embeddings]
-        cut = {index: own.cut_tokens for index, own in enumerate(embeddings) if own.cut_tokens}
-        return EmbedReply([own.values[:] for own in embeddings], _usage(responses), cut)
+        embeddings = [item for response in responses.values() for item in response.embeddings]
+        cut = {index: item.cut_tokens for index, item in enumerate(embeddings) if item.cut_tokens}
+        return EmbedReply([item.values[:] for item in embeddings], _usage(responses), cut)
 
     return Batches(calls, join)
 
@@ -58,14 +60,14 @@ def embed(inputs: Prompts, given: Options) -> Batches[EmbedReply]:
 def rerank(query: str, documents: Sequence[str], given: Options) -> Batches[RerankReply]:
     body, calls = checked_fields(given, options.RerankOptions, query=query), {}
     texts = [
-        as_string(own, f"documents[{n}]") for n, own in enumerate(as_list(documents, "documents"))
+        as_string(text, f"documents[{n}]") for n, text in enumerate(as_list(documents, "documents"))
     ]
-    for first, batch in _split(texts, lambda own: len(own.encode())):
+    for first, batch in _split(texts, lambda text: len(text.encode())):
         request = retrieval.rerank_request(body)
         request.documents.extend(batch)
         if (limit := body.integer("max_document_tokens")) is not None:
             request.max_document_tokens = limit
-        calls[first] = Call("embedding", "Rerank", request, given, _as_it_is)
+        calls[first] = PreparedCall("embedding", "Rerank", request, given, _unchanged)
 
     def join(responses: dict[int, RerankResponse]) -> RerankReply:
         results, cut = [], dict[int, int]()
@@ -74,7 +76,7 @@ def rerank(query: str, documents: Sequence[str], given: Options) -> Batches[Rera
                 RankedDocument(index=first + r.index, score=r.score) for r in response.results
             ]
             cut |= {first + index: count for index, count in response.cut_tokens.items()}
-        results.sort(key=lambda own: (-own.score, own.index))
+        results.sort(key=lambda ranked: (-ranked.score, ranked.index))
         return RerankReply(results[: body.integer("top_n")], _usage(responses), cut)
 
     return Batches(calls, join)
@@ -85,11 +87,11 @@ def _split(
 ) -> Iterator[tuple[int, list[_Item]]]:
     first = size = 0
     for index, item in enumerate(items):
-        own = size_of(item)
-        if index > first and (index - first == _MAX_ITEMS or size + own > _MAX_BYTES):
+        item_size = size_of(item)
+        if index > first and (index - first == _MAX_ITEMS or size + item_size > _MAX_BYTES):
             yield first, items[first:index]
             first, size = index, 0
-        size += own
+        size += item_size
     if items:
         yield first, items[first:]
 
@@ -99,5 +101,5 @@ def _usage(responses: dict[int, Any]) -> Usage:
     return Usage(prompt_tokens=count, total_tokens=count)
 
 
-def _as_it_is(response: Any) -> Any:
+def _unchanged(response: Any) -> Any:
     return response

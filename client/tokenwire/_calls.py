@@ -21,13 +21,15 @@ Prompts = str | Sequence[int] | Sequence[str] | Sequence[Sequence[int]]
 
 
 @dataclass(frozen=True)
-class Call(Generic[Result]):
+class PreparedCall(Generic[Result]):
+    """An RPC that is ready to send, which the blocking and the asyncio client run alike."""
+
     service: str
     method: str
     request: Any
     options: Options
     read: Callable[[Any], Result]
-    """Gets the response, or the list of a stream's chunks."""
+    """Makes the method's result from the response, or from the list of a stream's chunks."""
 
 
 def checked_fields(given: Options, allowed: Any, **positional: Any) -> Fields:
@@ -36,17 +38,21 @@ def checked_fields(given: Options, allowed: Any, **positional: Any) -> Fields:
     return Fields({**given, **positional})
 
 
-def chat(messages: options.Messages, given: Options) -> Call[ChatReply]:
+def chat(messages: options.Messages, given: Options) -> PreparedCall[ChatReply]:
     request = requests.chat_request(checked_fields(given, options.ChatOptions, messages=messages))
-    return Call("chat", "Chat", request, given, ChatReply)
+    return PreparedCall("chat", "Chat", request, given, ChatReply)
 
 
-def chat_stream(messages: options.Messages, given: Options) -> Call[ChatReply]:
+def chat_stream(messages: options.Messages, given: Options) -> PreparedCall[ChatReply]:
     request = chat(messages, given).request
-    return Call("chat", "ChatStream", request, given, lambda chunks: ChatReply(fold_chat(chunks)))
+    return PreparedCall(
+        "chat", "ChatStream", request, given, lambda chunks: ChatReply(fold_chat(chunks))
+    )
 
 
-def parse(messages: options.Messages, schema: Any, given: Options) -> Call[ParsedReply[Any]]:
+def parse(
+    messages: options.Messages, schema: Any, given: Options
+) -> PreparedCall[ParsedReply[Any]]:
     if given.get("response_format") or given.get("structured_outputs"):
         raise InvalidRequestError(
             "cannot be given to parse(), which sets it", field="response_format"
@@ -70,47 +76,51 @@ def parse(messages: options.Messages, schema: Any, given: Options) -> Call[Parse
             raise ParseError(f"the reply does not fit the schema: {error}") from error
 
     request = chat(messages, {**given, "structured_outputs": {"json": schema}}).request
-    return Call("chat", "Chat", request, given, read)
+    return PreparedCall("chat", "Chat", request, given, read)
 
 
-def complete(prompt: Prompts, given: Options) -> Call[CompletionReply]:
+def complete(prompt: Prompts, given: Options) -> PreparedCall[CompletionReply]:
     request = requests.completion_request(
         checked_fields(given, options.CompletionOptions, prompt=prompt)
     )
-    return Call("completion", "Complete", request, given, CompletionReply)
+    return PreparedCall("completion", "Complete", request, given, CompletionReply)
 
 
-def complete_stream(prompt: Prompts, given: Options) -> Call[CompletionReply]:
+def complete_stream(prompt: Prompts, given: Options) -> PreparedCall[CompletionReply]:
     def read(chunks: Any) -> CompletionReply:
         return CompletionReply(fold_completion(chunks))
 
-    return Call("completion", "CompleteStream", complete(prompt, given).request, given, read)
+    return PreparedCall(
+        "completion", "CompleteStream", complete(prompt, given).request, given, read
+    )
 
 
 def _tokenize(
     texts: Sequence[str], body: Fields, read: Callable[[Sequence[Tokenization]], Result]
-) -> Call[Result]:
+) -> PreparedCall[Result]:
     checked = [as_string(text, f"texts[{i}]") for i, text in enumerate(as_list(texts, "texts"))]
     request = requests.tokenize_request(body, checked)
-    return Call("tokenizer", "Tokenize", request, body.data, lambda reply: read(reply.results))
+    return PreparedCall(
+        "tokenizer", "Tokenize", request, body.data, lambda reply: read(reply.results)
+    )
 
 
-def tokenize(text: str, given: Options) -> Call[Tokenization]:
+def tokenize(text: str, given: Options) -> PreparedCall[Tokenization]:
     return _tokenize(
         [text], checked_fields(given, options.TokenizeOptions), lambda results: results[0]
     )
 
 
-def tokenize_batch(texts: Sequence[str], given: Options) -> Call[list[Tokenization]]:
+def tokenize_batch(texts: Sequence[str], given: Options) -> PreparedCall[list[Tokenization]]:
     return _tokenize(texts, checked_fields(given, options.TokenizeOptions), list)
 
 
-def count(text: str, given: Options) -> Call[int]:
+def count(text: str, given: Options) -> PreparedCall[int]:
     body = checked_fields(given, options.EncodeOptions, count_only=True)
     return _tokenize([text], body, lambda results: results[0].count)
 
 
-def truncate(text: str, max_tokens: int, given: Options) -> Call[str]:
+def truncate(text: str, max_tokens: int, given: Options) -> PreparedCall[str]:
     def read(results: Sequence[Tokenization]) -> str:
         return results[0].truncated_text if results[0].HasField("truncated_text") else text
 
@@ -118,13 +128,13 @@ def truncate(text: str, max_tokens: int, given: Options) -> Call[str]:
     return _tokenize([text], body, read)
 
 
-def tokenize_chat(messages: options.Messages, given: Options) -> Call[Tokenization]:
+def tokenize_chat(messages: options.Messages, given: Options) -> PreparedCall[Tokenization]:
     body = checked_fields(given, options.TokenizeChatOptions, messages=messages)
     request = requests.tokenize_chat_request(body)
-    return Call("tokenizer", "TokenizeChat", request, given, lambda reply: reply.result)
+    return PreparedCall("tokenizer", "TokenizeChat", request, given, lambda reply: reply.result)
 
 
-def detokenize(token_ids: Sequence[int], given: Options) -> Call[str]:
+def detokenize(token_ids: Sequence[int], given: Options) -> PreparedCall[str]:
     body = checked_fields(given, options.DetokenizeOptions)
     sequence = TokenSequence(
         token_ids=as_token_ids(token_ids, "token_ids"),
@@ -133,25 +143,27 @@ def detokenize(token_ids: Sequence[int], given: Options) -> Call[str]:
     request = DetokenizeRequest(
         sequences=[sequence], skip_special_tokens=body.boolean("skip_special_tokens")
     )
-    return Call("tokenizer", "Detokenize", request, given, lambda reply: reply.texts[0])
+    return PreparedCall("tokenizer", "Detokenize", request, given, lambda reply: reply.texts[0])
 
 
 def detokenize_chat(
     messages: options.Messages, token_ids: Sequence[int], given: Options
-) -> Call[ChatReply]:
+) -> PreparedCall[ChatReply]:
     body = checked_fields(
         given, options.DetokenizeChatOptions, messages=messages, token_ids=token_ids
     )
-    return Call(
+    return PreparedCall(
         "tokenizer", "DetokenizeChat", requests.detokenize_chat_request(body), given, ChatReply
     )
 
 
-def get_model(given: Options) -> Call[Model]:
+def get_model(given: Options) -> PreparedCall[Model]:
     checked_fields(given, options.ModelOptions)
-    return Call("model", "GetModel", GetModelRequest(), given, lambda model: model)
+    return PreparedCall("model", "GetModel", GetModelRequest(), given, lambda model: model)
 
 
-def list_models(given: Options) -> Call[list[ListedModel]]:
+def list_models(given: Options) -> PreparedCall[list[ListedModel]]:
     checked_fields(given, options.CallOptions)
-    return Call("model", "ListModels", ListModelsRequest(), given, lambda reply: list(reply.models))
+    return PreparedCall(
+        "model", "ListModels", ListModelsRequest(), given, lambda reply: list(reply.models)
+    )

@@ -9,7 +9,7 @@ import grpc
 from tokenwire import _batches
 from tokenwire import _calls as calls
 from tokenwire import options as o
-from tokenwire._calls import Call, Prompts, Result
+from tokenwire._calls import PreparedCall, Prompts, Result
 from tokenwire._connection import Connection
 from tokenwire._replies import ChatReply, CompletionReply, EmbedReply, ParsedReply, RerankReply
 from tokenwire._streams import Stream
@@ -33,7 +33,7 @@ class BlockingConnection(Connection[grpc.Channel]):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _unary(self, call: Call[Result]) -> Result:
+    def _unary(self, call: PreparedCall[Result]) -> Result:
         attempts = self._attempts(call)
         while True:
             try:
@@ -141,5 +141,5 @@ class Client(BlockingConnection):
                 responses[first] = self._unary(call)
         return batches.join(responses)
 
-    def _stream(self, call: Call[Result]) -> Stream[Any, Result]:
+    def _stream(self, call: PreparedCall[Result]) -> Stream[Any, Result]:
         return Stream(self._attempts(call, is_stream=True), call.read)

@@ -12,8 +12,8 @@ import grpc
 import grpc.aio
 
 from tokenwire._attempts import Attempts
-from tokenwire._calls import Call
-from tokenwire._lines import Lines, Stubs
+from tokenwire._calls import PreparedCall
+from tokenwire._channels import ChannelPool, Stubs
 from tokenwire.wire.constants import MAX_REQUEST_BYTES
 
 # Replies can be far larger than their requests: pieces, offsets and logprobs for every token.
@@ -75,13 +75,13 @@ class Connection(Generic[_Channel]):
             raise ValueError(f"connections must be 1 or more, not {connections}")
         if max_retries < 0:
             raise ValueError(f"max_retries must be 0 or more, not {max_retries}")
-        # Even gRPC's silent retries can hang a blocking stream; see _attempts.py.
+        # Even gRPC's transparent retries can hang a blocking stream; see _attempts.py.
         options: list[tuple[str, Any]] = [
             *_OPTIONS.items(),
             ("grpc.enable_retries", int(self._grpc is grpc.aio)),
+            ("grpc.service_config", json.dumps(self._service_config)),
         ]
-        options.append(("grpc.service_config", json.dumps(self._service_config)))
-        if _LOOPBACK.fullmatch(target):  # A proxy would take it for its own machine.
+        if _LOOPBACK.fullmatch(target):  # Through a proxy, loopback is the proxy's machine.
             options.append(("grpc.enable_http_proxy", 0))
         if connections != 1:  # Otherwise gRPC gives equal channels the same connection.
             options.append(("grpc.use_local_subchannel_pool", 1))
@@ -91,7 +91,7 @@ class Connection(Generic[_Channel]):
             if credentials
             else partial(self._grpc.insecure_channel, target, options)
         )
-        self._opened: Lines | None = None
+        self._pool: ChannelPool | None = None
         self._loop: asyncio.AbstractEventLoop | None = None
         if self._grpc is not grpc.aio:
             self._connection()
@@ -109,29 +109,30 @@ class Connection(Generic[_Channel]):
 
     @property
     def stubs(self) -> Stubs:
-        """Those of the connection whose turn it is."""
+        """The generated stubs, on the next connection in rotation."""
         return self._connection().next().stubs
 
-    def _connection(self) -> Lines:
+    def _connection(self) -> ChannelPool:
         """An async channel belongs to one event loop, so it opens in the one that uses it."""
-        if self._opened is None or (self._loop and self._loop.is_closed()):
-            self._opened = Lines(self._open, self._connections)
+        if self._pool is None or (self._loop and self._loop.is_closed()):
+            self._pool = ChannelPool(self._open, self._connections)
             self._loop = None
             if self._grpc is grpc.aio:
                 with suppress(RuntimeError):
                     self._loop = asyncio.get_running_loop()
-        return self._opened
+        return self._pool
 
-    def _attempts(self, call: Call[Any], is_stream: bool = False) -> Attempts:
+    def _attempts(self, call: PreparedCall[Any], is_stream: bool = False) -> Attempts:
         if hasattr(call.request, "model"):
             call.request.model = call.options.get("model") or self._model
-        lines, metadata = self._connection(), _pairs(call.options.get("metadata") or {})
+        pool, metadata = self._connection(), _pairs(call.options.get("metadata") or {})
 
         def send(timeout: float | None) -> Any:
-            method = getattr(getattr(lines.next().stubs, call.service), call.method)
+            method = getattr(getattr(pool.next().stubs, call.service), call.method)
             return method(call.request, metadata=self.metadata + metadata, timeout=timeout)
 
-        timeout = self._timeout if (own := call.options.get("timeout")) is None else own
+        if (timeout := call.options.get("timeout")) is None:
+            timeout = self._timeout
         max_silence = None
         if timeout == "auto":
             timeout, max_silence = (None, AUTO_TIMEOUT) if is_stream else (AUTO_TIMEOUT, None)

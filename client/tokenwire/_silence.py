@@ -15,7 +15,7 @@ class SilenceLimit:
         """With `seconds` of None, there is no limit."""
         self.seconds = seconds
         self.waiting_since: float | None = None
-        """None while the reader is busy with a chunk, which is no silence of the server's."""
+        """None while the caller handles a chunk, so that its time does not count as silence."""
         self.was_reached = False
 
     def _check(self, cancel: Cancel) -> None:
@@ -43,7 +43,7 @@ class SilenceLimit:
 
     @contextmanager
     def checked_on_a_thread(self, cancel: Cancel) -> Iterator[None]:
-        """The reader already has a thread to itself, so one more is in proportion."""
+        """For a blocking stream, whose reader cannot check the time while it waits."""
         ended = threading.Event()
 
         def check_until_ended(seconds: float) -> None:

@@ -15,7 +15,7 @@ def pause_mode(name: str | None) -> pb.PauseMode.ValueType:
 
 
 def update_weights_request(body: Fields) -> pb.UpdateWeightsRequest:
-    """A trainer's version is often the number of its step."""
+    """`version` may be an integer too, because trainers often use their step number."""
     version = body.data.get("version")
     return pb.UpdateWeightsRequest(
         path=body.required_string("path"),

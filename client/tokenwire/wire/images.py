@@ -47,7 +47,7 @@ def is_data_url(url: str) -> bool:
 
 
 def data_of(url: str, field: str) -> bytes:
-    """An image's declared type is often wrong, so the server goes by the file itself."""
+    """A data URL's bytes. Its image type is often wrong, so the server detects the type."""
     header, comma, content = url.partition(",")
     if not comma:
         raise InvalidRequestError("is a data URL without a comma before its data", field=field)

@@ -1,6 +1,6 @@
 """OpenAI-style request fields to proto requests, for the client and the gateway alike.
 
-Only types are checked here. Values are the server's to judge, and nothing unset is filled in.
+Only types are checked here. The server checks the values, and fills in the defaults.
 """
 
 from collections.abc import Mapping

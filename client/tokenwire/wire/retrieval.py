@@ -1,4 +1,4 @@
-"""The fields that the client's embed and rerank share with the gateway's, less the inputs."""
+"""Embed and rerank requests without their inputs, for the client and the gateway alike."""
 
 from typing import Any
 
