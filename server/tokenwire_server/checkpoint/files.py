@@ -1,6 +1,5 @@
-"""Reads files as people save them, and says which one is broken."""
+"""Reads a model's files in the usual encodings, with errors that name the broken file."""
 
-import codecs
 import json
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -8,7 +7,6 @@ from typing import Any, NamedTuple
 from tokenwire_server.startup import StartupError
 
 _LFS_POINTER = b"version https://git-lfs"
-_UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 
 def read_bytes(path: Path, size: int = -1) -> bytes:
@@ -27,9 +25,9 @@ def read_text(path: Path) -> str:
 
 
 def decode_text(data: bytes, name: Path | str) -> str:
-    """Reads UTF-8, or UTF-16 with a byte order mark. The mark is not part of the text."""
+    """Reads UTF-8, or UTF-16 as Windows tools save it. A byte order mark is dropped."""
     try:
-        return data.decode("utf-16" if data.startswith(_UTF16_MARKS) else "utf-8-sig")
+        return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         raise StartupError(f"{name} is not UTF-8 (byte {error.start}). Save it as UTF-8.") from None
 
@@ -53,7 +51,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def is_plain_utf8(path: Path) -> bool:
-    return not read_bytes(path, 4).startswith((codecs.BOM_UTF8, *_UTF16_MARKS))
+    return json.detect_encoding(read_bytes(path, 4)) == "utf-8"
 
 
 class TensorEntry(NamedTuple):
@@ -69,7 +67,10 @@ def read_safetensors_header(path: Path) -> dict[str, TensorEntry]:
         header = json.loads(read_bytes(path, 8 + min(header_size, 1 << 27))[8:])
         header.pop("__metadata__", None)
         ends = [entry["data_offsets"][1] for entry in header.values()]
-        entries = {k: TensorEntry(own["dtype"], tuple(own["shape"])) for k, own in header.items()}
+        entries = {
+            name: TensorEntry(entry["dtype"], tuple(entry["shape"]))
+            for name, entry in header.items()
+        }
     except (ValueError, LookupError, TypeError, AttributeError):
         raise StartupError(f"{path} is not a safetensors file. Download it again.") from None
     if size < (expected := 8 + header_size + max(ends, default=0)):
