@@ -1,7 +1,6 @@
 """Whatever a model writes is read, sent and taken back without a failure."""
 
 import json
-from contextlib import suppress
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -12,7 +11,6 @@ from tests.support.families import SYNTAXES, family
 from tests.support.prompts import tokenize_chat
 from tests.support.replies import gist
 from tests.support.server import CHAT, RESPONSES, events
-from tokenwire import InvalidRequestError
 
 LINE_ENDS = ["\n", "\r", "\n\n", "\x85", "\u2028", "data: [DONE]", "event: error", ": ", "\0"]
 MARKUP = ["<think>", "</think>", "<tool_call>", "</tool_call>", '{"name": "pay", "arguments": {']
@@ -31,19 +29,18 @@ def damaged(ids, spare, data):
 @settings(max_examples=4 * settings().max_examples)
 @given(st.sampled_from(SYNTAXES), st.data())
 def test_a_damaged_turn_of_any_format_is_read_and_can_be_sent_back(name, data):
-    own = family(name)
-    whole, model = own.ids_of(data.draw(st.sampled_from(own.turns))), own.model
+    template = family(name)
+    whole, model = template.ids_of(data.draw(st.sampled_from(template.turns))), template.model
     ids = damaged(whole, [*whole, *sorted(model.format.markers.by_id)], data)
-    choice = own.read(ids, return_token_ids=True)
-    assert gist(own.read(*([token] for token in ids))) == gist(choice)
+    choice = template.read(ids, return_token_ids=True)
+    assert gist(template.read(*([token] for token in ids))) == gist(choice)
     answers = [result("ok", call.id) for call in choice.message.tool_calls] or [user("So?")]
-    with suppress(InvalidRequestError):
-        history = [user("Hi"), choice.message, *answers]
-        response = tokenize_chat(model, history, tools=own.tools, return_assistant_mask=True)
-        tokens, turn = response.result, response.result.message_spans[1]
-        assert len(tokens.assistant_mask) == tokens.count
-        if response.token_reuse.kept:
-            assert tokens.token_ids[turn.start : turn.end] == choice.message.token_ids
+    history = [user("Hi"), choice.message, *answers]
+    response = tokenize_chat(model, history, tools=template.tools, return_assistant_mask=True)
+    tokens, turn = response.result, response.result.message_spans[1]
+    assert len(tokens.assistant_mask) == tokens.count
+    if response.token_reuse.kept:
+        assert tokens.token_ids[turn.start : turn.end] == choice.message.token_ids
 
 
 def streamed_text(path, response):
@@ -51,10 +48,12 @@ def streamed_text(path, response):
     data = events(response)
     if path == CHAT:
         assert data.pop() == "[DONE]"
-        return "".join(own["choices"][0]["delta"].get("content") or "" for own in data)
+        return "".join(event["choices"][0]["delta"].get("content") or "" for event in data)
     if path == RESPONSES:
-        return "".join(own["delta"] for own in data if own["type"] == "response.output_text.delta")
-    return "".join(own.get("delta", {}).get("text", "") for own in data)
+        return "".join(
+            event["delta"] for event in data if event["type"] == "response.output_text.delta"
+        )
+    return "".join(event.get("delta", {}).get("text", "") for event in data)
 
 
 @given(st.lists(st.sampled_from(LINE_ENDS + MARKUP + JSON), min_size=1, max_size=12), st.booleans())

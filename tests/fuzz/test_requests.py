@@ -1,9 +1,8 @@
 """No bytes that a caller sends are the server's fault, and no text of theirs is a control token."""
 
 import json
-from contextlib import suppress
 
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from tests.support import files
@@ -12,7 +11,7 @@ from tests.support.examples import PAY, TOOL_ROUND, assistant, call, result, use
 from tests.support.families import SYNTAXES
 from tests.support.prompts import prompt_ids
 from tests.support.server import load
-from tokenwire import InvalidRequestError, _calls
+from tokenwire import _calls
 from tokenwire.v1.admin_pb2 import TransferWeightsRequest, WakeRequest
 
 CHAT = [*TOOL_ROUND, assistant("Paid.", token_ids=[70, 71], stop_reason="."), user("So?")]
@@ -92,17 +91,18 @@ def test_no_damaged_body_is_a_server_error(start):
 def test_no_pieces_of_markers_make_a_control_token(name, data):
     model = load(files.folder_for_template(files.trl_templates()[name]))
     markers = sorted(model.tokenizer.special_tokens)
-    halves = [half for own in markers for half in (own[:3], own[3:], own[1:-1])]
+    halves = [half for marker in markers for half in (marker[:3], marker[3:], marker[1:-1])]
     pieces = st.sampled_from([*markers, *halves, "<", "|>", '"', "\\", "\U00020000", " ", "\n"])
     typed = [
-        f"{own}a{own}"
-        for own in data.draw(st.tuples(*[st.lists(pieces, max_size=4).map("".join)] * 3))
+        f"{text}a{text}"
+        for text in data.draw(st.tuples(*[st.lists(pieces, max_size=4).map("".join)] * 3))
     ]
+    # DeepSeek V4.1 Flash's template itself refuses this spelling. Nothing else may be refused.
+    assume(not any("<｜deepseek_image｜>" in text for text in typed))
 
     def controls(first, second, third):
-        parts = [{"type": "text", "text": own} for own in (first, second)]
+        parts = [{"type": "text", "text": text} for text in (first, second)]
         chat = [user(parts), assistant("", call("pay", {"zone": second})), result(third)]
-        return [own for own in prompt_ids(model, chat) if own in model.tokenizer.special_ids]
+        return [token for token in prompt_ids(model, chat) if token in model.tokenizer.special_ids]
 
-    with suppress(InvalidRequestError):
-        assert controls(*typed) == controls("a", "b", "c")
+    assert controls(*typed) == controls("a", "b", "c")
