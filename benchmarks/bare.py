@@ -1,4 +1,4 @@
-"""A server that only streams ready-made messages at the paced core's rate: a transport's cost."""
+"""Measures a transport alone: a server that streams prepared messages at the paced core's rate."""
 
 import asyncio
 import itertools

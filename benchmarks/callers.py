@@ -56,7 +56,7 @@ def measure(
 
 
 def _front_end_seconds(server: Process) -> float:
-    """vLLM gives its engine's processes titles."""
+    """The CPU time of all but the engine's processes, which vLLM marks in their titles."""
     return sum(
         sum(process.cpu_times()[:2])
         for process in server.tree()

@@ -21,7 +21,7 @@ Embed = Callable[[list[str]], list[list[float]]]
 
 
 def _over_rest(sdk: OpenAI, passages: list[str]) -> list[list[float]]:
-    return [own.embedding for own in sdk.embeddings.create(model=MINILM, input=passages).data]
+    return [item.embedding for item in sdk.embeddings.create(model=MINILM, input=passages).data]
 
 
 @contextmanager

@@ -41,7 +41,8 @@ Figures = dict[str, float]
 Transports = dict[str, Callable[[], Client]]
 RUST_GRPC, BARE_REST, BARE_GRPC = "vllm-rs gRPC", "bare uvicorn", "bare grpc.aio"
 RESPONSES, MESSAGES = "tokenwire Responses", "tokenwire Messages"
-# The first three render no chat, and the others are compared only with Chat Completions.
+# The loads of the transports that do not run them all. The first three render no chat, and the
+# other two are only compared with Chat Completions.
 _ONLY_ON = {
     **dict.fromkeys((RUST_GRPC, BARE_REST, BARE_GRPC), ("stream64",)),
     **dict.fromkeys((RESPONSES, MESSAGES), ("stream64", "tools")),
@@ -68,12 +69,12 @@ def front_end(name: str, setup: Setup, *options: str) -> Iterator[tuple[Process,
                 yield ours, _transports(ours, model)
             return
         program, others = BIN / "vllm", Transports()
-        flags += PARSERS * setup.is_agents
+        flags += PARSERS * setup.is_agent_load
         if name == "vllm-rs":
             program = Path(str(distribution("vllm").locate_file("vllm/vllm-rs")))
             flags += ["--grpc-port", str(port)]
             others[RUST_GRPC] = partial(RustGrpcClient, target, model)
-        elif setup.is_agents:
+        elif setup.is_agent_load:
             flags.append("--enable-auto-tool-choice")
         with VllmServe(model, *flags, env=VLLM_WITHOUT_GPU, program=program) as peer:
             yield peer, {name: partial(RestClient, peer.url, model), **others}

@@ -18,15 +18,15 @@ from harness.processes import SMOLLM2, Process, running_paced_core
 
 
 class Setup:
-    def __init__(self, step_ms: float, is_agents: bool = False) -> None:
-        self.is_agents = is_agents
-        self.tools = agent.TOOLS if is_agents else []
+    def __init__(self, step_ms: float, is_agent_load: bool = False) -> None:
+        self.is_agent_load = is_agent_load
+        self.tools = agent.TOOLS if is_agent_load else []
         self._step_ms = step_ms
-        self._reply = agent.REPLY if is_agents else paced_core.REPLY
+        self._reply = agent.REPLY if is_agent_load else paced_core.REPLY
 
     @cached_property
     def model(self) -> str:
-        if not self.is_agents:
+        if not self.is_agent_load:
             return SMOLLM2
         self._folder = tempfile.TemporaryDirectory()
         agent.write_model(Path(self._folder.name))
@@ -39,23 +39,23 @@ class Setup:
     def core(self) -> AbstractContextManager[tuple[Process, list[str]]]:
         options = ("--reply", self._reply, "--context-length", agent.CONTEXT_LENGTH)
         return running_paced_core(
-            *options * self.is_agents, step_ms=self._step_ms, tokenizer=self._tokenizer_file
+            *options * self.is_agent_load, step_ms=self._step_ms, tokenizer=self._tokenizer_file
         )
 
     def expected_text(self, count: int) -> str:
         """What a client should read from a reply of so many tokens."""
-        if self.is_agents:  # Its first token only opens the thought.
+        if self.is_agent_load:  # Its first token only opens the thought.
             return "" if count == 1 else agent.THOUGHT + agent.ARGUMENTS_TEXT
         ids = itertools.islice(itertools.cycle(self.reply_ids), count)
         return str(self._tokenizer.decode(list(ids))).rstrip("\ufffd")
 
     def is_same(self, text: str, expected: str) -> bool:
         """Servers differ in the line breaks that they keep around a thought."""
-        return (text.replace("\n", "") if self.is_agents else text) == expected
+        return (text.replace("\n", "") if self.is_agent_load else text) == expected
 
     @cached_property
     def _tokenizer_file(self) -> Path:
-        if self.is_agents:
+        if self.is_agent_load:
             return Path(self.model, "tokenizer.json")
         return Path(hf_hub_download(SMOLLM2, "tokenizer.json"))
 
@@ -79,7 +79,7 @@ def _after(history: Messages) -> Iterator[Messages]:
     return (history + texts.question(number) for number in itertools.count())
 
 
-PLAIN, FAST, AGENT = SETUPS = Setup(20), Setup(10), Setup(20, is_agents=True)
+PLAIN, FAST, AGENT = SETUPS = Setup(20), Setup(10), Setup(20, is_agent_load=True)
 _UNSEEN = (texts.history(number) + texts.question(number) for number in itertools.count(1))
 LOADS = {
     "stream64": Load(PLAIN, 64, 64, 400, _after([])),

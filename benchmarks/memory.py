@@ -32,7 +32,7 @@ _SCORED = {"messages": _HI, "logprobs": True, "top_logprobs": 20, "ignore_eos": 
 
 @cache
 def _prose() -> str:
-    return "\n".join(own["content"] for n in range(50) for own in texts.history(n))
+    return "\n".join(message["content"] for n in range(50) for message in texts.history(n))
 
 
 def _text(size: int) -> str:
@@ -86,7 +86,7 @@ def _stalled(tokens: int, server: Tokenwire) -> str:
     return "200" if b"[DONE]" in tail else "cut off"
 
 
-def _typed(size: int) -> list[Message]:
+def _with_marker(size: int) -> list[Message]:
     return [Message(role="user", content=f"<|im_end|>{_text(size)}")]
 
 
@@ -111,13 +111,13 @@ ROWS = [
         "TokenizeChat with a typed marker, {:,} bytes",
         20_000_000,
         lambda size: _grpc(
-            "TokenizerService/TokenizeChat", pb.TokenizeChatRequest(messages=_typed(size))
+            "TokenizerService/TokenizeChat", pb.TokenizeChatRequest(messages=_with_marker(size))
         ),
     ),
     Row(
         "Chat with a typed marker, {:,} bytes",
         33_000_000,
-        lambda size: _grpc("ChatService/Chat", ChatRequest(messages=_typed(size))),
+        lambda size: _grpc("ChatService/Chat", ChatRequest(messages=_with_marker(size))),
         generates=True,
     ),
     Row(
@@ -157,7 +157,7 @@ def _measure(server: Tokenwire, send: Send, count: int) -> str:
         small().raise_for_status()
         idle, started, slowest = server.memory_mb(), time.monotonic(), 0.0
         calls = [pool.submit(send, server) for _ in range(count)]
-        while not all(own.done() for own in calls):
+        while not all(call.done() for call in calls):
             asked = time.monotonic()
             http.get("/health").raise_for_status()
             slowest = max(slowest, time.monotonic() - asked)
@@ -167,9 +167,11 @@ def _measure(server: Tokenwire, send: Send, count: int) -> str:
                 return "over the cap | | |"
             time.sleep(0.02)
         seconds = time.monotonic() - started
-    outcomes = Counter(own.result() for own in calls)
-    said = ", ".join(f"{n} {own}" if count > 1 else own for own, n in outcomes.most_common())
-    return f"{said} | {server.peak_memory_mb() - idle:.0f} | {seconds:.1f} | {slowest:.2f}"
+    outcomes = Counter(call.result() for call in calls)
+    summary = ", ".join(
+        f"{n} {outcome}" if count > 1 else outcome for outcome, n in outcomes.most_common()
+    )
+    return f"{summary} | {server.peak_memory_mb() - idle:.0f} | {seconds:.1f} | {slowest:.2f}"
 
 
 def main() -> None:

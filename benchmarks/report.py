@@ -48,7 +48,7 @@ def print_tables(runs: Runs) -> None:
     _heading("Load", *SERVERS, "To `vllm` (REST, gRPC)", "To `vllm-rs`")
     for load, (_, _, unit) in _HEADLINES.items():
         values = {server: _headline(runs, load, server) for server in SERVERS}
-        middle = {server: statistics.median(own) for server, own in values.items()}
+        middle = {server: statistics.median(samples) for server, samples in values.items()}
         cells = list(map(_spread, values.values()))
         for peer in (PYTHON, RUST):
             cells.append(", ".join(f"{middle[ours] / middle[peer]:.2f}×" for ours in (REST, GRPC)))
@@ -59,8 +59,10 @@ def print_tables(runs: Runs) -> None:
             [_headline(runs, load, server) for server in (f"tokenwire {api}", REST)]
             for load in ("stream64", "tools")
         ]
-        ratios = (statistics.median(own) / statistics.median(chat) for own, chat in pairs_of_costs)
-        spreads = (_spread(own) for own, _ in pairs_of_costs)
+        ratios = (
+            statistics.median(costs) / statistics.median(chat) for costs, chat in pairs_of_costs
+        )
+        spreads = (_spread(costs) for costs, _ in pairs_of_costs)
         _row(api, *spreads, ", ".join(f"{ratio:.2f}×" for ratio in ratios))
     _heading("stream64", _HEADLINES["stream64"][2], "To `vllm`")
     for server in ("bare uvicorn", "bare grpc.aio", "vllm-rs gRPC"):
@@ -69,8 +71,10 @@ def print_tables(runs: Runs) -> None:
     _heading("Load", "Server", "First token, ms (p50, p99)", "Between messages, ms", "Memory, MB")
     for load in ("stream64", "stream512"):
         for server in SERVERS:
-            own = runs[load][server]
-            middles = {key: _number(statistics.median(run[key] for run in own)) for key in own[0]}
+            figures = runs[load][server]
+            middles = {
+                key: _number(statistics.median(run[key] for run in figures)) for key in figures[0]
+            }
             pairs = [
                 f"{middles[f'{n}_p50_ms']}, {middles[f'{n}_p99_ms']}"
                 for n in ("first_token", "gap")

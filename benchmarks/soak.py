@@ -16,11 +16,11 @@ import numpy as np
 import uvloop
 from safetensors.numpy import save_file
 
-from benchmarks.soak_calls import Call
+from benchmarks.soak_calls import SoakCall
 from harness.processes import SMOLVLM, Process, Tokenwire, free_port, on_paced_core, wait_for
 from tokenwire import AsyncAdmin, AsyncClient
 
-CALLS, ROUNDS, CALLERS, STORM = 20_000, 10, 32, 300
+CALLS, ROUNDS, CALLERS, ABANDONED_CALLS = 20_000, 10, 32, 300
 # The caches are meant to grow until they are full, so they are made small enough to fill at once.
 CACHE_MIB, MAX_GROWTH_MB = 4, 15
 MIX = {
@@ -37,7 +37,9 @@ GAUGES = (
 def _write_adapter(folder: Path) -> None:
     module = "base_model.model.model.text_model.layers.0.self_attn.q_proj"
     shapes = {"A": (8, 576), "B": (576, 8)}
-    tensors = {f"{module}.lora_{side}.weight": np.zeros(own, "f4") for side, own in shapes.items()}
+    tensors = {
+        f"{module}.lora_{side}.weight": np.zeros(shape, "f4") for side, shape in shapes.items()
+    }
     save_file(tensors, folder / "adapter_model.safetensors")
     config = {"peft_type": "LORA", "r": 8, "lora_alpha": 8, "target_modules": ["q_proj"]}
     (folder / "adapter_config.json").write_text(json.dumps(config))
@@ -54,7 +56,7 @@ async def _soak(server: Tokenwire, adapter: str) -> tuple[Counter[str], list[flo
     ):
 
         async def make(kind: str, number: int) -> None:
-            if not await getattr(Call(llm, http, number), kind)():
+            if not await getattr(SoakCall(llm, http, number), kind)():
                 wrong[kind] += 1
 
         async def work(numbers: range) -> None:
@@ -65,7 +67,7 @@ async def _soak(server: Tokenwire, adapter: str) -> tuple[Counter[str], list[flo
             await admin.load_adapter("tuned", adapter)
             await admin.pause()
             await admin.resume()
-            await asyncio.gather(*(make("abandoned", number) for number in range(STORM)))
+            await asyncio.gather(*(make("abandoned", number) for number in range(ABANDONED_CALLS)))
             await make("grpc_stalled", 0)
             await make("rest_stalled", 0)
 

@@ -27,7 +27,7 @@ def _picture(shade: int) -> bytes:
     return file.getvalue()
 
 
-class Call:
+class SoakCall:
     """Each method makes one kind of call, and returns whether the outcome was right."""
 
     def __init__(self, llm: AsyncClient, http: httpx.AsyncClient, number: int) -> None:
@@ -48,7 +48,9 @@ class Call:
         response = await self._http.post(_CHAT, json=self._body | {"stream": True})
         *events, done, _ = (part.removeprefix("data: ") for part in response.text.split("\n\n"))
         deltas = (json.loads(event)["choices"][0]["delta"] for event in events)
-        return done == "[DONE]" and "".join(own.get("content", "") for own in deltas) == self._text
+        return (
+            done == "[DONE]" and "".join(delta.get("content", "") for delta in deltas) == self._text
+        )
 
     async def rest_chat(self) -> bool:
         reply = (await self._http.post(_CHAT, json=self._body)).json()
@@ -112,7 +114,7 @@ class Call:
         return True
 
     async def abandoned(self) -> bool:
-        """Leaves at any moment of its first second or two."""
+        """Gives up after 5 ms to 1.5 s, depending on its number."""
         with suppress(DeadlineExceededError):
             return not await self._llm.chat(self._messages, timeout=0.005 * (1 + self._number))
         return True
@@ -144,7 +146,7 @@ class Call:
     async def _until_one_is_cut_off(self) -> None:
         async def counts() -> set[str]:
             lines = (await self._http.get("/metrics")).text.splitlines()
-            return {own for own in lines if 'status="ABORTED"' in own}
+            return {line for line in lines if 'status="ABORTED"' in line}
 
         async with asyncio.timeout(120):
             before = await counts()

@@ -41,9 +41,9 @@ class PythonClient:
 def _run(server: Process, make_client: Callable[[], Client], streams: int) -> tuple[float, float]:
     """CPU µs per token, and the busiest process's share of that."""
     load = replace(LOADS["stream64"], requests=streams, concurrency=streams)
-    before = {own: sum(own.cpu_times()[:2]) for own in server.tree()}
+    before = {process: sum(process.cpu_times()[:2]) for process in server.tree()}
     figures = loop.run(measure(server, make_client, load))
-    spent = [sum(own.cpu_times()[:2]) - seconds for own, seconds in before.items()]
+    spent = [sum(process.cpu_times()[:2]) - seconds for process, seconds in before.items()]
     return figures["cpu_us_per_token"], max(spent) / sum(spent)
 
 

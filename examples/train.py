@@ -40,9 +40,9 @@ def play(llm: Client, seed: int) -> list[Any]:
 
 
 def reward(replies: list[ChatReply]) -> float:
-    first, second = (set(re.findall(r"\w+", own.text.lower())) for own in replies)
+    first, second = (set(re.findall(r"\w+", reply.text.lower())) for reply in replies)
     agreement = len(first & second) / max(len(first | second), 1)
-    return agreement - sum(len(own.token_ids) for own in replies) / 32
+    return agreement - sum(len(reply.token_ids) for reply in replies) / 32
 
 
 def sampled_logprobs(model: Any, llm: Client, history: list[Any]) -> torch.Tensor:
@@ -61,11 +61,13 @@ def main(admin_key: str, target: str = "localhost:50051", steps: str = "5") -> N
             with ThreadPoolExecutor(EPISODES) as pool:
                 seeds = range(step * EPISODES, (step + 1) * EPISODES)
                 episodes = list(pool.map(lambda seed: play(llm, seed), seeds))
-            rewards = torch.tensor([reward(own[1::2]) for own in episodes])
+            rewards = torch.tensor([reward(history[1::2]) for history in episodes])
             gap = 0.0
             for history, advantage in zip(episodes, rewards - rewards.mean(), strict=True):
                 ours = sampled_logprobs(model, llm, history)
-                served = torch.tensor([t.logprob for own in history[1::2] for t in own.logprobs])
+                served = torch.tensor(
+                    [t.logprob for reply in history[1::2] for t in reply.logprobs]
+                )
                 gap = max(gap, (ours - served).abs().max().item())
                 if step < int(steps):  # The last round only measures.
                     (-advantage * ours.sum() / EPISODES).backward()

@@ -90,7 +90,9 @@ def test_files_as_people_have_them(tmp_path):
     path.unlink()
     with pytest.raises(StartupError, match=f"has no {path.name}"):
         check(folder)
-    torch.save({k: torch.from_numpy(own) for k, own in weights.items()}, path.with_suffix(".bin"))
+    torch.save(
+        {k: torch.from_numpy(array) for k, array in weights.items()}, path.with_suffix(".bin")
+    )
     assert check(folder) == 8
 
 

@@ -25,14 +25,14 @@ PARAMS = {"dim": 8, "n_layers": 1, "n_heads": 2, "vocab_size": 5000, "max_positi
 
 
 def native(**changes):
-    own = {"params.json": PARAMS, "tekken.json": files.tekken_file(13)}
-    return {**own, "consolidated.safetensors": WEIGHTS} | changes
+    entries = {"params.json": PARAMS, "tekken.json": files.tekken_file(13)}
+    return {**entries, "consolidated.safetensors": WEIGHTS} | changes
 
 
 def hugging_face():
-    own = {path.name: path for path in files.qwen_folder().iterdir()}
+    entries = {path.name: path for path in files.qwen_folder().iterdir()}
     config = {"vocab_size": 5000, "max_position_embeddings": 77}
-    return {**own, "config.json": config, "model.safetensors": WEIGHTS}
+    return {**entries, "config.json": config, "model.safetensors": WEIGHTS}
 
 
 def without(content, *names):

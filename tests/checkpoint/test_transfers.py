@@ -85,7 +85,9 @@ def test_a_tower_may_stay_away_only_if_it_is_not_loaded_or_is_frozen():
 )
 def test_a_part_of_a_tensor_that_vllm_joins_cannot_be_frozen(kind, part, whole):
     def outcome(pattern):
-        sent = {name: own for name, own in parameters(kind).items() if not fnmatch(name, pattern)}
+        sent = {
+            name: shape for name, shape in parameters(kind).items() if not fnmatch(name, pattern)
+        }
         return problem(receiver(kind, preserved=[pattern]), step(sent))
 
     assert outcome(part) != ""

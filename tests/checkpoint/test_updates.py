@@ -43,7 +43,7 @@ def config(**changes):
 @pytest.mark.parametrize(
     "make",
     [
-        lambda: folder({name: own.astype("f2") for name, own in tensors().items()}, **config()),
+        lambda: folder({name: array.astype("f2") for name, array in tensors().items()}, **config()),
         lambda: folder(tensors() | {"model.rotary_emb.inv_freq": np.zeros(4, "f4")}),
         lambda: files.new_folder(shards()),
     ],

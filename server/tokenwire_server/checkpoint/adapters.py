@@ -63,8 +63,8 @@ class AdapterFiles:
     def find(cls, name: str) -> "AdapterFiles":
         """`name` is a folder's or a hub repository's."""
         source = open_source(name, None)
-        weights = next((own for own in _WEIGHTS if own in source.files), _WEIGHTS[0])
-        for missing in (own for own in (_CONFIG, weights) if own not in source.files):
+        weights = next((file for file in _WEIGHTS if file in source.files), _WEIGHTS[0])
+        for missing in (file for file in (_CONFIG, weights) if file not in source.files):
             raise StartupError(f"{source.describe_missing(missing)}.")
         folder = source.fetch([_CONFIG, weights])
         return cls(read_json(folder / _CONFIG), folder / weights)
@@ -131,19 +131,23 @@ class AdapterChecker:
                 raise StartupError(f"It adapts {module}, which this engine was started without.")
         elif self._modules and ".experts" in module:
             experts.check_place(module, self._base, self._expert_modules)
-        elif self._modules and module not in self._modules and not self._may_be_renamed(module):
+        elif (
+            self._modules
+            and module not in self._modules
+            and not self._may_have_another_name(module)
+        ):
             raise StartupError(f"It adapts {module}, which the base model does not have.")
 
     def _check_is_applied_whole(self, module: str, support: AdapterSupport) -> None:
-        holder, _, kind = module.rpartition(".")
+        parent, _, kind = module.rpartition(".")
         text_config = self._base.config.get("text_config") or self._base.config
-        gives_values = (
+        keys_are_values = (
             kind == "k_proj"
             and text_config.get("attention_k_eq_v")
-            and f"{holder}.v_proj" not in self._modules
+            and f"{parent}.v_proj" not in self._modules
         )
         if (kind == "kv_b_proj" and not support.latent_attention) or (
-            gives_values and not support.keys_as_values
+            keys_are_values and not support.keys_as_values
         ):
             raise StartupError(
                 f"It adapts {module}, which this release of the engine applies only in part. "
@@ -151,15 +155,15 @@ class AdapterChecker:
             )
 
     def _check_prefix(self, prefix: str, module: str, support: AdapterSupport) -> None:
-        """vLLM goes by the whole name, and would serve the base model's answers without a word."""
+        """vLLM matches whole names, and silently skips a module whose prefix differs."""
         if not module.startswith(("layers.", "h.")) or not self._modules:
             return
         model_type = str(self._base.config.get("model_type"))
-        # Of these, AutoModelForCausalLM gives a class with other names, which vLLM translates.
-        is_known_otherwise = prefix == "model." and (
+        # For these types, AutoModelForCausalLM uses another prefix, which vLLM translates.
+        is_translated = prefix == "model." and (
             model_type == "nemotron_h" or (model_type.startswith("qwen3_5") and support.text_names)
         )
-        if prefix not in self._layer_prefixes and not is_known_otherwise:
+        if prefix not in self._layer_prefixes and not is_translated:
             raise StartupError(
                 f"It names a module {prefix}{module}, which the engine knows as "
                 f"{min(self._layer_prefixes)}{module}. It was trained on another class of model."
@@ -167,30 +171,30 @@ class AdapterChecker:
 
     @cached_property
     def _layer_prefixes(self) -> set[str]:
-        is_mistrals = self._base.format is CheckpointFormat.MISTRAL
+        is_mistral = self._base.format is CheckpointFormat.MISTRAL
         parts = map(split_wrappers, self._tensors)
         stored = {prefix for prefix, rest in parts if rest.startswith(("layers.", "h."))} - {""}
-        if self._base.has_vision:  # Each release of transformers has one of these.
+        if self._base.has_vision:  # The prefix depends on transformers' release.
             return (stored or {"language_model.model."}) | {"model.language_model."}
-        return stored or ({"model."} if is_mistrals else {"model.", "transformer."})
+        return stored or ({"model."} if is_mistral else {"model.", "transformer."})
 
     @cached_property
     def _tensors(self) -> dict[str, TensorEntry]:
-        shards = (own for own in self._base.weights if own.suffix == ".safetensors")
+        shards = (path for path in self._base.weights if path.suffix == ".safetensors")
         return {k: entry for path in shards for k, entry in read_safetensors_header(path).items()}
 
     @cached_property
     def _expert_modules(self) -> set[str]:
         """One name for all the experts of a layer, as a large model has tens of thousands."""
         parts = (name.partition(".experts") for name in self._modules)
-        return {holder + found for holder, found, _ in parts if found}
+        return {parent + found for parent, found, _ in parts if found}
 
-    def _may_be_renamed(self, module: str) -> bool:
-        """Such a module is left for the engine to judge, if the base model has its layer."""
-        is_foreign = self._base.format is CheckpointFormat.MISTRAL
+    def _may_have_another_name(self, module: str) -> bool:
+        """Whether the base model's files may name the module differently. The engine decides."""
+        is_mistral = self._base.format is CheckpointFormat.MISTRAL
         layer = re.match(r"layers\.\d+\.", module)
-        has_layer = layer and any(own.startswith(layer[0]) for own in self._modules)
-        return bool(is_for_vision(module) or (is_foreign and has_layer))
+        has_layer = layer and any(name.startswith(layer[0]) for name in self._modules)
+        return bool(is_for_vision(module) or (is_mistral and has_layer))
 
     def _check_shape(self, module: str, shape: tuple[int, int], is_transposed: bool) -> None:
         """`shape` is that of the adapter's product: its outputs by its inputs."""
@@ -200,7 +204,7 @@ class AdapterChecker:
             expected = self._modules.get("embed_tokens")
         if expected:
             expected = expected[::-1] if is_transposed or kind == "embed_tokens" else expected
-        elif hidden and not is_for_vision(module):  # A packed matrix shows one side at least.
+        elif hidden and not is_for_vision(module):  # Quantized: only the hidden size is known.
             expected = (
                 hidden if kind in _WRITE_HIDDEN_STATE else shape[0],
                 hidden if kind in _READ_HIDDEN_STATE else shape[1],
@@ -249,7 +253,7 @@ def _matrices(path: Path) -> dict[str, experts.Pair]:
     """The shapes of each module's two matrices."""
     found: dict[str, dict[str, tuple[int, ...]]] = {}
     for name, entry in _tensors(path).items():
-        if name.endswith(tuple(f"{own}.base_layer.weight" for own in _EMBEDDINGS)):
+        if name.endswith(tuple(f"{kind}.base_layer.weight" for kind in _EMBEDDINGS)):
             continue  # PEFT saves a copy of the base model's own table beside its adapter.
         if not (match := _MATRIX.fullmatch(name)):
             raise StartupError(f"{path.name} has {name}, which is not one of LoRA's matrices.")
@@ -270,7 +274,8 @@ def _tensors(path: Path) -> dict[str, TensorEntry]:
     try:
         tensors = torch.load(path, map_location="meta", weights_only=True)
         return {
-            name: TensorEntry(str(own.dtype), tuple(own.shape)) for name, own in tensors.items()
+            name: TensorEntry(str(tensor.dtype), tuple(tensor.shape))
+            for name, tensor in tensors.items()
         }
     except Exception as error:
         raise StartupError(f"{path.name} cannot be read: {one_line(error)}") from None

@@ -19,24 +19,23 @@ def is_stacked(module: str) -> bool:
 
 
 def check_place(module: str, base: Checkpoint, base_modules: Collection[str]) -> None:
-    """vLLM skips experts under a name that its model lacks, and applies the adapter's rest."""
-    holder = module.partition(".experts")[0]
-    layer = re.match(r"layers\.\d+\.", holder)
-    holders = {
+    """Refuses experts under a name that the model lacks, which vLLM would silently skip."""
+    parent = module.partition(".experts")[0]
+    layer = re.match(r"layers\.\d+\.", parent)
+    parents = {
         name.partition(".experts")[0]
         for name in base_modules
         if layer and name.startswith(layer[0]) and ".experts" in name
     }
-    if (
-        holders and base.format is CheckpointFormat.MISTRAL
-    ):  # By this, vLLM picks DeepSeek's or Mixtral's.
+    if parents and base.format is CheckpointFormat.MISTRAL:
+        # vLLM loads the model as DeepSeek if it has shared experts, and otherwise as Mixtral.
         has_shared = (base.config.get("moe") or {}).get("num_shared_experts")
-        holders = {f"{name}.{'mlp' if has_shared else 'block_sparse_moe'}" for name in holders}
-    if not holders:
+        parents = {f"{name}.{'mlp' if has_shared else 'block_sparse_moe'}" for name in parents}
+    if not parents:
         raise StartupError(f"It adapts {module}, which the base model does not have.")
-    if holder not in holders:
+    if parent not in parents:
         raise StartupError(
-            f"It adapts {holder}.experts, which the engine knows as {min(holders)}.experts and "
+            f"It adapts {parent}.experts, which the engine knows as {min(parents)}.experts and "
             "would leave out. Rename those tensors, or merge the adapter."
         )
 

@@ -24,12 +24,12 @@ def read_modules(folder: Path) -> list[Module]:
         return []
     try:
         entries = parse_json(read_text(path), path)
-        return [Module(own["type"].strip(), own.get("path") or "") for own in entries]
+        return [Module(entry["type"].strip(), entry.get("path") or "") for entry in entries]
     except (LookupError, TypeError, AttributeError):
         raise StartupError(f"{path} must be a list of modules, each with a type.") from None
 
 
 def module_files(folder: Path, files: Collection[str]) -> list[str]:
-    """Without these, vLLM would silently pool the first token."""
+    """The files in the modules' subfolders. Without them, vLLM silently pools the first token."""
     subfolders = {module.path for module in read_modules(folder)} - {""}
     return [name for name in files if name.partition("/")[0] in subfolders and "/" in name]

@@ -105,7 +105,7 @@ def read_pooling(checkpoint: Checkpoint) -> Pooling | None:
 
 
 def shortening(config: Mapping[str, Any]) -> dict[str, Any]:
-    """The fields of `Pooling` that say whether a vector's start is a vector too."""
+    """The fields of `Pooling` that say whether vectors may be cut to fewer dimensions."""
     sizes = config.get("matryoshka_dimensions") or ()
     return {"can_shorten": bool(sizes or config.get("is_matryoshka")), "trained_dimensions": sizes}
 
@@ -116,7 +116,7 @@ def usable_positions(checkpoint: Checkpoint) -> int | None:
 
 
 def _refuse_settings(encoder: Mapping[str, Any], settings: Mapping[str, Any], key: str) -> None:
-    """With any of these, the library would give other numbers than we do."""
+    """Refuses the settings with which sentence-transformers would give other numbers."""
     unserved = {
         "a chat template around each text": "message" in (encoder.get("modality_config") or ()),
         "processing_kwargs": encoder.get("processing_kwargs"),

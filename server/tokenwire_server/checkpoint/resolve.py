@@ -34,7 +34,7 @@ class Checkpoint:
     generation_config: Mapping[str, Any]
     weights: Sequence[Path] = ()
     address: Address | None = None
-    """Where the model is published, if a library that reads it there will read it as we do."""
+    """The hub name or folder to give a library, unless files there had to be repaired or hidden."""
 
     @property
     def vocab_size(self) -> int | None:
@@ -61,7 +61,7 @@ class Checkpoint:
     def image_token_ids(self) -> set[int]:
         """The ids whose places the model fills with pixels."""
         keys = (f"{kind}_token_{name}" for kind in ("image", "video") for name in ("id", "index"))
-        return {own for key in keys if (own := self.setting(key)) is not None}
+        return {token_id for key in keys if (token_id := self.setting(key)) is not None}
 
     def setting(self, key: str) -> int | None:
         """An integer of the language model's config."""
@@ -90,22 +90,22 @@ def resolve(
     log.info("Reading %s in the %s format: %s", model, format, reason)
     if weights:
         _require_model_files(source, format)
-    own = formats.small_files_of(source.files, format)
-    small = formats.small_files(source.files) if all_tokenizers else own
+    of_format = formats.small_files_of(source.files, format)
+    small = formats.small_files(source.files) if all_tokenizers else of_format
     folder = source.fetch(small)
 
     def read(name: str) -> dict[str, Any]:
-        return files.read_json(folder / name) if name in own else {}
+        return files.read_json(folder / name) if name in of_format else {}
 
     config, generation_config = read(format.config_file), read("generation_config.json")
     _check_numbers(config, folder / format.config_file)
     _check_numbers(generation_config, folder / "generation_config.json")
     rewritten = {
         name: files.read_text(folder / name)
-        for name in own
+        for name in of_format
         if re.fullmatch(r"[^/]*\.(json|jinja)", name) and not files.is_plain_utf8(folder / name)
     }
-    if format is CheckpointFormat.MISTRAL and "params.json" in own:
+    if format is CheckpointFormat.MISTRAL and "params.json" in of_format:
         key, published = "max_position_embeddings", config
         length = config.get(key) or _setting(read("config.json"), key)
         config = _complete_params(config, folder / "params.json", weights, length)
@@ -113,8 +113,8 @@ def resolve(
         is_longer = config[key] > (length or _MISTRAL_CONTEXT_GUESS)
         if is_longer or config.get("head_dim") != published.get("head_dim"):
             rewritten["params.json"] = json.dumps(config)
-    has_modules = weights and "modules.json" in own
-    if weights and not has_modules:  # sentence-transformers uses the encoder of any kind of model.
+    has_modules = weights and "modules.json" in of_format
+    if weights and not has_modules:  # With modules.json, any model's encoder can be used.
         refuse_unserved_kind(model, config)
     shards = fetch_weights(source, format) if weights else []
     in_modules = module_files(folder, source.files) if has_modules else []
@@ -124,16 +124,16 @@ def resolve(
     repaired = {
         n: clean for n in subfolders if (clean := views.clean_folder(folder / n)) != folder / n
     }
-    misleading = (
+    mistral_weights = (
         [] if format is CheckpointFormat.MISTRAL else formats.mistral_weights_anywhere(source.files)
     )
-    foreign = formats.small_files(source.files) - own
-    foreign.update(formats.weight_files(source.files, format.other))
-    foreign.update(name.partition("/")[0] for name in misleading)
-    hidden = {name for name in foreign if (folder / name).exists()}
+    of_other_format = formats.small_files(source.files) - of_format
+    of_other_format.update(formats.weight_files(source.files, format.other))
+    of_other_format.update(name.partition("/")[0] for name in mistral_weights)
+    hidden = {name for name in of_other_format if (folder / name).exists()}
     changed: dict[str, str | Path] = {**rewritten, **repaired}
     view = views.view_of(folder, hidden, changed) if hidden or changed else folder
-    address = source.address if shards and not changed and not misleading else None
+    address = source.address if shards and not changed and not mistral_weights else None
     return Checkpoint(view, folder, format, reason, config, generation_config, shards, address)
 
 

@@ -28,7 +28,9 @@ class TransferChecker:
 
     def problem(self, sent: Shapes, were_discarded: bool) -> str:
         """What is wrong, or an empty string. Discarded weights need their routing biases too."""
-        needed, given = (self._counted(each, were_discarded) for each in (self._served, sent))
+        needed, given = (
+            self._required_tensors(each, were_discarded) for each in (self._served, sent)
+        )
         for name in sorted(needed.keys() & given.keys()):
             if prod(needed[name]) != prod(given[name]):  # Stacked experts may be transposed.
                 return f"{name} has the shape {given[name]}, and the model's is {needed[name]}"
@@ -49,7 +51,7 @@ class TransferChecker:
             )
         return f"it lacks {len(lacking)} of the model's tensors: {lacking[0]}"
 
-    def _counted(self, tensors: Shapes, with_routing_biases: bool) -> Shapes:
+    def _required_tensors(self, tensors: Shapes, with_routing_biases: bool) -> Shapes:
         """The tensors that must come, by their names without wrappers."""
         return {
             split_wrappers(name)[1]: shape
@@ -68,11 +70,11 @@ def loaded_together(name: str) -> str:
     if experts := re.match(r".*\.experts(?=\.)", name):
         return experts[0]
     module = name.rpartition(".")[0] or name
-    holder, _, last = module.rpartition(".")
-    return holder if holder and _JOINED.search(last) else module
+    parent, _, last = module.rpartition(".")
+    return parent if parent and _JOINED.search(last) else module
 
 
 def _group_of(name: str) -> str:
-    """Renaming keeps a tensor in its layer, and a routing bias remains one."""
+    """A key that renaming does not change: the tensor's layer, and whether it is a routing bias."""
     layer = re.search(r"\.(\d+)\.", name)
     return (layer[1] if layer else "") + " bias" * name.endswith(_ROUTING_BIASES)

@@ -47,8 +47,8 @@ class UpdateChecker:
         if not any(name.endswith(".safetensors") for name in names):
             raise StartupError(f"{folder} has no {served.format.weights_file}, whole or in shards.")
         shards = fetch_weights(source, served.format)
-        # Engines differ in which files they would read, so there must be no choice.
-        present = {own.name for own in folder.glob("*.safetensors")}
+        # Engines differ in which files they would read, so the folder must hold only one set.
+        present = {path.name for path in folder.glob("*.safetensors")}
         is_mixed = served.format.weights_file in present and len(present & {*names}) > 1
         has_index = any(name.endswith(".index.json") for name in names)
         if is_mixed or (len(present) > len(shards) and not has_index):
@@ -94,10 +94,10 @@ def _tensors_of(checkpoint: Checkpoint) -> dict[str, TensorEntry]:
     tensors: dict[str, TensorEntry] = {}
     for path in checkpoint.weights:
         tensors |= files.read_safetensors_header(path)
-    return {name: own for name, own in tensors.items() if not is_never_read(name, checkpoint)}
+    return {name: entry for name, entry in tensors.items() if not is_never_read(name, checkpoint)}
 
 
 def _setting(config: Mapping[str, Any], key: str) -> Any:
     text = config.get("text_config") or config
     places = (text, text.get("rope_parameters"), config) if isinstance(text, dict) else ()
-    return next((own[key] for own in places if isinstance(own, dict) and key in own), None)
+    return next((place[key] for place in places if isinstance(place, dict) and key in place), None)

@@ -41,16 +41,22 @@ def plain_utf8(path: Path) -> Path:
 
 
 def clean_folder(folder: Path, main: tuple[Path, str] | None = None) -> Path:
-    """The folder with its JSON as plain UTF-8. `main` is a tokenizer file and the name it needs."""
-    marked = [path for path in folder.glob("*.json") if path.is_file() and not is_plain_utf8(path)]
-    rewritten = {path.name: read_text(path) for path in marked}
+    """The folder with its JSON as plain UTF-8. `main` is a tokenizer file and its new name."""
+    not_plain = [
+        path for path in folder.glob("*.json") if path.is_file() and not is_plain_utf8(path)
+    ]
+    rewritten = {path.name: read_text(path) for path in not_plain}
     if main is None or main[0].name == main[1]:
         return view_of(folder, (), rewritten) if rewritten else folder
-    rivals = {
+    other_tokenizers = {
         main[1],
         *(p.name for pattern in ("*tekken*.json", "*.model*") for p in folder.glob(pattern)),
     }
-    view = view_of(folder, rivals, {k: text for k, text in rewritten.items() if k not in rivals})
+    view = view_of(
+        folder,
+        other_tokenizers,
+        {k: text for k, text in rewritten.items() if k not in other_tokenizers},
+    )
     (view / main[1]).symlink_to(plain_utf8(main[0]))
     return view
 
@@ -71,14 +77,14 @@ def lasting_copy(view: Path, root: Path) -> Path:
     root.mkdir(parents=True, exist_ok=True)
     # Several servers may start at once, so the folder appears whole or not at all.
     with tempfile.TemporaryDirectory(dir=root) as scratch:
-        (draft := Path(scratch) / "view").mkdir()
+        (staged := Path(scratch) / "view").mkdir()
         for name, content in entries.items():
             if isinstance(content, Path):
-                (draft / name).symlink_to(content)
+                (staged / name).symlink_to(content)
             else:
-                (draft / name).write_bytes(content)
+                (staged / name).write_bytes(content)
         try:
-            draft.rename(target)
+            staged.rename(target)
         except OSError:
             if not target.is_dir():
                 raise

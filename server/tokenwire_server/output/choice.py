@@ -26,6 +26,7 @@ class OutputOptions:
     """Only the prompt's scores are wanted, though an engine must generate one token."""
     stops: Sequence[str] = ()
     own_stop_ids: Collection[int] = ()
+    """The stop ids that the request gave, without the model's end-of-sequence ids."""
     include_stop: bool = False
     format: Format | None = None
     start: Start = Start()  # noqa: RUF009 (it is a tuple)
@@ -33,6 +34,7 @@ class OutputOptions:
     """The tools whose calls are read. Without any, a call is text."""
     several_calls: bool = True
     named_call: bool = False
+    """The request named the tool to call, so the finish reason is `stop`, as in OpenAI's API."""
 
 
 class Choice:
@@ -59,14 +61,14 @@ class Choice:
         self._reader = (
             format.reader(reply, tools, options.start, job.prompt.ids) if format else None
         )
-        self._first: Stage = self._reader or reply
-        self._is_simple = not options.stops and job.sampling.logprobs is None
+        self._first_stage: Stage = self._reader or reply
+        self._has_fast_path = not options.stops and job.sampling.logprobs is None
 
     def feed(self, step: Step) -> Delta:
         """Ids that follow a stop in the same step are left out of everything, usage included."""
         ids, before = step.token_ids, self.generated
         if (
-            self._is_simple
+            self._has_fast_path
             and 0 < before < self._sampling.max_tokens - len(ids)
             and self._sampling.stop_ids.isdisjoint(ids)
             and max(ids) < self._vocab_size
@@ -87,11 +89,11 @@ class Choice:
             finish = Finish.LENGTH
         else:
             for token_id in step.token_ids:
-                if finish := self._take(token_id):
+                if finish := self._add_token(token_id):
                     stop = token_id if token_id in self._options.own_stop_ids else None
                     break
         if finish:
-            self._first.finish(stopped=finish is Finish.STOP)
+            self._first_stage.finish(stopped=finish is Finish.STOP)
             if self._reply.stopped_by is not None:
                 finish, stop = Finish.STOP, self._reply.stopped_by
             if finish is Finish.STOP and self._reply.call_count and not self._options.named_call:
@@ -104,7 +106,8 @@ class Choice:
             _check_scores(delta)
         return delta
 
-    def _take(self, token_id: int) -> Finish | None:
+    def _add_token(self, token_id: int) -> Finish | None:
+        """Returns why the choice ends at this token, if it does."""
         sampling, reader = self._sampling, self._reader
         self.generated += 1
         self._reply.may_stop = self.generated > sampling.min_tokens

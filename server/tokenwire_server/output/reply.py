@@ -1,4 +1,4 @@
-"""The last stage: collects what is new in a choice, and applies its stop strings."""
+"""The last stage of reading a reply: collects a choice's new events, and applies stop strings."""
 
 from collections.abc import Callable, Sequence
 from enum import Enum, auto
@@ -28,7 +28,7 @@ class Delta(Struct):
     prompt_scores: Sequence[Score] = ()
     finish: Finish | None = None
     stop: str | int | None = None
-    """The request's own stop string or stop id that ended the choice."""
+    """The stop string or stop id that ended the choice, if the request gave it."""
 
 
 class Reply:
@@ -43,11 +43,11 @@ class Reply:
         self._new_call_id = new_call_id
         self._several_calls = several_calls
         # Templates put line breaks around calls. They are layout, not part of the answer.
-        self._layout = Trimmer(" \n\r\t", start=False) if new_call_id else None
-        self._answered = False
+        self._trimmer = Trimmer(" \n\r\t", start=False) if new_call_id else None
+        self._has_text = False
         self._events: list[Event] = []
         self._call_ids: set[str] = set()
-        self._dropping = False
+        self._is_dropping_call = False
         self.call_count = 0
         self.may_stop = True
         self.stopped_by: str | None = None
@@ -56,12 +56,12 @@ class Reply:
         if self._stops and text:
             text = self._stops.feed(text, self.may_stop)
             self.stopped_by = self._stops.matched
-        self._show(text)
+        self._emit_text(text)
 
     def finish(self, stopped: bool) -> None:
         if self._stops:
-            self._show(self._stops.flush())
-        if self._layout and not self.call_count and (rest := self._layout.take_end()):
+            self._emit_text(self._stops.flush())
+        if self._trimmer and not self.call_count and (rest := self._trimmer.take_end()):
             self._events.append(Text(rest))
 
     def reasoning(self, text: str) -> None:
@@ -70,13 +70,15 @@ class Reply:
 
     def begin_call(self, name: str, call_id: str | None = None) -> None:
         assert self._new_call_id
-        assert self._layout
-        self._dropping = bool(self.stopped_by or (self.call_count and not self._several_calls))
-        if self._dropping:
+        assert self._trimmer
+        self._is_dropping_call = bool(
+            self.stopped_by or (self.call_count and not self._several_calls)
+        )
+        if self._is_dropping_call:
             return
         if self._stops:
-            self._show(self._stops.flush())
-        self._layout = Trimmer(" \n\r\t", start=not self._answered)
+            self._emit_text(self._stops.flush())
+        self._trimmer = Trimmer(" \n\r\t", start=not self._has_text)
         if not call_id or call_id in self._call_ids:  # A result must be able to name its call.
             call_id = self._new_call_id()
         self._call_ids.add(call_id)
@@ -84,20 +86,20 @@ class Reply:
         self.call_count += 1
 
     def arguments(self, text: str) -> None:
-        if text and self.call_count and not self._dropping:
+        if text and self.call_count and not self._is_dropping_call:
             self._events.append(Arguments(self.call_count - 1, text))
 
     def end_call(self) -> None:
-        if self.call_count and not self._dropping:
+        if self.call_count and not self._is_dropping_call:
             self._events.append(CallEnd(self.call_count - 1))
 
     def take_events(self) -> list[Event]:
         events, self._events = self._events, []
         return events
 
-    def _show(self, text: str) -> None:
-        if self._layout:
-            text = self._layout.feed(text)
-            self._answered = self._answered or bool(text)
+    def _emit_text(self, text: str) -> None:
+        if self._trimmer:
+            text = self._trimmer.feed(text)
+            self._has_text = self._has_text or bool(text)
         if text:
             self._events.append(Text(text))

@@ -36,7 +36,7 @@ class StopMatcher:
 
 
 def _unfinished_from(text: str, words: Iterable[str]) -> int:
-    """Where the longest end of `text` starts that could still become one of the words."""
+    """The start of the longest suffix of `text` that is a prefix of one of the words."""
     cut = len(text)
     for word in words:
         start = text.find(word[0], max(0, len(text) - len(word) + 1))

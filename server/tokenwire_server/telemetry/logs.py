@@ -18,11 +18,11 @@ def configure_logs(level: str, as_json: bool) -> None:
     layout = _as_json if as_json else _as_text
     handler = logging.StreamHandler(sys.stderr)
     handler.setFormatter(_Formatter(layout))
-    for name, own_level in (("tokenwire_server", level.upper()), ("uvicorn", "WARNING")):
+    for name, threshold in (("tokenwire_server", level.upper()), ("uvicorn", "WARNING")):
         logger = logging.getLogger(name)
         logger.handlers = [handler]
         logger.propagate = False
-        logger.setLevel(own_level)
+        logger.setLevel(threshold)
     shows_calls = logging.getLogger("tokenwire_server").isEnabledFor(logging.INFO)
     _call_layout = layout if shows_calls else None
 

@@ -42,7 +42,7 @@ class HttpMetrics(Collector):
         self._gauges.append((name, help, read))
 
     def snapshot(self) -> list[Metric]:
-        """Ours, and those of the process and of vLLM, which use the global registry."""
+        """These metrics, plus the process's and vLLM's from the global registry."""
         return [*self.collect(), *REGISTRY.collect()]
 
     def collect(self) -> Iterator[Metric]:
@@ -89,9 +89,9 @@ def _counter(name: str, help: str, values: Mapping[Any, int], *labels: str) -> M
 
 def _histogram(name: str, help: str, values: Mapping[Any, Histogram], *labels: str) -> Metric:
     family = HistogramMetricFamily(f"tokenwire_{name}_seconds", help, labels=labels)
-    for key, own in list(values.items()):
-        buckets = list(zip(_BOUNDS, accumulate(own.counts), strict=True))
-        family.add_metric(_label_values(key), buckets, own.sum)
+    for key, histogram in list(values.items()):
+        buckets = list(zip(_BOUNDS, accumulate(histogram.counts), strict=True))
+        family.add_metric(_label_values(key), buckets, histogram.sum)
     return family
 
 

@@ -11,7 +11,7 @@ from tokenwire.wire.fields import Fields, as_string
 from tokenwire.wire.images import from_base64, image_part
 from tokenwire_server.gateway.http.ignored import Ignored
 from tokenwire_server.gateway.translate import extensions, thoughts
-from tokenwire_server.gateway.translate.request_builder import Content, Picture, RequestBuilder
+from tokenwire_server.gateway.translate.request_builder import Content, ImageContent, RequestBuilder
 
 _READ = {
     *extensions.FIELDS,
@@ -34,6 +34,8 @@ _BILLING = "x-anthropic-billing-header:"
 
 
 class Translation:
+    """The `request` that a body asks for, and what the reply's writer must know of the body."""
+
     def __init__(self, body: Fields, ignored: Ignored) -> None:
         self._ignored = ignored
         thinking, config = body.object("thinking"), body.object("output_config")
@@ -52,10 +54,10 @@ class Translation:
         self._read_system(body)
         sent = [(Fields(*item), item[1]) for item in body.require("messages").items("messages")]
         # The API joins messages of one role that follow each other.
-        for role, run in groupby(sent, key=lambda own: own[0].required_string("role")):
+        for role, run in groupby(sent, key=lambda pair: pair[0].required_string("role")):
             adjacent, paths = zip(*run, strict=True)
-            self._read_messages(role or "", adjacent, paths[0])
-        hosted = [self._read_tool(Fields(*item), item[1]) for item in body.items("tools")]
+            self._read_messages(role, adjacent, paths[0])
+        built_in_tools = [self._read_tool(Fields(*item), item[1]) for item in body.items("tools")]
         messages, choice = self.history.messages(), body.object("tool_choice")
         last = messages[-1] if messages else None
         is_serial = choice.boolean("disable_parallel_tool_use")
@@ -63,7 +65,7 @@ class Translation:
             model=body.string("model"),
             messages=messages,
             tools=self.history.tools,
-            tool_choice=_tool_choice(choice, hosted),
+            tool_choice=_tool_choice(choice, built_in_tools),
             parallel_tool_calls=False if is_serial else None,
             output_format=_output_format(
                 config.object("format") if "format" in config else body.object("output_format")
@@ -99,7 +101,7 @@ class Translation:
             blocks += self._blocks(message.require("content"), "content")
             self._ignored.add_others(message, ("role", "content"))
         if role == "assistant":
-            self._read_turn(blocks, path)
+            self._read_assistant_message(blocks, path)
             return
         if role not in ("user", "system"):
             problem = f"must be 'user', 'assistant' or 'system', not {role[:40]!r}"
@@ -108,26 +110,28 @@ class Translation:
         for result in results:
             content = [self._content(block) for block in self._blocks(result, "content")]
             self.history.add("tool", content, path, result.required_string("tool_use_id"))
-        content = [self._content(own) for own in blocks if own.string("type") != "tool_result"]
+        content = [
+            self._content(block) for block in blocks if block.string("type") != "tool_result"
+        ]
         if content or not results:
             self.history.add(role, content, path)
 
-    def _read_turn(self, blocks: list[Fields], path: str) -> None:
-        turn = self.history.turn(path)
+    def _read_assistant_message(self, blocks: list[Fields], path: str) -> None:
+        message = self.history.assistant_message(path)
         for block in blocks:
             match block.string("type"):
                 case "thinking":
                     packed = thoughts.unpack(block.string("signature") or "")
-                    turn.thoughts.append(block.string("thinking") or packed or "")
+                    message.thoughts.append(block.string("thinking") or packed or "")
                 case "redacted_thinking":
                     pass  # Only Anthropic can read it. Its data is named as ignored.
                 case "tool_use":
                     name, call_id = (block.required_string(key) for key in ("name", "id"))
-                    turn.calls.append(
+                    message.calls.append(
                         ToolCall(id=call_id, name=name, arguments=block.json_text("input") or "{}")
                     )
                 case _:
-                    turn.add_texts([self._text(block)])
+                    message.add_texts([self._text(block)])
 
     def _blocks(self, holder: Fields, key: str) -> list[Fields]:
         if isinstance(content := holder.data.get(key), str):
@@ -145,9 +149,9 @@ class Translation:
         match source.required_string("type"):
             case "base64":
                 text = source.required_string("data")
-                return Picture(ContentPart(image=from_base64(text.encode(), path)), path)
+                return ImageContent(ContentPart(image=from_base64(text.encode(), path)), path)
             case "url":
-                return Picture(image_part(source.required_string("url"), path), path)
+                return ImageContent(image_part(source.required_string("url"), path), path)
             case other:
                 problem = f"must be 'base64' or 'url', not {other[:40]!r}; no files are stored here"
                 raise UnsupportedError(problem, field=source.path("type"))
@@ -183,7 +187,7 @@ def _effort(thinking: Fields, config: Fields) -> str | None:
     return _EFFORTS[kind] if kind == "disabled" else config.string("effort") or _EFFORTS[kind]
 
 
-def _tool_choice(choice: Fields, hosted: list[str | None]) -> ToolChoice | None:
+def _tool_choice(choice: Fields, built_in_tools: list[str | None]) -> ToolChoice | None:
     if not choice.data:
         return None
     if (kind := choice.required_string("type")) in _MODES:
@@ -191,7 +195,7 @@ def _tool_choice(choice: Fields, hosted: list[str | None]) -> ToolChoice | None:
     if kind != "tool":
         problem = f"must be 'auto', 'any', 'tool' or 'none', not {kind[:40]!r}"
         raise InvalidRequestError(problem, field=choice.path("type"))
-    if (name := choice.required_string("name")) in hosted:
+    if (name := choice.required_string("name")) in built_in_tools:
         problem = f"this server has no {name[:40]!r} tool to force; it calls only the caller's own"
         raise UnsupportedError(problem, field="tool_choice")
     return ToolChoice(name=name)

@@ -1,4 +1,8 @@
-"""What a REST body can say beyond the fields that the client's readers share with it."""
+"""OpenAI's and vLLM's request bodies as proto requests.
+
+`tokenwire.wire` reads the fields that the Python client has too. This adds those that only REST
+has, refuses the unsupported ones, and notes the ignored ones.
+"""
 
 from typing import Any, NamedTuple
 
@@ -80,7 +84,7 @@ def chat(body: Fields, ignored: Ignored) -> ChatRequest:
     _check_truncation(body)
     request = requests.chat_request(_without_messages(body))
     request.return_running_usage = _wants_running_usage(body)
-    _finish_conversation(request, body, ignored)
+    _add_conversation(request, body, ignored)
     ignored.add_others(body, _READ_BY_CHAT)
     return request
 
@@ -95,7 +99,7 @@ def completion(body: Fields, ignored: Ignored) -> CompletionRequest:
 
 
 def fill_in_the_middle(body: Fields, ignored: Ignored) -> CompletionRequest:
-    """Mistral's route, on which even no suffix is one."""
+    """Mistral's route, which always infills: a missing suffix counts as an empty one."""
     refuse_unsupported(body, dict.fromkeys(("logprobs", "prompt_logprobs", "return_token_ids")))
     request = _completion(body, ignored)
     request.suffix = body.string("suffix") or ""
@@ -113,7 +117,7 @@ def tokenize(body: Fields, ignored: Ignored) -> TokenizeRequest | TokenizeChatRe
         chat = requests.tokenize_chat_request(_without_messages(body))
         chat.count_only, chat.return_pieces, chat.return_spellings = False, False, bool(spellings)
         chat.return_assistant_mask = bool(body.boolean(_MASK))
-        _finish_conversation(chat, body, ignored)
+        _add_conversation(chat, body, ignored)
         return chat
     if body.boolean(_MASK):
         raise InvalidRequestError("needs messages, not a prompt", field=_MASK)
@@ -137,7 +141,7 @@ def detokenize(body: Fields, ignored: Ignored) -> DetokenizeRequest:
 
 
 def prefix(body: Fields) -> bool:
-    """Whether the last message has Mistral's flag, which has the model go on with it."""
+    """Whether the last message has Mistral's flag that asks the model to continue it."""
     messages = body.data["messages"]
     path = f"messages[{len(messages) - 1}]"
     return bool(messages and Fields(messages[-1], path).boolean("prefix"))
@@ -162,10 +166,11 @@ def _wants_running_usage(body: Fields) -> bool:
 
 
 def _without_messages(body: Fields) -> Fields:
+    """`_add_conversation` writes the messages straight into the request, which saves a copy."""
     return Fields({**body.require("messages").data, "messages": []})
 
 
-def _finish_conversation(
+def _add_conversation(
     request: ChatRequest | TokenizeChatRequest, body: Fields, ignored: Ignored
 ) -> None:
     options, messages = request.template_options, as_list(body.data["messages"], "messages")

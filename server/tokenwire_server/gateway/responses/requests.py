@@ -10,9 +10,9 @@ from tokenwire.wire.fields import Fields, as_string
 from tokenwire.wire.images import image_part
 from tokenwire_server.gateway.http.ignored import Ignored, refuse_unsupported
 from tokenwire_server.gateway.responses.stored import Item
-from tokenwire_server.gateway.responses.tools import Tools, model_name
+from tokenwire_server.gateway.responses.tools import Tools, qualified_name
 from tokenwire_server.gateway.translate import extensions, thoughts
-from tokenwire_server.gateway.translate.request_builder import Content, Picture, RequestBuilder
+from tokenwire_server.gateway.translate.request_builder import Content, ImageContent, RequestBuilder
 
 _UNSUPPORTED = {**dict.fromkeys(("background", "conversation", "prompt")), "top_logprobs": 0}
 _READ = {
@@ -37,6 +37,8 @@ _READ_IN_ITEMS = {
 
 
 class Translation:
+    """The `request` that a body asks for, and what the reply's writer must know of the body."""
+
     def __init__(self, body: Fields, items: list[Item], ignored: Ignored) -> None:
         refuse_unsupported(body, _UNSUPPORTED)
         self._ignored = ignored
@@ -82,18 +84,22 @@ class Translation:
         self._ignored.add_others(item, _READ_IN_ITEMS)
         match item.string("type") or "message":
             case "message" if item.string("role") == "assistant":
-                history.turn(path, continues=False).add_texts(self._texts(item, "content"))
+                history.assistant_message(path, continues=False).add_texts(
+                    self._texts(item, "content")
+                )
             case "message":
                 role = item.required_string("role")
                 history.add(role, self._content(item.require("content"), "content"), path)
             case "reasoning":
-                history.turn(path, continues=False).thoughts.append(self._thought(item))
+                history.assistant_message(path, continues=False).thoughts.append(
+                    self._thought(item)
+                )
             case "function_call":
                 call_id = item.required_string("call_id")
                 call = ToolCall(
-                    id=call_id, name=model_name(item), arguments=item.json_text("arguments")
+                    id=call_id, name=qualified_name(item), arguments=item.json_text("arguments")
                 )
-                history.turn(path).calls.append(call)
+                history.assistant_message(path).calls.append(call)
             case "function_call_output":
                 call_id = item.required_string("call_id")
                 history.add("tool", self._content(item, "output"), path, call_id)
@@ -102,7 +108,7 @@ class Translation:
                 raise UnsupportedError(problem, field=item.path("type"))
 
     def _thought(self, item: Fields) -> str:
-        """The thought itself if the item has it in either form, and else its summary."""
+        """The item's `content`, or else its decoded `encrypted_content`, or else its summary."""
         if text := "".join(self._texts(item, "content")):
             return text
         packed = item.string("encrypted_content")
@@ -122,16 +128,16 @@ class Translation:
             return self._texts(item, key)
         parts = ((Fields(part, path), path) for part, path in item.items(key))
         return [
-            (self._picture if part.string("type") == "input_image" else self._text)(part, path)
+            (self._image if part.string("type") == "input_image" else self._text)(part, path)
             for part, path in parts
         ]
 
-    def _picture(self, part: Fields, path: str) -> Picture:
+    def _image(self, part: Fields, path: str) -> ImageContent:
         if "file_id" in part:
             problem = "is not supported, as no files are stored here; send image_url"
             raise UnsupportedError(problem, field=part.path("file_id"))
         self._ignored.add_image_options(part, ("type", "image_url"))
-        return Picture(image_part(part.required_string("image_url"), path), path)
+        return ImageContent(image_part(part.required_string("image_url"), path), path)
 
     def _text(self, part: Fields, path: str) -> str:
         kind = part.required_string("type")

@@ -22,7 +22,7 @@ _REDIS_TIMEOUT = 2  # Seconds.
 
 
 class ResponseStore(Protocol):
-    """Its methods raise UnavailableError while it is down."""
+    """Every method raises UnavailableError while the store is down."""
 
     why_missing: str
     """Why a response that was once made may not be here."""
@@ -44,7 +44,7 @@ def open_store(where: str, workers: int = 1) -> ResponseStore:
         return MemoryStore(MAX_BYTES if where == "memory" else 0)
     try:
         return RedisStore(where)
-    except (ValueError, TypeError):  # Its text could quote a password.
+    except (ValueError, TypeError):  # The error's text could quote a password.
         problem = "--response-store must be memory, none, or a redis:// URL with known options."
         raise StartupError(problem) from None
 
@@ -83,23 +83,23 @@ class RedisStore:
             url,
             socket_timeout=_REDIS_TIMEOUT,
             socket_connect_timeout=_REDIS_TIMEOUT,
-            retry=retry.Retry(NoBackoff(), 1),  # For a connection from before a restart.
+            retry=retry.Retry(NoBackoff(), 1),  # A restart of Redis leaves a stale connection.
         )
         pool: Any = self._redis.connection_pool
-        pool.make_connection()  # It refuses an unknown option in the URL.
+        pool.make_connection()  # Raises now if the URL has an unknown option.
 
     async def put(self, key: str, value: bytes) -> bool:
-        return bool(await _reached(self._redis.set(key, value, ex=MAX_HOURS * 3600)))
+        return bool(await _run_command(self._redis.set(key, value, ex=MAX_HOURS * 3600)))
 
     async def get(self, key: str) -> bytes | None:
-        value = await _reached(self._redis.get(key))
+        value = await _run_command(self._redis.get(key))
         return value if isinstance(value, bytes) else None
 
     async def delete(self, key: str) -> bool:
-        return bool(await _reached(self._redis.delete(key)))
+        return bool(await _run_command(self._redis.delete(key)))
 
 
-async def _reached(command: Awaitable[T]) -> T:
+async def _run_command(command: Awaitable[T]) -> T:
     from redis import RedisError
 
     try:

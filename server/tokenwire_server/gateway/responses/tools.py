@@ -16,30 +16,35 @@ _MODES = {
 }
 
 
-def model_name(fields: Fields, namespace: str | None = None) -> str:
-    """Models know no namespaces, so a function's becomes part of its name."""
+def qualified_name(fields: Fields, namespace: str | None = None) -> str:
+    """The name that the model sees. Templates have no namespaces, so it includes that."""
     name = fields.required_string("name")
     namespace = namespace or fields.string("namespace")
     return f"{namespace}__{name}" if namespace else name
 
 
 class Tools:
-    def __init__(self, body: Fields, history: RequestBuilder, ignored: Ignored) -> None:
-        self._history = history
+    def __init__(self, body: Fields, builder: RequestBuilder, ignored: Ignored) -> None:
+        self._builder = builder
         self._ignored = ignored
         self._described: set[str] = set()
         self.offered: list[object] = []
         """The request's tools that the model is shown, as the request has them."""
         self.in_namespaces: dict[str, dict[str, str]] = {}
-        """For the model's name of a function in a namespace, the caller's name and namespace."""
-        for item in body.items("tools"):
-            tool = Fields(*item)
+        """The caller's `name` and `namespace` for each qualified name."""
+        for data, path in body.items("tools"):
+            tool = Fields(data, path)
             if tool.string("type") != "namespace":
-                self.offered += [tool.data] * self._add(tool, item[1], None)
+                if self._add(tool, path, None):
+                    self.offered.append(data)
                 continue
             ignored.add_others(tool, ("type", "name", "description", "tools"))
-            inner = [own for own in tool.items("tools") if self._add(Fields(*own), own[1], tool)]
-            self.offered.append({**tool.data, "tools": [own for own, _ in inner]})
+            functions = [
+                member
+                for member, member_path in tool.items("tools")
+                if self._add(Fields(member, member_path), member_path, tool)
+            ]
+            self.offered.append({**data, "tools": functions})
 
     def choice(self, body: Fields) -> ToolChoice | None:
         if "tool_choice" not in body:
@@ -52,23 +57,26 @@ class Tools:
         choice = body.object("tool_choice")
         kind = choice.required_string("type")
         if kind == "function":
-            return ToolChoice(name=model_name(choice))
+            return ToolChoice(name=qualified_name(choice))
         if kind != "allowed_tools":
             problem = f"this server has no {kind[:40]!r} tool to force; it calls only functions"
             raise UnsupportedError(problem, field="tool_choice")
         listed = [Fields(*item) for item in choice.items("tools")]
-        names = [model_name(own) for own in listed if own.string("type") == "function"]
-        groups = {own.string("name") for own in listed if own.string("type") == "namespace"}
-        names += [name for name, own in self.in_namespaces.items() if own["namespace"] in groups]
+        names = [qualified_name(tool) for tool in listed if tool.string("type") == "function"]
+        groups = {tool.string("name") for tool in listed if tool.string("type") == "namespace"}
+        names += [
+            name for name, parts in self.in_namespaces.items() if parts["namespace"] in groups
+        ]
         return allowed_tools(choice, names)
 
     def _add(self, tool: Fields, path: str, namespace: Fields | None) -> bool:
+        """Returns whether the tool was added, as only a function is."""
         if (kind := tool.required_string("type")) != "function":
             self._ignored.add(f"tools:{kind}")
             return False
         self._ignored.add_others(tool, ("type", "name", "description", "parameters", "strict"))
         group = namespace.required_string("name") if namespace else None
-        name, description = model_name(tool, group), tool.string("description")
+        name, description = qualified_name(tool, group), tool.string("description")
         if namespace and group:
             if len(group) > _LONGEST_NAMESPACE:
                 problem = f"must have at most {_LONGEST_NAMESPACE} characters"
@@ -84,5 +92,5 @@ class Tools:
             parameters=tool.json_text("parameters"),
             strict=tool.boolean("strict"),
         )
-        self._history.add_tool(function, path)
+        self._builder.add_tool(function, path)
         return True

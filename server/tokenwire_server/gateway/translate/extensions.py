@@ -30,7 +30,7 @@ def weights_changes(changes: Sequence[WeightsChange]) -> dict[str, Any]:
         return {}
     return {
         "weights_changes": [
-            {"token_index": own.token_index, "weights_version": own.weights_version}
-            for own in changes
+            {"token_index": change.token_index, "weights_version": change.weights_version}
+            for change in changes
         ]
     }

@@ -10,12 +10,12 @@ from tokenwire.v1.conversation_pb2 import ContentPart, Message, Tool, ToolCall
 _ELEMENT = re.compile(r"(messages|tools)\[(\d+)\]")
 
 
-class Picture(NamedTuple):
+class ImageContent(NamedTuple):
     part: ContentPart
     path: str
 
 
-Content = str | Picture
+Content = str | ImageContent
 
 
 @dataclass
@@ -26,7 +26,7 @@ class AssistantMessage:
     texts: list[str] = field(default_factory=list)
     calls: list[ToolCall] = field(default_factory=list)
     later_texts: list[str] = field(default_factory=list)
-    """The rest of a text that calls interrupted."""
+    """Texts that came after a call. They are joined to the last of `texts`."""
 
     def add_texts(self, texts: Iterable[str]) -> None:
         (self.later_texts if self.calls else self.texts).extend(texts)
@@ -34,12 +34,12 @@ class AssistantMessage:
 
 class RequestBuilder:
     def __init__(self, names: Mapping[str, str]) -> None:
-        """`names` gives the body's name for each start of a proto field that it calls otherwise."""
+        """`names` maps the start of a proto field's path to the body's name for that field."""
         self.tools: list[Tool] = []
         self._messages: list[Message | AssistantMessage] = []
         self._names = names
         self._origins: dict[str, list[str]] = {"messages": [], "tools": []}
-        self._picture_origins: dict[str, str] = {}
+        self._image_origins: dict[str, str] = {}
 
     def add_tool(self, tool: Tool, path: str) -> None:
         self.tools.append(tool)
@@ -48,13 +48,16 @@ class RequestBuilder:
     def add(
         self, role: str, content: Sequence[Content], path: str, call_id: str | None = None
     ) -> None:
-        for index, own in enumerate(content):
-            if isinstance(own, Picture):
-                self._picture_origins[f"messages[{len(self._messages)}].parts[{index}]"] = own.path
+        for index, item in enumerate(content):
+            if isinstance(item, ImageContent):
+                self._image_origins[f"messages[{len(self._messages)}].parts[{index}]"] = item.path
         self._append(_with_content(Message(role=role, tool_call_id=call_id), content), path)
 
-    def turn(self, path: str, continues: bool = True) -> AssistantMessage:
-        """The assistant's turn that is last, or a new one. One with calls is always continued."""
+    def assistant_message(self, path: str, continues: bool = True) -> AssistantMessage:
+        """The last message if it is the assistant's, and otherwise a new one.
+
+        With `continues` false, a last message that has text and no calls counts as finished.
+        """
         last = self._messages[-1] if self._messages else None
         if not isinstance(last, AssistantMessage) or not (
             continues or last.calls or not last.texts
@@ -63,22 +66,23 @@ class RequestBuilder:
         return last
 
     def messages(self) -> list[Message]:
-        return [own if isinstance(own, Message) else _message(own) for own in self._messages]
+        return [item if isinstance(item, Message) else _as_proto(item) for item in self._messages]
 
     def name_in_body(self, field: str) -> str:
-        if field in self._picture_origins:
-            return self._picture_origins[field]
+        """Translates the proto field that an error names into the field that the caller sent."""
+        if field in self._image_origins:
+            return self._image_origins[field]
         if found := _ELEMENT.match(field):
             return self._origins[found[1]][int(found[2])]
-        own = next((name for start, name in self._names.items() if field.startswith(start)), None)
-        return own or field.removeprefix("sampling.")
+        names = (name for prefix, name in self._names.items() if field.startswith(prefix))
+        return next(names, field.removeprefix("sampling."))
 
     def _append(self, message: Message | AssistantMessage, path: str) -> None:
         self._messages.append(message)
         self._origins["messages"].append(path)
 
 
-def _message(turn: AssistantMessage) -> Message:
+def _as_proto(turn: AssistantMessage) -> Message:
     message = Message(
         role="assistant", reasoning="".join(turn.thoughts) or None, tool_calls=turn.calls
     )
@@ -94,6 +98,6 @@ def _with_content(message: Message, content: Sequence[Content]) -> Message:
             message.content = text
         case _:
             message.parts.extend(
-                ContentPart(text=own) if isinstance(own, str) else own.part for own in content
+                ContentPart(text=item) if isinstance(item, str) else item.part for item in content
             )
     return message

@@ -1,4 +1,4 @@
-"""A thought as an opaque text, for clients that keep only that of it and send it back.
+"""Encodes a thought as an opaque text, for clients that send back only a signature or the like.
 
 It is encoded, not encrypted: a caller may ask to read its own model's thoughts anyway. Clients save
 these texts, so every version must stay readable.
