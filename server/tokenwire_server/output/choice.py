@@ -25,7 +25,7 @@ class OutputOptions:
     discard_output: bool = False
     """Only the prompt's scores are wanted, though an engine must generate one token."""
     stops: Sequence[str] = ()
-    own_stop_ids: Collection[int] = ()
+    requested_stop_ids: Collection[int] = ()
     """The stop ids that the request gave, without the model's end-of-sequence ids."""
     include_stop: bool = False
     format: Format | None = None
@@ -90,7 +90,7 @@ class Choice:
         else:
             for token_id in step.token_ids:
                 if finish := self._add_token(token_id):
-                    stop = token_id if token_id in self._options.own_stop_ids else None
+                    stop = token_id if token_id in self._options.requested_stop_ids else None
                     break
         if finish:
             self._first_stage.finish(stopped=finish is Finish.STOP)
@@ -114,7 +114,9 @@ class Choice:
         if token_id >= self._vocab_size:
             self.unknown_tokens += 1
         is_stop = token_id in sampling.stop_ids
-        if not is_stop or (self._options.include_stop and token_id in self._options.own_stop_ids):
+        if not is_stop or (
+            self._options.include_stop and token_id in self._options.requested_stop_ids
+        ):
             if reader:
                 self._read(reader, token_id)
             else:

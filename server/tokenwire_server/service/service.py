@@ -47,8 +47,13 @@ from tokenwire_server.service.state.lifecycle import Lifecycle, State
 from tokenwire_server.service.state.open_call import OpenCall
 from tokenwire_server.service.state.shared import SharedState
 from tokenwire_server.service.tasks import GenerateTask
-from tokenwire_server.service.tokenizer.tokenize import TextStream, detokenize, tokenize, tokenize_chat
 from tokenwire_server.service.tokenizer.detokenize_chat import detokenize_chat
+from tokenwire_server.service.tokenizer.tokenize import (
+    TextStream,
+    detokenize,
+    tokenize,
+    tokenize_chat,
+)
 from tokenwire_server.telemetry.exposition import exposition
 from tokenwire_server.telemetry.metrics import Metrics
 from tokenwire_server.telemetry.tracing import Tracer

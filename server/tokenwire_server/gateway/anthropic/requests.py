@@ -39,7 +39,7 @@ class Translation:
     def __init__(self, body: Fields, ignored: Ignored) -> None:
         self._ignored = ignored
         thinking, config = body.object("thinking"), body.object("output_config")
-        self.history = RequestBuilder(
+        self.builder = RequestBuilder(
             {
                 "sampling.stop": "stop_sequences",
                 "output_format": "output_config.format" if "format" in config else "output_format",
@@ -58,13 +58,13 @@ class Translation:
             adjacent, paths = zip(*run, strict=True)
             self._read_messages(role, adjacent, paths[0])
         built_in_tools = [self._read_tool(Fields(*item), item[1]) for item in body.items("tools")]
-        messages, choice = self.history.messages(), body.object("tool_choice")
+        messages, choice = self.builder.messages(), body.object("tool_choice")
         last = messages[-1] if messages else None
         is_serial = choice.boolean("disable_parallel_tool_use")
         self.request = ChatRequest(
             model=body.string("model"),
             messages=messages,
-            tools=self.history.tools,
+            tools=self.builder.tools,
             tool_choice=_tool_choice(choice, built_in_tools),
             parallel_tool_calls=False if is_serial else None,
             output_format=_output_format(
@@ -93,7 +93,7 @@ class Translation:
             self._ignored.add("system:billing-header")
             del texts[0]
         if any(texts):
-            self.history.add("system", texts, "system")
+            self.builder.add("system", texts, "system")
 
     def _read_messages(self, role: str, messages: Sequence[Fields], path: str) -> None:
         blocks = []
@@ -109,15 +109,15 @@ class Translation:
         results = [block for block in blocks if block.string("type") == "tool_result"]
         for result in results:
             content = [self._content(block) for block in self._blocks(result, "content")]
-            self.history.add("tool", content, path, result.required_string("tool_use_id"))
+            self.builder.add("tool", content, path, result.required_string("tool_use_id"))
         content = [
             self._content(block) for block in blocks if block.string("type") != "tool_result"
         ]
         if content or not results:
-            self.history.add(role, content, path)
+            self.builder.add(role, content, path)
 
     def _read_assistant_message(self, blocks: list[Fields], path: str) -> None:
-        message = self.history.assistant_message(path)
+        message = self.builder.assistant_message(path)
         for block in blocks:
             match block.string("type"):
                 case "thinking":
@@ -176,7 +176,7 @@ class Translation:
             parameters=tool.json_text("input_schema"),
             strict=tool.boolean("strict"),
         )
-        self.history.add_tool(function, path)
+        self.builder.add_tool(function, path)
         return None
 
 

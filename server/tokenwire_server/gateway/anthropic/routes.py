@@ -63,7 +63,7 @@ class AnthropicApi:
 
 async def _translate(exchange: Exchange) -> Translation:
     translation = await exchange.translate(partial(Translation, exchange.body, exchange.ignored))
-    exchange.name_in_body = translation.history.name_in_body
+    exchange.name_in_body = translation.builder.name_in_body
     return translation
 
 

@@ -42,18 +42,18 @@ class Translation:
     def __init__(self, body: Fields, items: list[Item], ignored: Ignored) -> None:
         refuse_unsupported(body, _UNSUPPORTED)
         self._ignored = ignored
-        self.history = RequestBuilder(_NAMES)
-        self.tools = Tools(body, self.history, ignored)
+        self.builder = RequestBuilder(_NAMES)
+        self.tools = Tools(body, self.builder, ignored)
         self.packs_thoughts = _PACKED in body.strings("include")
         if instructions := body.string("instructions"):
-            self.history.add("system", [instructions], "instructions")
+            self.builder.add("system", [instructions], "instructions")
         for item, path in items:
             self._read_item(Fields(item, path), path)
         effort = body.object("reasoning").string("effort")
         self.request = ChatRequest(
             model=body.string("model"),
-            messages=self.history.messages(),
-            tools=self.history.tools,
+            messages=self.builder.messages(),
+            tools=self.builder.tools,
             tool_choice=self.tools.choice(body),
             parallel_tool_calls=body.boolean("parallel_tool_calls"),
             output_format=_output_format(body.object("text").object("format")),
@@ -80,18 +80,18 @@ class Translation:
             ignored.add("truncation")
 
     def _read_item(self, item: Fields, path: str) -> None:
-        history = self.history
+        builder = self.builder
         self._ignored.add_others(item, _READ_IN_ITEMS)
         match item.string("type") or "message":
             case "message" if item.string("role") == "assistant":
-                history.assistant_message(path, continues=False).add_texts(
+                builder.assistant_message(path, continues=False).add_texts(
                     self._texts(item, "content")
                 )
             case "message":
                 role = item.required_string("role")
-                history.add(role, self._content(item.require("content"), "content"), path)
+                builder.add(role, self._content(item.require("content"), "content"), path)
             case "reasoning":
-                history.assistant_message(path, continues=False).thoughts.append(
+                builder.assistant_message(path, continues=False).thoughts.append(
                     self._thought(item)
                 )
             case "function_call":
@@ -99,10 +99,10 @@ class Translation:
                 call = ToolCall(
                     id=call_id, name=qualified_name(item), arguments=item.json_text("arguments")
                 )
-                history.assistant_message(path).calls.append(call)
+                builder.assistant_message(path).calls.append(call)
             case "function_call_output":
                 call_id = item.required_string("call_id")
-                history.add("tool", self._content(item, "output"), path, call_id)
+                builder.add("tool", self._content(item, "output"), path, call_id)
             case other:
                 problem = f"items of type {other[:40]!r} are not supported"
                 raise UnsupportedError(problem, field=item.path("type"))

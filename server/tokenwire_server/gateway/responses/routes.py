@@ -35,7 +35,7 @@ class ResponsesApi:
         translate = partial(Translation, body, items, exchange.ignored)
         translation = await exchange.translate(translate, stored.bytes_used)
         writer, streams = ResponseWriter(body, translation), body.boolean("stream")
-        exchange.name_in_body = translation.history.name_in_body
+        exchange.name_in_body = translation.builder.name_in_body
         exchange.failure_events = writer.failure
         generate = partial(self._backend.chat_stream, translation.request, exchange.caller)
         if streams:
@@ -63,7 +63,9 @@ class ResponsesApi:
             await exchange.respond_json((await stored.load(response_id)).response)
 
 
-async def _save(exchange: Exchange, stored: StoredResponses, response: Json, items: list[Item]) -> None:
+async def _save(
+    exchange: Exchange, stored: StoredResponses, response: Json, items: list[Item]
+) -> None:
     """A store that is down fails only a call that asked for it. Others say `store: false`."""
     is_asked = exchange.body.boolean("store")
     try:

@@ -116,7 +116,9 @@ def _enforceable(model: ServedModel, output: OutputOptions, tool: Function) -> F
     for candidate in (tool, replace(tool, parameters=schemas.types_only(tool.parameters or {}))):
         grammar = Grammar(output.format.markers)
         with suppress(InvalidRequestError):
-            calls = TurnGrammar(grammar, output.format.syntax, Phase.THOUGHT).calls([candidate], False)
+            calls = TurnGrammar(grammar, output.format.syntax, Phase.THOUGHT).calls(
+                [candidate], False
+            )
             check_grammar(model, grammar.build(calls), "tools")
             return candidate
     return _with_any_arguments(tool)

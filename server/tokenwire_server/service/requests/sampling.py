@@ -111,7 +111,7 @@ class SamplingOptions:
             skip_special=params.skip_special_tokens,
             discard_output=params.max_tokens == 0,
             stops=list(params.stop),
-            own_stop_ids=frozenset(params.stop_token_ids),
+            requested_stop_ids=frozenset(params.stop_token_ids),
             include_stop=params.include_stop_str_in_output,
         )
 
