@@ -2,7 +2,6 @@
 
 import logging
 import time
-from types import TracebackType
 from typing import Any
 
 from tokenwire.errors import InternalError, InvalidRequestError, TokenwireError
@@ -41,9 +40,7 @@ class OpenCall:
         self._registry.add(self)
         return self
 
-    def __exit__(
-        self, kind: object, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, _: object) -> None:
         self._registry.discard(self)
         if isinstance(error, Exception) and not isinstance(error, TokenwireError):
             self._record(shown := self.public(error))

@@ -61,12 +61,12 @@ def tokenize_chat(model: ServedModel, request: pb.TokenizeChatRequest) -> pb.Tok
     response.result.SetInParent()
     for ids in _in_steps(prompt.ids):
         _describe(response.result, ids, request, model.tokenizer)
-    for span in prompt.spans:
+    for placed in prompt.spans:
         response.result.image_spans.add(
-            message_index=span.image.message_index,
-            part_index=span.image.part_index,
-            start=span.start,
-            end=span.end,
+            message_index=placed.image.message_index,
+            part_index=placed.image.part_index,
+            start=placed.start,
+            end=placed.end,
         )
     if request.return_assistant_mask:
         mask = [False] * len(prompt.ids)
