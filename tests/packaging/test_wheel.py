@@ -5,7 +5,7 @@ import sys
 import tarfile
 import zipfile
 
-from harness.processes import ROOT, SMOLLM2, Tokenwire
+from harness.processes import BIN, ROOT, SMOLLM2, Tokenwire
 
 CHAT = """
 import sys, tokenwire
@@ -35,12 +35,10 @@ def test_the_wheel_holds_the_protos_installs_light_and_chats(tmp_path, monkeypat
     ).stderr.splitlines()
     assert "pip install '.[server]'" in line
 
-    (torch,) = [
-        own for own in (ROOT / "requirements/dev.txt").read_text().split() if "torch==" in own
-    ]
-    subprocess.run(
-        [bin / "pip", "install", "-q", "--no-compile", f"{wheel}[torch]", torch], check=True
-    )
+    # As the Makefile installs it, so that uv has the packages in its cache.
+    torch = ("--find-links", ROOT / ".tools/uv/wheels", "-r", ROOT / "requirements/torch.txt")
+    install = (BIN / "uv", "pip", "install", "--quiet", "--python", bin / "python")
+    subprocess.run([*install, f"{wheel}[torch]", *torch], check=True)
     with Tokenwire("serve", SMOLLM2, program=[bin / "tokenwire"]) as server:
         assert "Paris" in subprocess.check_output(
             [bin / "python", "-c", CHAT, server.target], text=True
