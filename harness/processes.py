@@ -23,6 +23,7 @@ _Value = TypeVar("_Value")
 
 ROOT = Path(__file__).parent.parent
 BIN = Path(sys.executable).parent
+QUICK_START = ROOT / "harness/quick_start"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 GRANITE = "ibm-granite/granite-4.0-350m"

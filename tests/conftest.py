@@ -1,10 +1,19 @@
+import gc
 import os
+import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
 
+from harness.processes import QUICK_START
 from tests.support import files
+from tests.support.commands import VLLM_BUILD
 from tests.support.server import Server, load
+
+# Tokenizers and SDKs are millions of objects, which the collector would walk again and again.
+gc.set_threshold(50_000, 20, 20)
+if VLLM_BUILD != "gpu":
+    sys.path.append(str(QUICK_START))
 
 settings.register_profile(
     "seeded",

@@ -8,7 +8,7 @@ import os
 import tempfile
 from pathlib import Path
 
-from harness.processes import ROOT, VLLM_OFFLINE
+from harness.processes import QUICK_START, ROOT, VLLM_OFFLINE
 
 # vLLM finds a platform by an installed package's entry point, so this folder looks like one.
 _PLUGIN_FOLDER = tempfile.TemporaryDirectory(prefix="stand-in-")
@@ -21,7 +21,7 @@ _PLUGIN_FOLDER = tempfile.TemporaryDirectory(prefix="stand-in-")
 
 def environment() -> dict[str, str]:
     """The variables with which `tokenwire serve` and `vllm serve` run on the stand-in."""
-    paths = (_PLUGIN_FOLDER.name, str(ROOT))
+    paths = (_PLUGIN_FOLDER.name, str(QUICK_START), str(ROOT))
     return VLLM_OFFLINE | {
         "PYTHONPATH": os.pathsep.join(paths),
         "VLLM_TARGET_DEVICE": "cuda",

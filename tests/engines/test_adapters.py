@@ -7,7 +7,6 @@ import pytest
 
 from harness.processes import wait_for
 from tests.support.adapters import adapter_folder, adapter_weights, base_model, greedy_ids
-from tests.support.commands import real_server
 from tests.support.manual import run_example
 from tests.support.weights import GREEDY, PROMPT
 from tokenwire import Admin, InvalidRequestError, ModelNotFoundError, UnsupportedError
@@ -20,12 +19,8 @@ def weights(name):
 
 
 @pytest.fixture(scope="module")
-def served(engine):
-    first, wide = adapter_folder(weights("first")), adapter_folder(weights("wide"), rank=24)
-    options = ("--lora", f"first={first}", "--lora-modules", f"wide={wide}", "--admin-key", "root")
-    options += ("--workers", 2)
-    with real_server(engine, base_model(), *options, flags=("--max-loras", 4)) as server:
-        yield server
+def served(tiny_server):
+    return tiny_server
 
 
 @pytest.fixture
@@ -34,16 +29,18 @@ def admin(served):
         yield admin
 
 
-def assert_each_gets_its_own(llm):
+def assert_each_model_gives_its_ids(llm):
     names = ["", "first", "wide"]
     expected = [greedy_ids(weights(name), PROMPT, 24) for name in names]
     assert len(set(map(tuple, expected))) == 3
-    streams = [llm.complete_stream(PROMPT, model=own, max_tokens=24, **GREEDY) for own in names * 3]
+    streams = [
+        llm.complete_stream(PROMPT, model=name, max_tokens=24, **GREEDY) for name in names * 3
+    ]
     assert [stream.reply().token_ids for stream in streams] == expected * 3
 
 
 def test_the_base_and_its_adapters_run_side_by_side(llm):
-    assert_each_gets_its_own(llm)
+    assert_each_model_gives_its_ids(llm)
 
 
 def test_a_reload_gives_new_calls_the_new_weights_and_lets_a_running_one_finish(served, llm, admin):
@@ -68,8 +65,8 @@ def test_a_reload_gives_new_calls_the_new_weights_and_lets_a_running_one_finish(
 
 def test_bad_adapters_harm_no_running_call(llm, admin):
     norm = {
-        name.replace("self_attn.q_proj", "input_layernorm"): own
-        for name, own in weights("first").items()
+        name.replace("self_attn.q_proj", "input_layernorm"): matrix
+        for name, matrix in weights("first").items()
     }
     bad = {
         "has no adapter_config.json": base_model(),
@@ -77,12 +74,12 @@ def test_bad_adapters_harm_no_running_call(llm, admin):
         "vLLM refuses it": adapter_folder(norm),
     }
     with ThreadPoolExecutor(1) as pool:
-        others = pool.submit(assert_each_gets_its_own, llm)
+        others = pool.submit(assert_each_model_gives_its_ids, llm)
         for cause, folder in bad.items():
             with pytest.raises(InvalidRequestError, match=cause):
                 admin.load_adapter("first", folder)
         others.result()
-    assert_each_gets_its_own(llm)
+    assert_each_model_gives_its_ids(llm)
 
 
 def test_the_manuals_example(served):
@@ -99,6 +96,6 @@ def test_the_slot_that_this_build_gives_the_base_model_stays_empty(llm, admin):
         admin.load_adapter(name, folder)
     with pytest.raises(UnsupportedError, match="4 adapters at most"):
         admin.load_adapter("fifth", folder)
-    assert_each_gets_its_own(llm)
+    assert_each_model_gives_its_ids(llm)
     for name in ("third", "fourth"):
         admin.unload_adapter(name)

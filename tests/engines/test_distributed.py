@@ -4,15 +4,20 @@ import signal
 
 import pytest
 
-from harness.processes import BIN, VLLM_ON_CPU, Process, free_port, wait_for
+from harness.processes import BIN, Process, free_port, wait_for
 from tests.support import checkpoints, parity
-from tests.support.commands import engine_core_of, is_alive, real_server
+from tests.support.commands import (
+    VLLM_FLAGS,
+    engine_core_of,
+    is_alive,
+    real_server,
+    vllm_environment,
+)
 from tests.support.server import HI
 from tokenwire import Client, UnavailableError
 
 pytestmark = pytest.mark.vllm_cpu
 CASE = parity.cases("tiny-mistral")["chat-plain"]
-SHARED_CORES = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "1"}
 
 
 def assert_replies_as_one_rank(llm):
@@ -24,7 +29,9 @@ def assert_replies_as_one_rank(llm):
 @pytest.mark.parametrize("flags", ["-tp 2", "-dp 2 --api-server-count 2"])
 def test_two_ranks_serve_and_outlast_a_signal_to_them_all(flags):
     with (
-        real_server("vllm", checkpoints.tiny_mistral(), *flags.split(), env=SHARED_CORES) as server,
+        real_server(
+            "vllm", checkpoints.tiny_mistral(), *flags.split(), several_ranks=True
+        ) as server,
         Client(server.target) as llm,
     ):
         tree = server.tree()
@@ -41,12 +48,10 @@ def test_two_ranks_serve_and_outlast_a_signal_to_them_all(flags):
         wait_for(lambda: not any(map(is_alive, tree)), "the workers to end")
 
 
-def test_a_shared_engine_reports_each_step_and_its_death_ends_a_drain():
-    options, flags = ("--workers", 2, "--drain-grace", 600), ["--disable-log-stats"]
-    with (
-        real_server("vllm", checkpoints.tiny_mistral(), *options, flags=flags) as server,
-        Client(server.target, max_retries=0, timeout=60) as llm,
-    ):
+@pytest.mark.ends_server
+def test_a_shared_engine_reports_each_step_and_its_death_ends_a_drain(tiny_server):
+    server = tiny_server
+    with Client(server.target, max_retries=0, timeout=60) as llm:
         tree, core = server.tree(), engine_core_of(server)
         chunks = iter(llm.chat_stream(HI, max_tokens=2000, ignore_eos=True))
         next(chunks)
@@ -65,10 +70,10 @@ def test_a_headless_node_serves_the_second_data_parallel_rank():
     flags = ["--data-parallel-size", 2, "--data-parallel-size-local", 1]
     flags += ["--data-parallel-address", "127.0.0.1", "--data-parallel-rpc-port", free_port()]
     command = [BIN / "tokenwire", "serve", checkpoints.tiny_mistral(), "--dtype", "float32", "--"]
-    command += ["--enforce-eager", *flags, "--headless", "--data-parallel-start-rank", 1]
+    command += [*VLLM_FLAGS, *flags, "--headless", "--data-parallel-start-rank", 1]
     with (
-        Process(*command, env=VLLM_ON_CPU | SHARED_CORES) as second,
-        real_server("vllm", checkpoints.tiny_mistral(), flags=flags, env=SHARED_CORES) as first,
+        Process(*command, env=vllm_environment(several_ranks=True)) as second,
+        real_server("vllm", checkpoints.tiny_mistral(), flags=flags, several_ranks=True) as first,
         Client(first.target) as llm,
     ):
         assert_replies_as_one_rank(llm)

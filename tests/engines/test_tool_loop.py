@@ -25,7 +25,8 @@ OPTIONS = {"tools": TOOLS, "temperature": 0, "max_tokens": 60}
 
 @pytest.fixture(scope="module")
 def served(engine):
-    with real_server(engine, GRANITE) as server:
+    # On a CPU, vLLM needs this many gigabytes of cache for the model's whole context.
+    with real_server(engine, GRANITE, env={"VLLM_CPU_KVCACHE_SPACE": "2"}) as server:
         yield server
 
 

@@ -28,11 +28,9 @@ from tokenwire import (
 
 class TestUpdates:
     @pytest.fixture(scope="class")
-    def served(self, engine):
-        lora = ("--lora", f"tuned={adapter_folder(adapter_weights(1))}") * (engine == "vllm")
-        workers = ("--workers", 2) * (engine == "vllm")
-        with real_server(engine, base_model(), "--admin-key", "root", *lora, *workers) as server:
-            yield server
+    @staticmethod
+    def served(tiny_server):
+        return tiny_server
 
     @pytest.fixture
     def admin(self, served):
@@ -40,6 +38,7 @@ class TestUpdates:
             admin.update_weights(base_model(), "base")
             yield admin
             admin.resume()
+            admin.update_weights(base_model(), "base")
 
     def test_a_cached_prompt_gets_the_new_weights_answer(self, engine, llm, admin):
         old, again = (llm.complete(PROMPT, max_tokens=12, **GREEDY) for _ in "12")
@@ -54,24 +53,24 @@ class TestUpdates:
     def test_sixteen_streams_go_on_and_each_says_where_the_weights_changed(self, llm, admin):
         prompts = [[900 + n, *PROMPT[:40]] for n in range(16)]
         streams = [
-            llm.complete_stream(own, max_tokens=400, logprobs=0, **GREEDY) for own in prompts
+            llm.complete_stream(ids, max_tokens=400, logprobs=0, **GREEDY) for ids in prompts
         ]
         streams = list(map(begun, streams))
         admin.update_weights(trained(2), "two")
-        models = [LlamaForCausalLM.from_pretrained(own) for own in (base_model(), trained(2))]
+        models = [LlamaForCausalLM.from_pretrained(path) for path in (base_model(), trained(2))]
         for prompt, pending in zip(prompts, streams, strict=True):
             reply = pending.result()
             (change,) = reply.weights_changes
             assert (reply.weights_version, change.weights_version) == ("base", "two")
             ids = torch.tensor([prompt + reply.token_ids])
             old, new = (
-                own(ids)
+                model(ids)
                 .logits[0, len(prompt) - 1 : -1]
                 .log_softmax(-1)[range(400), reply.token_ids]
-                for own in models
+                for model in models
             )
             expected = [*old[: change.token_index].tolist(), *new[change.token_index :].tolist()]
-            assert [own.logprob for own in reply.logprobs] == pytest.approx(expected, abs=2e-3)
+            assert [entry.logprob for entry in reply.logprobs] == pytest.approx(expected, abs=2e-3)
 
     def test_calls_can_finish_first_or_be_aborted(self, served, llm, admin):
         pending = begun(llm.complete_stream(PROMPT, max_tokens=200, **GREEDY))
@@ -106,14 +105,15 @@ class TestUpdates:
             admin.update_weights(files.new_folder({"model.safetensors": damaged}))
         assert served.status() == 503
         admin.update_weights(trained(2), "two")
-        assert [own.weights_version for own in pending.result().weights_changes] == ["two"]
+        changes = pending.result().weights_changes
+        assert [change.weights_version for change in changes] == ["two"]
         with Client(served.target) as fresh:
             ids = fresh.complete(PROMPT, max_tokens=12, **GREEDY).token_ids
         assert ids == greedy(trained(2), PROMPT, 12)
 
     @pytest.mark.vllm_cpu
     def test_adapters_outlive_an_update(self, llm, admin):
-        ids = llm.complete(PROMPT, model="tuned", max_tokens=12, **GREEDY).token_ids
+        ids = llm.complete(PROMPT, model="first", max_tokens=12, **GREEDY).token_ids
         assert ids == greedy_ids(adapter_weights(1), PROMPT, 12)
 
 
