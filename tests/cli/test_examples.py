@@ -26,10 +26,10 @@ STAND_INS = {
 def files_for(page):
     """The files that a page takes its reader to have."""
     if page == "mistral.md":
-        return {f"mistral-model/{own.name}": own for own in checkpoints.tiny_mistral().iterdir()}
+        return {f"mistral-model/{path.name}": path for path in checkpoints.tiny_mistral().iterdir()}
     if page == "tokenizers.md":
         return {"model/tiktoken.model": gpt2_rank_file()[0]}
-    content = {f"model/{own.name}": own for own in files.qwen_folder().iterdir()}
+    content = {f"model/{path.name}": path for path in files.qwen_folder().iterdir()}
     if page == "access.md":
         issued = (authority := trustme.CA()).issue_cert("127.0.0.1")
         content["ca.pem"] = authority.cert_pem.bytes()
@@ -72,7 +72,7 @@ class Reader(ExitStack):
 
     def follow(self, block):
         if block.language == "text":
-            shown, printed = (" ".join(own.split()) for own in (block.code, self._printed))
+            shown, printed = (" ".join(text.split()) for text in (block.code, self._printed))
             assert shown in printed, f"{block.name} is not in this output:\n{self._printed}"
             return
         code = self._with_stand_ins(block.code)

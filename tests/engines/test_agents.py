@@ -90,6 +90,6 @@ def test_each_api_gives_the_reply_that_grpc_gives(served, llm):
     ids = list(expected.response.prompt_token_ids)
     scores = llm.complete(ids, max_tokens=0, prompt_logprobs=0).response.choices[0].prompt_logprobs
     pairs = zip(chat.prompt_logprobs[1:], ids[1:], strict=True)
-    assert [own[str(i)]["logprob"] for own, i in pairs] == pytest.approx(
-        [own.logprob for own in scores[1:]], abs=0.01
+    assert [top[str(i)]["logprob"] for top, i in pairs] == pytest.approx(
+        [score.logprob for score in scores[1:]], abs=0.01
     )

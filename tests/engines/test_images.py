@@ -93,7 +93,7 @@ class TestMistralFormat:
         first, other, again = (llm.chat([user([png(200, 200, n)])], **GREEDY) for n in (1, 2, 1))
         salted = llm.chat([user([png(200, 200, 1)])], cache_salt="a", **GREEDY)
         assert first.text == again.text == salted.text != other.text
-        cached = [bool(own.usage.cached_tokens) for own in (other, again, salted)]
+        cached = [bool(reply.usage.cached_tokens) for reply in (other, again, salted)]
         assert cached == [False, True, False]
 
     def test_torch_serves_its_text_and_says_why_not_its_images(self, engine, llm):

@@ -41,9 +41,9 @@ def test_minilms_vectors_are_the_librarys(llm):
 
 def test_the_checkpoints_settings_are_reported(served, llm):
     model = llm.get_model()
-    own = model.pooling
+    pooling = model.pooling
     assert (model.task, model.context_length) == ("embed", 256)
-    assert (own.mode, own.normalized, own.dimensions) == ("mean", True, 384)
+    assert (pooling.mode, pooling.normalized, pooling.dimensions) == ("mean", True, 384)
     assert (
         "Task: embed (mean pooling, 384 dimensions, normalized, up to 256 tokens)" in served.output
     )
@@ -72,8 +72,8 @@ def test_scores_are_the_librarys(reranker):
         with pytest.raises(ContextLengthError, match=r"documents\[4\]: .* 790 tokens, .* 512"):
             llm.rerank(QUERY, TEXTS)
     expected = recorded(MARCO)
-    assert [own.index for own in reply] == np.argsort(expected)[::-1].tolist()
-    assert [own.score for own in reply] == pytest.approx(sorted(expected)[::-1], abs=1e-3)
+    assert [result.index for result in reply] == np.argsort(expected)[::-1].tolist()
+    assert [result.score for result in reply] == pytest.approx(sorted(expected)[::-1], abs=1e-3)
     assert reply.cut_tokens == {4: 790 - 512}
 
 
@@ -82,7 +82,8 @@ def test_the_manuals_example(engine, served, reranker):
     chat = real_server(engine, SMOLLM2) if engine == "torch" else scripted_server(pace=0)
     with chat:
         targets = {
-            f"localhost:5005{n}": own.target for n, own in enumerate((chat, served, reranker), 1)
+            f"localhost:5005{n}": server.target
+            for n, server in enumerate((chat, served, reranker), 1)
         }
         printed = run_example("retrieval.md:python", {}, targets)
     source, _, answer = printed.partition("\n")

@@ -38,11 +38,13 @@ def folder(name):
     template = files.trl_templates()[name]
     for marker, spare in SPARE.items():
         template = template.replace(marker, spare)
-    own = {path.name: path for path in files.hub_files(SMOLLM2).iterdir()}
-    own["model.safetensors"] = Path(hf_hub_download(SMOLLM2, "model.safetensors"))
-    vocabulary = json.loads(own["tokenizer.json"].read_text())["model"]["vocab"]
+    content = {path.name: path for path in files.hub_files(SMOLLM2).iterdir()}
+    content["model.safetensors"] = Path(hf_hub_download(SMOLLM2, "model.safetensors"))
+    vocabulary = json.loads(content["tokenizer.json"].read_text())["model"]["vocab"]
     ends = {"eos_token_id": [vocabulary["<|im_end|>"], vocabulary["<issue_closed>"]]}
-    return files.new_folder(own | {"chat_template.jinja": template, "generation_config.json": ends})
+    return files.new_folder(
+        content | {"chat_template.jinja": template, "generation_config.json": ends}
+    )
 
 
 @pytest.mark.parametrize(

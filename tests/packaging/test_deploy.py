@@ -26,8 +26,8 @@ def objects():
 
 
 def test_the_manifests_fit_the_schema_and_a_misspelled_key_would_not(objects):
-    for own in objects:
-        kubernetes_validate.validate(own, KUBERNETES, strict=True)
+    for manifest in objects:
+        kubernetes_validate.validate(manifest, KUBERNETES, strict=True)
     objects[0]["spec"]["template"]["spec"]["volume"] = []
     with pytest.raises(kubernetes_validate.ValidationError):
         kubernetes_validate.validate(objects[0], KUBERNETES, strict=True)
@@ -45,8 +45,10 @@ def test_the_deployment_suits_a_full_cluster(objects):
     (cache,) = [
         m for m in container["volumeMounts"] if variables["HF_HOME"].startswith(m["mountPath"])
     ]
-    (volume,) = [own for own in pod["volumes"] if own["name"] == cache["name"]]
-    claims = [own["metadata"]["name"] for own in objects if own["kind"] == "PersistentVolumeClaim"]
+    (volume,) = [item for item in pod["volumes"] if item["name"] == cache["name"]]
+    claims = [
+        item["metadata"]["name"] for item in objects if item["kind"] == "PersistentVolumeClaim"
+    ]
     assert volume["persistentVolumeClaim"]["claimName"] in claims
 
 

@@ -42,7 +42,7 @@ def greedy_ids(weights, prompt, count):
     from transformers import LlamaForCausalLM
 
     model = LlamaForCausalLM.from_pretrained(base_model())
-    for name in (own for own in weights if "lora_A" in own):
+    for name in (key for key in weights if "lora_A" in key):
         product = 2 * weights[name.replace("lora_A", "lora_B")] @ weights[name]
         target = name.removeprefix("base_model.model.").replace("lora_A.", "")
         model.get_parameter(target).data += torch.from_numpy(product)

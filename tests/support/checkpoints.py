@@ -48,7 +48,7 @@ class _MistralWeights(dict):
                 "feed_forward.w2": self.matrix(dim, _HIDDEN),
                 "feed_forward.w3": self.matrix(_HIDDEN, dim),
             }
-            self.update({f"{prefix}layers.{layer}.{k}.weight": own for k, own in block.items()})
+            self.update({f"{prefix}layers.{layer}.{k}.weight": v for k, v in block.items()})
 
     def save(self, tokenizer, **params):
         from safetensors.numpy import save_file
@@ -70,15 +70,19 @@ def tiny_mistral():
 @cache
 def tiny_pixtral():
     """The same with a vision tower. Its answers change with the image."""
-    own, dim = _MistralWeights(), VISION_ENCODER["hidden_size"]
-    own["vision_encoder.patch_conv.weight"] = own.matrix(dim, 3 * 16 * 16).reshape(-1, 3, 16, 16)
-    own["vision_encoder.ln_pre.weight"] = own.norm(dim)
-    own.add_layers("vision_encoder.transformer.", dim, dim)
-    own["vision_language_adapter.w_in.weight"] = own.matrix(_DIM, dim)
-    own["vision_language_adapter.w_out.weight"] = own.matrix(_DIM, _DIM)
+    weights, dim = _MistralWeights(), VISION_ENCODER["hidden_size"]
+    weights["vision_encoder.patch_conv.weight"] = weights.matrix(dim, 3 * 16 * 16).reshape(
+        -1, 3, 16, 16
+    )
+    weights["vision_encoder.ln_pre.weight"] = weights.norm(dim)
+    weights.add_layers("vision_encoder.transformer.", dim, dim)
+    weights["vision_language_adapter.w_in.weight"] = weights.matrix(_DIM, dim)
+    weights["vision_language_adapter.w_out.weight"] = weights.matrix(_DIM, _DIM)
     for name in ("w_in", "w_out"):
-        own[f"vision_language_adapter.{name}.bias"] = own.norm(_DIM) - 1
-    return own.save(TEKKEN_WITH_IMAGES, max_position_embeddings=8192, vision_encoder=VISION_ENCODER)
+        weights[f"vision_language_adapter.{name}.bias"] = weights.norm(_DIM) - 1
+    return weights.save(
+        TEKKEN_WITH_IMAGES, max_position_embeddings=8192, vision_encoder=VISION_ENCODER
+    )
 
 
 def no_weights():

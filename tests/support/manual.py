@@ -77,7 +77,7 @@ def blocks_of(page):
 
 
 def example(name):
-    (code,) = [own.code for page in PAGES for own in blocks_of(page) if own.name == name]
+    (code,) = [block.code for page in PAGES for block in blocks_of(page) if block.name == name]
     return code
 
 
@@ -97,7 +97,7 @@ def run_shell(code, folder, env):
     """Returns the output, and each server's arguments. What the code exports goes into `env`."""
     (servers := folder / ".servers").write_text("")
     printed = _output_of(["bash", "-c", f"{_SHELL}{code}env -0 > .exported"], folder, env)
-    env |= (own.split("=", 1) for own in (folder / ".exported").read_text().split("\0")[:-1])
+    env |= (entry.split("=", 1) for entry in (folder / ".exported").read_text().split("\0")[:-1])
     return printed, [line.split("\0")[:-1] for line in servers.read_text().splitlines()]
 
 

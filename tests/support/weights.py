@@ -16,7 +16,7 @@ GREEDY = {"temperature": 0, "ignore_eos": True, "return_token_ids": True}
 def trained(seed):
     draw = np.random.RandomState(seed).standard_normal
     tensors = sorted(load_file(base_model() / "model.safetensors").items())
-    moved = {name: (own + draw(own.shape) / 10).astype("f4") for name, own in tensors}
+    moved = {name: (old + draw(old.shape) / 10).astype("f4") for name, old in tensors}
     return files.new_folder(
         {"config.json": base_model() / "config.json", "model.safetensors": save(moved)}
     )
