@@ -84,7 +84,9 @@ def _microseconds_per_token(model: ServedModel, size: int) -> float:
     started = time.process_time()
     choice = Choice(0, job, options, model.tokenizer)
     for token_id in ids:
-        read += [own.text for own in choice.feed(Step([token_id])).events if type(own) is Arguments]
+        read += [
+            event.text for event in choice.feed(Step([token_id])).events if type(event) is Arguments
+        ]
     seconds = time.process_time() - started
     if json.loads("".join(read)) != arguments:
         raise RuntimeError("the arguments were misread")
@@ -95,9 +97,9 @@ def reading() -> None:
     print("| Template | Ours, 4 KB | vLLM's, 4 KB | Ratio | Ours, 100 KB | Ours, 1 MB |")
     print("|---|---|---|---|---|---|")
     for name, (end, reasoning, calls) in FAMILIES.items():
-        own = _load(TEMPLATES[name], end)
+        derived = _load(TEMPLATES[name], end)
         peer = _load(TEMPLATES[name], end, f"vllm:{reasoning}", f"vllm:{calls}")
-        loads = [(own, 4000), (peer, 4000), (own, 100_000), (own, 1_000_000)]
+        loads = [(derived, 4000), (peer, 4000), (derived, 100_000), (derived, 1_000_000)]
         runs = [[_microseconds_per_token(*load) for load in loads] for _ in range(5)]
         ours, theirs, large, huge = map(statistics.median, zip(*runs, strict=True))
         small = f"{ours:.1f} | {theirs:.1f} | {ours / theirs:.2f}×"

@@ -35,7 +35,9 @@ def tekken_chat() -> None:
     for number in range(200):
         messages: Any = texts.history(0) + texts.question(number)
         request = ChatCompletionRequest.from_openai(messages)
-        conversation = Conversation([Message(own["role"], own["content"]) for own in messages])
+        conversation = Conversation(
+            [Message(message["role"], message["content"]) for message in messages]
+        )
         theirs.append(_timed(partial(reference.encode_chat_completion, request)))
         ours.append(_timed(partial(renderer.render, conversation)))
         if ours[-1][1].ids != theirs[-1][1].tokens:
@@ -56,7 +58,9 @@ def start_up() -> None:
 
 def growth() -> None:
     def prose(scale: int, seed: int) -> str:
-        return "".join(own["content"] for own in texts.history(seed, 100 * scale, 100_000 * scale))
+        return "".join(
+            message["content"] for message in texts.history(seed, 100 * scale, 100_000 * scale)
+        )
 
     bodies: dict[str, tuple[str, Callable[[int, int], dict[str, Any]]]] = {
         "text of 100 KB": ("/tokenize", lambda scale, seed: {"prompt": prose(scale, seed)}),

@@ -34,7 +34,7 @@ from tokenwire_server.chat.job import Step
 
 
 @pytest.fixture(scope="module", params=SYNTAXES)
-def own(request):
+def subject(request):
     return family(request.param)
 
 
@@ -56,41 +56,41 @@ def test_nothing_depends_on_the_spelling_of_a_marker(name, renaming):
 
 @settings(max_examples=25)
 @given(st.data())
-def test_any_split_of_any_ids_gives_the_same_reply(own, data):
-    ids = own.ids_of(own.turns[-1])
+def test_any_split_of_any_ids_gives_the_same_reply(subject, data):
+    ids = subject.ids_of(subject.turns[-1])
     cut = data.draw(st.integers(0, len(ids) - 1))
     noise = data.draw(st.lists(st.sampled_from(ids[:-1]), max_size=12))
     ids = ids[:cut] + noise + ids[data.draw(st.integers(cut, len(ids) - 1)) :]
     cuts = sorted({0, len(ids), *data.draw(st.lists(st.integers(0, len(ids))))})
     steps = [ids[start:end] for start, end in pairwise(cuts)]
-    assert gist(own.read(*steps)) == gist(own.read(ids))
+    assert gist(subject.read(*steps)) == gist(subject.read(ids))
 
 
-def test_text_is_read_the_same_one_byte_at_a_time(own):
-    tokenizer, ids = own.model.tokenizer, own.ids_of(own.turns[-1])
+def test_text_is_read_the_same_one_byte_at_a_time(subject):
+    tokenizer, ids = subject.model.tokenizer, subject.ids_of(subject.turns[-1])
     single = {tokenizer.pieces[token_id]: token_id for token_id in range(256)}
     bytewise = []
     for token_id in ids:
         is_marker = token_id >= files.SMALL_VOCABULARY
         piece = tokenizer.pieces[token_id]
         bytewise += [token_id] if is_marker else [single[bytes([byte])] for byte in piece]
-    assert gist(own.read(bytewise)) == gist(own.read(ids))
+    assert gist(subject.read(bytewise)) == gist(subject.read(ids))
 
 
-def events_of(own, ids):
-    plan = plan_for(own.model, tools=own.tools, max_tokens=len(ids))
+def events_of(subject, ids):
+    plan = plan_for(subject.model, tools=subject.tools, max_tokens=len(ids))
     return [event for token_id in ids for event in plan.choices[0].feed(Step([token_id])).events]
 
 
-def test_a_cut_at_any_id_loses_no_text_and_never_looks_complete(own):
-    turn = own.turns[-1]
-    ids = own.ids_of(turn)
+def test_a_cut_at_any_id_loses_no_text_and_never_looks_complete(subject):
+    turn = subject.turns[-1]
+    ids = subject.ids_of(turn)
     words = ["tide decides", "look first", "Bring boots", "& all", "São Luís", "06500", "line two"]
     words += ["get_tide", "add_log", "b c", "-2.5"]
     for length in range(1, len(ids)):
-        choice = own.read(ids[:length])
+        choice = subject.read(ids[:length])
         assert choice.finish_reason == LENGTH
-        written = own.model.tokenizer.decoder(skip_special=False)
+        written = subject.model.tokenizer.decoder(skip_special=False)
         written = "".join(map(written.push, ids[:length]))
         reasoning, text, calls, _ = gist(choice)
         returned = " ".join([reasoning, text, *(" ".join(call) for call in calls)])
@@ -100,9 +100,9 @@ def test_a_cut_at_any_id_loses_no_text_and_never_looks_complete(own):
                 assert (name, json.loads(arguments)) == expected
 
 
-def test_events_keep_the_models_order(own):
-    turn = own.turns[-1]
-    text = own.text_of(turn)
+def test_events_keep_the_models_order(subject):
+    turn = subject.turns[-1]
+    text = subject.text_of(turn)
     places = {
         events.Reasoning: [text.find(THOUGHT)] * bool(turn.thought),
         events.Text: [text.find(ANSWER)] * bool(turn.text),
@@ -111,18 +111,18 @@ def test_events_keep_the_models_order(own):
     expected = []
     for _, kind in sorted((at, kind) for kind, found in places.items() for at in found):
         expected += [kind, events.Arguments, events.CallEnd] if kind is events.CallStart else [kind]
-    kinds = [type(event) for event in events_of(own, own.ids_of(turn))]
+    kinds = [type(event) for event in events_of(subject, subject.ids_of(turn))]
     assert [kind for before, kind in pairwise([None, *kinds]) if kind is not before] == expected
 
 
-def calling(own, *calls):
+def calling(subject, *calls):
     """A turn with these calls, and with a thought if the template cannot write one without."""
-    return next(turn for text in ("", THOUGHT) if own.text_of(turn := Turn(text, "", calls)))
+    return next(turn for text in ("", THOUGHT) if subject.text_of(turn := Turn(text, "", calls)))
 
 
-def test_a_long_string_streams_and_a_cut_call_has_no_end(own):
-    ids = own.ids_of(calling(own, ("add_log", {"text": "one more word " * 40})))
-    seen = events_of(own, ids[:-30])
+def test_a_long_string_streams_and_a_cut_call_has_no_end(subject):
+    ids = subject.ids_of(calling(subject, ("add_log", {"text": "one more word " * 40})))
+    seen = events_of(subject, ids[:-30])
     streamed = [event.text for event in seen if type(event) is events.Arguments]
     assert len(streamed) > 60
     assert "".join(streamed).count("one more word") > 25
@@ -135,37 +135,37 @@ strings = st.lists(st.sampled_from(_PIECES), max_size=6).map("".join)
 
 @settings(max_examples=25)
 @given(strings, st.integers() | st.booleans(), st.lists(st.sampled_from(["a", "é b", "1"])))
-def test_any_value_is_read_back(own, text, scalar, tags):
+def test_any_value_is_read_back(subject, text, scalar, tags):
     # A template that escapes nothing cannot show where a string with its own quote ends.
-    if own.text_of(calling(own, ("add_log", {"text": '"'}))).count('"""'):
+    if subject.text_of(calling(subject, ("add_log", {"text": '"'}))).count('"""'):
         text = text.replace('"', "")
     key = "metric" if isinstance(scalar, bool) else "days"
     for call in (("add_log", {"text": text, "tags": tags}), ("get_tide", {key: scalar})):
-        turn = calling(own, call)
-        assert as_turn(own.read(own.ids_of(turn))) == turn
+        turn = calling(subject, call)
+        assert as_turn(subject.read(subject.ids_of(turn))) == turn
 
 
-def test_a_marker_that_is_only_spelled_is_text(own):
-    tokenizer = own.model.tokenizer
-    quoted = " ".join(marker for marker in own.model.format.markers.ids if marker[0] in "<[")
-    turn = next(turn for turn in reversed(own.turns) if turn.text and not turn.calls)
-    text = own.text_of(turn).rstrip()
+def test_a_marker_that_is_only_spelled_is_text(subject):
+    tokenizer = subject.model.tokenizer
+    quoted = " ".join(marker for marker in subject.model.format.markers.ids if marker[0] in "<[")
+    turn = next(turn for turn in reversed(subject.turns) if turn.text and not turn.calls)
+    text = subject.text_of(turn).rstrip()
     before, _, after = text.partition(ANSWER)
     added = frozenset(tokenizer.added_tokens.values())
     spelling = tokenizer.encode_segments([f"See {quoted}."], added)
-    ids = own.encode(before)[:-1] + spelling + own.encode(after)
-    assert as_turn(own.read(ids)) == turn._replace(text=f"See {quoted}.")
+    ids = subject.encode(before)[:-1] + spelling + subject.encode(after)
+    assert as_turn(subject.read(ids)) == turn._replace(text=f"See {quoted}.")
 
 
 @pytest.mark.parametrize("renaming", RENAMINGS)
 @pytest.mark.parametrize("name", SYNTAXES)
 def test_the_grammar_accepts_what_the_template_writes_to_its_own_end_id(name, renaming):
-    own = family(name) if renaming == "as released" else Family(family(name).template, renaming)
-    for turn in own.turns if renaming == "as released" else own.turns[-2:]:
-        ids = own.ids_of(turn)
-        assert own.accepts(ids, tools=strict(TOOLS)), own.text_of(turn)
-        assert own.accepts(ids, tool_choice="required") or turn.text, own.text_of(turn)
-        assert turn.calls or not own.accepts(ids, tool_choice="required")
+    subject = family(name) if renaming == "as released" else Family(family(name).template, renaming)
+    for turn in subject.turns if renaming == "as released" else subject.turns[-2:]:
+        ids = subject.ids_of(turn)
+        assert subject.accepts(ids, tools=strict(TOOLS)), subject.text_of(turn)
+        assert subject.accepts(ids, tool_choice="required") or turn.text, subject.text_of(turn)
+        assert turn.calls or not subject.accepts(ids, tool_choice="required")
 
 
 @pytest.mark.parametrize(
@@ -180,47 +180,51 @@ def test_the_grammar_accepts_what_the_template_writes_to_its_own_end_id(name, re
     ],
     ids=["name", "type", "extra", "missing", "item", "member"],
 )
-def test_the_grammar_refuses_a_wrong_call(own, call):
-    ids = own.ids_of(calling(own, call))
-    assert not own.accepts(ids, tool_choice="required")
-    assert not own.accepts(ids, tools=strict(TOOLS))
+def test_the_grammar_refuses_a_wrong_call(subject, call):
+    ids = subject.ids_of(calling(subject, call))
+    assert not subject.accepts(ids, tool_choice="required")
+    assert not subject.accepts(ids, tools=strict(TOOLS))
 
 
-def test_the_grammar_keeps_to_the_named_tool_and_to_one_call(own):
+def test_the_grammar_keeps_to_the_named_tool_and_to_one_call(subject):
     named = {"type": "function", "function": {"name": "get_tide"}}
-    assert own.accepts(own.ids_of(calling(own, TIDE)), tool_choice=named)
-    assert not own.accepts(own.ids_of(calling(own, LOG)), tool_choice=named)
-    for turn in [turn for turn in own.turns if len(turn.calls) > 1]:
-        assert not own.accepts(own.ids_of(turn), tools=strict(TOOLS), parallel_tool_calls=False)
+    assert subject.accepts(subject.ids_of(calling(subject, TIDE)), tool_choice=named)
+    assert not subject.accepts(subject.ids_of(calling(subject, LOG)), tool_choice=named)
+    for turn in [turn for turn in subject.turns if len(turn.calls) > 1]:
+        assert not subject.accepts(
+            subject.ids_of(turn), tools=strict(TOOLS), parallel_tool_calls=False
+        )
 
 
-def test_a_tool_that_is_not_strict_takes_any_arguments_beside_one_that_is(own):
+def test_a_tool_that_is_not_strict_takes_any_arguments_beside_one_that_is(subject):
     tools = [*strict(TOOLS[:1]), tool("add_log")]
-    assert own.accepts(own.ids_of(calling(own, LOG)), tools=tools)
+    assert subject.accepts(subject.ids_of(calling(subject, LOG)), tools=tools)
 
 
-def test_structured_output_follows_the_familys_own_thinking(own):
+def test_structured_output_follows_the_familys_own_thinking(subject):
     shape = {"tools": None, "structured_outputs": {"regex": "[0-9]{3}"}}
-    for thought in {turn.thought for turn in own.turns if not turn.calls}:
+    for thought in {turn.thought for turn in subject.turns if not turn.calls}:
         # A model may be told to leave out the line breaks that its template puts around an answer.
-        good, bad = (own.text_of(Turn(thought, text)) for text in ("739", "seven"))
-        ids = own.encode(good if thought else good.replace("\n739\n", "739"))
-        assert own.accepts(ids, **shape), good
-        assert gist(own.read(ids, **shape))[:2] == (thought, "739")
-        assert not own.accepts(own.encode(bad), **shape)
+        good, bad = (subject.text_of(Turn(thought, text)) for text in ("739", "seven"))
+        ids = subject.encode(good if thought else good.replace("\n739\n", "739"))
+        assert subject.accepts(ids, **shape), good
+        assert gist(subject.read(ids, **shape))[:2] == (thought, "739")
+        assert not subject.accepts(subject.encode(bad), **shape)
 
 
-def test_any_reply_cut_anywhere_is_accepted_as_history(own):
-    ids = own.ids_of(own.turns[-1])
+def test_any_reply_cut_anywhere_is_accepted_as_history(subject):
+    ids = subject.ids_of(subject.turns[-1])
     for length in [*range(1, len(ids), 7), len(ids)]:
-        reasoning, text, calls, _ = gist(choice := own.read(ids[:length]))
+        reasoning, text, calls, _ = gist(choice := subject.read(ids[:length]))
         made = [
             {"id": sent.id, "type": "function", "function": {"name": name, "arguments": arguments}}
             for sent, (name, arguments) in zip(choice.message.tool_calls, calls, strict=True)
         ]
         reply = {"role": "assistant", "content": text, "reasoning": reasoning, "tool_calls": made}
         after = [result(f"result {n}", call["id"]) for n, call in enumerate(made)] or [user("Go")]
-        prompt = spelled(own.model, prompt_ids(own.model, [user("Hi"), reply, *after], tools=TOOLS))
+        prompt = spelled(
+            subject.model, prompt_ids(subject.model, [user("Hi"), reply, *after], tools=TOOLS)
+        )
         assert all(message["content"] in prompt for message in after)
 
 
@@ -254,10 +258,12 @@ def test_the_syntax_is_described():
 
 @pytest.mark.parametrize("name", ["gemma4_v2", "gemma4_v6", "laguna", "qwen3_5_nothink"])
 def test_a_thought_is_found_where_the_template_writes_none_by_default(name):
-    own = family(name)
+    subject = family(name)
     # With thinking on, Gemma opens the thought itself. The others' prompts open it.
     opener, closer = ("<|channel>thought\n", "<channel|>") if "gemma" in name else ("", "</think>")
-    choice = own.read(own.encode(f"{opener}Hm.{closer}Yes."), tools=None, reasoning_effort="high")
+    choice = subject.read(
+        subject.encode(f"{opener}Hm.{closer}Yes."), tools=None, reasoning_effort="high"
+    )
     assert (choice.message.reasoning.split()[-1], choice.message.content) == ("Hm.", "Yes.")
 
 

@@ -61,7 +61,7 @@ def test_what_the_template_writes_is_read_back(family, model, some):
     choice = read(model, [written(model, calls=allowed(family, some))])
     assert parsed_calls(choice) == allowed(family, some)
     assert (choice.message.content, choice.finish_reason) == ("", TOOL_CALLS)
-    assert len({own.id for own in choice.message.tool_calls}) == len(choice.message.tool_calls)
+    assert len({made.id for made in choice.message.tool_calls}) == len(choice.message.tool_calls)
 
 
 @pytest.mark.parametrize("text", ["Plain words.", '{"answer": 1}', "[1, 2]", "a <b> c"])
@@ -99,9 +99,9 @@ def test_markers_that_are_text_are_found_however_they_are_tokenized(family):
     tokenizer, ids = model.tokenizer, written(model, calls=allowed(family, CALLS))
     single = {tokenizer.pieces[i]: i for i in range(256)}
     bytewise = [
-        own
+        token_id
         for i in ids
-        for own in ([i] if i >= 4000 else [single[bytes([b])] for b in tokenizer.pieces[i]])
+        for token_id in ([i] if i >= 4000 else [single[bytes([b])] for b in tokenizer.pieces[i]])
     ]
     assert gist(read(model, [bytewise])) == gist(read(model, [ids]))
 
@@ -156,6 +156,6 @@ def test_a_quoted_marker_is_text_where_the_real_one_has_an_id():
 
 def test_mistral_call_ids_are_nine_alphanumerics():
     model = model_of("mistral-v13")
-    (own,) = read(model, [written(model, calls=CALLS[:1])]).message.tool_calls
-    assert len(own.id) == 9
-    assert own.id.isalnum()
+    (made,) = read(model, [written(model, calls=CALLS[:1])]).message.tool_calls
+    assert len(made.id) == 9
+    assert made.id.isalnum()

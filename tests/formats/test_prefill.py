@@ -23,13 +23,13 @@ CALL = ("note", {"s": "one two"})
     ],
 )
 def test_a_prompt_has_one_open_thought(name, expected):
-    own = family(name)
-    ids = plan_for(own.model, prefill="<think>\nFirst,").choices[0].job.prompt.ids
-    assert spelled(own.model, ids).endswith(expected)
-    assert own.model.tokenizer.token_id("<think>") in ids[-6:]
-    rest = own.encode(" this.</think>{}")
-    assert gist(own.read(rest, prefill="<think>\nFirst,"))[:2] == (" this.", "{}")
-    assert own.accepts(rest, prefill="<think>\nFirst,", **NUMBER)
+    subject = family(name)
+    ids = plan_for(subject.model, prefill="<think>\nFirst,").choices[0].job.prompt.ids
+    assert spelled(subject.model, ids).endswith(expected)
+    assert subject.model.tokenizer.token_id("<think>") in ids[-6:]
+    rest = subject.encode(" this.</think>{}")
+    assert gist(subject.read(rest, prefill="<think>\nFirst,"))[:2] == (" this.", "{}")
+    assert subject.accepts(rest, prefill="<think>\nFirst,", **NUMBER)
 
 
 @pytest.mark.parametrize(
@@ -42,16 +42,16 @@ def test_a_prompt_has_one_open_thought(name, expected):
     ],
 )
 def test_a_thought_opens_with_the_familys_own_tokens(name, header, opener):
-    own = family(name)
-    ids = plan_for(own.model, prefill=f"{opener}First,").choices[0].job.prompt.ids
-    assert spelled(own.model, ids).endswith(f"{header}{opener}First,")
-    assert set(own.encode(opener)[:-1]) <= set(ids[-12:])
+    subject = family(name)
+    ids = plan_for(subject.model, prefill=f"{opener}First,").choices[0].job.prompt.ids
+    assert spelled(subject.model, ids).endswith(f"{header}{opener}First,")
+    assert set(subject.encode(opener)[:-1]) <= set(ids[-12:])
 
 
 def test_a_space_that_the_template_trims_is_not_doubled():
-    own = family("qwen3_5_nothink")
-    before, _, after = own.text_of(Turn(calls=(CALL,))).partition(" two")
-    choice = own.read(own.encode(f" two{after}"), prefill=f"{before} ", tools=[NOTE])
+    subject = family("qwen3_5_nothink")
+    before, _, after = subject.text_of(Turn(calls=(CALL,))).partition(" two")
+    choice = subject.read(subject.encode(f" two{after}"), prefill=f"{before} ", tools=[NOTE])
     assert as_turn(choice).calls == (CALL,)
 
 
@@ -62,14 +62,14 @@ def test_a_thought_cannot_be_opened_while_thinking_is_off():
 
 @pytest.mark.parametrize("name", ["qwen2_5", "qwen3_coder", "llama3_1", "olmo3_instruct"])
 def test_half_a_call_comes_back_whole(name):
-    own = family(name)
-    text = own.text_of(Turn(calls=(CALL,))).rstrip()
+    subject = family(name)
+    text = subject.text_of(Turn(calls=(CALL,))).rstrip()
     start = "" if name == "llama3_1" else "Wait."
     for cut in (text.index("note"), text.index("note") + 2, text.index(" two")):
-        choice = own.read(own.encode(text[cut:]), prefill=start + text[:cut], tools=[NOTE])
+        choice = subject.read(subject.encode(text[cut:]), prefill=start + text[:cut], tools=[NOTE])
         assert as_turn(choice) == Turn(calls=(CALL,))
         with pytest.raises(UnsupportedError, match="has begun a tool call") as caught:
-            plan_for(own.model, prefill=text[:cut], tool_choice="required")
+            plan_for(subject.model, prefill=text[:cut], tool_choice="required")
         assert caught.value.field == "template_options.continue_final_message"
 
 
@@ -83,15 +83,15 @@ def test_half_a_call_comes_back_whole(name):
     ],
 )
 def test_what_is_written_is_not_returned_again(name, prefill, rest):
-    own = family(name)
-    assert gist(own.read(own.encode(rest), prefill=prefill))[:3] == ("", rest, [])
+    subject = family(name)
+    assert gist(subject.read(subject.encode(rest), prefill=prefill))[:3] == ("", rest, [])
 
 
 def test_a_finished_call_is_not_returned_again():
-    own = family("qwen2_5")
-    text = own.text_of(Turn(calls=(CALL,))).partition("<|im_end|>")[0]
-    assert as_turn(own.read(own.encode(f"\n{text}"), prefill=text)) == Turn(calls=(CALL,))
-    assert own.accepts(own.encode(text), prefill=text, tools=[NOTE], tool_choice="required")
+    subject = family("qwen2_5")
+    text = subject.text_of(Turn(calls=(CALL,))).partition("<|im_end|>")[0]
+    assert as_turn(subject.read(subject.encode(f"\n{text}"), prefill=text)) == Turn(calls=(CALL,))
+    assert subject.accepts(subject.encode(text), prefill=text, tools=[NOTE], tool_choice="required")
 
 
 @pytest.mark.parametrize("prefill", ["{", '{"n":', '{"n":4,', '<think>\nHm.</think>\n\n{"n":'])
@@ -102,5 +102,7 @@ def test_a_grammar_that_would_start_again_is_refused(prefill):
 
 @pytest.mark.parametrize("prefill", ["Here it is:\n", '{"a": 1}\nAnd another: ', "1 <"])
 def test_a_grammar_starts_after_an_introduction(prefill):
-    own = family("qwen3_coder")
-    assert own.accepts(own.encode('{"n": 4}'), prefill=prefill, **NUMBER | {"tools": [NOTE]})
+    subject = family("qwen3_coder")
+    assert subject.accepts(
+        subject.encode('{"n": 4}'), prefill=prefill, **NUMBER | {"tools": [NOTE]}
+    )

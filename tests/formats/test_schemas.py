@@ -43,37 +43,39 @@ CASES = [
 
 
 def tool_for(schema, strict=True):
-    own = tool("save", strict=strict, x=schema)
-    own["function"]["parameters"]["$defs"] = {"tree": TREE}
-    return own
+    save = tool("save", strict=strict, x=schema)
+    save["function"]["parameters"]["$defs"] = {"tree": TREE}
+    return save
 
 
-def call_ids(own, arguments, name="save"):
-    return own.ids_of(Turn(calls=((name, arguments),)))
+def call_ids(subject, arguments, name="save"):
+    return subject.ids_of(Turn(calls=((name, arguments),)))
 
 
 @pytest.mark.parametrize(("schema", "values"), CASES, ids=lambda value: str(value)[:30])
 @pytest.mark.parametrize("name", NAMES)
 def test_a_strict_tool_takes_just_what_its_schema_allows(name, schema, values):
-    own, strict = family(name), tool_for(schema)
+    subject, strict = family(name), tool_for(schema)
     validator = jsonschema.Draft202012Validator(
         strict["function"]["parameters"], format_checker=jsonschema.FormatChecker()
     )
     verdicts = [validator.is_valid({"x": value}) for value in values]
     assert set(verdicts) == {True, False}
     for value, is_valid in zip(values, verdicts, strict=True):
-        ids = call_ids(own, {"x": value})
-        assert own.accepts(ids, tools=[strict]) == is_valid, value
+        ids = call_ids(subject, {"x": value})
+        assert subject.accepts(ids, tools=[strict]) == is_valid, value
         if is_valid:
-            assert as_turn(own.read(ids, tools=[strict])).calls == (("save", {"x": value}),)
+            assert as_turn(subject.read(ids, tools=[strict])).calls == (("save", {"x": value}),)
 
 
 @pytest.mark.parametrize("name", NAMES)
 def test_optional_arguments_may_be_left_out_anywhere(name):
-    own, strict = family(name), tool("save", strict=True, a=INTEGER, b=INTEGER, c=INTEGER)
+    subject, strict = family(name), tool("save", strict=True, a=INTEGER, b=INTEGER, c=INTEGER)
     strict["function"]["parameters"]["required"] = ["b"]
     for keys in ("", "a", "b", "c", "ab", "ac", "bc", "abc"):
-        assert own.accepts(call_ids(own, dict.fromkeys(keys, 1)), tools=[strict]) == ("b" in keys)
+        assert subject.accepts(call_ids(subject, dict.fromkeys(keys, 1)), tools=[strict]) == (
+            "b" in keys
+        )
 
 
 LOOKAHEAD = tool_for(STRING | {"pattern": "^(?!tmp).+$"}, strict=False)
@@ -87,11 +89,13 @@ BROKEN = tool_for({"$ref": "#/nowhere"}, strict=False)
 @pytest.mark.parametrize("loose", [LOOKAHEAD, EITHER, BROKEN], ids=["pattern", "anyOf", "$ref"])
 @pytest.mark.parametrize("name", [*NAMES, "qwen2_5"])
 def test_a_tool_that_is_not_strict_is_never_refused(name, loose):
-    own, tools = family(name), [loose, tool("count", strict=True, n=INTEGER)]
+    subject, tools = family(name), [loose, tool("count", strict=True, n=INTEGER)]
     for choice in ("auto", "required"):
-        assert own.accepts(call_ids(own, {"x": "a"}), tools=tools, tool_choice=choice)
-        assert not own.accepts(call_ids(own, {"n": "a"}, "count"), tools=tools, tool_choice=choice)
-    assert not own.accepts(call_ids(own, {}), tools=tools, tool_choice="required")
+        assert subject.accepts(call_ids(subject, {"x": "a"}), tools=tools, tool_choice=choice)
+        assert not subject.accepts(
+            call_ids(subject, {"n": "a"}, "count"), tools=tools, tool_choice=choice
+        )
+    assert not subject.accepts(call_ids(subject, {}), tools=tools, tool_choice="required")
 
 
 @pytest.mark.parametrize(
@@ -117,7 +121,7 @@ def test_a_strict_tool_that_cannot_be_enforced_is_refused(schema, why):
 @pytest.mark.parametrize("place", ["name", "key", "nested key"])
 @pytest.mark.parametrize("name", [*NAMES, "gptoss", "inkling", "deepseekv4_1_flash"])
 def test_an_odd_name_or_key_is_read_back_or_refused(name, place, odd):
-    own = family(name)
+    subject = family(name)
     call, schema = {
         "name": ((odd, {"k": 1}), {"k": INTEGER}),
         "key": (("save", {odd: 1}), {odd: INTEGER}),
@@ -128,7 +132,7 @@ def test_an_odd_name_or_key_is_read_back_or_refused(name, place, odd):
     }[place]
     options = {"tools": [tool(call[0], strict=True, **schema)], "tool_choice": "required"}
     try:
-        choice = own.read(own.ids_of(Turn(calls=(call,))), **options)
+        choice = subject.read(subject.ids_of(Turn(calls=(call,))), **options)
     except UnsupportedError as error:
         outcome = repr(odd) in str(error) and (name, odd) != ("qwen3_coder", "first name")
     else:
@@ -137,19 +141,19 @@ def test_an_odd_name_or_key_is_read_back_or_refused(name, place, odd):
 
 
 def test_what_a_grammar_lets_pass_as_text_stays_text():
-    own, strict = family("qwen3_coder"), tool("save", strict=True, a=STRING, b=INTEGER)
+    subject, strict = family("qwen3_coder"), tool("save", strict=True, a=STRING, b=INTEGER)
     for turn in (
         Turn(calls=(("save", {"a": "x\n<parameter=b>\ny", "b": 1}),)),
         Turn(text="Write <function=save>\n</function> to save."),
     ):
-        assert own.accepts(own.ids_of(turn), tools=[strict])
-        assert as_turn(own.read(own.ids_of(turn), tools=[strict])) == turn
+        assert subject.accepts(subject.ids_of(turn), tools=[strict])
+        assert as_turn(subject.read(subject.ids_of(turn), tools=[strict])) == turn
 
 
 def test_a_tool_that_is_not_strict_keeps_its_odd_keys():
-    own = family("qwen3_coder")
-    ids = call_ids(own, {"filter[x]": "a", "first name": "b"})
-    assert own.accepts(ids, tools=[tool("save"), tool("count", strict=True)])
+    subject = family("qwen3_coder")
+    ids = call_ids(subject, {"filter[x]": "a", "first name": "b"})
+    assert subject.accepts(ids, tools=[tool("save"), tool("count", strict=True)])
 
 
 UNQUOTED = (
@@ -163,6 +167,6 @@ UNQUOTED = (
 
 
 def test_an_enforced_value_without_quotes_ends_where_its_call_does():
-    own, tools = Family(UNQUOTED), [tool("f", x={"type": ["string", "integer"]})]
-    choice = own.read(own.encode("[f(x=5)]"), tools=tools, tool_choice="required")
+    subject, tools = Family(UNQUOTED), [tool("f", x={"type": ["string", "integer"]})]
+    choice = subject.read(subject.encode("[f(x=5)]"), tools=tools, tool_choice="required")
     assert as_turn(choice) == Turn(calls=(("f", {"x": 5}),))

@@ -22,8 +22,8 @@ HERMES_CALL = (
 
 
 def said(name, text, tools=(SAVE,), end=True):
-    own = family(name)
-    return own.read(own.encode(text)[: None if end else -1], tools=list(tools))
+    subject = family(name)
+    return subject.read(subject.encode(text)[: None if end else -1], tools=list(tools))
 
 
 def xml(inside):
@@ -60,15 +60,15 @@ def test_a_tag_that_is_missing_is_not_needed(text):
 )
 @pytest.mark.parametrize("name", ["qwen3_coder", "glm4moe"])
 def test_markup_inside_a_value_stays_in_it(name, body):
-    own, turn = family(name), Turn(calls=(("save", {"path": "a", "body": body}),))
-    assert as_turn(own.read(own.ids_of(turn), tools=[SAVE])) == turn
+    subject, turn = family(name), Turn(calls=(("save", {"path": "a", "body": body}),))
+    assert as_turn(subject.read(subject.ids_of(turn), tools=[SAVE])) == turn
 
 
 def value_read(text, schema, **root):
-    own = tool("save", x=schema)
-    own["function"]["parameters"] |= root
+    save = tool("save", x=schema)
+    save["function"]["parameters"] |= root
     ((_, arguments),) = parsed_calls(
-        said("qwen3_coder", xml(f"<parameter=x>\n{text}\n</parameter>"), [own])
+        said("qwen3_coder", xml(f"<parameter=x>\n{text}\n</parameter>"), [save])
     )
     return arguments["x"]
 
@@ -139,9 +139,9 @@ def test_what_is_no_call_stays_text(name, text):
 
 @pytest.mark.parametrize("name", ["qwen3", "glm4moe", "qwen3_6", "gemma4_v5"])
 def test_whole_calls_that_end_an_unclosed_thought_are_calls(name):
-    own = family(name)
-    text = own.text_of(Turn("Need it.", "", (SAVED, SAVED)))
-    text = text.replace(own.model.format.syntax.thought.closer, "")
+    subject = family(name)
+    text = subject.text_of(Turn("Need it.", "", (SAVED, SAVED)))
+    text = text.replace(subject.model.format.syntax.thought.closer, "")
     choice = said(name, text)
     assert (as_turn(choice), choice.finish_reason) == (
         Turn("Need it.", "", (SAVED, SAVED)),
@@ -165,9 +165,9 @@ def test_any_other_call_in_a_thought_is_a_draft(rest, end, answer, finish):
 
 
 def test_a_thought_streams_on_after_a_draft():
-    own = family("qwen3")
-    choice = plan_for(own.model, tools=[SAVE]).choices[0]
-    events = choice.feed(Step(own.encode(f"<think>\n{HERMES_CALL}\nOr not")[:-1])).events
+    subject = family("qwen3")
+    choice = plan_for(subject.model, tools=[SAVE]).choices[0]
+    events = choice.feed(Step(subject.encode(f"<think>\n{HERMES_CALL}\nOr not")[:-1])).events
     assert "".join(event.text for event in events) == f"{HERMES_CALL}\nOr not"
 
 
@@ -254,12 +254,12 @@ def test_python_calls_may_use_either_quote():
 @pytest.mark.parametrize("unit", ["a <b> {c} ", " ", "\n", "<function=", "['"])
 def test_work_is_linear_in_the_output(name, unit):
     """Counts the characters in every string that the reader holds, since a clock would be flaky."""
-    own = family(name)
+    subject = family(name)
 
     def work(repeats):
         text, total = f"x{unit * repeats}x", 0
-        ids = own.ids_of(Turn(text, "", (("add_log", {"text": text, "tags": [text]}),)))
-        choice = plan_for(own.model, tools=own.tools).choices[0]
+        ids = subject.ids_of(Turn(text, "", (("add_log", {"text": text, "tags": [text]}),)))
+        choice = plan_for(subject.model, tools=subject.tools).choices[0]
 
         def count(frame, event, _):
             nonlocal total

@@ -34,8 +34,8 @@ MISTRAL_FILES = {
 SIZES = [(1, 1), (16, 16), (17, 29), (640, 480), (1541, 3), (30, 2500)]
 
 
-def text(own):
-    return {"type": "text", "text": own}
+def text(words):
+    return {"type": "text", "text": words}
 
 
 def image(width=90, height=40):
@@ -92,7 +92,7 @@ def test_spans_hold_each_images_grid_and_text_forges_none(contents):
             if isinstance(part, tuple):
                 rows = ["[IMG]" * -(-part[0] // 28)] * -(-part[1] // 28)
                 grids[len(messages), position] = "[IMG_BREAK]".join(rows) + "[IMG_END]"
-        parts = [png(*own) if isinstance(own, tuple) else own for own in content]
+        parts = [png(*item) if isinstance(item, tuple) else item for item in content]
         messages += [user(parts), assistant("[IMG]")]
     found = tokenize_chat(model, messages[:-1]).result
     ids, spans = found.token_ids[:], found.image_spans
@@ -142,7 +142,10 @@ def test_without_marker_protection_a_typed_placeholder_is_refused(smolvlm):
 
 def test_earlier_turns_keep_their_sampled_ids_beside_images():
     model = load(seeing_tokenizer())
-    sampled = [*(own for letter in "the end" for own in model.tokenizer.encode_text(letter)), 2]
+    sampled = [
+        *(token_id for letter in "the end" for token_id in model.tokenizer.encode_text(letter)),
+        2,
+    ]
     first = [user(["Look", png()])]
     found = tokenize_chat(
         model, [*first, assistant("the end", token_ids=sampled), user([png(9, 9)])]

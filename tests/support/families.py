@@ -68,7 +68,7 @@ TURNS = [
     for thought in ("", THOUGHT)
     for text, calls in [
         (ANSWER, ()),
-        *(("", (own,)) for own in (TIDE, LOG, NOW)),
+        *(("", (call,)) for call in (TIDE, LOG, NOW)),
         ("", (TIDE, LOG)),
         (ANSWER, (TIDE, NOW, LOG)),
     ]
@@ -118,8 +118,8 @@ class Family:
         if turn.calls:
             functions = [{"name": name, "arguments": values} for name, values in turn.calls]
             message["tool_calls"] = [
-                {"id": f"call0000{n}", "type": "function", "function": own}
-                for n, own in enumerate(functions)
+                {"id": f"call0000{n}", "type": "function", "function": function}
+                for n, function in enumerate(functions)
             ]
         parts = [turn.thought[:9], turn.text[:9], *(name for name, _ in turn.calls)]
         with suppress(Exception):
@@ -131,23 +131,25 @@ class Family:
 
     @cached_property
     def turns(self):
-        return [own for own in TURNS if (self.tools or not own.calls) and self.text_of(own)]
+        return [turn for turn in TURNS if (self.tools or not turn.calls) and self.text_of(turn)]
 
     @property
     def has_markup(self):
-        return any(own.thought or own.calls for own in self.turns)
+        return any(turn.thought or turn.calls for turn in self.turns)
 
     @cached_property
     def folder(self):
         released = Family(self._original) if self.template != self._original else self
-        texts = [released.text_of(own) for own in released.turns]
+        texts = [released.text_of(turn) for turn in released.turns]
         spelled = "".join([self._original, *texts])
         answer = next((text for text in texts if ANSWER in text), "").rpartition(ANSWER)[2]
         ends = [*_ADDED.findall(answer), *_SPECIAL.findall(answer)][-1:]
-        ends = [self._rename(own) for own in (*ends, *_AFTER_CALLS) if own in spelled]
-        ends = list(dict.fromkeys([_EOS, *(own for own in ends if own != self._rename(_EOS))]))
+        ends = [self._rename(marker) for marker in (*ends, *_AFTER_CALLS) if marker in spelled]
+        ends = list(
+            dict.fromkeys([_EOS, *(marker for marker in ends if marker != self._rename(_EOS))])
+        )
         special, added = (
-            [self._rename(own) for own in dict.fromkeys(pattern.findall(spelled))]
+            [self._rename(marker) for marker in dict.fromkeys(pattern.findall(spelled))]
             for pattern in (_SPECIAL, _ADDED)
         )
         markers = ([*special, *ends], added) if self._has_tokens else (ends, ())
@@ -170,7 +172,9 @@ class Family:
         """The ids of a reply, up to its first end-of-turn id. One is added if it has none."""
         tokenizer = self.model.tokenizer
         ids = tokenizer.encode(text + _EOS, add_special=False, parse_special=True)
-        return ids[: next(n for n, own in enumerate(ids) if own in self.model.eos_ids) + 1]
+        return ids[
+            : next(n for n, token_id in enumerate(ids) if token_id in self.model.eos_ids) + 1
+        ]
 
     def ids_of(self, turn):
         return self.encode(self.text_of(turn).rstrip())
@@ -195,14 +199,14 @@ class Family:
 
 def as_turn(choice):
     message = choice.message
-    calls = tuple((own.name, json.loads(own.arguments)) for own in message.tool_calls)
+    calls = tuple((call.name, json.loads(call.arguments)) for call in message.tool_calls)
     return Turn(message.reasoning.strip(), message.content.strip(), calls)
 
 
-def assert_read_back(own):
-    for turn in own.turns:
-        choice = own.read(own.ids_of(turn))
-        assert as_turn(choice) == turn, own.text_of(turn)
+def assert_read_back(subject):
+    for turn in subject.turns:
+        choice = subject.read(subject.ids_of(turn))
+        assert as_turn(choice) == turn, subject.text_of(turn)
         assert choice.finish_reason == (TOOL_CALLS if turn.calls else STOP)
 
 
@@ -212,7 +216,7 @@ def family(name, renaming="as released"):
 
 
 def strict(tools):
-    return [own | {"function": own["function"] | {"strict": True}} for own in tools]
+    return [entry | {"function": entry["function"] | {"strict": True}} for entry in tools]
 
 
 # A template for each way of writing a turn. The others differ from one of these only elsewhere.

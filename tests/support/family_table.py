@@ -16,8 +16,8 @@ def _code(text):
     return "`" + text.replace("|", "\\|") + "`"
 
 
-def _cells(own):
-    facts = own.model.description
+def _cells(family):
+    facts = family.model.description
     lines = dict(line.partition(": ")[::2] for line in facts.reply_syntax.splitlines())
     thought = (
         _code(lines["thought"].replace("‹text›", "…").replace("\\n", "").strip())
@@ -28,7 +28,7 @@ def _cells(own):
         return thought, "none", "structured output"
     argument = next((text for label, text in lines.items() if label.endswith("argument")), "…")
     call = re.sub("‹(name|key|value)›", r"\1", lines["call"].replace("‹arguments›", argument))
-    assert own.accepts(own.ids_of(own.turns[-1]), tools=strict(TOOLS))
+    assert family.accepts(family.ids_of(family.turns[-1]), tools=strict(TOOLS))
     return thought, _code(call.replace("\\n", "")), "all"
 
 
@@ -36,9 +36,9 @@ def table():
     """Returns the table, and how many templates were read back."""
     rows, count = defaultdict(dict), 0
     for name, template in files.trl_templates().items():
-        if (own := Family(template)).has_markup:
-            assert_read_back(own)
-            names = rows[_cells(own)]
+        if (family := Family(template)).has_markup:
+            assert_read_back(family)
+            names = rows[_cells(family)]
             if _VARIANT.sub("", name, count=1) not in names:
                 names[name.removesuffix("_training")] = None
             count += 1

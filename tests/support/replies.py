@@ -86,9 +86,9 @@ def read(model, steps, **options):
 
 def gist(choice):
     message = choice.message
-    calls = [(own.name, own.arguments) for own in message.tool_calls]
+    calls = [(made.name, made.arguments) for made in message.tool_calls]
     return message.reasoning, message.content, calls, choice.finish_reason
 
 
 def parsed_calls(choice):
-    return [(own.name, json.loads(own.arguments)) for own in choice.message.tool_calls]
+    return [(made.name, json.loads(made.arguments)) for made in choice.message.tool_calls]

@@ -43,9 +43,9 @@ def made(name):
 def _tokenizer(special, added=(), **named):
     from transformers import PreTrainedTokenizerFast
 
-    own = files.small_tokenizer(["<bos>", "<pad>", *special], added)
+    core = files.small_tokenizer(["<bos>", "<pad>", *special], added)
     return PreTrainedTokenizerFast(
-        tokenizer_object=own,
+        tokenizer_object=core,
         bos_token="<bos>",
         pad_token="<pad>",
         eos_token=special[0],
@@ -97,9 +97,11 @@ def _qwen2_5_vl(t):
     return t.Qwen2_5_VLProcessor(images, tokenizer, t.Qwen2VLVideoProcessor()), config
 
 
-def _part(own):
+def _part(item):
     return (
-        {"type": "text", "text": own} if isinstance(own, str) else {"type": "image", "image": own}
+        {"type": "text", "text": item}
+        if isinstance(item, str)
+        else {"type": "image", "image": item}
     )
 
 
@@ -126,7 +128,7 @@ def _write(name, folder):
     save_file(renamed, path, {"format": "pt"})
     answers = []
     for chat in chats():
-        messages = [own | {"content": list(map(_part, own["content"]))} for own in chat]
+        messages = [message | {"content": list(map(_part, message["content"]))} for message in chat]
         inputs = processor.apply_chat_template(
             messages,
             add_generation_prompt=True,

@@ -106,12 +106,12 @@ def test_a_tiktoken_pattern_is_never_guessed(options):
         load_tokenizer("tiktoken", TokenizerSource(path, options))
 
 
-@pytest.mark.parametrize(("name", "own"), [("cl100k", "cl100k_base"), ("o200k", "o200k_base")])
-def test_named_patterns_are_tiktokens_own(name, own, monkeypatch):
+@pytest.mark.parametrize(("name", "encoding"), [("cl100k", "cl100k_base"), ("o200k", "o200k_base")])
+def test_named_patterns_are_tiktokens_own(name, encoding, monkeypatch):
     from tiktoken_ext import openai_public
 
     monkeypatch.setattr(openai_public, "load_tiktoken_bpe", lambda *_, **__: {})
-    assert PATTERNS[name] == getattr(openai_public, own)()["pat_str"]
+    assert PATTERNS[name] == getattr(openai_public, encoding)()["pat_str"]
 
 
 def test_null_reads_and_writes_integers():

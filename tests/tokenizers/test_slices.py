@@ -33,7 +33,7 @@ RUNS = [
 ]
 long_texts = st.lists(
     st.tuples(st.sampled_from(RUNS), st.sampled_from([1, 3, 70, 400])), min_size=12, max_size=30
-).map(lambda runs: "".join((own * count)[:1500] for own, count in runs))
+).map(lambda runs: "".join((unit * count)[:1500] for unit, count in runs))
 
 
 @contextmanager
@@ -44,7 +44,7 @@ def small_slices():
 
 def sliced(tokenizer, text, **options):
     parts = list(slicing.encode(tokenizer, text, **options))
-    return [list(chain.from_iterable(own)) for own in zip(*parts, strict=True)]
+    return [list(chain.from_iterable(column)) for column in zip(*parts, strict=True)]
 
 
 @pytest.mark.parametrize("name", backends.NAMES)
@@ -83,7 +83,7 @@ def test_no_call_into_the_tokenizer_gets_much_of_a_long_text():
     with patch.object(tokenizer, "encode", wraps=tokenizer.encode) as spy:
         ids, _ = sliced(tokenizer, text, **options)
         start = truncate(tokenizer, text, 100_000, **options)
-    assert max(len(own.args[0]) for own in spy.call_args_list) < 3 * slicing.SLICE
+    assert max(len(call.args[0]) for call in spy.call_args_list) < 3 * slicing.SLICE
     assert ids == tokenizer.encode(text, **options)
     assert 99_997 < len(tokenizer.encode(start, **options)) <= 100_000
     assert text.startswith(start)

@@ -22,10 +22,10 @@ FAMILIES = {
 
 
 def borrowing(template, eos, **settings):
-    own = files.folder_for_template(files.trl_templates()[template], eos)
+    source = files.folder_for_template(files.trl_templates()[template], eos)
     config = json.loads((files.hub_files(SMOLLM2) / "config.json").read_text())
     config = {key: value for key, value in config.items() if not key.endswith("token_id")}
-    folder = files.new_folder({**{p.name: p for p in own.iterdir()}, "config.json": config})
+    folder = files.new_folder({**{p.name: p for p in source.iterdir()}, "config.json": config})
     model = load(folder, **settings)
     return model.with_engine(ScriptedEngine(model.tokenizer))
 

@@ -106,5 +106,5 @@ class Conversation:
 
     @property
     def images(self) -> list[Image]:
-        with_parts = (own for own in self.messages if type(own.content) is list)
+        with_parts = (message for message in self.messages if type(message.content) is list)
         return [image for message in with_parts for image in message.images]

@@ -41,10 +41,10 @@ class Prompt:
     def last(self, count: int) -> "Prompt":
         """The last `count` ids, or fewer if the cut would fall inside an image."""
         cut = max(len(self.ids) - count, 0)
-        cut = next((own.end for own in self.spans if own.start < cut < own.end), cut)
+        cut = next((span.end for span in self.spans if span.start < cut < span.end), cut)
         spans = [
-            replace(own, start=own.start - cut, end=own.end - cut)
-            for own in self.spans
-            if own.start >= cut
+            replace(span, start=span.start - cut, end=span.end - cut)
+            for span in self.spans
+            if span.start >= cut
         ]
         return replace(self, ids=self.ids[cut:], spans=spans)

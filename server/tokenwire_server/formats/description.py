@@ -18,7 +18,7 @@ from tokenwire_server.formats.syntax import (
 def describe(syntax: Syntax) -> str:
     blocks = {"thought": syntax.thought, "answer": syntax.answer, "preamble": syntax.preamble}
     lines = [f"{name}: {_around(block, 'text')}" for name, block in blocks.items() if block]
-    for calls in [own for own in syntax.calls if own.in_grammar][:1]:
+    for calls in [variant for variant in syntax.calls if variant.in_grammar][:1]:
         lines += _calls(calls)
     return "\n".join(lines)
 
@@ -34,10 +34,10 @@ def _calls(calls: Calls) -> Iterator[str]:
     elif calls.separator:
         yield f"between calls: {_quoted(calls.separator)}"
     if isinstance(body, ArgumentList):
-        for own in body.spellings:
-            types = ", ".join(own.types) if len(own.types) < 6 else "other"
+        for spelling in body.spellings:
+            types = ", ".join(spelling.types) if len(spelling.types) < 6 else "other"
             label = "argument" if len(body.spellings) == 1 else f"{types} argument"
-            yield f"{label}: {_around(Delimiters(own.before, own.after), 'value')}"
+            yield f"{label}: {_around(Delimiters(spelling.before, spelling.after), 'value')}"
         if body.separator:
             yield f"between arguments: {_quoted(body.separator)}"
     yield f"values: {_notation(calls.notation)}"

@@ -69,7 +69,9 @@ class _Detector:
         if not syntax:
             return thinking, Finding(reason=no_calls)
         # A named format adds the variants that its models write, and its name, which is shorter.
-        variants = [replace(own, in_grammar=bool(n)) for n, own in enumerate(known.syntax.calls)]
+        variants = [
+            replace(variant, in_grammar=bool(n)) for n, variant in enumerate(known.syntax.calls)
+        ]
         syntax = replace(syntax, calls=(*syntax.calls, *variants))
         name = known.name if variants else DERIVED
         return thinking, Finding(name, syntax, _FROM_TEMPLATE)
@@ -81,7 +83,7 @@ class _Detector:
             syntax = make(self._tokenizer)
             units = self._samples.markers.units
             # Building a format takes time, so first look for the way that its calls begin.
-            starts = [units(own.opener + own.head)[:1] for own in syntax.calls]
+            starts = [units(calls.opener + calls.head)[:1] for calls in syntax.calls]
             if any("".join(start) in written for start in starts):
                 format = Format(syntax, self._tokenizer)
                 if not misread_turn(format, self._samples, calls_only=not syntax.thought):
@@ -105,7 +107,11 @@ class _Detector:
         if block := stripped_thought(self._samples, self._source):
             syntax = Syntax(thought=block, padding="\n")
             return _named(syntax, "the chat template removes such blocks from history")
-        named = [(own, own.thought) for own in THINKING_FORMATS.values() if not own.wraps_sections]
+        named = [
+            (known, known.thought)
+            for known in THINKING_FORMATS.values()
+            if not known.wraps_sections
+        ]
         for syntax, block in named:
             if block and any(marker in self._source for marker in block):
                 return _named(syntax, "the chat template mentions these markers")

@@ -45,11 +45,11 @@ class Format:
         self._tokenizer = tokenizer
         self._borrowed_calls = calls
         self._borrowed_thinking = thinking
-        own = replace(syntax, thought=None) if thinking else syntax
-        self._plain = TurnRules(replace(own, calls=()), self.markers)
+        native = replace(syntax, thought=None) if thinking else syntax
+        self._plain = TurnRules(replace(native, calls=()), self.markers)
         # A borrowed parser expects to see the markup around the calls for itself.
         self._with_tools = TurnRules(
-            replace(own, answer=None, preamble=None) if calls else own, self.markers
+            replace(native, answer=None, preamble=None) if calls else native, self.markers
         )
         blocks = [block for block in (self.syntax.thought, syntax.answer) if block]
         # Enough for a marker that is spelled one byte at a time, and the line breaks after it.
@@ -57,7 +57,7 @@ class Format:
 
     @cached_property
     def with_grammar(self) -> "Format":
-        """This format, or one that forces calls as a JSON array if its own have no grammar."""
+        """This format, or if it has no grammar for calls, one that forces a JSON array."""
         if self.syntax.calls:
             return self
         syntax = replace(self.syntax, calls=(JSON_ARRAY,))

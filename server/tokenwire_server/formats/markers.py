@@ -1,4 +1,4 @@
-"""Knows which parts of a pattern are tokens, and cuts patterns at their natural joints.
+"""Knows which parts of a pattern are tokens, and splits patterns into their pieces of markup.
 
 The reader sees each marker token as one lone surrogate, called its symbol. Decoded text never
 holds one, so text that only spells a marker cannot pass for it.
@@ -35,18 +35,24 @@ class Markers:
         text = "\0".join(patterns)
         known = {**tokenizer.added_tokens, **tokenizer.special_tokens}
         spelled = longest_match_pattern(
-            own for own in known if own in text and len(own.strip()) > 2 and not own.isalnum()
+            spelling
+            for spelling in known
+            if spelling in text and len(spelling.strip()) > 2 and not spelling.isalnum()
         )
         self.ids = {spelling: known[spelling] for spelling in spelled.findall(text)}
         self.special = self.ids.keys() & tokenizer.special_tokens.keys()
-        self.never_text = {own for own in self.ids if is_never_text(tokenizer, own)}
-        self._symbols = {own: chr(ord(CUT) + 1 + number) for number, own in enumerate(self.ids)}
+        self.never_text = {spelling for spelling in self.ids if is_never_text(tokenizer, spelling)}
+        self._symbols = {
+            spelling: chr(ord(CUT) + 1 + number) for number, spelling in enumerate(self.ids)
+        }
         self.spellings = {ord(symbol): spelling for spelling, symbol in self._symbols.items()}
-        self.by_id = {self.ids[own]: (own, symbol) for own, symbol in self._symbols.items()}
+        self.by_id = {
+            self.ids[spelling]: (spelling, symbol) for spelling, symbol in self._symbols.items()
+        }
         self._token = longest_match_pattern(self.ids)
         token = self._token.pattern.replace("(", "(?:", 1)
         self._atom = regex.compile(rf"{token}|{_HOLE}|{_TAG}|[^\W\d]+|\d+|(?s:.)")
-        self._joint = regex.compile(rf"({token}|{_HOLE}|{_TAG}|(?<!\S)[)}}\]]+)|\s+")
+        self._boundary = regex.compile(rf"({token}|{_HOLE}|{_TAG}|(?<!\S)[)}}\]]+)|\s+")
 
     def split(self, pattern: str) -> list[str]:
         """Texts at even positions, and the spellings of tokens at odd ones."""
@@ -64,7 +70,7 @@ class Markers:
 
     def units(self, pattern: str) -> list[str]:
         """Tokens, holes, tags and the stretches between them, without whitespace."""
-        return list(filter(None, self._joint.split(pattern)))
+        return list(filter(None, self._boundary.split(pattern)))
 
     def is_marker(self, atom: str) -> bool:
         return atom in self.ids or bool(regex.fullmatch(_TAG, atom))

@@ -37,15 +37,15 @@ _VLLM_THINKING_NAMES = dict.fromkeys(
 
 
 def tool_format_name(given: str) -> str:
-    return _own_name(given, TOOL_FORMATS, _VLLM_TOOL_NAMES)
+    return _canonical_name(given, TOOL_FORMATS, _VLLM_TOOL_NAMES)
 
 
 def thinking_name(given: str) -> str:
-    return _own_name(given, THINKING_FORMATS, _VLLM_THINKING_NAMES)
+    return _canonical_name(given, THINKING_FORMATS, _VLLM_THINKING_NAMES)
 
 
-def _own_name(given: str, own: Collection[str], synonyms: Mapping[str, str]) -> str:
-    """Ours if we read the format that was named. Any other is borrowed from vLLM."""
-    if given in ("auto", "none", *own) or given.startswith(BORROWED):
+def _canonical_name(given: str, native: Collection[str], synonyms: Mapping[str, str]) -> str:
+    """Our name for a format that we can read. Any other gets the prefix for vLLM's parsers."""
+    if given in ("auto", "none", *native) or given.startswith(BORROWED):
         return given
     return synonyms.get(given, BORROWED + given)

@@ -62,14 +62,21 @@ def argument_types(root: Schema, key: str) -> set[str]:
 
 def argument_choices(root: Schema, key: str) -> list[Any]:
     """The values that `const` and `enum` list for an argument."""
-    return [own for branch in _argument_branches(root, key) for own in listed_values(branch) or ()]
+    return [
+        value for branch in _argument_branches(root, key) for value in listed_values(branch) or ()
+    ]
 
 
 def _argument_branches(root: Schema, key: str) -> list[Schema]:
     with suppress(InexpressibleError):
         resolver = _Resolver(root)
         listed = (properties(whole) for whole in resolver.expand(root))
-        return [branch for own in listed if key in own for branch in resolver.branches(own[key])]
+        return [
+            branch
+            for members in listed
+            if key in members
+            for branch in resolver.branches(members[key])
+        ]
     return []
 
 
@@ -96,7 +103,9 @@ def _types(schema: Schema) -> list[str]:
 
 
 def _with_subtypes(names: list[Any]) -> list[str]:
-    return [own for own in JSON_TYPES if own in names or (own == "integer" and "number" in names)]
+    return [
+        name for name in JSON_TYPES if name in names or (name == "integer" and "number" in names)
+    ]
 
 
 class _Resolver:
@@ -157,7 +166,9 @@ class _Resolver:
                 merged[key] = list(dict.fromkeys(required(first) + required(second)))
             elif key == "properties":
                 ours, theirs = properties(first), properties(second)
-                both = {own: {"allOf": [ours[own], theirs[own]]} for own in ours if own in theirs}
+                both = {
+                    name: {"allOf": [ours[name], theirs[name]]} for name in ours if name in theirs
+                }
                 merged[key] = {**ours, **theirs, **both}
             elif first[key] != second[key]:
                 merged["allOf"] = [*merged.get("allOf", ()), {key: second[key]}]

@@ -38,8 +38,8 @@ class VllmThinking:
     def __init__(self, name: str, tokenizer: Tokenizer, vllm_tokenizer: Any) -> None:
         flag = f"--reasoning-parser vllm:{name}"
         self._borrowed = _Borrowed(flag, tokenizer, vllm_tokenizer, reasoning_parser_name=name)
-        own = self._borrowed.example.reasoning_parser
-        self.block = Delimiters(own.reasoning_start_str, own.reasoning_end_str)
+        parser = self._borrowed.example.reasoning_parser
+        self.block = Delimiters(parser.reasoning_start_str, parser.reasoning_end_str)
         if not all(self.block):
             raise StartupError(f"{flag} cannot be used: it has no markers around its reasoning.")
 

@@ -17,7 +17,7 @@ from tokenwire_server.startup import one_line
 from tokenwire_server.work import borrowed
 
 PIL.Image.MAX_IMAGE_PIXELS = MAX_PIXELS
-# Pillow's other readers are less tried on strangers' files, and one of them runs Ghostscript.
+# Pillow's other readers are less tested on untrusted files, and one of them runs Ghostscript.
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 # For each EXIF orientation. Pillow's own function also rewrites the other tags, and fails on the
 # mistyped ones that some cameras write.

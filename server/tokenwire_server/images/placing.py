@@ -49,7 +49,9 @@ class ImagePlacer:
         self._tokenizer = tokenizer
         self._placeholder = list(placeholder)
         self._controls = marker_ids(tokenizer)
-        self._cache: LRUCache[str, _Expansion] = LRUCache(cache_bytes, lambda own: own.size)
+        self._cache: LRUCache[str, _Expansion] = LRUCache(
+            cache_bytes, lambda expansion: expansion.size
+        )
         self._lock = threading.Lock()
 
     def place(self, prompt: Prompt, context_length: int | None) -> Prompt:
@@ -73,17 +75,17 @@ class ImagePlacer:
         after: list[int] = []
         spans = []
         shifts = Shifts(len(self._placeholder), self._is_text)
-        for gap, image, own in reversed(placed):
-            mended = self._mended(ids[-1:], after, gap, own.before, [own.core[0]])
-            shifts.add(gap, mended, len(ids), bool(after))
-            ids += mended
-            end = len(ids) + len(own.core)
-            spans.append(ImageSpan(image, len(ids), end, own.features, len(own.before)))
-            ids += own.core
-            after = own.after
-        mended = self._mended(ids[-1:], after, ending, [], [])
-        shifts.add(ending, mended, len(ids), bool(after))
-        ids += mended
+        for gap, image, expansion in reversed(placed):
+            reencoded = self._reencoded(ids[-1:], after, gap, expansion.before, [expansion.core[0]])
+            shifts.add(gap, reencoded, len(ids), bool(after))
+            ids += reencoded
+            end = len(ids) + len(expansion.core)
+            spans.append(ImageSpan(image, len(ids), end, expansion.features, len(expansion.before)))
+            ids += expansion.core
+            after = expansion.after
+        reencoded = self._reencoded(ids[-1:], after, ending, [], [])
+        shifts.add(ending, reencoded, len(ids), bool(after))
+        ids += reencoded
         prompt = replace(
             prompt, ids=ids, unplaced=(), spans=spans, is_whole=len(placed) == len(gaps)
         )
@@ -93,7 +95,7 @@ class ImagePlacer:
         """The ids before, between and after the placeholders."""
         ids, placeholder = list(prompt.ids), self._placeholder
         gaps, start = [], 0
-        for position in [n for n, own in enumerate(ids) if own == placeholder[0]]:
+        for position in [n for n, token_id in enumerate(ids) if token_id == placeholder[0]]:
             if position >= start and ids[position : position + len(placeholder)] == placeholder:
                 gaps.append(ids[start:position])
                 start = position + len(placeholder)
@@ -128,12 +130,12 @@ class ImagePlacer:
                 raise InvalidRequestError(problem, field=image.field) from None
         charge(processed.size)
         ids = processed.ids
-        marks = [position for position, own in enumerate(ids) if not self._is_text(own)]
+        marks = [position for position, token_id in enumerate(ids) if not self._is_text(token_id)]
         core = array("i", ids[marks[0] : marks[-1] + 1])
         size = _ENTRY_OVERHEAD + len(core) * core.itemsize + processed.size
         return _Expansion(ids[: marks[0]], core, ids[marks[-1] + 1 :], processed.features, size)
 
-    def _mended(
+    def _reencoded(
         self, left: list[int], after: list[int], gap: list[int], before: list[int], right: list[int]
     ) -> list[int]:
         """`after + gap + before`, encoded as one text where a processor's text meets the gap's.
@@ -148,11 +150,11 @@ class ImagePlacer:
         for index in {*([1] if after else []), *([len(runs) - 2] if before else [])}:
             opener = runs[index - 1][-1:] if index else []
             closer = runs[index + 1][:1] if index + 1 < len(runs) else []
-            pieces = b"".join(self._tokenizer.pieces[own] for own in runs[index])
+            pieces = b"".join(self._tokenizer.pieces[token_id] for token_id in runs[index])
             segments: list[str | int] = [*opener, pieces.decode(errors="replace"), *closer]
             encoded = self._tokenizer.encode_segments(segments, self._controls)
             runs[index] = encoded[len(opener) : len(encoded) - len(closer)]
-        ids = [own for run in runs for own in run]
+        ids = [token_id for run in runs for token_id in run]
         return ids[len(left) : len(ids) - len(right)]
 
     def _is_text(self, token_id: int) -> bool:

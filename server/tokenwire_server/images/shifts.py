@@ -15,21 +15,21 @@ class Shifts:
         self._old_starts = [0]
         self._new_gaps: list[tuple[range, int]] = []
 
-    def add(self, gap: Sequence[int], mended: Sequence[int], start: int, has_lead: bool) -> None:
+    def add(self, gap: Sequence[int], placed: Sequence[int], start: int, has_lead: bool) -> None:
         """Takes the ids between two images in order, before and after they were placed at `start`.
 
         `has_lead`: the image before them added text, which joins the gap's first text.
         """
-        old, new = (len(list(takewhile(self._is_text, own))) for own in (gap, mended))
-        self._new_gaps.append((range(start, start + len(mended)), new - old if has_lead else 0))
+        old, new = (len(list(takewhile(self._is_text, ids))) for ids in (gap, placed))
+        self._new_gaps.append((range(start, start + len(placed)), new - old if has_lead else 0))
         self._old_starts.append(self._old_starts[-1] + len(gap) + self._placeholder_length)
 
     def apply_to(self, prompt: Prompt) -> Prompt:
         messages = list(map(self._moved, prompt.message_spans))
         for span in prompt.spans:
-            own = messages[span.image.message_index] or range(span.start, span.end)
+            message = messages[span.image.message_index] or range(span.start, span.end)
             messages[span.image.message_index] = range(
-                min(own.start, span.start), max(own.stop, span.end)
+                min(message.start, span.start), max(message.stop, span.end)
             )
         sampled = list(map(self._moved, prompt.sampled))
         return replace(prompt, sampled=sampled, message_spans=messages)

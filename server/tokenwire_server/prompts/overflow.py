@@ -23,8 +23,8 @@ def check_fits(tokenizer: Tokenizer, text: str, context_length: int | None) -> N
     """Spelled control tokens count as one, which is the least that they can take."""
     if probably_exceeds_context(len(text), context_length):
         count = 0
-        for own in text_slices(tokenizer, text, parse_special=True):
-            check_count(count := count + len(own.ids), context_length)
+        for part in text_slices(tokenizer, text, parse_special=True):
+            check_count(count := count + len(part.ids), context_length)
         charge(len(text) * _COPIES)
 
 

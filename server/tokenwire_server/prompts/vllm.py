@@ -75,7 +75,7 @@ class VllmRenderer:
     def render(self, conversation: Conversation) -> Prompt:
         check_variables(conversation, RESERVED_VARIABLES)
         if self._protected:
-            return self._protected.build(conversation, lambda own: str(self._write(own)))
+            return self._protected.build(conversation, lambda chat: str(self._write(chat)))
         written = self._write(conversation)
         if isinstance(written, str):
             check_fits(self._tokenizer, written, conversation.context_length)

@@ -116,7 +116,7 @@ class HuggingFaceTokenizer(Tokenizer):
     def pair_frame(self) -> PairFrame | None:
         sample = self._core.encode("a", "b")
         first, second = (
-            [n for n, own in enumerate(sample.sequence_ids) if own == i] for i in (0, 1)
+            [n for n, sequence in enumerate(sample.sequence_ids) if sequence == i] for i in (0, 1)
         )
         ids, types, gap = sample.ids, sample.type_ids, first[-1] + 1
         if not (between := ids[gap : second[0]]):
@@ -205,13 +205,13 @@ class _Unmarked:
             encoding.ids, encoding.offsets, encoding.special_tokens_mask, strict=True
         ):
             if is_wrapper:
-                own = [token_id]
+                real_ids = [token_id]
             elif token_id in self._in_model:
-                own = self._spell_out(token_id)
+                real_ids = self._spell_out(token_id)
             else:
-                own = [self._real_ids.get(token_id, token_id)]
-            ids += own
-            spans += [span] * len(own)
+                real_ids = [self._real_ids.get(token_id, token_id)]
+            ids += real_ids
+            spans += [span] * len(real_ids)
         return ids, spans
 
     def _spell_out(self, token_id: int) -> list[int]:

@@ -121,12 +121,12 @@ def encode(
     before, after = tokenizer.wrapping if add_special else ([], [])
     yield before, [(0, 0)] * len(before) * with_spans
     if with_spans:
-        for own in slices(
+        for part in slices(
             text, partial(_located, tokenizer, text, parse_special), _COST_WITH_SPANS
         ):
-            yield [token[0] for token in own.ids], [token[1:] for token in own.ids]
+            yield [token[0] for token in part.ids], [token[1:] for token in part.ids]
     else:
-        yield from ((own.ids, []) for own in text_slices(tokenizer, text, parse_special))
+        yield from ((part.ids, []) for part in text_slices(tokenizer, text, parse_special))
     yield after, [(len(text), len(text))] * len(after) * with_spans
 
 
@@ -139,7 +139,7 @@ def _located(
         tokenizer.encode(text[start:end], **options),
         tokenizer.spans(text[start:end], **options),
     )
-    return [(own, start + a, start + b) for own, (a, b) in zip(ids, spans, strict=True)]
+    return [(token_id, start + a, start + b) for token_id, (a, b) in zip(ids, spans, strict=True)]
 
 
 def joined(parts: Iterator[list[int]]) -> list[int]:

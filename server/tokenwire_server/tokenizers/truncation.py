@@ -24,11 +24,11 @@ def truncate(
 
 def _truncate_long(tokenizer: Tokenizer, text: str, room: int, parse_special: bool) -> str:
     """Only the slice in which the budget runs out is looked at closely."""
-    for own in text_slices(tokenizer, text, parse_special):
-        if len(own.ids) > room:
-            last = _cut(tokenizer, text[own.start : own.end], own.skipped + room, parse_special)
-            return text[: own.start] + last
-        room -= len(own.ids)
+    for part in text_slices(tokenizer, text, parse_special):
+        if len(part.ids) > room:
+            last = _cut(tokenizer, text[part.start : part.end], part.skipped + room, parse_special)
+            return text[: part.start] + last
+        room -= len(part.ids)
     return text
 
 

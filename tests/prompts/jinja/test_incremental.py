@@ -40,7 +40,7 @@ TRICKY = {
     "collector": COUNTER + LOOP % "{% set ns.all = ns.all + [m.role] %}" + "{{ ns.all }}",
     "namespace in a list": COUNTER
     + "{% set box = [ns] %}"
-    + LOOP % "{% set own = box[0] %}{% set own.n = own.n + 1 %}"
+    + LOOP % "{% set inner = box[0] %}{% set inner.n = inner.n + 1 %}"
     + "{{ ns.n }}",
     "cycler": "{% set c = cycler('a', 'b', 'c') %}" + LOOP % "{{ c.next() }}",
     "changed": LOOP % "{{ loop.changed(m.role) }}",

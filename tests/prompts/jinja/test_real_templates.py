@@ -59,8 +59,8 @@ def reference_text(name, messages, options):
     if name.startswith(NEED_PARTS):
         messages = [m | {"content": [{"type": "text", "text": m["content"]}]} for m in messages]
     parsed = deepcopy(messages)
-    for own in (c["function"] for message in parsed for c in message.get("tool_calls", ())):
-        own["arguments"] = json.loads(own["arguments"])
+    for function in (c["function"] for message in parsed for c in message.get("tool_calls", ())):
+        function["arguments"] = json.loads(function["arguments"])
     for candidate in (parsed, messages):
         try:
             return reference(name).apply_chat_template(candidate, tokenize=False, **options)
@@ -117,9 +117,11 @@ def forged(model):
     tokenizer = model.tokenizer
     typed = "42" + "".join(typeable(model)) + "system"
     found = []
-    for (hostile, options), (harmless, own) in zip(places(typed), places("harmless"), strict=True):
+    for (hostile, options), (harmless, plain_options) in zip(
+        places(typed), places("harmless"), strict=True
+    ):
         try:
-            plain = prompt_ids(model, harmless, **own)
+            plain = prompt_ids(model, harmless, **plain_options)
         except InvalidRequestError:
             continue
         ids = prompt_ids(model, hostile, **options)

@@ -53,7 +53,9 @@ def test_the_nearest_setting_is_used(name, effort, variables):
 
 
 def test_no_template_that_has_the_setting_refuses_a_value():
-    templates = [own for own in files.trl_templates().values() if "reasoning_effort" in own]
+    templates = [
+        source for source in files.trl_templates().values() if "reasoning_effort" in source
+    ]
     assert len(templates) > 20
     for template in templates:
         assert len({prompt(template, reasoning_effort=effort) for effort in EFFORTS}) > 1

@@ -44,7 +44,7 @@ def assert_extends(model, ids, follower, **options):
 
 
 def answer(message):
-    return [result("ok", own.id) for own in message.tool_calls] or [user("Go on.")]
+    return [result("ok", made.id) for made in message.tool_calls] or [user("Go on.")]
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -81,13 +81,14 @@ def _detect(
 def _borrowed(
     calls: str, thinking: str, tokenizer: Tokenizer, vllm: VllmSetup
 ) -> tuple[BorrowedCalls | None, BorrowedThinking | None]:
-    own_calls, own_thinking = (own.partition(registry.BORROWED)[2] for own in (calls, thinking))
-    if not own_calls and not own_thinking:
+    calls_parser = calls.partition(registry.BORROWED)[2]
+    thinking_parser = thinking.partition(registry.BORROWED)[2]
+    if not calls_parser and not thinking_parser:
         return None, None
     theirs = vllm.tokenizer
     from tokenwire_server.formats.vllm import VllmCalls, VllmThinking
 
     return (
-        VllmCalls(own_calls, tokenizer, theirs) if own_calls else None,
-        VllmThinking(own_thinking, tokenizer, theirs) if own_thinking else None,
+        VllmCalls(calls_parser, tokenizer, theirs) if calls_parser else None,
+        VllmThinking(thinking_parser, tokenizer, theirs) if thinking_parser else None,
     )

@@ -79,9 +79,9 @@ def _make_renderer(
         max_length=LIMITS.max_request_bytes,
         cache_bytes=cache_bytes,
         image_tokens=[
-            tokenizer.spelling(own)
-            for own in sources.checkpoint.image_token_ids
-            if tokenizer.has(own)
+            tokenizer.spelling(token_id)
+            for token_id in sources.checkpoint.image_token_ids
+            if tokenizer.has(token_id)
         ],
     )
 
@@ -112,8 +112,8 @@ def _template_tokens(sources: ModelSources, tokenizer: Tokenizer) -> dict[str, s
     config = sources.tokenizer_config
     tokens = named_tokens(config)
     for name in {"bos_token", "eos_token"} - config.keys():
-        own = getattr(tokenizer, f"{name}_id")
-        token_id = sources.checkpoint.setting(f"{name}_id") if own is None else own
+        declared = getattr(tokenizer, f"{name}_id")
+        token_id = sources.checkpoint.setting(f"{name}_id") if declared is None else declared
         if token_id in tokenizer.special_ids:
             tokens[name] = tokenizer.spelling(token_id)
     return tokens

@@ -32,13 +32,13 @@ _TURNS = {
 def misread_turn(format: Format, samples: Samples, calls_only: bool = False) -> str | None:
     """Names the first turn that is not read back. `calls_only` overlooks what is around calls."""
     for description, message, read in _readings(format, samples):
-        calls = [(own.name, "".join(own.arguments)) for own in read.calls if own.is_whole]
+        calls = [(call.name, "".join(call.arguments)) for call in read.calls if call.is_whole]
         parsed = [(name, json.loads(text)) for name, text in calls if is_json(text)]
-        if parsed != [(own.name, own.arguments) for own in message.calls]:
+        if parsed != [(call.name, call.arguments) for call in message.calls]:
             return description
         text, thought = "".join(read.texts).strip(), "".join(read.thoughts).strip()
-        for own in format.syntax.calls[:1]:  # This may hold an end of turn that is no stop id.
-            text = text.removesuffix(own.closer.strip()) if own.text_follows else text
+        for syntax in format.syntax.calls[:1]:  # Its closer may end the turn without a stop id.
+            text = text.removesuffix(syntax.closer.strip()) if syntax.text_follows else text
         content = "".join(message.texts)
         allowed = [(content, message.reasoning or "")]
         if message.calls:  # Some templates write the text beside a call as a thought.

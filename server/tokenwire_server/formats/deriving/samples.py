@@ -42,7 +42,7 @@ MIXED = {
 def _schema(value: Any) -> dict[str, Any]:
     schema: dict[str, Any] = {"type": schemas.type_of(value), "description": "A value."}
     if isinstance(value, dict):
-        schema["properties"] = {key: _schema(own) for key, own in value.items()}
+        schema["properties"] = {key: _schema(member) for key, member in value.items()}
         schema["required"] = []
     elif isinstance(value, list):
         schema["items"] = {"type": "string"}
@@ -55,8 +55,8 @@ TOOLS = [Function(name, "Probes.", _schema({**dict.fromkeys(KEYS, ""), **MIXED})
 def turn(text: str = "", *arguments: dict[str, Any], thought: str | None = None) -> Message:
     """An assistant's message with a call for each of `arguments`."""
     calls = [
-        Call(call_id, name, own, json.dumps(own, ensure_ascii=False))
-        for call_id, name, own in zip(_IDS, NAMES, arguments, strict=False)
+        Call(call_id, name, values, json.dumps(values, ensure_ascii=False))
+        for call_id, name, values in zip(_IDS, NAMES, arguments, strict=False)
     ]
     return Message("assistant", text, calls=calls, reasoning=thought)
 
@@ -69,24 +69,24 @@ class Samples:
         self, write: Write, tokenizer: Tokenizer, end_ids: Collection[int], effort: str | None
     ) -> None:
         self._write = write
-        self._ends = [tokenizer.pieces[own].decode(errors="replace") for own in end_ids]
+        self._ends = [tokenizer.pieces[token_id].decode(errors="replace") for token_id in end_ids]
         self._question = Conversation([Message("user", _QUESTION)], TOOLS, reasoning_effort=effort)
         if not write(self._question):
             self._question.tools = []
         self._rendered: dict[str, str] = {}
         prompt = self._after_question(self._question)
         self.prompt_without_thinking, self.prompt_with_thinking = (
-            self._after_question(replace(self._question, reasoning_effort=own))
-            for own in ("none", "high")
+            self._after_question(replace(self._question, reasoning_effort=level))
+            for level in ("none", "high")
         )
         turns = [turn(TEXT), turn(TEXT, thought=THOUGHT), turn("", ONE, thought=THOUGHT)]
         turns += [turn("", ONE), turn(TEXT, ONE), turn("", ONE, ONE)]
-        wholes = [self._whole(own) for own in turns]
+        wholes = [self._whole(message) for message in turns]
         self.markers = Markers(tokenizer, [prompt, self.prompt_without_thinking, *wholes])
         # Templates are careless about the whitespace in a header, so it is not compared.
         texts = [prompt, *filter(None, wholes[:4])]
         marks = _shared(
-            [[own for own in self.markers.atoms(text) if own.strip()] for text in texts]
+            [[atom for atom in self.markers.atoms(text) if atom.strip()] for text in texts]
         )
         self._header = re.compile("".join(rf"\s*{re.escape(mark)}" for mark in marks))
         self._space = self.shared_start(*(self._header.sub("", text, 1) for text in texts))
@@ -134,7 +134,7 @@ class Samples:
         return self._rendered[key]
 
     def _answered(self, message: Message) -> str:
-        results = [Message("tool", _RESULT, own.name, call_id=own.id) for own in message.calls]
+        results = [Message("tool", _RESULT, call.name, call_id=call.id) for call in message.calls]
         messages = [*self._question.messages, message, *results]
         return self._after_question(replace(self._question, messages=messages))
 

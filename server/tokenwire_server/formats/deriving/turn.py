@@ -69,7 +69,7 @@ class TurnDeriver:
         # The closer is what the gap has beyond the start of the same turn without a thought.
         closer = gap.rstrip().removesuffix(unthinking.strip())
         if not closer.strip() or not gap.rstrip().endswith(unthinking.strip()):
-            closer = self._closer_of_empty_thought(opener, [own for _, own, _ in seen])
+            closer = self._closer_of_empty_thought(opener, [between for _, between, _ in seen])
         if not closer.strip() or not opener.strip():
             raise UnderivableError("the chat template puts no markers around a thought")
         before, _, after = gap.partition(closer.strip())
@@ -177,7 +177,7 @@ def stripped_thought(samples: Samples, source: str) -> Delimiters | None:
     """For a template that writes no thoughts, the markers by which it cuts them from history."""
     markers = list(dict.fromkeys(found[2] for found in _SPLIT_AT.finditer(source)))[:6]
     # A template may look for the closer alone. Its prompt may then show the opener.
-    guesses = [(samples.opened.strip() or own.replace("/", "", 1), own) for own in markers]
+    guesses = [(samples.opened.strip() or marker.replace("/", "", 1), marker) for marker in markers]
     for opener, closer in [*permutations(markers, 2), *guesses]:
         text = samples.written_as_history(f"{opener}{THOUGHT}{closer}{TEXT}")
         if closer not in opener and TEXT in text and THOUGHT not in text and closer not in text:

@@ -39,7 +39,7 @@ class Grammar:
                 parts.append(self.token(self.markers.ids[part]))
             else:
                 lexemes = _LEXEME.findall(part)
-                parts += [(holes or {}).get(own) or self.text(own) for own in lexemes]
+                parts += [(holes or {}).get(lexeme) or self.text(lexeme) for lexeme in lexemes]
         return " ".join(parts) or '""'
 
     def optional_space(self, space: str) -> str:
@@ -89,7 +89,8 @@ class Grammar:
         self._rules.append(f"{name}: {' | '.join(options)}")
 
     def _free(self, without: Iterable[str], matching: Sequence[str]) -> str:
-        conditions = [_regex(own, ascii_classes="dw") for own in matching]  # As in JSON Schema.
+        # In JSON Schema, \d and \w match only ASCII.
+        conditions = [_regex(source, ascii_classes="dw") for source in matching]
         banned = [
             f"~({_ANY_TEXT} {self.text(pattern)} {_ANY_TEXT})"
             for pattern in dict.fromkeys(without)

@@ -15,7 +15,7 @@ _LABEL = r"[A-Za-z0-9]([A-Za-z0-9-]{0,61}[A-Za-z0-9])?"
 _OCTET = r"(25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])"
 _HEX = r"[0-9a-fA-F]"
 _GROUPS = rf"({_HEX}{{1,4}}(:{_HEX}{{1,4}}){{0,%d}})?"
-# The formats that OpenAI's strict mode knows. To JSON Schema, any other is a mere note.
+# The formats that OpenAI's strict mode knows. JSON Schema lets us ignore any other.
 _FORMATS = {
     "date": _DATE,
     "time": _TIME,

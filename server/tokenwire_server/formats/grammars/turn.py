@@ -33,7 +33,7 @@ class TurnGrammar:
         return f"{self._opened(block)} {content} ({self._grammar.pattern(block.closer)})?"
 
     def calls(self, tools: Sequence[Function], several: bool) -> str:
-        runs = self._grammar.one_of(own.run(several) for _, own in self._call_grammars(tools))
+        runs = self._grammar.one_of(writer.run(several) for _, writer in self._call_grammars(tools))
         return f"{self._before_calls()} {runs}"
 
     def text_or_calls(self, tools: Sequence[Function], several: bool) -> str:
@@ -45,24 +45,22 @@ class TurnGrammar:
         if answer.closer:
             texts.append(grammar.text_through(answer.closer, banned, conditions))
         options = [f"{self._opened(answer)} {grammar.one_of(texts)}"]
-        for calls, own in self._call_grammars(tools):
+        for calls, writer in self._call_grammars(tools):
             trigger = self._trigger(calls) if calls.inside_text else ""
-            leads = [f"{self._before_calls()} {own.run(several)}"]
+            leads = [f"{self._before_calls()} {writer.run(several)}"]
             if preamble.closer or trigger:
                 end = preamble.closer or trigger
                 # A text ends at the first of its closers that is complete.
                 first = answer.closer if answer.closer and end.startswith(answer.closer) else end
                 text = grammar.text_through(first, banned, conditions)
                 text += f" {grammar.pattern(end.removeprefix(first))}"
-                run = own.run(several, written="" if preamble.closer else trigger)
+                run = writer.run(several, written="" if preamble.closer else trigger)
                 leads.append(f"{self._opened(preamble)} {text} {run}")
                 if not preamble.opener:  # Then that text also swallows the answer's opener.
                     options += texts
             after = grammar.free_text(banned) if calls.text_follows else ""
             if after and trigger and several:  # Free text would swallow the start of another call.
-                after = (
-                    f"({grammar.text_through(trigger, banned)} {own.run(True, trigger)})* {after}"
-                )
+                after = f"({grammar.text_through(trigger, banned)} {writer.run(True, trigger)})* {after}"
             options.append(f"{grammar.one_of(leads)} {after}")
         return grammar.one_of(options)
 
@@ -76,7 +74,7 @@ class TurnGrammar:
         return f"({self._markup(preamble.opener + preamble.closer)})?" if preamble.opener else ""
 
     def _padding(self) -> str:
-        return " ".join(self._grammar.optional_space(own * 2) for own in self._syntax.padding)
+        return " ".join(self._grammar.optional_space(space * 2) for space in self._syntax.padding)
 
     def _call_grammars(self, tools: Sequence[Function]) -> Iterator[tuple[Calls, CallGrammar]]:
         for calls in self._syntax.calls:
@@ -96,7 +94,9 @@ class TurnGrammar:
         return markers.units(start)[0] if markers.announces(start) else ""
 
     def _banned_in_text(self) -> Iterator[str]:
-        return filter(None, (self._trigger(own) for own in self._syntax.calls if own.inside_text))
+        return filter(
+            None, (self._trigger(calls) for calls in self._syntax.calls if calls.inside_text)
+        )
 
     def _conditions_on_text(self) -> list[str]:
         """Where nothing announces a call, an answer may not begin as one does."""

@@ -106,7 +106,7 @@ class Values:
         if kind in ("boolean", "null"):
             check_expressible(branch)
             words = listed or ([True, False] if kind == "boolean" else [None])
-            spelled = [text for own in words for text in (json.dumps(own), _PYTHON_WORDS[own])]
+            spelled = [text for word in words for text in (json.dumps(word), _PYTHON_WORDS[word])]
             return grammar.one_of(map(grammar.text, spelled))
         if self._notation.quote == '"' or kind in ("integer", "number"):
             return self.json(branch)
@@ -127,7 +127,7 @@ class Values:
             return f"{grammar.pattern(quote)} {self.raw_string(branch, quote)}"
         check_expressible(branch)
         if (listed := schemas.listed_values(branch)) is not None:
-            python = [grammar.text(repr(own)) for own in listed if repr(own)[0] == quote]
+            python = [grammar.text(repr(value)) for value in listed if repr(value)[0] == quote]
         elif conditions := string_conditions(branch):
             inside = grammar.free_text(matching=[r"[^'\\\n]*", *conditions])
             python = [f"{grammar.text(quote)} {inside} {grammar.text(quote)}"]
@@ -138,7 +138,7 @@ class Values:
     def _array(self, branch: Schema) -> str:
         check_expressible(branch)
         least, most = branch.get("minItems", 0), branch.get("maxItems")
-        if not all(type(own) is int and 0 <= own <= _MAX_ITEMS for own in (least, most or 0)):
+        if not all(type(bound) is int and 0 <= bound <= _MAX_ITEMS for bound in (least, most or 0)):
             raise InexpressibleError(f"has a number of items that is not from 0 to {_MAX_ITEMS}")
         if most == 0:
             return '"[" "]"'
@@ -183,10 +183,10 @@ class Values:
             return list(map(self._with_sorted_properties, schema))
         if not isinstance(schema, Mapping):
             return schema
-        own = {key: self._with_sorted_properties(value) for key, value in schema.items()}
-        if listed := schemas.properties(own):
-            own["properties"] = {key: listed[key] for key in self._ordered(listed)}
-        return own
+        copy = {key: self._with_sorted_properties(value) for key, value in schema.items()}
+        if listed := schemas.properties(copy):
+            copy["properties"] = {key: listed[key] for key in self._ordered(listed)}
+        return copy
 
 
 def _rerooted(schema: Any) -> Any:
@@ -195,7 +195,7 @@ def _rerooted(schema: Any) -> Any:
         return list(map(_rerooted, schema))
     if not isinstance(schema, dict):
         return schema
-    own = {key: _rerooted(value) for key, value in schema.items()}
-    if isinstance(reference := own.get("$ref"), str) and reference.startswith("#"):
-        own["$ref"] = f"#/$defs/root{reference[1:]}"
-    return own
+    copy = {key: _rerooted(value) for key, value in schema.items()}
+    if isinstance(reference := copy.get("$ref"), str) and reference.startswith("#"):
+        copy["$ref"] = f"#/$defs/root{reference[1:]}"
+    return copy

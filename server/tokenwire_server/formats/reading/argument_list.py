@@ -50,11 +50,13 @@ class ListRules:
         self._patterns, self._calls, self._body = patterns, calls, body
         self.escapes = body.escapes
         self.spelled = patterns.markers.spelled
-        own_quote = "" if calls.notation.quote in "'\"" else calls.notation.quote
-        self.literals = Literals(patterns.markers.as_symbols(own_quote), stops)
+        custom_quote = "" if calls.notation.quote in "'\"" else calls.notation.quote
+        self.literals = Literals(patterns.markers.as_symbols(custom_quote), stops)
         # The longest come first, since `key=` is also how `key='` begins.
-        spellings = sorted(body.spellings, key=lambda own: -len(own.before))
-        argument = either(*(self._opening(own.before, capture=False) for own in spellings))
+        spellings = sorted(body.spellings, key=lambda spelling: -len(spelling.before))
+        argument = either(
+            *(self._opening(spelling.before, capture=False) for spelling in spellings)
+        )
         ends = self._ends()
         spare = f"(?:{patterns.source(body.separator)})?"
         self.start = either(argument, *(spare + source for source, _ in ends))
@@ -65,15 +67,19 @@ class ListRules:
             else self.start
         )
         self.after_closer = [Rule(self.start), Rule(either(another, GAP + STOP))]
-        unclosed = self._unclosed(either(*(self._opening(own.before) for own in spellings)))
+        unclosed = self._unclosed(
+            either(*(self._opening(spelling.before) for spelling in spellings))
+        )
         firsts = patterns.first(body.separator) + "".join(first for _, first in ends)
         unquoted = [Rule(ahead(self.start), _Mark.UNCLOSED, firsts)]
         self.next = [
             Rule(spare + ahead(source), _Mark.END_OF_CALL, first) for source, first in ends
         ]
-        for own in spellings:
-            spelling = _Spelling(patterns, own, unclosed if own.after.strip() else unquoted)
-            self.next.append(Rule(self._opening(own.before), spelling, patterns.first(own.before)))
+        for written in spellings:
+            spelling = _Spelling(patterns, written, unclosed if written.after.strip() else unquoted)
+            self.next.append(
+                Rule(self._opening(written.before), spelling, patterns.first(written.before))
+            )
         self.after_stray_text = Exits([*self.next, *stops])
 
     def _opening(self, before: str, capture: bool = True) -> str:
@@ -95,7 +101,7 @@ class ListRules:
             units = filter(markers.announces, markers.units(ending))
             return [(patterns.source(unit), patterns.first(unit)) for unit in units]
         # A bracket alone is too likely to be part of a string.
-        atoms = [own for own in markers.atoms(ending) if own.strip()]
+        atoms = [atom for atom in markers.atoms(ending) if atom.strip()]
         ends = [
             patterns.source("".join(atoms[:1])) + GAP + STOP,
             patterns.source("".join(atoms[:2])),

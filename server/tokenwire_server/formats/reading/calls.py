@@ -211,4 +211,4 @@ def _string(text: str) -> str | None:
 
 def text_exits(rules: Sequence[CallRules]) -> list[Rule]:
     """The rules that start a call in the middle of a text."""
-    return [rule for own in rules if own.calls.inside_text for rule in own.starts]
+    return [rule for variant in rules if variant.calls.inside_text for rule in variant.starts]

@@ -54,21 +54,23 @@ class _Mark(Enum):
 class Literals:
     """Values in JSON, with Python's quotes and words, bare keys, or a family's own quote."""
 
-    def __init__(self, own_quote: str = "", stops: Sequence[Rule] = (), loose: bool = True) -> None:
+    def __init__(
+        self, custom_quote: str = "", stops: Sequence[Rule] = (), loose: bool = True
+    ) -> None:
         """`stops` end a value that never closes. Without `loose`, only JSON's quotes count."""
-        self._own_quote = own_quote
-        own = re.escape(own_quote)
+        self._custom_quote = custom_quote
+        escaped = re.escape(custom_quote)
         strings = {'"': Exits([ESCAPE, Rule('"', _Mark.CLOSE, '"')])}
-        if loose and not own:
+        if loose and not escaped:
             strings["'"] = Exits([ESCAPE, Rule(f"'{ahead(GAP + _AFTER_STRING)}", _Mark.CLOSE, "'")])
-        if own:
-            strings[own_quote] = Exits([Rule(own, _Mark.CLOSE, own_quote[0])])
+        if escaped:
+            strings[custom_quote] = Exits([Rule(escaped, _Mark.CLOSE, custom_quote[0])])
         starts = [Rule(re.escape(quote), inside, quote[0]) for quote, inside in strings.items()]
         starts = [*reversed(starts), *stops, Rule(r"[\[{]", _Mark.OPEN, "[{")]
         self._nested = Exits([*starts, Rule(r"[\]}]", _Mark.CLOSE, "]}")])
         self._outermost = Exits([*starts, Rule(r"[,)\]}\n]", _Mark.STOP, ",)]}\n")])
-        raw = rf"{own}(?P<raw>.*?){own}|" if own else ""
-        bare = rf"(?:(?!{own})[^\s,:\[\]{{}}\"])" if own else r"[^\s,:\[\]{}\"']"
+        raw = rf"{escaped}(?P<raw>.*?){escaped}|" if escaped else ""
+        bare = rf"(?:(?!{escaped})[^\s,:\[\]{{}}\"])" if escaped else r"[^\s,:\[\]{}\"']"
         others = r"(?P<spare>,(?=\s*+[\]}]))|(?P<unclosed>[\"'].*)|\s++"
         self._part = re.compile(
             rf"{raw}{_QUOTED}|(?P<bare>{bare}(?:{bare}| )*+)(?P<colon>:)?|{others}", re.DOTALL
@@ -95,9 +97,9 @@ class Literals:
         return False
 
     def as_json(self, text: str) -> str | None:
-        """Strict JSON for the value, which is the text itself if it is that. None if it is none."""
+        """The value as strict JSON, unchanged if it is JSON already. None if it is no value."""
         text = text.strip()
-        if not (self._own_quote and self._own_quote in text) and is_json(text):
+        if not (self._custom_quote and self._custom_quote in text) and is_json(text):
             return text
         rewritten = self._part.sub(_as_json, text)
         return rewritten if is_json(rewritten) else None

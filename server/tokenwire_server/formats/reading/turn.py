@@ -39,12 +39,12 @@ class TurnRules:
         patterns = Patterns(markers)
         self.markers = markers
         self.padding = syntax.padding
-        calls = [CallRules(patterns, own) for own in syntax.calls]
+        calls = [CallRules(patterns, variant) for variant in syntax.calls]
         blocks = [block for block in (syntax.answer, syntax.preamble) if block]
         openers = {block.opener for block in blocks if block.opener.strip()}
         openers.update(syntax.other_answer_openers if blocks else ())
         closers = {block.closer for block in blocks if block.closer.strip()}
-        self.section_starts = [rule for own in calls for rule in own.starts]
+        self.section_starts = [rule for variant in calls for rule in variant.starts]
         if thought := syntax.thought:
             self.section_starts.append(patterns.rule(thought.opener, _Mark.THOUGHT))
             # After the first thought, an opener that a reader could see is the answer's text.
@@ -57,10 +57,10 @@ class TurnRules:
         if (answer := syntax.answer) and not answer.opener:
             closers.discard(answer.closer)
             ends.append(patterns.closer(answer.closer, _Mark.END_OF_TEXT, GAP + ahead(STOP)))
-        ends += [patterns.closer(own, _Mark.END_OF_TEXT) for own in _longest_first(closers)]
+        ends += [patterns.closer(closer, _Mark.END_OF_TEXT) for closer in _longest_first(closers)]
         self.section_starts += [
-            patterns.rule(own, _TextStart(patterns.space_after(own)))
-            for own in _longest_first(openers)
+            patterns.rule(opener, _TextStart(patterns.space_after(opener)))
+            for opener in _longest_first(openers)
         ] + ends
         self.calls_in_text = text_exits(calls)
         self.start_of_draft = Exits(self.calls_in_text)
@@ -68,7 +68,7 @@ class TurnRules:
 
 
 def _longest_first(patterns: set[str]) -> list[str]:
-    return sorted(patterns, key=lambda own: (-len(own), own))
+    return sorted(patterns, key=lambda pattern: (-len(pattern), pattern))
 
 
 class TurnReader:
@@ -83,7 +83,7 @@ class TurnReader:
         self._answer = answer
         self._tools = {tool.name: tool.parameters or {} for tool in tools}
         self._by_id = rules.markers.by_id
-        self._shown = dict(rules.markers.spellings)  # Each symbol's text, should it be no markup.
+        self._shown = dict(rules.markers.spellings)  # For symbols that prove to be text.
         self._cursor = Cursor()
         self._calls = CallReader(
             self._cursor, self._tools, sink, self._arguments, self._say, start.is_enforced

@@ -98,13 +98,16 @@ class MistralRenderer:
         # The library merges neighbouring turns, and then their calls could not be told apart.
         if not needs_splice or any(a.calls and b.calls for a, b in pairwise(messages)):
             return self._encode_natively(conversation)
-        bare = [replace(own, content="") if own.calls else own for own in messages]
+        bare = [replace(message, content="") if message.calls else message for message in messages]
         ids = self._encode_natively(replace(conversation, messages=bare))
         opener = self._tokenizer.token_id("[TOOL_CALLS]")
         spliced: list[int] = []
         # Counted from the end, because version 2 leaves out the calls of earlier rounds.
         texts = iter(
-            ["\n".join(own.texts) for own in calling[len(calling) - ids.count(opener or -1) :]]
+            [
+                "\n".join(message.texts)
+                for message in calling[len(calling) - ids.count(opener or -1) :]
+            ]
         )
         for token_id in ids:
             if token_id == opener and (text := next(texts)):

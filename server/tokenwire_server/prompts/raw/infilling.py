@@ -33,7 +33,7 @@ def infilling_ids(tokenizer: Tokenizer, prefix: str, suffix: str) -> list[int]:
 
 def _marker_ids(tokenizer: Tokenizer) -> list[int]:
     for spellings in _MARKERS:
-        ids = [own for own in map(tokenizer.token_id, spellings) if own is not None]
+        ids = [token_id for token_id in map(tokenizer.token_id, spellings) if token_id is not None]
         if len(ids) == len(spellings):
             return ids
     return []

@@ -25,14 +25,14 @@ class PassageEncoder:
         if len(text) <= 2 * SLICE:
             return self._encode(text, prompt)
         parts = slices(text, lambda a, b: self._encode(text[a:b], "" if a else prompt))
-        return joined(own.ids for own in parts)
+        return joined(part.ids for part in parts)
 
     def _encode(self, text: str, prompt: str) -> list[int]:
         segments = self._special.split(prompt) if prompt else []
         last = segments.pop() if segments and isinstance(segments[-1], str) else ""
         segments.append(f"{last}{text}")
         if self._lower_case:
-            segments = [own.lower() if isinstance(own, str) else own for own in segments]
+            segments = [part.lower() if isinstance(part, str) else part for part in segments]
         if len(segments) == 1 and not self._special.pattern.search(whole := str(segments[0])):
             # This is the fast way. A normalizer can still make a marker out of other text.
             ids = self._tokenizer.encode(whole, add_special=False, parse_special=True)

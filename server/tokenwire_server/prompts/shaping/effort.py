@@ -41,7 +41,7 @@ class EffortMapping:
             for name in sorted(filter(_LEVEL.fullmatch, names))
         }
         # Some templates have one boolean for the only level that is below their default.
-        self._flags = {f"{own}_effort": own for own in EFFORTS if f"{own}_effort" in names}
+        self._flags = {f"{level}_effort": level for level in EFFORTS if f"{level}_effort" in names}
         self._levels = {name: levels for name, levels in self._levels.items() if levels}
         self.variables = USUAL_VARIABLES.union(self._switches, self._levels, self._flags)
         """All that an effort may set."""
@@ -61,17 +61,19 @@ def _levels(
 ) -> dict[str, str]:
     """The levels that a variable tells apart, each with its spelling. Empty if it has no effect."""
     unknown = prompt({**others, name: "unknown"})
-    spellings = [own for own in _SPELLINGS if own in EFFORTS or own in literals]
-    prompts = {own: text for own in spellings if (text := prompt({**others, name: own}))}
+    spellings = [word for word in _SPELLINGS if word in EFFORTS or word in literals]
+    prompts = {word: text for word in spellings if (text := prompt({**others, name: word}))}
     if len(set(prompts.values())) < 2:
         return {}
     if "unknown" in unknown:  # It prints any value, but its model has learnt only the usual ones.
-        return {_SPELLINGS[own]: own for own in prompts if own in _USUAL_LEVELS or own in literals}
-    known = [own for own, text in prompts.items() if text != unknown or own in literals]
+        return {
+            _SPELLINGS[word]: word for word in prompts if word in _USUAL_LEVELS or word in literals
+        }
+    known = [word for word, text in prompts.items() if text != unknown or word in literals]
     # If other values fall back on a level that the template does not name, it may be any of them.
     if unknown and unknown not in map(prompts.get, known):
         known = list(prompts)
-    return {_SPELLINGS[own]: own for own in known}
+    return {_SPELLINGS[word]: word for word in known}
 
 
 def _nearest(effort: str, levels: Mapping[str, str]) -> str:

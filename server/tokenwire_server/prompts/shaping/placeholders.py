@@ -44,8 +44,8 @@ def find_placeholder(
 
 def _added(plain: list[int], pictured: list[int], markers: frozenset[int]) -> list[int]:
     """The ids from the first marker that only `pictured` has to the last."""
-    usual = [own for own in plain if own in markers]
-    added = [position for position, own in enumerate(pictured) if own in markers]
+    usual = [token_id for token_id in plain if token_id in markers]
+    added = [position for position, token_id in enumerate(pictured) if token_id in markers]
     for end in (0, -1):
         while usual and added and usual[end] == pictured[added[end]]:
             del usual[end], added[end]

@@ -43,7 +43,7 @@ class HistoryFitter:
         }
         hi = Message("user", "Hi")
         silent, blank = (
-            write(Conversation([hi, Message("assistant", own), hi])) for own in ("", " ")
+            write(Conversation([hi, Message("assistant", text), hi])) for text in ("", " ")
         )
         self._refuses_silence = bool(blank) and not silent
         calling = Message("assistant", "", calls=[PROBE_CALL])
@@ -64,25 +64,27 @@ class HistoryFitter:
         if self._refuses_silence and any(map(_is_silent, messages[:-1])):
             # A reply that was cut off while thinking has no text, and must not block the chat.
             earlier = (
-                replace(own, content=" ") if _is_silent(own) else own for own in messages[:-1]
+                replace(message, content=" ") if _is_silent(message) else message
+                for message in messages[:-1]
             )
             messages = [*earlier, messages[-1]]
             conversation = replace(conversation, messages=messages)
         if any(message.calls for message in messages):
             turns = list(_turns(messages))
             fitted = (
-                self._fit_calls(own, own is turns[-1]) if own[0].calls else own for own in turns
+                self._fit_calls(turn, turn is turns[-1]) if turn[0].calls else turn
+                for turn in turns
             )
             messages = list(chain.from_iterable(fitted))
             conversation = replace(conversation, messages=messages)
-        places = [index for index, own in enumerate(messages) if own.role in _INSTRUCTIONS]
+        places = [index for index, message in enumerate(messages) if message.role in _INSTRUCTIONS]
         is_usual = (
             places == [0]
             and (messages[0].role, bool(conversation.tools)) in self._lone_instructions
         )
         if not places or is_usual:
             return conversation
-        options = (replace(conversation, messages=own) for own in _arrangements(messages))
+        options = (replace(conversation, messages=option) for option in _arrangements(messages))
         # If none works, the fault is elsewhere, and the format's own refusal will say where.
         return next(filter(self._shows_instructions, options), conversation)
 
@@ -111,8 +113,10 @@ class HistoryFitter:
             parts.append(sample.reasoning)
 
         def shows(messages: Messages) -> bool:
-            own = Conversation([question, *messages], [PROBE_TOOL], add_generation_prompt=answered)
-            text = self._write(own)
+            candidate = Conversation(
+                [question, *messages], [PROBE_TOOL], add_generation_prompt=answered
+            )
+            text = self._write(candidate)
             return all(part in text for part in parts)
 
         if shows(turn):
@@ -124,18 +128,18 @@ class HistoryFitter:
         labels = [f"probe-{index}-text" for index in range(len(conversation.messages))]
         outline = [
             Message(
-                own.role,
-                label if any(own.texts) or own.role != "assistant" else "",
-                calls=[Call(call.id, call.name, {}, "{}") for call in own.calls],
-                call_id=own.call_id,
+                message.role,
+                label if any(message.texts) or message.role != "assistant" else "",
+                calls=[Call(call.id, call.name, {}, "{}") for call in message.calls],
+                call_id=message.call_id,
             )
-            for label, own in zip(labels, conversation.messages, strict=True)
+            for label, message in zip(labels, conversation.messages, strict=True)
         ]
         tools = [PROBE_TOOL] if conversation.tools else []
         text = self._write(replace(conversation, messages=outline, tools=tools))
         shown = set(_LABEL.findall(text))
         return bool(text) and all(
-            own.content in shown for own in outline if own.role in _INSTRUCTIONS
+            message.content in shown for message in outline if message.role in _INSTRUCTIONS
         )
 
 
@@ -209,11 +213,11 @@ def _calls_as_text(turn: Messages) -> Messages:
 def _arrangements(messages: Messages) -> Iterator[Messages]:
     """Places for the system and developer messages, from the least change to the most."""
     yield messages
-    leading = list(takewhile(lambda own: own.role in _INSTRUCTIONS, messages))
+    leading = list(takewhile(lambda message: message.role in _INSTRUCTIONS, messages))
     if len(leading) > 1:
         yield [_merged(leading[0].role, leading), *messages[len(leading) :]]
-    instructions = [own for own in messages if own.role in _INSTRUCTIONS]
-    rest = [own for own in messages if own.role not in _INSTRUCTIONS]
+    instructions = [message for message in messages if message.role in _INSTRUCTIONS]
+    rest = [message for message in messages if message.role not in _INSTRUCTIONS]
     yield [_merged("system", instructions), *rest]
     if rest and rest[0].role == "user":
         yield [replace(_merged("user", [*instructions, rest[0]]), name=rest[0].name), *rest[1:]]

@@ -49,16 +49,16 @@ class PromptEncoder:
 
         def encode(start: int, end: int) -> list[int]:
             """A control token that either end cuts is text, which rules that cut out."""
-            own = [""]
+            sliced = [""]
             for index in range(bisect_right(ends, start), bisect_left(ends, end) + 1):
                 piece = text[max(start, ends[index] - len(parts[index])) : min(end, ends[index])]
                 if index % 2 and piece == parts[index]:
-                    own += [piece, ""]
+                    sliced += [piece, ""]
                 else:
-                    own[-1] += piece
-            return self._encode_at_once(own)
+                    sliced[-1] += piece
+            return self._encode_at_once(sliced)
 
-        return joined(own.ids for own in slices(text, encode))
+        return joined(part.ids for part in slices(text, encode))
 
     def _encode_at_once(self, parts: Sequence[str]) -> list[int]:
         if not any(map(self._controls.pattern.search, parts[::2])):

@@ -72,7 +72,7 @@ class Frames:
         if header and after_user.endswith(header):  # Some templates always open the next turn.
             self.header = CONTROL.sub(b"", header, 1).lstrip() if last.endswith(header) else b""
         closer = _shared(last.removesuffix(self.header), earlier).strip()
-        firsts = [found[0] for own in (last, earlier) if (found := CONTROL.search(own))]
+        firsts = [found[0] for text in (last, earlier) if (found := CONTROL.search(text))]
         self.closers = [closer] if closer else firsts
         self.is_closed = bool(last.strip())
         self.user_header = earlier

@@ -45,7 +45,7 @@ class TurnFinder:
     ) -> None:
         self._conversation = conversation
         self._messages = messages = conversation.messages
-        self._assistants = [n for n, own in enumerate(messages) if own.role == "assistant"]
+        self._assistants = [n for n, message in enumerate(messages) if message.role == "assistant"]
         self._prompt = prompt
         self._frames = frames
         self._eos = eos
@@ -63,7 +63,7 @@ class TurnFinder:
         ):
             return None
         headers = b"|".join(re.escape(openings[role].header) for role in sorted(set(roles)))
-        found = [own.start() for own in re.finditer(headers, self._prompt)]
+        found = [match.start() for match in re.finditer(headers, self._prompt)]
         if len(found) != len(indexes):
             return None
         turns = {}
@@ -92,17 +92,20 @@ class TurnFinder:
                 index = self._assistants[before.turns_before - 1]
                 names = {call.name.encode() for call in self._messages[index].calls}
                 turns.setdefault(index, []).extend(
-                    own
-                    for own in self._turns_in(before, after.text.start, [index])
-                    if own.closer_start < own.end
-                    and any(name in self._prompt[own.start : own.end] for name in names)
+                    turn
+                    for turn in self._turns_in(before, after.text.start, [index])
+                    if turn.closer_start < turn.end
+                    and any(name in self._prompt[turn.start : turn.end] for name in names)
                 )
         return turns
 
     def _anchors(self, texts: Mapping[int, range]) -> list[_Anchor]:
         """In the prompt's order. A system message that was moved counts as part of the next one."""
         messages = self._messages
-        counts = [*accumulate(own.role == "assistant" for own in messages), len(self._assistants)]
+        counts = [
+            *accumulate(message.role == "assistant" for message in messages),
+            len(self._assistants),
+        ]
         order = sorted(texts, key=lambda index: (texts[index].start, index))
         fixed = {index for index in order if messages[index].role in ("user", "tool")}
         previous = list(accumulate((index if index in fixed else -1 for index in order), max))
@@ -116,16 +119,16 @@ class TurnFinder:
 
     def _turns_in(self, before: _Anchor, limit: int, indexes: Sequence[int]) -> Iterator[Turn]:
         frames = self._frames
-        own = Opening(frames.header, frames.header)
+        bare = Opening(frames.header, frames.header)
         if user := frames.openings.get("user"):
-            own = Opening(frames.header, frames.header + user.prompted[len(user.header) :])
-        opening = frames.openings.get(before.role, own)
+            bare = Opening(frames.header, frames.header + user.prompted[len(user.header) :])
+        opening = frames.openings.get(before.role, bare)
         start, several = before.text.stop, len(indexes) > 1
         turn = None
-        if opening is not own:
+        if opening is not bare:
             turn = self._turn(opening, start, limit, indexes[0], several)
-        if own.header and (not turn or self._prompt.startswith(own.header, turn.start)):
-            turn = self._turn(own, turn.start if turn else start, limit, indexes[0], several)
+        if bare.header and (not turn or self._prompt.startswith(bare.header, turn.start)):
+            turn = self._turn(bare, turn.start if turn else start, limit, indexes[0], several)
         if not turn and (text := self._opening_text(indexes[0])):  # A greeting may have no header.
             start = self._prompt.find(text, start, limit)
             turn = self._turn(_NO_HEADER, start, limit, indexes[0], several) if start >= 0 else None
@@ -138,12 +141,12 @@ class TurnFinder:
             more_follow = count < len(indexes)
             start = _SPACE.match(self._prompt, turn.end, limit).end()  # type: ignore[union-attr]
             turn = self._turn(_NO_HEADER, start, limit, index, more_follow)
-            if own.header and (
-                self._prompt.startswith(own.header, start) or not self._shows_text(turn, index)
+            if bare.header and (
+                self._prompt.startswith(bare.header, start) or not self._shows_text(turn, index)
             ):
-                turn = self._turn(own, start, limit, index, more_follow)
+                turn = self._turn(bare, start, limit, index, more_follow)
             # What is left may be just the header of a user, or of the turn that is to be sampled.
-            if turn and turn.closer_start == turn.end and not (is_due and own.header):
+            if turn and turn.closer_start == turn.end and not (is_due and bare.header):
                 return
 
     def _opening_text(self, index: int) -> bytes:
@@ -179,8 +182,8 @@ class TurnFinder:
             return range(*eos.span())
         find, limit = prompt.find if more_follow else prompt.rfind, eos.end() if eos else limit
         closers = [*frames.closers, *([frames.call_closer] if message.calls else [])]
-        places = [(find(own, start, limit), len(own)) for own in closers if own]
-        if places := [own for own in places if own[0] >= 0]:
+        places = [(find(closer, start, limit), len(closer)) for closer in closers if closer]
+        if places := [place for place in places if place[0] >= 0]:
             place, length = max(places)
             return range(place, place + length)
         if eos:

@@ -26,8 +26,8 @@ def find_texts(
     while word.encode() in prompt:
         word = f"TOKENWIRE{secrets.token_hex(8)}X"
     messages = [
-        _marked(own, f"{word}{index}A", f"{word}{index}Z") if _needs_marks(own) else own
-        for index, own in enumerate(conversation.messages)
+        _marked(message, f"{word}{index}A", f"{word}{index}Z") if _needs_marks(message) else message
+        for index, message in enumerate(conversation.messages)
     ]
     try:
         marked = CONTROL.split(spell(replace(conversation, messages=messages)))
@@ -75,8 +75,8 @@ def _marked(message: Message, opener: str, closer: str) -> Message:
     """The landmarks go inside the white space at the ends, which a template may trim."""
     content = message.content
     parts: list[Part] = [TextPart(content)] if isinstance(content, str) else list(content)
-    texts = {n: own.text for n, own in enumerate(parts) if isinstance(own, TextPart)}
-    texts = {n: own for n, own in texts.items() if own.strip()} or texts
+    texts = {n: part.text for n, part in enumerate(parts) if isinstance(part, TextPart)}
+    texts = {n: text for n, text in texts.items() if text.strip()} or texts
     if not texts:
         return replace(message, content=[*parts, TextPart(opener + closer)])
     first, last = min(texts), max(texts)

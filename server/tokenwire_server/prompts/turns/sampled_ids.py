@@ -45,7 +45,7 @@ class IdMatcher:
             return None
         text, spelled = self._prompt.text, self._speller.spell(message.token_ids)
         plain = b"".join(map(self._tokenizer.pieces.__getitem__, message.token_ids))
-        is_whole = bool(spelled) and all(own in plain for own in _texts_of(message))
+        is_whole = bool(spelled) and all(part in plain for part in _texts_of(message))
         if is_whole and text.startswith(spelled, turn.start, turn.end):
             return range(turn.start, turn.start + len(spelled))
         if (place := self._replaceable(message, turn)) is not None:
@@ -71,7 +71,7 @@ class IdMatcher:
         written = text[turn.start : turn.closer_start]
         shown = CONTROL.sub(b"", written)
         texts = _texts_of(message)
-        if turn.is_shared or not turn.is_as_prompted or not all(own in shown for own in texts):
+        if turn.is_shared or not turn.is_as_prompted or not all(part in shown for part in texts):
             return None
         end, closer = turn.closer_start, text[turn.closer_start : turn.end]
         is_finished = ids[-1] in self._eos_ids
@@ -79,15 +79,17 @@ class IdMatcher:
         lacks_closer = not closer and turn.end >= len(text.rstrip())
         if is_finished and self._speller[ids.pop()] != closer and not lacks_closer:
             return None
-        own, allowed = CONTROL.findall(self._speller.spell(ids)), CONTROL.findall(written)
-        if is_finished and own != allowed:
+        controls, allowed = CONTROL.findall(self._speller.spell(ids)), CONTROL.findall(written)
+        if is_finished and controls != allowed:
             return None
         markers = map(self._speller.__getitem__, self._format.markers.by_id)
-        if not {*own} <= {*allowed, *markers}:
+        if not {*controls} <= {*allowed, *markers}:
             return None
         header = self._prompt.ids_before(turn.start, _HEADER_TOKENS)
         readings = [ids, ids[:-1]] if ids and message.stop == ids[-1] else [ids]
-        if not any(_says(self._read(own, header, is_finished), message) for own in readings):
+        if not any(
+            _says(self._read(reading, header, is_finished), message) for reading in readings
+        ):
             return None
         if isinstance(message.stop, str):  # The last token must be the one that completed the stop.
             shorter = "".join(self._read(ids[:-1], header, False).texts)
@@ -121,13 +123,13 @@ def _says(read: Recorder, message: Message) -> bool:
         # Only the rest of the last token can follow the stop, but it may spell the stop again.
         first = said.find(stop, max(len(content) - len(stop), 0))
         texts += [said[: at + kept] for at in (first, end) for kept in (0, len(stop))]
-    calls = [(own.name, _arguments("".join(own.arguments))) for own in read.calls]
+    calls = [(call.name, _arguments("".join(call.arguments))) for call in read.calls]
     return (
         # White space around calls is layout, and is not part of the content.
-        any(own.split() == content.split() for own in texts)
-        and (bool(calls) or any(own.strip() == content.strip() for own in texts))
+        any(text.split() == content.split() for text in texts)
+        and (bool(calls) or any(text.strip() == content.strip() for text in texts))
         and "".join(read.thoughts).strip() == (message.reasoning or "").strip()
-        and calls == [(own.name, own.arguments) for own in message.calls]
+        and calls == [(call.name, call.arguments) for call in message.calls]
     )
 
 

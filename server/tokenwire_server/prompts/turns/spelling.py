@@ -93,4 +93,6 @@ class Spelled:
     def _encode(self, fragment: bytes) -> list[int] | None:
         speller = self._speller
         ids = speller.tokenizer.encode_text(fragment.decode(errors="ignore")) if fragment else []
-        return next((own for own in (ids, ids[1:]) if speller.spell(own) == fragment), None)
+        return next(
+            (option for option in (ids, ids[1:]) if speller.spell(option) == fragment), None
+        )

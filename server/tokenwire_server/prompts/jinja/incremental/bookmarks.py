@@ -70,7 +70,7 @@ class Pass:
     def _visit(self, loop: LoopContext) -> bool:
         """Says whether the current turn was skipped."""
         if loop.index0 == self._turn:
-            namespaces = {name: dict(own) for name, own in self._namespaces().items()}
+            namespaces = {name: dict(attributes) for name, attributes in self._namespaces().items()}
             self._frozen(namespaces)  # Whatever passes this cannot change later.
             offset = self.skipped + sum(map(len, self.pieces))
             size = self._frozen_size + 4 * len(self._head) + 120 * len(self._messages)
@@ -94,9 +94,9 @@ class Pass:
 
     def _namespaces(self) -> dict[str, dict[str, Any]]:
         return {
-            name: own._Namespace__attrs
-            for name, own in self._values.items()
-            if type(own) is Namespace
+            name: value._Namespace__attrs
+            for name, value in self._values.items()
+            if type(value) is Namespace
         }
 
     def _inputs_until(self, turn: int) -> object:

@@ -28,7 +28,7 @@ class Histories:
     def __init__(self, prompts: TextPrompts, max_bytes: int) -> None:
         self._prompts = prompts
         self._resumer = Resumer(prompts)
-        self._known: LRUCache[object, History] = LRUCache(max_bytes, lambda own: own.size)
+        self._known: LRUCache[object, History] = LRUCache(max_bytes, lambda history: history.size)
         self._lock = threading.Lock()
         self.is_on = bool(prompts.cache)  # It is there only if ids can be cut at control tokens.
         self.hits = 0
@@ -88,5 +88,5 @@ class Histories:
 def _key(conversation: Conversation, template: ChatTemplate, count: int) -> object:
     """Tells most beginnings of `count` messages apart by a few of them. A hit is compared whole."""
     some = (conversation.messages[index] for index in (1, count - 2, count - 1))
-    sample = tuple((*own.texts, own.call_id, own.reasoning) for own in some)
+    sample = tuple((*message.texts, message.call_id, message.reasoning) for message in some)
     return conversation.cache_salt, template, count, hash(sample)

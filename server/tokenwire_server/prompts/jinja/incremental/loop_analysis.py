@@ -14,7 +14,7 @@ HOOKS = "__tokenwire"
 """The variable through which the template reaches a `bookmarks.Pass`."""
 _NEARBY = {"index", "index0", "first", "last", "previtem", "nextitem"}
 _INDEX0, _INDEX = (
-    nodes.Getattr(nodes.Name("loop", "load"), own, "load") for own in ("index0", "index")
+    nodes.Getattr(nodes.Name("loop", "load"), name, "load") for name in ("index0", "index")
 )
 _ONE = nodes.Const(1)
 # From the second turn on, none of these reaches past the next item, or around to the last.
@@ -39,17 +39,17 @@ class Reads:
 def add_hooks(tree: nodes.Template) -> Reads | None:
     """Changes the tree. None if the turns of its main loop cannot be proved to repeat."""
     loops = [loop for loop in _outer_loops(tree.body) if loop.find(nodes.Output)]
-    loop = max(loops, key=lambda own: len(list(own.find_all(nodes.Node))), default=None)
+    loop = max(loops, key=lambda node: len(list(node.find_all(nodes.Node))), default=None)
     if not loop or loop.recursive or loop.test:
         return None
     reads = Reads()
     _note(loop.body, reads, in_turn=True)
     macros = list(tree.find_all(nodes.Macro))
-    while called := [own for own in macros if own.name in reads.whole - reads.macros]:
-        reads.macros.update(own.name for own in called)
+    while called := [macro for macro in macros if macro.name in reads.whole - reads.macros]:
+        reads.macros.update(macro.name for macro in called)
         _note(called, reads, in_turn=False)
     reads.nearby -= reads.whole
-    lists = {"messages", *(own.name for own in (loop.iter,) if isinstance(own, nodes.Name))}
+    lists = {"messages", *(node.name for node in (loop.iter,) if isinstance(node, nodes.Name))}
     if not reads.is_bounded or reads.whole & lists:  # The second would differ with every message.
         return None
     values = [

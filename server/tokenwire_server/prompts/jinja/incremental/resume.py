@@ -75,7 +75,11 @@ class Resumer:
     ) -> tuple["array[int]", History]:
         """The conversation must begin with the history's messages."""
         rest = replace(conversation, messages=conversation.messages[len(old.messages) :])
-        _require(_is_moderate(sum(len(text) for own in rest.messages for text in own.texts), rest))
+        _require(
+            _is_moderate(
+                sum(len(text) for message in rest.messages for text in message.texts), rest
+            )
+        )
         sizes = list(map(_size_of, rest.messages))
         plain = masked = _Render.of(template, old.plain, rest)
         mask = None
