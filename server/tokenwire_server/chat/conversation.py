@@ -96,13 +96,8 @@ class Conversation:
     variables: Mapping[str, Any] = field(default_factory=dict)
     """What the caller passes to the chat template."""
     reasoning_effort: str | None = None
-    cache_salt: str = ""
-    context_length: int | None = None
-    """If set, a renderer may give up on a prompt that is far longer."""
     requires_reuse: bool = False
     """Sampled ids that cannot be kept are an error."""
-    takes_packed_ids: bool = False
-    """The prompt's ids may be an array of 32-bit numbers, which needs no Python object for each."""
 
     @property
     def images(self) -> list[Image]:

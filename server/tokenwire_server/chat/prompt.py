@@ -23,7 +23,7 @@ class ImageSpan:
 @dataclass(slots=True)
 class Prompt:
     ids: Sequence[int]
-    """A list, unless the conversation `takes_packed_ids`."""
+    """A list, or an array if the `RenderContext` has `takes_packed_ids`."""
     kept: list[int] = field(default_factory=list)
     """The indexes of the messages whose sampled ids stand in the prompt unchanged."""
     reencoded: list[int] = field(default_factory=list)

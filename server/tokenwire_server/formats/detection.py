@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 
+from tokenwire_server.chat.probes import SampleRenderer
 from tokenwire_server.formats.deriving.arguments import Body, derive_body
 from tokenwire_server.formats.deriving.check import misread_turn
 from tokenwire_server.formats.deriving.samples import (
@@ -11,7 +12,6 @@ from tokenwire_server.formats.deriving.samples import (
     THOUGHT,
     Samples,
     UnderivableError,
-    Write,
     turn,
 )
 from tokenwire_server.formats.deriving.turn import TurnDeriver, empty_thought, stripped_thought
@@ -33,7 +33,7 @@ class Finding:
 
 
 def detect(
-    write: Write, source: str, tokenizer: Tokenizer, end_ids: Collection[int]
+    write: SampleRenderer[str], source: str, tokenizer: Tokenizer, end_ids: Collection[int]
 ) -> tuple[Finding, Finding]:
     """The findings for thinking and for calls. `source` is the template's text."""
     samples = Samples(write, tokenizer, end_ids, effort=None)

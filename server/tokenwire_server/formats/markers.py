@@ -9,7 +9,8 @@ from collections.abc import Iterable
 import regex
 
 from tokenwire_server.formats.syntax import HOLES
-from tokenwire_server.tokenizers.base import Tokenizer, is_never_text
+from tokenwire_server.tokenizers.base import Tokenizer
+from tokenwire_server.tokenizers.controls import is_never_text, reply_controls
 from tokenwire_server.tokenizers.spellings import longest_match_pattern
 
 STOP, CUT = ENDS = ("\ud800", "\ud801")
@@ -31,14 +32,10 @@ _TAG = "|".join(
 
 class Markers:
     def __init__(self, tokenizer: Tokenizer, patterns: Iterable[str]) -> None:
-        """Takes the special and added tokens that the patterns spell, but not words or layout."""
+        """Takes the control tokens that the patterns spell."""
         text = "\0".join(patterns)
-        known = {**tokenizer.added_tokens, **tokenizer.special_tokens}
-        spelled = longest_match_pattern(
-            spelling
-            for spelling in known
-            if spelling in text and len(spelling.strip()) > 2 and not spelling.isalnum()
-        )
+        known = reply_controls(tokenizer)
+        spelled = longest_match_pattern(spelling for spelling in known if spelling in text)
         self.ids = {spelling: known[spelling] for spelling in spelled.findall(text)}
         self.special = self.ids.keys() & tokenizer.special_tokens.keys()
         self.never_text = {spelling for spelling in self.ids if is_never_text(tokenizer, spelling)}

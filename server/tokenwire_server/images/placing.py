@@ -19,6 +19,7 @@ from tokenwire_server.images.base import ImageProcessor
 from tokenwire_server.images.shifts import Shifts
 from tokenwire_server.startup import one_line
 from tokenwire_server.tokenizers.base import Tokenizer
+from tokenwire_server.tokenizers.controls import control_ids
 from tokenwire_server.work import charge
 
 _ENTRY_OVERHEAD = 1000  # Bytes for a key and the small objects around the ids.
@@ -48,7 +49,7 @@ class ImagePlacer:
         self._processor = processor
         self._tokenizer = tokenizer
         self._placeholder = list(placeholder)
-        self._controls = marker_ids(tokenizer)
+        self._controls = control_ids(tokenizer)
         self._cache: LRUCache[str, _Expansion] = LRUCache(
             cache_bytes, lambda expansion: expansion.size
         )
@@ -159,9 +160,3 @@ class ImagePlacer:
 
     def _is_text(self, token_id: int) -> bool:
         return token_id not in self._controls and token_id < self._tokenizer.vocab_size
-
-
-def marker_ids(tokenizer: Tokenizer) -> frozenset[int]:
-    """The special tokens, and the added ones that are neither a word nor white space."""
-    added = tokenizer.added_tokens.items()
-    return tokenizer.special_ids | {i for t, i in added if t.strip() and not t.strip().isalnum()}

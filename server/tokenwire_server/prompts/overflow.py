@@ -9,8 +9,8 @@ from tokenwire_server.tokenizers.base import Tokenizer
 from tokenwire_server.tokenizers.slicing import SLICE, text_slices
 from tokenwire_server.work import charge
 
-_CHARACTERS_PER_TOKEN = 16  # Few texts have more, and up to that the work is in proportion anyway.
-_COPIES = 20  # Bytes for each character, which a suspect text reserves only once it may fit.
+_CHARACTERS_PER_TOKEN = 16  # Few texts have more. A shorter one is cheap to tokenize whole.
+_COPIES = 20  # Bytes to reserve for each character of a long text, once it may fit.
 
 
 def probably_exceeds_context(characters: int, context_length: int | None) -> bool:

@@ -4,9 +4,10 @@ from typing import NamedTuple, Protocol
 
 from tokenwire_server.chat.capability import Missing
 from tokenwire_server.chat.conversation import Conversation
+from tokenwire_server.chat.probes import SampleRenderer
 from tokenwire_server.chat.prompt import Prompt
+from tokenwire_server.prompts.id_cache import IdCache
 from tokenwire_server.prompts.shaping.placeholders import Placeholder
-from tokenwire_server.prompts.text.id_cache import IdCache
 
 
 class RenderContext(NamedTuple):
@@ -20,14 +21,18 @@ class RenderContext(NamedTuple):
     """The prompt's ids may be an array of 32-bit numbers, which needs no Python object for each."""
 
 
+NO_CONTEXT = RenderContext()
+"""For a conversation that belongs to no call, such as a sample at start-up."""
+
+
 class Renderer(Protocol):
     source: str
     """The text of the chat template, if it has one."""
     cache: IdCache | None
-    keeps_histories: bool
-    """Whether it holds on to the messages of long conversations, for their next requests."""
     effort_variables: frozenset[str]
     """The template variables that a conversation's `reasoning_effort` may set."""
+    write: SampleRenderer[str]
+    """Gives a sample's text as the format writes it, with nothing repaired or protected."""
 
     @property
     def placeholder(self) -> Placeholder | None:
@@ -37,8 +42,5 @@ class Renderer(Protocol):
     def missing(self) -> Missing:
         """Whichever of TOOLS, MARKER_PROTECTION and REASONING_EFFORT this renderer lacks."""
 
-    def render(self, conversation: Conversation) -> Prompt:
+    def render(self, conversation: Conversation, context: RenderContext = NO_CONTEXT) -> Prompt:
         """Returns the prompt, or raises InvalidRequestError. Called from several threads."""
-
-    def write(self, conversation: Conversation) -> str:
-        """The format's own text, with nothing repaired or protected, or "" if it refuses."""

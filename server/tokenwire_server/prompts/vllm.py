@@ -1,7 +1,6 @@
 """Renders conversations with vLLM's own renderer, for models that only it understands."""
 
 import threading
-from dataclasses import replace
 from typing import Any
 
 from vllm.config import DeviceConfig, VllmConfig
@@ -10,13 +9,20 @@ from vllm.renderers import ChatParams, renderer_from_config
 from tokenwire.errors import InvalidRequestError
 from tokenwire_server.chat.capability import Capability
 from tokenwire_server.chat.conversation import Conversation, Message
-from tokenwire_server.chat.probes import PROBE_CALL, PROBE_TOOL
+from tokenwire_server.chat.probes import (
+    PROBE_CALL,
+    PROBE_TOOL,
+    PROBE_USER,
+    SampleRenderer,
+    probe_question,
+)
 from tokenwire_server.chat.prompt import Prompt
+from tokenwire_server.prompts.id_cache import IdCache
 from tokenwire_server.prompts.jinja.renderer import RESERVED_VARIABLES, check_variables
 from tokenwire_server.prompts.overflow import check_fits
+from tokenwire_server.prompts.renderer import NO_CONTEXT, RenderContext
 from tokenwire_server.prompts.shaping.effort import USUAL_VARIABLES, usual_variables
 from tokenwire_server.prompts.shaping.openai_dicts import openai_message
-from tokenwire_server.prompts.text.id_cache import IdCache
 from tokenwire_server.prompts.text.prompts import TextPrompts
 from tokenwire_server.tokenizers import slicing
 from tokenwire_server.tokenizers.base import Tokenizer
@@ -24,7 +30,7 @@ from tokenwire_server.tokenizers.decoding import decode
 
 _TOOL_ROUND = [
     Message("system", "Be brief."),
-    Message("user", "Hi"),
+    PROBE_USER,
     Message("assistant", "Wait.", calls=[PROBE_CALL], reasoning="Hm."),
     Message("tool", "Done", call_id=PROBE_CALL.id),
 ]
@@ -57,43 +63,36 @@ class VllmRenderer:
         self.source = template or str(getattr(self._renderer.tokenizer, "chat_template", "") or "")
         self.missing: dict[Capability, str] = {}
         self.cache: IdCache | None = None
-        self.keeps_histories = False
-        greeting = Conversation([Message("user", "Hi")])
-        plain = self._write(greeting)
-        if self._try(replace(greeting, tools=[PROBE_TOOL])) in (None, plain):
+        self.write = SampleRenderer(self._text, "")
+        plain = self._write(Conversation([PROBE_USER]))
+        if SampleRenderer(self._write, plain)(probe_question()) == plain:
             self.missing[Capability.TOOLS] = "the model's chat template does not show tools"
         self._protected: TextPrompts | None = None
         if protect_markers and isinstance(plain, str):
             # There is no template to read the markers from, so samples of the output show them.
-            literals = [plain, *(str(self._try(sample) or "") for sample in _SAMPLES)]
+            literals = [plain, *map(self.write, _SAMPLES)]
             self._protected = TextPrompts(tokenizer, literals, True, cache_bytes=0)
         else:
             self.missing[Capability.MARKER_PROTECTION] = (
                 "vLLM's renderer reads markers in message text"
             )
 
-    def render(self, conversation: Conversation) -> Prompt:
+    def render(self, conversation: Conversation, context: RenderContext = NO_CONTEXT) -> Prompt:
         check_variables(conversation, RESERVED_VARIABLES)
         if self._protected:
-            return self._protected.build(conversation, lambda chat: str(self._write(chat)))
+            return self._protected.build(conversation, context, lambda chat: str(self._write(chat)))
         written = self._write(conversation)
         if isinstance(written, str):
-            check_fits(self._tokenizer, written, conversation.context_length)
+            check_fits(self._tokenizer, written, context.context_length)
             parts = slicing.encode(self._tokenizer, written, add_special=False, parse_special=True)
             return Prompt(slicing.joined(ids for ids, _ in parts))
         return Prompt(written)
 
-    def write(self, conversation: Conversation) -> str:
-        written = self._try(conversation) or ""
+    def _text(self, conversation: Conversation) -> str:
+        written = self._write(conversation)
         if isinstance(written, str):
             return written
         return decode(self._tokenizer.decoder(skip_special=False), written)
-
-    def _try(self, conversation: Conversation) -> str | list[int] | None:
-        try:
-            return self._write(conversation)
-        except InvalidRequestError:
-            return None
 
     def _write(self, conversation: Conversation) -> str | list[int]:
         effort = conversation.reasoning_effort

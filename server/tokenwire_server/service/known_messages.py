@@ -1,4 +1,4 @@
-"""Finds the messages of a long conversation that were read and checked for an earlier request."""
+"""A cache of the messages that were read and checked for an earlier request."""
 
 from collections.abc import Callable, Sequence
 from hashlib import sha256
@@ -7,9 +7,11 @@ from weakref import WeakValueDictionary
 from tokenwire.v1 import conversation_pb2 as pb
 from tokenwire_server.chat.conversation import Message
 
+_WORTH_CACHING = 24  # In a request with fewer messages, there is too little time to save.
+
 
 class KnownMessages:
-    """It keeps no message alive. One is known for as long as a prompt's history holds it."""
+    """It takes no memory for messages: each is known only while something else refers to it."""
 
     def __init__(self) -> None:
         self._by_digest: WeakValueDictionary[tuple[str, bytes], Message] = WeakValueDictionary()
@@ -17,12 +19,15 @@ class KnownMessages:
     def read(
         self, messages: Sequence[pb.Message], salt: str, read: Callable[[pb.Message, int], Message]
     ) -> list[Message]:
+        """`read` takes a message that is not known, and its index."""
+        if len(messages) < _WORTH_CACHING:
+            return [read(sent, index) for index, sent in enumerate(messages)]
         result, find = [], self._by_digest.get
-        for index, own in enumerate(messages):
-            key = salt, sha256(own.SerializeToString()).digest()
+        for index, sent in enumerate(messages):
+            key = salt, sha256(sent.SerializeToString()).digest()
             if (message := find(key)) is None:
-                message = read(own, index)
-                if not message.images:  # An image knows its place in the request.
+                message = read(sent, index)
+                if not message.images:  # An image holds its index, which differs between requests.
                     self._by_digest[key] = message
             result.append(message)
         return result

@@ -196,9 +196,3 @@ def fingerprint_of(*definition: object) -> str:
         data = part if isinstance(part, bytes) else str(part).encode()
         digest.update(len(data).to_bytes(8) + data)
     return digest.hexdigest()[:32]
-
-
-def is_never_text(tokenizer: Tokenizer, spelling: str) -> bool:
-    """Whether a grammar's free text cannot yield this token. As in vLLM, </think> is such a one."""
-    is_tag = spelling in tokenizer.added_tokens and spelling[0] + spelling[-1] == "<>"
-    return is_tag or spelling in tokenizer.special_tokens

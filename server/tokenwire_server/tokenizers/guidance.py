@@ -5,7 +5,8 @@ from functools import cache
 
 import llguidance
 
-from tokenwire_server.tokenizers.base import Tokenizer, is_never_text
+from tokenwire_server.tokenizers.base import Tokenizer
+from tokenwire_server.tokenizers.controls import is_never_text
 
 
 class _Vocabulary:

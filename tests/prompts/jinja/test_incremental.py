@@ -14,7 +14,7 @@ from tests.support.prompts import prompt_ids, spelled
 from tests.support.server import load
 from tokenwire import InvalidRequestError
 from tokenwire_server.chat.capability import Capability
-from tokenwire_server.prompts.jinja.incremental import cache as histories
+from tokenwire_server.prompts.jinja.incremental import renderer as incremental
 from tokenwire_server.prompts.jinja.incremental import resume as resuming
 
 LOOP = "{%% for m in messages %%}<|im_start|>{{ m.content }}%s<|im_end|>{%% endfor %%}"

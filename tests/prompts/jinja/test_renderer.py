@@ -10,7 +10,7 @@ from tests.support.files import folder_for_template, new_folder, small_tokenizer
 from tests.support.prompts import prompt_ids, spelled
 from tests.support.server import load
 from tokenwire import InvalidRequestError, TooLargeError, UnsupportedError
-from tokenwire_server.prompts.text.id_cache import IdCache
+from tokenwire_server.prompts.id_cache import IdCache
 from tokenwire_server.startup import StartupError
 
 TURNS = "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}"

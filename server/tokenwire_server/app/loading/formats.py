@@ -10,6 +10,7 @@ from tokenwire_server.app.loading.vllm_setup import VllmSetup
 from tokenwire_server.app.settings import ServeSettings
 from tokenwire_server.chat.capability import Capability
 from tokenwire_server.chat.conversation import Conversation
+from tokenwire_server.chat.probes import SampleRenderer
 from tokenwire_server.formats import registry
 from tokenwire_server.formats.description import describe
 from tokenwire_server.formats.detection import Finding, detect
@@ -69,13 +70,13 @@ def _detect(
     defaults = checks.template_defaults(settings)
 
     def write(conversation: Conversation) -> str:
-        """A variable may pick the syntax. The probes alone decide whether the model thinks."""
+        """The operator's variables may change the syntax, but not a sample's reasoning effort."""
         variables = defaults
         if conversation.reasoning_effort:
             variables = {k: v for k, v in defaults.items() if k not in renderer.effort_variables}
         return renderer.write(replace(conversation, variables=variables))
 
-    return detect(write, renderer.source, tokenizer, end_ids)
+    return detect(SampleRenderer(write, ""), renderer.source, tokenizer, end_ids)
 
 
 def _borrowed(

@@ -12,6 +12,7 @@ from tokenwire_server.app.loading.sources import ModelSources
 from tokenwire_server.app.loading.vllm_setup import VllmSetup
 from tokenwire_server.app.settings import ServeSettings
 from tokenwire_server.intake.limits import LIMITS
+from tokenwire_server.prompts.jinja.incremental.renderer import IncrementalRenderer
 from tokenwire_server.prompts.jinja.renderer import JinjaRenderer
 from tokenwire_server.prompts.renderer import Renderer
 from tokenwire_server.startup import StartupError
@@ -71,19 +72,20 @@ def _make_renderer(
     templates = {"default": template} if template else sources.chat_templates()
     if not templates:
         return None
-    return JinjaRenderer(
+    whole = JinjaRenderer(
         templates,
         tokenizer,
         _template_tokens(sources, tokenizer),
         protect_markers=not settings.no_marker_protection,
         max_length=LIMITS.max_request_bytes,
-        cache_bytes=cache_bytes,
+        cache_bytes=cache_bytes // 2,
         image_tokens=[
             tokenizer.spelling(token_id)
             for token_id in sources.checkpoint.image_token_ids
             if tokenizer.has(token_id)
         ],
     )
+    return IncrementalRenderer(whole, max_bytes=cache_bytes // 2)
 
 
 def _read_template(given: str) -> str:

@@ -2,18 +2,16 @@
 
 import json
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
 from tokenwire_server.chat.conversation import Call, Conversation, Function, Message
+from tokenwire_server.chat.probes import SampleRenderer
 from tokenwire_server.formats import schemas
 from tokenwire_server.formats.markers import Markers
 from tokenwire_server.formats.syntax import ID, NAME
 from tokenwire_server.tokenizers.base import Tokenizer
-
-Write = Callable[[Conversation], str]
-"""Renders a conversation as it is given, or returns "" if the template refuses it."""
 
 THOUGHT, TEXT, VALUE = "probethought", "probetext", "probevalue"
 NAMES = ("probe_first", "probe_second")
@@ -66,7 +64,11 @@ ONE = {KEYS[0]: VALUE}
 
 class Samples:
     def __init__(
-        self, write: Write, tokenizer: Tokenizer, end_ids: Collection[int], effort: str | None
+        self,
+        write: SampleRenderer[str],
+        tokenizer: Tokenizer,
+        end_ids: Collection[int],
+        effort: str | None,
     ) -> None:
         self._write = write
         self._ends = [tokenizer.pieces[token_id].decode(errors="replace") for token_id in end_ids]

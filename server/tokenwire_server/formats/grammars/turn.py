@@ -60,7 +60,8 @@ class TurnGrammar:
                     options += texts
             after = grammar.free_text(banned) if calls.text_follows else ""
             if after and trigger and several:  # Free text would swallow the start of another call.
-                after = f"({grammar.text_through(trigger, banned)} {writer.run(True, trigger)})* {after}"
+                between = grammar.text_through(trigger, banned)
+                after = f"({between} {writer.run(True, trigger)})* {after}"
             options.append(f"{grammar.one_of(leads)} {after}")
         return grammar.one_of(options)
 

@@ -2,10 +2,9 @@
 
 import json
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import CancelledError
 from datetime import datetime
-from functools import cached_property
 from typing import Any, ClassVar, NoReturn
 
 import jinja2
@@ -17,8 +16,6 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
 from tokenwire.errors import InvalidRequestError, TooLargeError
-from tokenwire_server.prompts.jinja.incremental.bookmarks import Bookmark, CannotResumeError, Pass
-from tokenwire_server.prompts.jinja.incremental.loop_analysis import HOOKS, Reads, add_hooks
 from tokenwire_server.startup import StartupError
 from tokenwire_server.work import stop_if_abandoned
 
@@ -79,13 +76,13 @@ def _tojson(
     )
 
 
-_SANDBOX = _Sandbox(
+SANDBOX = _Sandbox(
     trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationBlock, loopcontrols]
 )
-_SANDBOX.filters["tojson"] = _tojson
-_SANDBOX.globals["raise_exception"] = _raise_exception
-_SANDBOX.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
-GLOBAL_NAMES = frozenset(_SANDBOX.globals)
+SANDBOX.filters["tojson"] = _tojson
+SANDBOX.globals["raise_exception"] = _raise_exception
+SANDBOX.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+GLOBAL_NAMES = frozenset(SANDBOX.globals)
 
 
 class Template:
@@ -97,77 +94,58 @@ class Template:
 
     def __init__(self, source: str, max_length: int) -> None:
         try:
-            tree = _SANDBOX.parse(source)
-            self._compiled = _compiled(source)
+            tree = SANDBOX.parse(source)
+            # The literals come first, because Jinja folds the tree's constants in the next steps.
+            self.literals = frozenset(_literals(tree))
+            self.variables = frozenset(meta.find_undeclared_variables(tree))
+            self._compiled = compile_tree(tree)
         except jinja2.TemplateSyntaxError as error:
             raise StartupError(
                 f"The chat template has an error on line {error.lineno}: {error.message} "
                 "Give another with --chat-template, or use --endpoint-types completions."
             ) from None
-        self._source = source
-        self.literals = frozenset(
-            [node.data for node in tree.find_all(nodes.TemplateData)]
-            + [node.value for node in tree.find_all(nodes.Const) if isinstance(node.value, str)]
-        )
-        self.variables = frozenset(meta.find_undeclared_variables(tree))
-        self._max_length = max_length
-
-    @cached_property
-    def _with_hooks(self) -> tuple[jinja2.Template, Reads] | None:
-        tree = _SANDBOX.parse(self._source)
-        if not (reads := add_hooks(tree)):
-            return None
-        tree.set_environment(_SANDBOX)
-        return _compiled(tree), reads
-
-    @property
-    def takes_bookmarks(self) -> bool:
-        return bool(self._with_hooks)
+        self.source = source
+        self.max_length = max_length
 
     def render(self, variables: Mapping[str, Any]) -> str:
-        return self._write(self._compiled, variables, [])
-
-    def render_from(
-        self, start: Bookmark | None, variables: Mapping[str, Any]
-    ) -> tuple[str, Bookmark]:
-        """The text that follows `start`, and a new bookmark. May raise CannotResumeError."""
-        assert self._with_hooks
-        compiled, reads = self._with_hooks
-        own = Pass(reads, _SANDBOX.globals, variables["messages"], start)
-        text = self._write(compiled, {**variables, HOOKS: own.hooks}, own.pieces)
-        if not own.bookmark or own.skipped + len(text) > self._max_length:
-            raise CannotResumeError
-        return text, own.bookmark
-
-    def _write(
-        self, compiled: jinja2.Template, variables: Mapping[str, Any], pieces: list[str]
-    ) -> str:
-        length, deadline = 0, time.thread_time() + MAX_SECONDS
-        try:
-            for piece in compiled.generate(variables):
-                pieces.append(piece)
-                if (length := length + len(piece)) > self._max_length:
-                    break
-                if not len(pieces) % _PIECES_BETWEEN_CHECKS:
-                    stop_if_abandoned()
-                    if time.thread_time() > deadline:
-                        raise TimeoutError(f"it takes more than {MAX_SECONDS} seconds to render")
-        except (CancelledError, CannotResumeError):
-            raise
-        except Exception as error:  # A template may fail in any way on input it did not foresee.
-            problem = f"the chat template rejects this conversation: {error}"
-            raise InvalidRequestError(problem, field="messages") from None
-        if length > self._max_length:
-            raise TooLargeError(
-                f"the rendered prompt is over the limit of {self._max_length} characters",
-                field="messages",
-                numbers={"limit": self._max_length},
-            )
-        return "".join(pieces)
+        return run(self._compiled, variables, self.max_length, [])
 
 
-def _compiled(source: str | nodes.Template) -> jinja2.Template:
-    template = _SANDBOX.from_string(source)
+def _literals(tree: nodes.Template) -> Iterator[str]:
+    yield from (node.data for node in tree.find_all(nodes.TemplateData))
+    yield from (node.value for node in tree.find_all(nodes.Const) if isinstance(node.value, str))
+
+
+def compile_tree(tree: nodes.Template) -> jinja2.Template:
+    template = SANDBOX.from_string(tree.set_environment(SANDBOX))  # type: ignore[arg-type]
     # Each render copies these, which takes ten times as long from Jinja's ChainMap.
     template.globals = dict(template.globals)
     return template
+
+
+def run(
+    compiled: jinja2.Template, variables: Mapping[str, Any], max_length: int, pieces: list[str]
+) -> str:
+    """Renders within limits of length and time. The output collects in `pieces` as it comes."""
+    length, deadline = 0, time.thread_time() + MAX_SECONDS
+    try:
+        for piece in compiled.generate(variables):
+            pieces.append(piece)
+            if (length := length + len(piece)) > max_length:
+                break
+            if not len(pieces) % _PIECES_BETWEEN_CHECKS:
+                stop_if_abandoned()
+                if time.thread_time() > deadline:
+                    raise TimeoutError(f"it takes more than {MAX_SECONDS} seconds to render")
+    except CancelledError:
+        raise
+    except Exception as error:  # A template may fail in any way on input it did not foresee.
+        problem = f"the chat template rejects this conversation: {error}"
+        raise InvalidRequestError(problem, field="messages") from None
+    if length > max_length:
+        raise TooLargeError(
+            f"the rendered prompt is over the limit of {max_length} characters",
+            field="messages",
+            numbers={"limit": max_length},
+        )
+    return "".join(pieces)

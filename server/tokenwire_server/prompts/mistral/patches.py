@@ -16,8 +16,8 @@ from mistral_common.protocol.instruct.chunk import ImageURLChunk
 from mistral_common.protocol.instruct.request import ChatCompletionRequest
 from mistral_common.tokens.tokenizers.image import ImageEncoding
 
+from tokenwire_server.prompts.id_cache import IdCache
 from tokenwire_server.prompts.overflow import check_count, check_fits
-from tokenwire_server.prompts.text.id_cache import IdCache
 from tokenwire_server.tokenizers import slicing
 from tokenwire_server.tokenizers.mistral import MistralTokenizer
 from tokenwire_server.work import charge

@@ -19,8 +19,10 @@ from mistral_common.protocol.instruct.request import ChatCompletionRequest, Reas
 from tokenwire.errors import InvalidRequestError, UnsupportedError
 from tokenwire_server.chat.capability import Capability
 from tokenwire_server.chat.conversation import Conversation, Message, TextPart
+from tokenwire_server.chat.probes import PROBE_USER, SampleRenderer
 from tokenwire_server.chat.prompt import Prompt
 from tokenwire_server.prompts.mistral.patches import DEFERRED_IMAGE, CachingEncoder
+from tokenwire_server.prompts.renderer import NO_CONTEXT, RenderContext
 from tokenwire_server.prompts.shaping.effort import USUAL_VARIABLES
 from tokenwire_server.prompts.shaping.placeholders import Placeholder, find_placeholder
 from tokenwire_server.prompts.shaping.repair import HistoryFitter
@@ -42,8 +44,8 @@ class MistralRenderer:
         self._thinks = self._version >= 13 and "[THINK]" in tokenizer.special_tokens
         self._encoder = CachingEncoder(tokenizer, cache_bytes)
         self.cache = self._encoder.cache
-        self.keeps_histories = False
         self._tokenizer = tokenizer
+        self.write = SampleRenderer(self._text, "", _REFUSALS)
         self._history = HistoryFitter(self.write)
         self.missing: dict[Capability, str] = {}
         if self._version < 2:
@@ -59,14 +61,16 @@ class MistralRenderer:
             find_placeholder(self.render, self._tokenizer) if self._encoder.defers_images else None
         )
 
-    def render(self, conversation: Conversation) -> Prompt:
+    def render(self, conversation: Conversation, context: RenderContext = NO_CONTEXT) -> Prompt:
         self._check_options(conversation)
         try:
             fitted = self._history.fit(conversation)
-            return Prompt(self._encode(fitted), unplaced=fitted.images)
+            return Prompt(self._encode(fitted, context), unplaced=fitted.images)
         except _REFUSALS as error:
             problem = f"Mistral's v{self._version} format does not allow this: {error}"
-            raise InvalidRequestError(problem, field=self._blame(conversation)) from None
+            raise InvalidRequestError(
+                problem, field=self._field_at_fault(conversation, context)
+            ) from None
 
     def _check_options(self, conversation: Conversation) -> None:
         if conversation.variables:
@@ -80,14 +84,11 @@ class MistralRenderer:
                 field=f"messages[{len(conversation.messages) - 1}].role",
             )
 
-    def write(self, conversation: Conversation) -> str:
-        try:
-            ids = self._encode(conversation)
-        except _REFUSALS:
-            return ""
+    def _text(self, conversation: Conversation) -> str:
+        ids = self._encode(conversation, NO_CONTEXT)
         return decode(self._tokenizer.decoder(skip_special=False), ids)
 
-    def _encode(self, conversation: Conversation) -> list[int]:
+    def _encode(self, conversation: Conversation, context: RenderContext) -> list[int]:
         """Before version 7 the library refuses text before a call, though models write it.
 
         So it gets the calls alone, and the text's ids are put where the model sampled them.
@@ -97,9 +98,9 @@ class MistralRenderer:
         needs_splice = self._version < 7 and any(any(message.texts) for message in calling)
         # The library merges neighbouring turns, and then their calls could not be told apart.
         if not needs_splice or any(a.calls and b.calls for a, b in pairwise(messages)):
-            return self._encode_natively(conversation)
+            return self._encode_natively(conversation, context)
         bare = [replace(message, content="") if message.calls else message for message in messages]
-        ids = self._encode_natively(replace(conversation, messages=bare))
+        ids = self._encode_natively(replace(conversation, messages=bare), context)
         opener = self._tokenizer.token_id("[TOOL_CALLS]")
         spliced: list[int] = []
         # Counted from the end, because version 2 leaves out the calls of earlier rounds.
@@ -115,7 +116,7 @@ class MistralRenderer:
             spliced.append(token_id)
         return spliced
 
-    def _encode_natively(self, conversation: Conversation) -> list[int]:
+    def _encode_natively(self, conversation: Conversation, context: RenderContext) -> list[int]:
         messages = conversation.messages
         ids = _native_call_ids(messages) if self._version < 13 else {}
         names = {call.id: _native_name(call.name) for message in messages for call in message.calls}
@@ -134,7 +135,7 @@ class MistralRenderer:
             tools=tools or None,
             reasoning_effort=ReasoningEffort(effort) if effort else None,
         )
-        return self._encoder.encode(request, conversation.cache_salt, conversation.context_length)
+        return self._encoder.encode(request, context.cache_salt, context.context_length)
 
     def _is_empty(self, message: Message) -> bool:
         thought = self._thinks and message.reasoning
@@ -170,18 +171,18 @@ class MistralRenderer:
         ]
         return native.AssistantMessage(content=content or None, tool_calls=calls or None)
 
-    def _blame(self, conversation: Conversation) -> str:
+    def _field_at_fault(self, conversation: Conversation, context: RenderContext) -> str:
         """Finds the field at fault, which mistral-common does not name, by trying prefixes."""
 
         def refused(messages: Sequence[Message]) -> bool:
             try:
                 start = replace(conversation, messages=messages, continue_final=False)
-                self._encode(self._history.fit(start))
+                self._encode(self._history.fit(start), context)
             except (*_REFUSALS, InvalidRequestError):
                 return True
             return False
 
-        if refused([Message("user", "Hi")]):
+        if refused([PROBE_USER]):
             return "tools" if conversation.tools else "template_options"
         messages = conversation.messages
         index = bisect_left(

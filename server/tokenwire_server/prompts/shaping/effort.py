@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
 from typing import Any
 
-from tokenwire_server.chat.conversation import EFFORTS
+from tokenwire_server.chat.conversation import EFFORTS, Conversation
+from tokenwire_server.chat.probes import PROBE_USER, SampleRenderer
 
-Prompter = Callable[[Mapping[str, Any]], str]
-"""Renders a prompt with these variables, or gives "" if the template refuses them."""
 USUAL_VARIABLES = frozenset({"reasoning_effort", "enable_thinking"})
 _THINKING = "(?:think|thinking|reasoning)"
 _SWITCH = re.compile(rf"(?:enable_|use_)?{_THINKING}(?:_mode|_enabled)?")
@@ -21,43 +21,58 @@ def usual_variables(effort: str) -> dict[str, Any]:
     return {"reasoning_effort": effort, "enable_thinking": effort != "none"}
 
 
+@dataclass(frozen=True)
 class EffortMapping:
-    def __init__(
-        self,
-        names: Collection[str],
-        literals: Collection[str],
-        prompt: Prompter,
-    ) -> None:
-        """Tries those of the template's variables whose names suggest such a setting."""
-        self._switches: dict[str, tuple[Any, Any]] = {}
-        for name in sorted(filter(_SWITCH.fullmatch, names)):
-            for values in _OFF_AND_ON:
-                off, on = (prompt({name: value}) for value in values)
-                if off and on and off != on:
-                    self._switches.setdefault(name, values)
-        turned_on = {name: on for name, (_, on) in self._switches.items()}
-        self._levels = {
-            name: _levels(name, turned_on, literals, prompt)
-            for name in sorted(filter(_LEVEL.fullmatch, names))
-        }
-        # Some templates have one boolean for the only level that is below their default.
-        self._flags = {f"{level}_effort": level for level in EFFORTS if f"{level}_effort" in names}
-        self._levels = {name: levels for name, levels in self._levels.items() if levels}
-        self.variables = USUAL_VARIABLES.union(self._switches, self._levels, self._flags)
+    switches: Mapping[str, tuple[Any, Any]]
+    """The variables that turn thinking off and on, each with those two values."""
+    levels: Mapping[str, Mapping[str, str]]
+    """The variables that take a level, each with its word for every effort that it tells apart."""
+    flags: Mapping[str, str]
+    """The booleans that select one effort below the template's default, each with that effort."""
+
+    @property
+    def variables(self) -> frozenset[str]:
         """All that an effort may set."""
-        self.is_read = not self.variables.isdisjoint(names)
+        return USUAL_VARIABLES.union(self.switches, self.levels, self.flags)
 
     def variables_for(self, effort: str) -> dict[str, Any]:
         variables = usual_variables(effort)
-        variables |= {name: values[effort != "none"] for name, values in self._switches.items()}
-        variables |= {name: _nearest(effort, levels) for name, levels in self._levels.items()}
-        for name, level in self._flags.items():
+        variables |= {name: values[effort != "none"] for name, values in self.switches.items()}
+        variables |= {name: _nearest(effort, levels) for name, levels in self.levels.items()}
+        for name, level in self.flags.items():
             variables[name] = 0 < EFFORTS.index(effort) <= EFFORTS.index(level)
         return variables
 
 
+def find_effort_mapping(
+    write: SampleRenderer[str], names: Collection[str], literals: Collection[str]
+) -> EffortMapping:
+    """Tries those of the template's variables whose `names` suggest such a setting."""
+
+    def prompt(variables: Mapping[str, Any]) -> str:
+        return write(Conversation([PROBE_USER], variables=variables))
+
+    switches: dict[str, tuple[Any, Any]] = {}
+    for name in sorted(filter(_SWITCH.fullmatch, names)):
+        for values in _OFF_AND_ON:
+            off, on = (prompt({name: value}) for value in values)
+            if off and on and off != on:
+                switches.setdefault(name, values)
+    turned_on = {name: on for name, (_, on) in switches.items()}
+    levels = {
+        name: found
+        for name in sorted(filter(_LEVEL.fullmatch, names))
+        if (found := _levels(name, turned_on, literals, prompt))
+    }
+    flags = {f"{level}_effort": level for level in EFFORTS if f"{level}_effort" in names}
+    return EffortMapping(switches, levels, flags)
+
+
 def _levels(
-    name: str, others: Mapping[str, Any], literals: Collection[str], prompt: Prompter
+    name: str,
+    others: Mapping[str, Any],
+    literals: Collection[str],
+    prompt: Callable[[Mapping[str, Any]], str],
 ) -> dict[str, str]:
     """The levels that a variable tells apart, each with its spelling. Empty if it has no effect."""
     unknown = prompt({**others, name: "unknown"})

@@ -4,12 +4,11 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
-from tokenwire.errors import InvalidRequestError
 from tokenwire_server.chat.conversation import Conversation, Image, Part, TextPart
-from tokenwire_server.chat.probes import PROBE_TOOL, probe_content
+from tokenwire_server.chat.probes import PROBE_TOOL, SampleRenderer, probe_content
 from tokenwire_server.chat.prompt import Prompt
-from tokenwire_server.images.placing import marker_ids
 from tokenwire_server.tokenizers.base import Tokenizer
+from tokenwire_server.tokenizers.controls import control_ids
 
 _IMAGE_ROLES = ("user", "tool")
 
@@ -23,22 +22,21 @@ class Placeholder(NamedTuple):
 def find_placeholder(
     render: Callable[[Conversation], Prompt], tokenizer: Tokenizer
 ) -> Placeholder | None:
+    encode = SampleRenderer[list[int]](lambda sample: list(render(sample).ids), [])
+
     def ids_of(role: str, *content: Part) -> list[int]:
-        sample = probe_content(role, list(content))
-        try:
-            return list(render(replace(sample, tools=[PROBE_TOOL] if role == "tool" else [])).ids)
-        except InvalidRequestError:
-            return []
+        tools = [PROBE_TOOL] if role == "tool" else []
+        return encode(replace(probe_content(role, list(content)), tools=tools))
 
     one, image, two = TextPart("one"), Image(b""), TextPart("two")
-    ids = _added(ids_of("user", one, two), ids_of("user", one, image, two), marker_ids(tokenizer))
+    ids = _added(ids_of("user", one, two), ids_of("user", one, image, two), control_ids(tokenizer))
     # Some formats make each part a message, so the image also added the next one's header.
     alone = ids_of("user", image)
-    while ids and not _holds(alone, ids):
+    while ids and not _contains(alone, ids):
         ids.pop()
     if not ids:
         return None
-    roles = (role for role in _IMAGE_ROLES if _holds(ids_of(role, one, image, two), ids))
+    roles = (role for role in _IMAGE_ROLES if _contains(ids_of(role, one, image, two), ids))
     return Placeholder(ids, frozenset(roles))
 
 
@@ -52,5 +50,5 @@ def _added(plain: list[int], pictured: list[int], markers: frozenset[int]) -> li
     return pictured[added[0] : added[-1] + 1] if plain and added and not usual else []
 
 
-def _holds(ids: list[int], run: list[int]) -> bool:
+def _contains(ids: list[int], run: list[int]) -> bool:
     return any(ids[start : start + len(run)] == run for start in range(len(ids)))

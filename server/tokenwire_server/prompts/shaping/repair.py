@@ -8,7 +8,8 @@ import json
 import re
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain, takewhile
 
 from tokenwire.errors import InvalidRequestError
@@ -16,6 +17,9 @@ from tokenwire_server.chat.conversation import Call, Conversation, Message, Text
 from tokenwire_server.chat.probes import (
     PROBE_CALL,
     PROBE_TOOL,
+    PROBE_USER,
+    SampleRenderer,
+    probe_answer,
     probe_call,
     probe_question,
     probe_round,
@@ -29,42 +33,74 @@ _TEXT, _THOUGHT = "probe-text", "probe-thought"
 _LABEL = re.compile(r"probe-\d+-text")
 
 
-class HistoryFitter:
-    def __init__(self, write: Callable[[Conversation], str]) -> None:
-        """`write` renders a conversation as it is given, or returns "" if the format refuses it."""
-        self._write = write
-        self._lone_instructions = {
+@dataclass(frozen=True)
+class Repairs:
+    """What a format needs done to a conversation. A repair is None if it is not needed."""
+
+    leading_instructions: frozenset[tuple[str, bool]]
+    """The roles in which it shows one instruction at the start, without and with tools."""
+    refuses_empty_answer: bool
+    for_any_call: Repair | None
+    for_answered_calls: Repair | None
+    """This and the next are for a message with several calls."""
+    for_unanswered_calls: Repair | None
+    for_text: Repair | None
+    """This and the next are for what a message says beside its calls."""
+    for_thought_and_text: Repair | None
+
+
+def _find_repairs(write: SampleRenderer[str]) -> Repairs:
+    calling = Message("assistant", "", calls=[PROBE_CALL])
+    # Some formats never show reasoning, and that is by design.
+    shows_reasoning = write.shows(probe_round(replace(calling, reasoning=_THOUGHT)), _THOUGHT)
+
+    def needed(sample: Message, *repairs: Repair, answered: bool = True) -> Repair | None:
+        """If the format loses a part of the sample, the first repair after which it loses none."""
+        question, *turn = probe_round(sample).messages[: None if answered else 2]
+        parts = [*sample.texts, *(call.arguments["key"] for call in sample.calls)]
+        if sample.reasoning and shows_reasoning:
+            parts.append(sample.reasoning)
+
+        def shows(messages: Messages) -> bool:
+            chat = Conversation([question, *messages], [PROBE_TOOL], add_generation_prompt=answered)
+            return write.shows(chat, *parts)
+
+        if shows(turn):
+            return None
+        return next((repair for repair in repairs if shows(repair(turn))), None)
+
+    empty, blank = (write(probe_answer(Message("assistant", text))) for text in ("", " "))
+    shows_tools = write.shows(probe_question(), PROBE_TOOL.name)
+    both = replace(calling, calls=[PROBE_CALL, probe_call(2)])
+    talking = replace(calling, content=_TEXT)
+    thinking = replace(talking, reasoning=_THOUGHT)
+    return Repairs(
+        leading_instructions=frozenset(
             (role, bool(tools))
             for role in _INSTRUCTIONS
             for tools in ([], [PROBE_TOOL])
-            if self._shows_instructions(
-                Conversation([Message(role, ""), Message("user", "")], tools)
-            )
-        }
-        hi = Message("user", "Hi")
-        silent, blank = (
-            write(Conversation([hi, Message("assistant", text), hi])) for text in ("", " ")
-        )
-        self._refuses_silence = bool(blank) and not silent
-        calling = Message("assistant", "", calls=[PROBE_CALL])
-        offers_tools = PROBE_TOOL.name in write(probe_question())
-        self._calls_as_text = offers_tools and self._repair(calling, _calls_as_text)
-        both = replace(calling, calls=[PROBE_CALL, probe_call(2)])
-        self._split_answered = self._repair(both, _one_call_to_a_turn)
-        self._split_unanswered = self._repair(both, _one_call_to_a_turn, answered=False)
-        # Some formats never show reasoning, and that is by design.
-        self._shows_reasoning = _THOUGHT in write(probe_round(replace(calling, reasoning=_THOUGHT)))
-        talking = replace(calling, content=_TEXT)
-        self._text_repair = self._repair(talking, _text_apart)
-        thinking = replace(talking, reasoning=_THOUGHT)
-        self._thinking_text_repair = self._repair(thinking, _text_apart, _text_as_reasoning)
+            if _shows_instructions(write, Conversation([Message(role, ""), PROBE_USER], tools))
+        ),
+        refuses_empty_answer=bool(blank) and not empty,
+        for_any_call=needed(calling, _calls_as_text) if shows_tools else None,
+        for_answered_calls=needed(both, _one_call_to_a_turn),
+        for_unanswered_calls=needed(both, _one_call_to_a_turn, answered=False),
+        for_text=needed(talking, _text_apart),
+        for_thought_and_text=needed(thinking, _text_apart, _text_as_reasoning),
+    )
+
+
+class HistoryFitter:
+    def __init__(self, write: SampleRenderer[str]) -> None:
+        self._shows_instructions = partial(_shows_instructions, write)
+        self.repairs = _find_repairs(write)
 
     def fit(self, conversation: Conversation) -> Conversation:
         messages = conversation.messages
-        if self._refuses_silence and any(map(_is_silent, messages[:-1])):
+        if self.repairs.refuses_empty_answer and any(map(_is_empty_answer, messages[:-1])):
             # A reply that was cut off while thinking has no text, and must not block the chat.
             earlier = (
-                replace(message, content=" ") if _is_silent(message) else message
+                replace(message, content=" ") if _is_empty_answer(message) else message
                 for message in messages[:-1]
             )
             messages = [*earlier, messages[-1]]
@@ -80,7 +116,7 @@ class HistoryFitter:
         places = [index for index, message in enumerate(messages) if message.role in _INSTRUCTIONS]
         is_usual = (
             places == [0]
-            and (messages[0].role, bool(conversation.tools)) in self._lone_instructions
+            and (messages[0].role, bool(conversation.tools)) in self.repairs.leading_instructions
         )
         if not places or is_usual:
             return conversation
@@ -90,9 +126,10 @@ class HistoryFitter:
 
     def _fit_calls(self, turn: Messages, is_last: bool) -> Messages:
         calling, *results = turn = _results_in_call_order(turn)
-        if self._calls_as_text:
-            return self._calls_as_text(turn)
-        split = self._split_answered if results else self._split_unanswered
+        repairs = self.repairs
+        if repairs.for_any_call:
+            return repairs.for_any_call(turn)
+        split = repairs.for_answered_calls if results else repairs.for_unanswered_calls
         if split and len(calling.calls) > 1:
             # This also keeps the number of messages within twice what the caller sent.
             if len(results) < len(calling.calls) and not is_last:
@@ -102,48 +139,31 @@ class HistoryFitter:
                     field="messages",
                 )
             turn = split(turn)
-        repair = self._thinking_text_repair if calling.reasoning else self._text_repair
+        repair = repairs.for_thought_and_text if calling.reasoning else repairs.for_text
         return repair(turn) if repair and any(calling.texts) else turn
 
-    def _repair(self, sample: Message, *repairs: Repair, answered: bool = True) -> Repair | None:
-        """If the format loses a part of the sample, the first repair after which it loses none."""
-        question, *turn = probe_round(sample).messages[: None if answered else 2]
-        parts = [*sample.texts, *(call.arguments["key"] for call in sample.calls)]
-        if sample.reasoning and self._shows_reasoning:
-            parts.append(sample.reasoning)
 
-        def shows(messages: Messages) -> bool:
-            candidate = Conversation(
-                [question, *messages], [PROBE_TOOL], add_generation_prompt=answered
-            )
-            text = self._write(candidate)
-            return all(part in text for part in parts)
-
-        if shows(turn):
-            return None
-        return next((repair for repair in repairs if shows(repair(turn))), None)
-
-    def _shows_instructions(self, conversation: Conversation) -> bool:
-        """Renders the conversation's outline, with a short label in the place of each text."""
-        labels = [f"probe-{index}-text" for index in range(len(conversation.messages))]
-        outline = [
-            Message(
-                message.role,
-                label if any(message.texts) or message.role != "assistant" else "",
-                calls=[Call(call.id, call.name, {}, "{}") for call in message.calls],
-                call_id=message.call_id,
-            )
-            for label, message in zip(labels, conversation.messages, strict=True)
-        ]
-        tools = [PROBE_TOOL] if conversation.tools else []
-        text = self._write(replace(conversation, messages=outline, tools=tools))
-        shown = set(_LABEL.findall(text))
-        return bool(text) and all(
-            message.content in shown for message in outline if message.role in _INSTRUCTIONS
+def _shows_instructions(write: SampleRenderer[str], conversation: Conversation) -> bool:
+    """Renders the conversation's outline, with a short label in the place of each text."""
+    labels = [f"probe-{index}-text" for index in range(len(conversation.messages))]
+    outline = [
+        Message(
+            message.role,
+            label if any(message.texts) or message.role != "assistant" else "",
+            calls=[Call(call.id, call.name, {}, "{}") for call in message.calls],
+            call_id=message.call_id,
         )
+        for label, message in zip(labels, conversation.messages, strict=True)
+    ]
+    tools = [PROBE_TOOL] if conversation.tools else []
+    text = write(replace(conversation, messages=outline, tools=tools))
+    shown = set(_LABEL.findall(text))
+    return bool(text) and all(
+        message.content in shown for message in outline if message.role in _INSTRUCTIONS
+    )
 
 
-def _is_silent(message: Message) -> bool:
+def _is_empty_answer(message: Message) -> bool:
     return message.role == "assistant" and not message.calls and not any(message.texts)
 
 
@@ -203,7 +223,7 @@ def _text_as_reasoning(turn: Messages) -> Messages:
 
 
 def _calls_as_text(turn: Messages) -> Messages:
-    """For a format with no way to write a call: the JSON array in which such a model is made to."""
+    """For a format that cannot write a call. Its model is forced to call in this JSON form."""
     calling, *results = turn
     calls = [{"name": call.name, "arguments": call.arguments} for call in calling.calls]
     text = "\n".join([*filter(None, calling.texts), json.dumps(calls, ensure_ascii=False)])

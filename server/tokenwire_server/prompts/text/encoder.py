@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from itertools import accumulate
 
 from tokenwire.errors import InvalidRequestError
-from tokenwire_server.prompts.text.id_cache import IdCache
+from tokenwire_server.prompts.id_cache import IdCache
 from tokenwire_server.tokenizers.base import Tokenizer
 from tokenwire_server.tokenizers.slicing import SLICE, as_list, joined, slices
 from tokenwire_server.tokenizers.spellings import Spellings

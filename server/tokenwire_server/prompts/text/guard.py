@@ -28,17 +28,6 @@ _ESCAPED_PAIR = re.compile(r"\\ud8[0-9a-f]{2}\\ud[c-f][0-9a-f]{2}")
 _TAG = re.compile(r"</?\w+>|\[/?\w+\]")
 
 
-def control_tokens(tokenizer: Tokenizer, literals: Collection[str]) -> Spellings:
-    """The special tokens, and the other added tokens that the template uses, such as <think>."""
-    text = "\0".join(literals)
-    used = {
-        spelling: token_id
-        for spelling, token_id in tokenizer.added_tokens.items()
-        if spelling in text and spelling.strip() and not spelling.strip().isalnum()
-    }
-    return Spellings({**used, **tokenizer.special_tokens})
-
-
 class MarkerGuard:
     def __init__(
         self,
@@ -48,7 +37,7 @@ class MarkerGuard:
         image_tokens: Collection[str],
     ) -> None:
         self.controls = controls.pattern
-        # Tags that the template may look for, and that are part of no control token, stay visible.
+        # The mask leaves alone the tags that the template looks for, unless a control has them.
         spelled = "\0".join(controls.ids)
         tags = {tag for text in literals for tag in _TAG.findall(text) if tag not in spelled}
         self.visible = longest_match_pattern(tags)
@@ -57,6 +46,7 @@ class MarkerGuard:
         self.visible_if_trusted = longest_match_pattern(tags | not_special)
         starts = {marker[:end] for marker in controls.ids for end in range(1, len(marker))}
         longest = max(map(len, starts), default=0)
+        # True if the template writes the start of a marker, which a caller's text could complete.
         self.builds_markers = any(
             text[-length:] in starts for text in literals for length in range(1, longest + 1)
         )
@@ -70,15 +60,15 @@ class MarkerGuard:
         masked = mask.conversation(conversation)
         if not mask.stand_ins:
             return parts
-        shadow = split(self.controls, render(masked))
-        if shadow[1::2] == parts[1::2] and not mask.hid_a_marker:
+        masked_parts = split(self.controls, render(masked))
+        if masked_parts[1::2] == parts[1::2] and not mask.hid_a_marker:
             return parts
-        shadow[::2] = map(mask.restore, shadow[::2])
-        return shadow
+        masked_parts[::2] = map(mask.restore, masked_parts[::2])
+        return masked_parts
 
 
 class Mask:
-    """Hides the brackets of the `markers` that a prompt has, behind characters that it lacks."""
+    """Swaps the brackets of a prompt's `markers` for characters that the prompt does not have."""
 
     def __init__(self, guard: MarkerGuard, prompt: str, markers: set[str]) -> None:
         self._guard = guard

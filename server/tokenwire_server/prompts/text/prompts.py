@@ -5,10 +5,12 @@ from collections.abc import Callable, Collection
 from tokenwire_server.chat.conversation import Conversation
 from tokenwire_server.chat.prompt import Prompt
 from tokenwire_server.prompts.overflow import check_fits
+from tokenwire_server.prompts.renderer import RenderContext
 from tokenwire_server.prompts.text.encoder import PromptEncoder
-from tokenwire_server.prompts.text.guard import MarkerGuard, control_tokens
+from tokenwire_server.prompts.text.guard import MarkerGuard
 from tokenwire_server.tokenizers.base import Tokenizer
-from tokenwire_server.tokenizers.spellings import split
+from tokenwire_server.tokenizers.controls import template_controls
+from tokenwire_server.tokenizers.spellings import Spellings, split
 
 
 class TextPrompts:
@@ -21,7 +23,7 @@ class TextPrompts:
         image_tokens: Collection[str] = (),
     ) -> None:
         """`literals` are the texts that the renderer itself writes or looks for."""
-        controls = control_tokens(tokenizer, [*literals, *image_tokens])
+        controls = Spellings(template_controls(tokenizer, [*literals, *image_tokens]))
         self._tokenizer = tokenizer
         self.controls = controls
         self.encoder = PromptEncoder(tokenizer, controls, literals, cache_bytes)
@@ -30,12 +32,17 @@ class TextPrompts:
         )
         self.cache = self.encoder.cache
 
-    def build(self, conversation: Conversation, write: Callable[[Conversation], str]) -> Prompt:
+    def build(
+        self,
+        conversation: Conversation,
+        context: RenderContext,
+        write: Callable[[Conversation], str],
+    ) -> Prompt:
         text = write(conversation)
-        check_fits(self._tokenizer, text, conversation.context_length)
+        check_fits(self._tokenizer, text, context.context_length)
         if self.guard:
             parts = self.guard.split(conversation, text, write)
         else:
             parts = split(self.controls.pattern, text)
-        ids = self.encoder.encode(parts, conversation.cache_salt)
+        ids = self.encoder.encode(parts, context.cache_salt)
         return Prompt(ids, unplaced=conversation.images)

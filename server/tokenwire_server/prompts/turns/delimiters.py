@@ -1,25 +1,23 @@
 """Finds out what a renderer writes around an assistant's turn, by rendering samples."""
 
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from os.path import commonprefix
 from typing import NamedTuple
 
-from tokenwire.errors import InvalidRequestError
 from tokenwire_server.chat.conversation import Conversation, Message
-from tokenwire_server.chat.probes import PROBE_CALL, PROBE_TOOL
+from tokenwire_server.chat.probes import PROBE_CALL, PROBE_TOOL, PROBE_USER, SampleRenderer
 from tokenwire_server.prompts.turns.spelling import CONTROL, OPEN
 
 _TEXT = "probe-text"
-_ASKING = Message("user", "Hi")
 _ANSWER = Message("assistant", "Yes")
 _CALLING = Message("assistant", "", calls=[PROBE_CALL])
 _RESULT = Message("tool", _TEXT, call_id=PROBE_CALL.id)
 _BEFORE_A_TURN = {
     "user": [Message("user", _TEXT)],
-    "tool": [_ASKING, _CALLING, _RESULT],
-    "system": [_ASKING, _ANSWER, Message("system", _TEXT)],
+    "tool": [PROBE_USER, _CALLING, _RESULT],
+    "system": [PROBE_USER, _ANSWER, Message("system", _TEXT)],
 }
 _HALF_A_MARKER = re.compile(rb"(\xfe[^\xff]*|<[^<>\s]*)\Z")
 _LAST_MARKER = re.compile(rb"(\xfe[^\xff]+\xff|</?[^<>\s\xfe]+>)\s*\Z")
@@ -34,7 +32,7 @@ class Opening(NamedTuple):
     """All that the model is given before it samples, such as the opener of a thought."""
 
 
-class Frames:
+class TurnDelimiters:
     """
     Attributes:
         openings: By the role of the message before the turn.
@@ -47,14 +45,14 @@ class Frames:
 
     def __init__(
         self,
-        spell: Callable[[Conversation], bytes],
+        spell: SampleRenderer[bytes],
         options: Conversation,
         thought_markers: Collection[bytes],
     ) -> None:
         """`options` has the template's settings, which may change the header."""
         self._spell = spell
         self._options = replace(
-            options, tools=[PROBE_TOOL] if options.tools else [], continue_final=False
+            options, messages=(), tools=[PROBE_TOOL] if options.tools else [], continue_final=False
         )
         self._thought_markers = thought_markers
         self.openings = {
@@ -62,7 +60,7 @@ class Frames:
             for role, messages in _BEFORE_A_TURN.items()
             if (opening := self._opening(messages)) is not None
         }
-        answered = [_ASKING, Message("assistant", _TEXT)]
+        answered = [PROBE_USER, Message("assistant", _TEXT)]
         after_user = self._tail(_BEFORE_A_TURN["user"], prompted=False) or b""
         last = self._tail(answered, prompted=False) or b""
         earlier = self._tail([*answered, Message("user", "probe-end")]) or b""
@@ -79,7 +77,7 @@ class Frames:
         self.call_closer = self._call_closer()
 
     def _opening(self, messages: Sequence[Message]) -> Opening | None:
-        prompted, earlier = self._tail(messages), self._tail([*messages, _ANSWER, _ASKING])
+        prompted, earlier = self._tail(messages), self._tail([*messages, _ANSWER, PROBE_USER])
         if prompted is None or earlier is None:
             return None
         thinking = self._tail([*messages, replace(_ANSWER, reasoning="Hm")], prompted=False)
@@ -92,7 +90,7 @@ class Frames:
 
     def _call_closer(self) -> bytes:
         value = PROBE_CALL.arguments["key"]
-        last = self._tail([_ASKING, _CALLING], prompted=False, after=value) or b""
+        last = self._tail([PROBE_USER, _CALLING], prompted=False, after=value) or b""
         answered = self._tail(_BEFORE_A_TURN["tool"], after=value) or b""
         found = _LAST_MARKER.search(_shared(last.removesuffix(self.header), answered))
         return found[1] if found else b""
@@ -101,15 +99,10 @@ class Frames:
         self, messages: Sequence[Message], prompted: bool = True, after: str = _TEXT
     ) -> bytes | None:
         """What follows a text in the sample. None if the renderer refuses it or hides the text."""
-        try:
-            text = self._spell(
-                replace(self._options, messages=messages, add_generation_prompt=prompted)
-            )
-        except InvalidRequestError:
-            return None
-        before, found, tail = text.rpartition(after.encode())
+        sample = replace(self._options, messages=messages, add_generation_prompt=prompted)
+        before, found, tail = self._spell(sample).rpartition(after.encode())
         # A system message may have been moved to the start, and then nothing is learnt from it.
-        is_moved = messages[0].content == "Hi" and b"Hi" not in before
+        is_moved = messages[0] is PROBE_USER and b"Hi" not in before
         return tail if found and not is_moved else None
 
 
@@ -118,6 +111,6 @@ def _from_first_control(text: bytes) -> bytes:
 
 
 def _shared(first: bytes, second: bytes) -> bytes:
-    """The start that both have, in whole markers."""
+    """The prefix that both have, without half of a marker at its end."""
     shared = commonprefix([first, second]) or b""  # noqa: RUF071 (these are not paths)
     return shared if shared == first else _HALF_A_MARKER.sub(b"", shared)

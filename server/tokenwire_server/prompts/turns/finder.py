@@ -7,7 +7,7 @@ from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from tokenwire_server.chat.conversation import Conversation, Message
-from tokenwire_server.prompts.turns.delimiters import Frames, Opening
+from tokenwire_server.prompts.turns.delimiters import Opening, TurnDelimiters
 from tokenwire_server.prompts.turns.spelling import OPEN
 
 _SPACE = re.compile(rb"\s*")
@@ -34,6 +34,8 @@ Turns = dict[int, list[Turn]]
 
 
 class _Anchor(NamedTuple):
+    """The text of a message that is not the assistant's. Turns lie between two of these."""
+
     text: range
     role: str
     turns_before: int
@@ -41,24 +43,28 @@ class _Anchor(NamedTuple):
 
 class TurnFinder:
     def __init__(
-        self, conversation: Conversation, prompt: bytes, frames: Frames, eos: re.Pattern[bytes]
+        self,
+        conversation: Conversation,
+        prompt: bytes,
+        delimiters: TurnDelimiters,
+        eos: re.Pattern[bytes],
     ) -> None:
         self._conversation = conversation
         self._messages = messages = conversation.messages
         self._assistants = [n for n, message in enumerate(messages) if message.role == "assistant"]
         self._prompt = prompt
-        self._frames = frames
+        self._delimiters = delimiters
         self._eos = eos
 
     def by_headers(self) -> Turns | None:
-        """Needs no second rendering. None unless each turn has exactly one header to go by."""
-        messages, openings = self._messages, self._frames.openings
+        """The quick way, which counts headers. None unless each turn has exactly one."""
+        messages, openings = self._messages, self._delimiters.openings
         indexes = [*self._assistants, *[len(messages)] * (messages[-1].role != "assistant")]
         roles = [messages[index - 1].role if index else "" for index in indexes]
         if not (
             all(role in openings and OPEN in openings[role].header for role in set(roles))
             and all(any(messages[n].texts) or messages[n].calls for n in self._assistants)
-            and any(map(self._eos.search, self._frames.closers))
+            and any(map(self._eos.search, self._delimiters.closers))
             and self._conversation.add_generation_prompt == (messages[-1].role != "assistant")
         ):
             return None
@@ -78,7 +84,7 @@ class TurnFinder:
         return turns
 
     def between(self, texts: Mapping[int, range]) -> Turns:
-        """Goes by the other messages' texts. A message whose turn cannot be found gets none."""
+        """Looks between the other messages' texts. A turn that cannot be found is left out."""
         turns: Turns = {}
         anchors = [_Anchor(range(0), "", 0), *self._anchors(texts)]
         anchors.append(_Anchor(range(len(self._prompt), 0), "", len(self._assistants)))
@@ -86,7 +92,7 @@ class TurnFinder:
             indexes = self._assistants[before.turns_before : after.turns_before]
             if indexes:
                 found = list(self._turns_in(before, after.text.start, indexes))
-                turns |= _shared_out(found, indexes)
+                turns |= _assign(found, indexes)
             elif before.role == after.role == "tool" and before.turns_before:
                 # Where a turn holds one call, each later call stands between two results.
                 index = self._assistants[before.turns_before - 1]
@@ -118,11 +124,11 @@ class TurnFinder:
         return anchors[::-1]
 
     def _turns_in(self, before: _Anchor, limit: int, indexes: Sequence[int]) -> Iterator[Turn]:
-        frames = self._frames
-        bare = Opening(frames.header, frames.header)
-        if user := frames.openings.get("user"):
-            bare = Opening(frames.header, frames.header + user.prompted[len(user.header) :])
-        opening = frames.openings.get(before.role, bare)
+        delimiters = self._delimiters
+        bare = Opening(delimiters.header, delimiters.header)
+        if user := delimiters.openings.get("user"):
+            bare = Opening(delimiters.header, delimiters.header + user.prompted[len(user.header) :])
+        opening = delimiters.openings.get(before.role, bare)
         start, several = before.text.stop, len(indexes) > 1
         turn = None
         if opening is not bare:
@@ -135,7 +141,7 @@ class TurnFinder:
         count = 1
         while turn:
             yield turn
-            is_due = count < len(indexes)
+            is_expected = count < len(indexes)
             index = indexes[min(count, len(indexes) - 1)]
             count += 1
             more_follow = count < len(indexes)
@@ -146,7 +152,7 @@ class TurnFinder:
             ):
                 turn = self._turn(bare, start, limit, index, more_follow)
             # What is left may be just the header of a user, or of the turn that is to be sampled.
-            if turn and turn.closer_start == turn.end and not (is_due and bare.header):
+            if turn and turn.closer_start == turn.end and not (is_expected and bare.header):
                 return
 
     def _opening_text(self, index: int) -> bytes:
@@ -173,30 +179,30 @@ class TurnFinder:
 
     def _closer(self, message: Message, start: int, limit: int, more_follow: bool) -> range:
         """A model stops at its first end-of-sequence token, but a history may have none there."""
-        prompt, frames = self._prompt, self._frames
-        ends_at_header = more_follow and frames.header and not frames.is_closed
-        if ends_at_header and (end := prompt.find(frames.header, start, limit)) >= 0:
+        prompt, delimiters = self._prompt, self._delimiters
+        ends_at_header = more_follow and delimiters.header and not delimiters.is_closed
+        if ends_at_header and (end := prompt.find(delimiters.header, start, limit)) >= 0:
             return range(end, end)
         eos = self._eos.search(prompt, start, limit)
         if eos and not more_follow:
             return range(*eos.span())
         find, limit = prompt.find if more_follow else prompt.rfind, eos.end() if eos else limit
-        closers = [*frames.closers, *([frames.call_closer] if message.calls else [])]
+        closers = [*delimiters.closers, *([delimiters.call_closer] if message.calls else [])]
         places = [(find(closer, start, limit), len(closer)) for closer in closers if closer]
         if places := [place for place in places if place[0] >= 0]:
             place, length = max(places)
             return range(place, place + length)
         if eos:
             return range(*eos.span())
-        follower = frames.user_header
+        follower = delimiters.user_header
         if limit == len(prompt):
-            follower = frames.header if self._conversation.add_generation_prompt else b""
+            follower = delimiters.header if self._conversation.add_generation_prompt else b""
         end = prompt.rfind(follower, start, limit)
         end = start + len(prompt[start : limit if end < 0 else end].rstrip())
         return range(end, end)
 
 
-def _shared_out(found: list[Turn], indexes: Sequence[int]) -> Turns:
+def _assign(found: list[Turn], indexes: Sequence[int]) -> Turns:
     if len(found) == len(indexes):
         return {index: [turn] for index, turn in zip(indexes, found, strict=True)}
     for turn in found:

@@ -39,9 +39,9 @@ def find_texts(
     landmark = re.compile(word.encode() + rb"(\d+[AZ])")
     offsets: dict[bytes, int] = {}
     position = 0
-    for section, twin in zip(sections, marked, strict=True):
-        if section != twin:
-            for name, offset in _landmarks_in(section, landmark.split(twin)):
+    for section, marked_section in zip(sections, marked, strict=True):
+        if section != marked_section:
+            for name, offset in _landmarks_in(section, landmark.split(marked_section)):
                 offsets.setdefault(name, position + offset)
         position += len(section)
     texts = {

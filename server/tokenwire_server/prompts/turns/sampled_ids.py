@@ -8,12 +8,12 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from tokenwire_server.chat.conversation import Conversation, Message
 from tokenwire_server.formats.format import Format
 from tokenwire_server.formats.stages import Recorder, Stage
-from tokenwire_server.prompts.turns.finder import Turn
+from tokenwire_server.prompts.turns.finder import Turn, Turns
 from tokenwire_server.prompts.turns.spelling import CONTROL, Spelled, Speller
 
 _TURN_END = re.compile(rb"\s*(\xfe|\Z)")
@@ -21,9 +21,16 @@ _HEADER_TOKENS = 64
 _MOST_UNSHOWN = 1 << 20  # Ids that a turn does not show, such as those of a call that was cut off.
 
 
-class IdMatcher:
-    """Decides which part of a prompt a message's ids may stand for."""
+class Kept(NamedTuple):
+    """Where a message's sampled ids were put."""
 
+    offsets: range
+    """The part of the spelled prompt that they replace."""
+    positions: range
+    """Their positions in the new ids."""
+
+
+class IdSplicer:
     def __init__(
         self,
         conversation: Conversation,
@@ -32,6 +39,7 @@ class IdMatcher:
         format: Format,
         eos_ids: frozenset[int],
     ) -> None:
+        self._messages = conversation.messages
         self._tools = conversation.tools
         self._prompt = prompt
         self._speller = speller
@@ -39,8 +47,28 @@ class IdMatcher:
         self._format = format
         self._eos_ids = eos_ids
 
-    def place_of(self, message: Message, turn: Turn) -> range | None:
-        """None if the message was edited since it was sampled, or the template rewrites it."""
+    def splice(self, turns: Turns, indexes: Sequence[int]) -> tuple[list[int], dict[int, Kept]]:
+        """The prompt's ids, with the sampled ids of these messages wherever they can be kept."""
+        prompt, kept, offset = self._prompt, {}, 0
+        ids: list[int] = []
+        for index in filter(turns.get, indexes):
+            message = self._messages[index]
+            if (place := self._place_of(message, _joined(turns[index]))) is None:
+                continue
+            before = prompt.between(offset, place.start, before_turn=True)
+            if (
+                offset > place.start
+                or before is None
+                or prompt.between(place.stop, prompt.token_end(place.stop)) is None
+            ):
+                continue
+            ids += [*before, *message.token_ids]
+            kept[index] = Kept(place, range(len(ids) - len(message.token_ids), len(ids)))
+            offset = place.stop
+        return ids + (prompt.between(offset, len(prompt.text)) or []), kept
+
+    def _place_of(self, message: Message, turn: Turn) -> range | None:
+        """The offsets that its ids may replace. None if it was edited, or the template edits it."""
         if len(message.token_ids) > turn.end - turn.header_end + _MOST_UNSHOWN:
             return None
         text, spelled = self._prompt.text, self._speller.spell(message.token_ids)
@@ -111,12 +139,19 @@ class IdMatcher:
         return recorder
 
 
+def _joined(turns: list[Turn]) -> Turn:
+    first, last = turns[0], turns[-1]
+    is_shared = first.is_shared or len(turns) > 1
+    return replace(first, closer_start=last.closer_start, end=last.end, is_shared=is_shared)
+
+
 def _texts_of(message: Message) -> list[bytes]:
     texts = (*message.texts, message.reasoning or "", *(call.name for call in message.calls))
     return [text.strip().encode() for text in texts]
 
 
 def _says(read: Recorder, message: Message) -> bool:
+    """Whether what was read has the message's text, reasoning and calls, and nothing else."""
     said, content = "".join(read.texts), "".join(message.texts)
     texts = [said]
     if isinstance(stop := message.stop, str) and (end := said.rfind(stop)) >= 0:

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from functools import cached_property
 from itertools import accumulate
 
-from tokenwire_server.images.placing import marker_ids
 from tokenwire_server.tokenizers.base import Tokenizer
+from tokenwire_server.tokenizers.controls import control_ids
 from tokenwire_server.work import charge
 
 _AT_ONCE = 1 << 16
@@ -26,7 +26,7 @@ class Speller(dict[int, bytes]):
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.tokenizer = tokenizer
-        self.controls = marker_ids(tokenizer)
+        self.controls = control_ids(tokenizer)
 
     def __missing__(self, token_id: int) -> bytes:
         if token_id in self.controls:

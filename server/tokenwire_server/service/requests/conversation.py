@@ -18,8 +18,6 @@ from tokenwire_server.chat.conversation import (
 from tokenwire_server.chat.prompt import Prompt
 from tokenwire_server.intake import json_text, limits
 from tokenwire_server.intake.limits import LIMITS
-from tokenwire_server.prompts.jinja.incremental.cache import FEWEST_MESSAGES
-from tokenwire_server.prompts.prefill import build_continued_prompt
 from tokenwire_server.prompts.renderer import RenderContext
 from tokenwire_server.service.model import ServedModel
 from tokenwire_server.service.requests.images import ConversationRequest, ImagePart, read_image
@@ -28,8 +26,6 @@ log = logging.getLogger(__name__)
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _EFFORT_FIELD = "template_options.reasoning_effort"
-_RESULT = {"role", "content", "tool_call_id"}
-_TURN = {"role", "content", "tool_calls", "reasoning"}
 _ONLY_FOR = {
     "tool_calls": "assistant",
     "reasoning": "assistant",
@@ -51,7 +47,6 @@ def read_conversation(model: ServedModel, request: ConversationRequest) -> Conve
         [_function(tool, f"tools[{index}]") for index, tool in enumerate(request.tools)],
         add_generation_prompt=not options.continue_final_message,
         continue_final=options.continue_final_message,
-        cache_salt=request.cache_salt,
         requires_reuse=options.require_token_reuse,
     )
     names: set[str] = set()
@@ -100,13 +95,8 @@ def render(
     for_engine: bool = False,
     with_spans: bool = False,
 ) -> tuple[Prompt, pb.TokenReuse | None]:
-    conversation.context_length = context.context_length
-    conversation.takes_packed_ids = context.takes_packed_ids
     try:
-        if conversation.continue_final:
-            prompt = build_continued_prompt(conversation, model.prompts, with_spans)
-        else:
-            prompt = model.prompts.build(conversation, with_spans)
+        prompt = model.prompts.build(conversation, context, with_spans)
     except InvalidRequestError as error:
         error.field = error.field or "messages"
         raise
@@ -140,63 +130,49 @@ def _apply_defaults(model: ServedModel, conversation: Conversation) -> None:
     conversation.variables = defaults | given
 
 
-def may_have_a_history(model: ServedModel, messages: int) -> bool:
-    return messages >= FEWEST_MESSAGES and bool(model.renderer and model.renderer.keeps_histories)
-
-
 def _messages(model: ServedModel, messages: list[pb.Message], cache_salt: str) -> list[Message]:
     def read(message: pb.Message, index: int) -> Message:
         return _message(model, message, index, cache_salt)
 
-    if may_have_a_history(model, len(messages)):
-        return model.known_messages.read(messages, cache_salt, read)
-    return [read(message, index) for index, message in enumerate(messages)]
+    return model.known_messages.read(messages, cache_salt, read)
 
 
 def _message(model: ServedModel, message: pb.Message, index: int, cache_salt: str) -> Message:
-    given = message.ListFields()
-    # Most messages have one of a few shapes, which need none of the checks below.
-    if len(given) == 2 and message.role in _ROLES[:4] and given[1][0].name == "content":
-        return Message(message.role, given[1][1])
-    values = {field.name: value for field, value in given}
-    if values.keys() == _RESULT and values["role"] == "tool":
-        return Message("tool", values["content"], call_id=values["tool_call_id"])
-    if values.keys() <= _TURN and values.get("role") == "assistant":
-        calls = _calls(values.get("tool_calls", ()), index)
-        reasoning = values.get("reasoning") or None
-        return Message("assistant", values.get("content", ""), calls=calls, reasoning=reasoning)
-    path = f"messages[{index}]"
-    _check_one_of(message.role, _ROLES, f"{path}.role")
-    for field, value in given:
-        if value and (role := _ONLY_FOR.get(field.name, message.role)) != message.role:
-            raise InvalidRequestError(f"is only for {role} messages", field=f"{path}.{field.name}")
-    if message.role == "tool" and not message.HasField("tool_call_id"):
+    # Listing the fields that are set is much quicker than asking the message for each field.
+    given = {field.name: value for field, value in message.ListFields()}
+    path, role = f"messages[{index}]", given.get("role", "")
+    _check_one_of(role, _ROLES, f"{path}.role")
+    for name, value in given.items():
+        if _ONLY_FOR.get(name, role) != role and value:
+            problem = f"is only for {_ONLY_FOR[name]} messages"
+            raise InvalidRequestError(problem, field=f"{path}.{name}")
+    if role == "tool" and "tool_call_id" not in given:
         raise InvalidRequestError("is required in a tool message", field=f"{path}.tool_call_id")
-    limits.check_count(message.token_ids, f"{path}.token_ids", LIMITS.max_values)
-    limits.check_ids(message.token_ids, f"{path}.token_ids", model.id_limit)
+    if token_ids := given.get("token_ids", ()):
+        limits.check_count(token_ids, f"{path}.token_ids", LIMITS.max_values)
+        limits.check_ids(token_ids, f"{path}.token_ids", model.id_limit)
+    content = given.get("content", "")
+    if "parts" in given:
+        content = _parts(model, message, index, cache_salt)
+    elif "content" not in given and role != "assistant":
+        raise InvalidRequestError("is required", field=f"{path}.content")
     return Message(
-        message.role,
-        _content(model, message, index, cache_salt),
-        name=message.name or None,
-        calls=_calls(message.tool_calls, index),
-        call_id=message.tool_call_id if message.role == "tool" else None,
-        reasoning=message.reasoning or None,
-        token_ids=list(message.token_ids),
-        stop=getattr(message, stop) if (stop := message.WhichOneof("stop_reason")) else None,
+        role,
+        content,
+        name=given.get("name") or None,
+        calls=_calls(given["tool_calls"], index) if "tool_calls" in given else (),
+        call_id=given["tool_call_id"] if role == "tool" else None,
+        reasoning=given.get("reasoning") or None,
+        token_ids=token_ids[:],
+        stop=given.get("stop_string", given.get("stop_token_id")),
     )
 
 
-def _content(
-    model: ServedModel, message: pb.Message, index: int, cache_salt: str
-) -> str | list[Part]:
-    path = f"messages[{index}]"
-    if not message.parts:
-        if not message.HasField("content") and message.role != "assistant":
-            raise InvalidRequestError("is required", field=f"{path}.content")
-        return message.content
+def _parts(model: ServedModel, message: pb.Message, index: int, cache_salt: str) -> list[Part]:
+    path = f"messages[{index}].parts"
     if message.content:
-        raise InvalidRequestError("cannot be set together with content", field=f"{path}.parts")
-    limits.check_count(message.parts, f"{path}.parts", LIMITS.max_messages)
+        raise InvalidRequestError("cannot be set together with content", field=path)
+    limits.check_count(message.parts, path, LIMITS.max_messages)
     return [
         TextPart(part.text)
         if part.HasField("text")

@@ -1,1 +1,4 @@
-"""Renders only the new turn of a long conversation that was seen before."""
+"""Renders only the new messages of a long conversation that was seen before.
+
+`renderer.IncrementalRenderer` is the only name that the rest of the server uses.
+"""

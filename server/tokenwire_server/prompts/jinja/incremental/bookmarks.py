@@ -1,7 +1,8 @@
-"""Skips the turns of a template's main loop that an earlier render went through.
+"""Skips the iterations of a template's main loop that an earlier render went through.
 
-The first turn always runs, as it may look back at the last message. A bookmark then leads from the
-second turn to the last but one of the earlier render: the last that did not see its last message.
+The loop's first iteration always runs, because it may look back at the last message. A bookmark
+then jumps from the second iteration to the earlier render's last but one. The iterations between
+did not see that render's last message, which the next request may replace.
 """
 
 import sys
@@ -20,26 +21,27 @@ _PURE_FUNCTIONS = ("range", "dict", "namespace", "raise_exception")
 
 
 class CannotResumeError(Exception):
-    """Something that the skipped turns would read has changed, or cannot be compared."""
+    """Something that the skipped iterations would read has changed, or cannot be compared."""
 
 
 @dataclass(frozen=True)
 class Bookmark:
     messages: Shaped
     head: str
-    """The text up to the second turn."""
+    """The text up to the second iteration."""
     inputs: object
-    """All that the skipped turns can read, as it was at the second turn."""
-    turn: int
+    """All that the skipped iterations can read, as it was at the second iteration."""
+    index: int
+    """The iteration at which the next render resumes."""
     namespaces: Mapping[str, Mapping[str, Any]]
-    """As they were when that turn began."""
+    """As they were when that iteration began."""
     offset: int
     """How many characters had been written by then."""
     size: int
     """An estimate of its bytes in memory, without the messages."""
 
 
-class Pass:
+class HookedRender:
     """One render, from a bookmark or from the start, which leaves a new bookmark."""
 
     def __init__(
@@ -63,30 +65,31 @@ class Pass:
 
     def _enter(self, items: Any, values: dict[str, Any]) -> Any:
         if type(items) is list and len(items) > 3:
-            self._items, self._values, self._turn = items, values, len(items) - 2
-            self._stops.update((1, self._turn))
+            self._items, self._values = items, values
+            self._mark_at = len(items) - 2
+            self._stops.update((1, self._mark_at))
         return items
 
     def _visit(self, loop: LoopContext) -> bool:
-        """Says whether the current turn was skipped."""
-        if loop.index0 == self._turn:
+        """Runs at the second iteration and at the new bookmark. True if it skipped ahead."""
+        if loop.index0 == self._mark_at:
             namespaces = {name: dict(attributes) for name, attributes in self._namespaces().items()}
-            self._frozen(namespaces)  # Whatever passes this cannot change later.
+            self._frozen(namespaces)  # Raises if a value could change later.
             offset = self.skipped + sum(map(len, self.pieces))
             size = self._frozen_size + 4 * len(self._head) + 120 * len(self._messages)
             self.bookmark = Bookmark(
-                self._messages, self._head, self._inputs, self._turn, namespaces, offset, size
+                self._messages, self._head, self._inputs, self._mark_at, namespaces, offset, size
             )
             return False
-        self._head, self._inputs = "".join(self.pieces), self._inputs_until(self._turn)
+        self._head, self._inputs = "".join(self.pieces), self._inputs_until(self._mark_at)
         if not (start := self._start):
             return False
-        inputs = self._inputs if start.turn == self._turn else self._inputs_until(start.turn)
-        if start.turn > self._turn or (self._head, inputs) != (start.head, start.inputs):
+        inputs = self._inputs if start.index == self._mark_at else self._inputs_until(start.index)
+        if start.index > self._mark_at or (self._head, inputs) != (start.head, start.inputs):
             raise CannotResumeError
         for name, attributes in self._namespaces().items():
             attributes.update(start.namespaces[name])
-        for _ in range(start.turn - 2):
+        for _ in range(start.index - 2):
             next(loop)
         self.pieces.clear()
         self.skipped = start.offset
@@ -99,17 +102,19 @@ class Pass:
             if type(value) is Namespace
         }
 
-    def _inputs_until(self, turn: int) -> object:
+    def _inputs_until(self, index: int) -> object:
         values: dict[str, Any] = self._values | self._namespaces()
         for name in self._reads.nearby:
             if type(values[name]) is list:
-                values[name] = values[name][: turn + 1]
-        # Two names for one namespace behave otherwise than two that are merely equal.
+                values[name] = values[name][: index + 1]
+        # Two names for one namespace behave differently from two equal namespaces.
         identities = list(map(id, self._namespaces().values()))
-        return self._frozen([self._items[: turn + 1], values, [*map(identities.index, identities)]])
+        return self._frozen(
+            [self._items[: index + 1], values, [*map(identities.index, identities)]]
+        )
 
     def _frozen(self, value: Any) -> object:
-        """Equal for two values only if no template can tell them apart, as it can 1 and 1.0."""
+        """A snapshot that is equal only for values that render alike, unlike 1 and 1.0."""
         kind = type(value)
         self._frozen_size += 64 + sys.getsizeof(value)
         if kind in (str, int, bool) or value is None:

@@ -1,8 +1,8 @@
-"""Finds the loop in which a template writes the messages, and proves what a turn of it can read.
+"""Finds the loop in which a template writes the messages, and what an iteration of it can read.
 
-A turn of a Jinja loop can change nothing but namespaces. So its text, and the namespaces after it,
-follow from the loop's item and from the variables that it names. If those are the same as in an
-earlier render, the turn can be skipped. `bookmarks.py` does that, through the hooks added here.
+An iteration of a Jinja loop can change nothing but namespaces. So its text, and the namespaces
+after it, follow from the loop's item and from the variables that it names. If those are the same as
+in an earlier render, it can be skipped. `bookmarks.py` does that, through the hooks added here.
 """
 
 from collections.abc import Iterable, Iterator
@@ -11,13 +11,13 @@ from dataclasses import dataclass, field
 from jinja2 import nodes
 
 HOOKS = "__tokenwire"
-"""The variable through which the template reaches a `bookmarks.Pass`."""
+"""The variable through which the template reaches a `bookmarks.HookedRender`."""
 _NEARBY = {"index", "index0", "first", "last", "previtem", "nextitem"}
 _INDEX0, _INDEX = (
     nodes.Getattr(nodes.Name("loop", "load"), name, "load") for name in ("index0", "index")
 )
 _ONE = nodes.Const(1)
-# From the second turn on, none of these reaches past the next item, or around to the last.
+# From the second iteration on, none of these is past the next item, or wraps around to the last.
 _NEARBY_POSITIONS = (
     *(nodes.Const(0), _INDEX0, _INDEX),
     *(nodes.Add(_INDEX0, _ONE), nodes.Sub(_INDEX0, _ONE), nodes.Sub(_INDEX, _ONE)),
@@ -33,24 +33,25 @@ class Reads:
     """Lists that are read only up to the position after the current one."""
     macros: set[str] = field(default_factory=set)
     is_bounded: bool = True
-    """False if a turn may also depend on chance, or on how many turns follow."""
+    """False if an iteration may also depend on chance, or on how many follow."""
 
 
 def add_hooks(tree: nodes.Template) -> Reads | None:
-    """Changes the tree. None if the turns of its main loop cannot be proved to repeat."""
+    """Changes the tree. None if an iteration may depend on the messages far after it."""
     loops = [loop for loop in _outer_loops(tree.body) if loop.find(nodes.Output)]
     loop = max(loops, key=lambda node: len(list(node.find_all(nodes.Node))), default=None)
     if not loop or loop.recursive or loop.test:
         return None
     reads = Reads()
-    _note(loop.body, reads, in_turn=True)
+    _note(loop.body, reads, in_main_loop=True)
     macros = list(tree.find_all(nodes.Macro))
     while called := [macro for macro in macros if macro.name in reads.whole - reads.macros]:
         reads.macros.update(macro.name for macro in called)
-        _note(called, reads, in_turn=False)
+        _note(called, reads, in_main_loop=False)
     reads.nearby -= reads.whole
     lists = {"messages", *(node.name for node in (loop.iter,) if isinstance(node, nodes.Name))}
-    if not reads.is_bounded or reads.whole & lists:  # The second would differ with every message.
+    # A body that reads the whole list sees another value after every new message.
+    if not reads.is_bounded or reads.whole & lists:
         return None
     values = [
         nodes.Pair(nodes.Const(name), nodes.Name(name, "load"))
@@ -73,16 +74,16 @@ def _outer_loops(body: Iterable[nodes.Node]) -> Iterator[nodes.For]:
             yield from _outer_loops([*node.body, *node.elif_, *node.else_])
 
 
-def _note(body: Iterable[nodes.Node], reads: Reads, in_turn: bool) -> None:
-    """`in_turn`: here the name `loop` is the main loop's."""
+def _note(body: Iterable[nodes.Node], reads: Reads, in_main_loop: bool) -> None:
+    """`in_main_loop`: here the name `loop` is the main loop's."""
     for node in body:
         match node:
-            case nodes.Getattr(node=nodes.Name(name="loop")) if in_turn:
+            case nodes.Getattr(node=nodes.Name(name="loop")) if in_main_loop:
                 reads.is_bounded &= node.attr in _NEARBY
             case nodes.Name(name="loop"):
-                reads.is_bounded &= not in_turn
+                reads.is_bounded &= not in_main_loop
             case nodes.Getitem(node=nodes.Name(name=name)) if (
-                in_turn and name != "loop" and node.arg in _NEARBY_POSITIONS
+                in_main_loop and name != "loop" and node.arg in _NEARBY_POSITIONS
             ):
                 reads.nearby.add(name)
             case nodes.Name(name=name, ctx="load") | nodes.NSRef(name=name):
@@ -90,10 +91,10 @@ def _note(body: Iterable[nodes.Node], reads: Reads, in_turn: bool) -> None:
             case nodes.Filter(name="random") | nodes.Const(value="random"):
                 reads.is_bounded = False
             case nodes.For():
-                _note([node.iter, *filter(None, [node.test]), *node.else_], reads, in_turn)
-                _note(node.body, reads, in_turn=False)
+                _note([node.iter, *filter(None, [node.test]), *node.else_], reads, in_main_loop)
+                _note(node.body, reads, in_main_loop=False)
             case _:
-                _note(node.iter_child_nodes(), reads, in_turn)
+                _note(node.iter_child_nodes(), reads, in_main_loop)
 
 
 def _hook(name: str) -> nodes.Expr:

@@ -10,9 +10,10 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from tokenwire_server.chat.conversation import Conversation, Message
-from tokenwire_server.prompts.jinja.dialect import ChatTemplate
 from tokenwire_server.prompts.jinja.incremental.bookmarks import Bookmark, CannotResumeError
+from tokenwire_server.prompts.jinja.incremental.template import ResumableTemplate
 from tokenwire_server.prompts.overflow import probably_exceeds_context
+from tokenwire_server.prompts.renderer import RenderContext
 from tokenwire_server.prompts.text.guard import Mask
 from tokenwire_server.prompts.text.prompts import TextPrompts
 from tokenwire_server.tokenizers.spellings import split
@@ -21,7 +22,7 @@ _MOST_CHARACTERS = 4 << 20
 
 
 @dataclass(frozen=True)
-class _Place:
+class _ResumePoint:
     """Where a render can go on."""
 
     bookmark: Bookmark | None = None
@@ -31,20 +32,20 @@ class _Place:
 
 @dataclass(frozen=True)
 class History:
-    """Without arguments, that of a conversation which is new."""
+    """What an earlier request left of a conversation. The default is an empty history."""
 
     messages: list[Message] = field(default_factory=list)
     """All but the last, which the next request may replace."""
     ids: "array[int]" = field(default_factory=partial(array, "I"))
     markers: frozenset[str] = frozenset()
-    """The control tokens that the text of these ids spells, rightly or not."""
-    plain: _Place = _Place()
-    masked: _Place = _Place()
+    """The control tokens that the text of these ids spells, also those that a caller typed."""
+    plain: _ResumePoint = _ResumePoint()
+    masked: _ResumePoint = _ResumePoint()
     """For the marker guard's second render."""
     mask_rule: object = None
     stand_ins: dict[str, str] = field(default_factory=dict)
     lasting_size: int = 0
-    """The bytes of memory that the next history takes over."""
+    """The part of `size`, in bytes, that the next history inherits."""
     size: int = 0
 
 
@@ -57,10 +58,16 @@ class _Render:
     bookmark_at: int
 
     @classmethod
-    def of(cls, template: ChatTemplate, start: _Place, rest: Conversation) -> "_Render":
+    def of(
+        cls,
+        template: ResumableTemplate,
+        start: _ResumePoint,
+        rest: Conversation,
+        context: RenderContext,
+    ) -> "_Render":
         text, bookmark = template.render_from(start.bookmark, rest)
         skipped = start.bookmark.offset if start.bookmark else 0
-        _require(_is_moderate(skipped + len(text), rest))
+        _require(_is_short_enough(skipped + len(text), context))
         return cls(start.carried + text, bookmark, len(start.carried) + bookmark.offset - skipped)
 
 
@@ -71,17 +78,18 @@ class Resumer:
         self._longest_marker = max(map(len, prompts.controls.ids), default=0)
 
     def build(
-        self, conversation: Conversation, template: ChatTemplate, old: History
+        self,
+        conversation: Conversation,
+        context: RenderContext,
+        template: ResumableTemplate,
+        old: History,
     ) -> tuple["array[int]", History]:
         """The conversation must begin with the history's messages."""
         rest = replace(conversation, messages=conversation.messages[len(old.messages) :])
-        _require(
-            _is_moderate(
-                sum(len(text) for message in rest.messages for text in message.texts), rest
-            )
-        )
+        characters = sum(len(text) for message in rest.messages for text in message.texts)
+        _require(_is_short_enough(characters, context))
         sizes = list(map(_size_of, rest.messages))
-        plain = masked = _Render.of(template, old.plain, rest)
+        plain = masked = _Render.of(template, old.plain, rest, context)
         mask = None
         if guard := self._prompts.guard:
             mask = Mask(guard, plain.text, {*old.markers, *self._controls.findall(plain.text)})
@@ -91,7 +99,7 @@ class Resumer:
                 not old.messages or (mask.rule, mask.stand_ins) == (old.mask_rule, old.stand_ins)
             )
             if mask.stand_ins:
-                masked = _Render.of(template, old.masked, hidden)
+                masked = _Render.of(template, old.masked, hidden, context)
                 sizes = list(map(_size_of_both, rest.messages, hidden.messages))
         restore = mask.restore if mask else str
         parts = split(self._controls, masked.text)
@@ -102,21 +110,21 @@ class Resumer:
         # If the two renders differ only by the mask, the masked one shows the true control tokens.
         _require(before + "".join(parts[cut:]) == plain.text)
         _require(len(before) + len(restore(carried)) == plain.bookmark_at)
-        earlier = self._encode([*parts[: cut + 1], ""], rest)[:-1]
+        earlier = self._encode([*parts[: cut + 1], ""], context)[:-1]
         ids = old.ids + earlier if earlier else old.ids
         lasting_size = old.lasting_size + sum(sizes[:-1]) + len(earlier) * earlier.itemsize
         history = History(
             messages=[*old.messages, *rest.messages[:-1]],
             ids=ids,
             markers=old.markers.union(self._controls.findall(before)),
-            plain=_Place(plain.bookmark, restore(carried)),
-            masked=_Place(masked.bookmark, carried),
+            plain=_ResumePoint(plain.bookmark, restore(carried)),
+            masked=_ResumePoint(masked.bookmark, carried),
             mask_rule=mask.rule if mask else None,
             stand_ins=mask.stand_ins if mask else {},
             lasting_size=lasting_size,
             size=lasting_size + sizes[-1] + 2 * (masked.bookmark.size + sys.getsizeof(carried)),
         )
-        return ids + self._encode(["", *parts[cut:]], rest), history
+        return ids + self._encode(["", *parts[cut:]], context), history
 
     def _last_marker(self, parts: list[str], end: int) -> tuple[int, int]:
         """The index and offset of the last control token that no text after `end` can alter."""
@@ -127,8 +135,8 @@ class Resumer:
                 return index, offset
         raise CannotResumeError
 
-    def _encode(self, parts: list[str], conversation: Conversation) -> "array[int]":
-        ids = self._prompts.encoder.encode_in_pieces(parts, conversation.cache_salt)
+    def _encode(self, parts: list[str], context: RenderContext) -> "array[int]":
+        ids = self._prompts.encoder.encode_in_pieces(parts, context.cache_salt)
         if ids is None:
             raise CannotResumeError
         return ids
@@ -139,10 +147,10 @@ def _require(premise: bool) -> None:
         raise CannotResumeError
 
 
-def _is_moderate(characters: int, conversation: Conversation) -> bool:
+def _is_short_enough(characters: int, context: RenderContext) -> bool:
     """A longer text is left to the whole build, which bounds its time and its memory."""
     return characters <= _MOST_CHARACTERS and not probably_exceeds_context(
-        characters, conversation.context_length
+        characters, context.context_length
     )
 
 
