@@ -46,12 +46,12 @@ def test_every_template_is_read_back_and_the_manual_lists_it():
 
 
 @pytest.mark.parametrize("renaming", list(RENAMINGS)[1:])
-@pytest.mark.parametrize("name", SYNTAXES)
-def test_nothing_depends_on_the_spelling_of_a_marker(name, renaming):
-    renamed = Family(files.trl_templates()[name], renaming)
-    assert renamed.template != family(name).template
-    assert renamed.turns == family(name).turns
+def test_neither_reader_nor_grammar_depends_on_the_spelling_of_a_marker(subject, renaming):
+    renamed = Family(subject.template, renaming)
+    assert renamed.template != subject.template
+    assert renamed.turns == subject.turns
     assert_read_back(renamed)
+    assert_grammar_accepts(renamed, renamed.turns[-2:])
 
 
 @settings(max_examples=25)
@@ -157,11 +157,12 @@ def test_a_marker_that_is_only_spelled_is_text(subject):
     assert as_turn(subject.read(ids)) == turn._replace(text=f"See {quoted}.")
 
 
-@pytest.mark.parametrize("renaming", RENAMINGS)
-@pytest.mark.parametrize("name", SYNTAXES)
-def test_the_grammar_accepts_what_the_template_writes_to_its_own_end_id(name, renaming):
-    subject = family(name) if renaming == "as released" else Family(family(name).template, renaming)
-    for turn in subject.turns if renaming == "as released" else subject.turns[-2:]:
+def test_the_grammar_accepts_what_the_template_writes_to_its_own_end_id(subject):
+    assert_grammar_accepts(subject, subject.turns)
+
+
+def assert_grammar_accepts(subject, turns):
+    for turn in turns:
         ids = subject.ids_of(turn)
         assert subject.accepts(ids, tools=strict(TOOLS)), subject.text_of(turn)
         assert subject.accepts(ids, tool_choice="required") or turn.text, subject.text_of(turn)

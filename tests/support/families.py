@@ -91,6 +91,7 @@ class Family:
         self._rename = RENAMINGS[renaming]
         self._has_tokens = renaming != "renamed, and no tokens"
         self._original = template
+        self._texts = {}
         self.template = template
         if renaming != "as released":
             self.template = _OTHER_MARKUP.sub(lambda found: _rot13(found[0]), template)
@@ -112,6 +113,11 @@ class Family:
 
     def text_of(self, turn):
         """What follows the prompt, or None if the template cannot show all of the turn."""
+        if (key := repr(turn)) not in self._texts:
+            self._texts[key] = self._text_of(turn)
+        return self._texts[key]
+
+    def _text_of(self, turn):
         message = {"role": "assistant", "content": turn.text}
         if turn.thought:
             message |= dict.fromkeys(("reasoning_content", "reasoning", "thinking"), turn.thought)

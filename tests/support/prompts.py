@@ -1,7 +1,22 @@
 """Prompts without a server."""
 
+import gc
+
+import pytest
+
 from tokenwire import _calls
 from tokenwire_server.service.tokenizer import tokenize as tokenizing
+
+
+@pytest.fixture(scope="package", autouse=True)
+def fewer_collections():
+    """Compiling a template makes many objects, and each collection would walk all the imports."""
+    usual = gc.get_threshold()
+    gc.freeze()
+    gc.set_threshold(10_000, 10, 2)
+    yield
+    gc.set_threshold(*usual)
+    gc.unfreeze()
 
 
 def tokenize_chat(model, messages, **options):

@@ -29,7 +29,7 @@ class FastEncoder:
     def matching(cls, reference: Any, definition: str) -> "FastEncoder | None":
         """None unless it supports the file and agrees with the reference on every probe."""
         added = list(reference.get_added_tokens_decoder().values())
-        # How these treat their neighbours is too subtle to settle with a few probes.
+        # Such tokens change the text beside them, in more ways than a few probes can check.
         if any(
             token.lstrip
             or token.rstrip

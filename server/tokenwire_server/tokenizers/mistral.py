@@ -83,7 +83,7 @@ def _find_file(path: Path) -> Path:
     if not path.is_dir():
         return path
     names = [entry.name for entry in path.iterdir() if entry.is_file()]
-    name = mistral_tokenizer_file(names) or "tokenizer.model"  # The first models' has no version.
+    name = mistral_tokenizer_file(names) or "tokenizer.model"  # The oldest name has no version.
     if name not in names:
         other = "huggingface" if "tokenizer.json" in names else None
         advice = f"Use --tokenizer-backend {other}." if other else "Download it again."

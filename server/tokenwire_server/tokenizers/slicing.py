@@ -33,7 +33,7 @@ Token = TypeVar("Token", int, tuple[int, int, int])
 @dataclass(slots=True)
 class Slice(Generic[Token]):
     start: int
-    """Where the encoded text began, which is some characters before the slice's own."""
+    """Where the encoded text began. For context, that is some characters before the slice."""
     end: int
     skipped: int
     """How many tokens those characters took."""
@@ -44,7 +44,7 @@ def slices(
     text: str, encode: Callable[[int, int], list[Token]], cost: int = _COST
 ) -> Iterator[Slice[Token]]:
     """`encode` gives the tokens of the text between two positions, as if that were all of it."""
-    held: tuple[Slice[Token], list[Token]] | None = None  # Until the next begins as expected.
+    held: tuple[Slice[Token], list[Token]] | None = None  # Kept back until the next agrees.
     head: list[Token] = []
     start = end = 0
     while True:

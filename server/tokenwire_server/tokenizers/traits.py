@@ -21,7 +21,7 @@ class Traits:
     encodes_text: bool = True
     """If not, its input is ids that are written as numbers."""
     uses_tokenizer_config: bool = True
-    """Whether the tokens that tokenizer_config.json names, such as bos_token, are its own."""
+    """Whether the tokens that tokenizer_config.json names, such as bos_token, apply to it."""
     rendering: ChatRendering = ChatRendering.TEMPLATE
     vllm_mode: str | None = None
     """The tokenizer mode in which vLLM reads the same files, if it can. Its grammars need that."""

@@ -1,7 +1,10 @@
 """A prompt that goes on from a known history is the one that a whole render gives."""
 
 import gc
+import tomllib
 import tracemalloc
+from itertools import count
+from pathlib import Path
 from unittest.mock import patch
 
 import pytest
@@ -17,6 +20,8 @@ from tokenwire_server.chat.capability import Capability
 from tokenwire_server.prompts.jinja.incremental import renderer as incremental
 from tokenwire_server.prompts.jinja.incremental import resume as resuming
 
+_PINNED = tomllib.loads(Path(__file__).with_name("resuming.toml").read_text())
+NEVER, ONLY_AFTER_RESULTS = _PINNED["never"].split(), _PINNED["only_after_results"].split()
 LOOP = "{%% for m in messages %%}<|im_start|>{{ m.content }}%s<|im_end|>{%% endfor %%}"
 COUNTER = "{% set ns = namespace(n=0, all=[]) %}"
 # Each writes something for an old message that a later request can change.
@@ -115,36 +120,41 @@ def outcome(model, messages, options):
 
 
 def assert_reused_is_rendered(template, examples):
+    """Says whether a long chat resumed after a new question, and after a tool's result."""
     folder = files.folder_for_template(template)
     model, whole = load(folder), load(folder, prompt_cache_mib=0)
-    known = model.renderer.histories
-    known.hits, was_on, titles = 1, known.is_on, iter(range(1000))
+    renderer, titles, resumed = model.renderer, count(), {}
+    renderer.hits = 1  # The first hit, like every CHECK_EVERY-th, is replaced by a whole render.
 
     @settings(max_examples=examples)
     @given(steps, st.booleans())
+    @example([], False)
     @example([("option", "", place) for place in range(4)], True)
     def check(steps, with_calls):
         with_calls &= Capability.TOOLS not in model.missing
-        for messages, options in requests(steps, with_calls, f"Task {next(titles)}"):
-            assert outcome(model, messages, options) == outcome(whole, messages, options)
+        before = renderer.hits
+        for number, request in enumerate(requests(steps, with_calls, f"Task {next(titles)}")):
+            assert outcome(model, *request) == outcome(whole, *request)
+            if number == 1:  # Up to here, the requests do not depend on the steps.
+                resumed[with_calls] = renderer.hits > before
 
-    with patch.object(
-        histories, "CHECK_EVERY", 10**9
-    ):  # The server's own check would hide a fault.
+    with patch.object(incremental, "CHECK_EVERY", 10**9):  # That check would hide a fault.
         check()
-    assert known.is_on == was_on
-    return known.hits - 1
+    assert whole.renderer.hits == 0
+    return resumed[False], resumed.get(True, resumed[False])
 
 
 @pytest.mark.parametrize("name", files.trl_templates())
 def test_reused_equals_rendered_on_every_real_template(name):
-    hits = assert_reused_is_rendered(files.trl_templates()[name], examples=4)
-    assert hits or name not in ("qwen3", "qwen2_5", "llama3_1", "glm4moe", "deepseekv3")
+    after_question, after_result = assert_reused_is_rendered(files.trl_templates()[name], 4)
+    assert after_result == (name not in NEVER)
+    assert after_question == (name not in NEVER + ONLY_AFTER_RESULTS)
 
 
 @pytest.mark.parametrize("name", TRICKY)
 def test_reused_equals_rendered_on_templates_that_look_around(name):
-    hits = assert_reused_is_rendered(TRICKY[name], examples=12)
+    assert_reused_is_rendered(TRICKY[name], examples=12)
+    hits = load(files.folder_for_template(TRICKY[name])).renderer.hits - 1
     assert hits or name not in ("last", "next", "previous, wrapping", "counter", "variable")
 
 
@@ -154,11 +164,11 @@ def model():
 
 
 def test_a_history_belongs_to_its_salt(server):
-    known, chat = server.model.renderer.histories, long_chat("Salted", with_calls=True)
-    before = known.hits
+    renderer, chat = server.model.renderer, long_chat("Salted", with_calls=True)
+    before = renderer.hits
     for salt, hits in (("one", 0), ("two", 0), ("", 0), ("one", 1)):
         server.client.chat(chat, tools=[PAY], max_tokens=1, cache_salt=salt)
-        assert known.hits - before == hits
+        assert renderer.hits - before == hits
 
 
 def test_one_wrong_prompt_is_not_sent_and_switches_reuse_off(model, caplog):
@@ -181,7 +191,7 @@ def test_a_typed_marker_stays_text_in_the_history_and_in_the_new_turn(model):
         ids = prompt_ids(model, chat)
         assert ids.count(end) == len(chat)
         assert spelled(model, ids).count("<|im_end|>") == len(chat) + 1 + 2 * (number + 1)
-    assert model.renderer.histories.hits == 2
+    assert model.renderer.hits == 2
 
 
 BULKY = {

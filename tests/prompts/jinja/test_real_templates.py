@@ -2,7 +2,7 @@
 
 import json
 from copy import deepcopy
-from functools import cache
+from functools import lru_cache
 
 import pytest
 from transformers import PreTrainedTokenizerFast
@@ -43,7 +43,7 @@ def folder(name):
     return files.folder_for_template(files.trl_templates()[name])
 
 
-@cache
+@lru_cache(1)
 def reference(name):
     return PreTrainedTokenizerFast(
         tokenizer_file=str(folder(name) / "tokenizer.json"),
@@ -79,7 +79,7 @@ def test_prompts_are_those_of_transformers(name):
                 prompt_ids(model, messages, **options)
             options = {}
             expected = reference_text(name, messages, options)
-        # Where the template loses or refuses a text, test_history.py says what must happen instead.
+        # Where the template loses or refuses a text, test_repair.py says what must happen instead.
         if label == "history" and SYSTEM["content"] not in (expected or ""):
             continue
         if label == "tool round" and name in LOSE_THE_CALL:
@@ -134,7 +134,7 @@ def forged(model):
 @every_template
 def test_no_typed_marker_becomes_a_control_token(name):
     assert forged(load(folder(name))) == []
-    assert forged(load(folder(name), no_marker_protection=True)) != []
+    assert forged(load(folder(name), no_marker_protection=True, prompt_cache_mib=0)) != []
 
 
 @every_template

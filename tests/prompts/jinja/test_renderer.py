@@ -76,6 +76,17 @@ def test_requests_with_tools_take_the_tool_use_template():
     assert shown.index('"zone"') < shown.index('"amount"')
 
 
+def test_the_debug_log_has_what_was_learnt_about_a_template(caplog):
+    with caplog.at_level("DEBUG", "tokenwire_server.prompts"):
+        load.__wrapped__(folder_for_template(files.trl_templates()["llama3_1"]))
+    assert {
+        "shows_tools: True",
+        "dialect.parsed_arguments: True",
+        "effort.switches: {}",
+        "repairs.for_answered_calls: one_call_to_a_turn",
+    } <= set(caplog.text.splitlines())
+
+
 def test_a_template_with_a_syntax_error_stops_start_up():
     with pytest.raises(StartupError, match="error on line 2"):
         load(folder_for_template("ok\n{% for %}"))

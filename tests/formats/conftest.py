@@ -1,0 +1,3 @@
+from tests.support.prompts import fewer_collections
+
+__all__ = ["fewer_collections"]
