@@ -5,10 +5,12 @@ from pathlib import Path
 from unittest.mock import patch
 
 import pytest
+from cachetools import LRUCache, cached
 
 from tests.support import files
 from tests.support.prompts import fewer_collections
 from tokenwire_server.prompts.jinja import chat_template
+from tokenwire_server.tokenizers.huggingface import HuggingFaceTokenizer
 
 __all__ = ["fewer_collections"]
 
@@ -28,7 +30,11 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(scope="package", autouse=True)
-def compiled_once():
-    """Loads of one template with other settings share its compiled code, which has no state."""
-    with patch.object(chat_template, "Template", lru_cache(4)(chat_template.Template)):
+def shared_between_loads():
+    """Loads of one folder with other settings share its tokenizer and its compiled template."""
+    load_tokenizer = cached(LRUCache(4), lambda source: source.path)(HuggingFaceTokenizer.load)
+    with (
+        patch.object(chat_template, "Template", lru_cache(4)(chat_template.Template)),
+        patch.object(HuggingFaceTokenizer, "load", load_tokenizer),
+    ):
         yield

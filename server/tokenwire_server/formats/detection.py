@@ -69,9 +69,7 @@ class _Detector:
         if not syntax:
             return thinking, Finding(reason=no_calls)
         # A named format adds the variants that its models write, and its name, which is shorter.
-        variants = [
-            replace(variant, in_grammar=bool(n)) for n, variant in enumerate(known.syntax.calls)
-        ]
+        variants = [replace(form, in_grammar=bool(n)) for n, form in enumerate(known.syntax.calls)]
         syntax = replace(syntax, calls=(*syntax.calls, *variants))
         name = known.name if variants else DERIVED
         return thinking, Finding(name, syntax, _FROM_TEMPLATE)
@@ -107,11 +105,7 @@ class _Detector:
         if block := stripped_thought(self._samples, self._source):
             syntax = Syntax(thought=block, padding="\n")
             return _named(syntax, "the chat template removes such blocks from history")
-        named = [
-            (known, known.thought)
-            for known in THINKING_FORMATS.values()
-            if not known.wraps_sections
-        ]
+        named = [(fmt, fmt.thought) for fmt in THINKING_FORMATS.values() if not fmt.wraps_sections]
         for syntax, block in named:
             if block and any(marker in self._source for marker in block):
                 return _named(syntax, "the chat template mentions these markers")

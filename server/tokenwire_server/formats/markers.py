@@ -39,13 +39,9 @@ class Markers:
         self.ids = {spelling: known[spelling] for spelling in spelled.findall(text)}
         self.special = self.ids.keys() & tokenizer.special_tokens.keys()
         self.never_text = {spelling for spelling in self.ids if is_never_text(tokenizer, spelling)}
-        self._symbols = {
-            spelling: chr(ord(CUT) + 1 + number) for number, spelling in enumerate(self.ids)
-        }
+        self._symbols = {token: chr(ord(CUT) + 1 + n) for n, token in enumerate(self.ids)}
         self.spellings = {ord(symbol): spelling for spelling, symbol in self._symbols.items()}
-        self.by_id = {
-            self.ids[spelling]: (spelling, symbol) for spelling, symbol in self._symbols.items()
-        }
+        self.by_id = {self.ids[token]: (token, symbol) for token, symbol in self._symbols.items()}
         self._token = longest_match_pattern(self.ids)
         token = self._token.pattern.replace("(", "(?:", 1)
         self._atom = regex.compile(rf"{token}|{_HOLE}|{_TAG}|[^\W\d]+|\d+|(?s:.)")

@@ -63,7 +63,7 @@ def argument_types(root: Schema, key: str) -> set[str]:
 def argument_choices(root: Schema, key: str) -> list[Any]:
     """The values that `const` and `enum` list for an argument."""
     return [
-        value for branch in _argument_branches(root, key) for value in listed_values(branch) or ()
+        item for branch in _argument_branches(root, key) for item in listed_values(branch) or ()
     ]
 
 
@@ -71,12 +71,8 @@ def _argument_branches(root: Schema, key: str) -> list[Schema]:
     with suppress(InexpressibleError):
         resolver = _Resolver(root)
         listed = (properties(whole) for whole in resolver.expand(root))
-        return [
-            branch
-            for members in listed
-            if key in members
-            for branch in resolver.branches(members[key])
-        ]
+        found = (members[key] for members in listed if key in members)
+        return [branch for schema in found for branch in resolver.branches(schema)]
     return []
 
 
@@ -103,9 +99,7 @@ def _types(schema: Schema) -> list[str]:
 
 
 def _with_subtypes(names: list[Any]) -> list[str]:
-    return [
-        name for name in JSON_TYPES if name in names or (name == "integer" and "number" in names)
-    ]
+    return [t for t in JSON_TYPES if t in names or (t == "integer" and "number" in names)]
 
 
 class _Resolver:
@@ -166,9 +160,7 @@ class _Resolver:
                 merged[key] = list(dict.fromkeys(required(first) + required(second)))
             elif key == "properties":
                 ours, theirs = properties(first), properties(second)
-                both = {
-                    name: {"allOf": [ours[name], theirs[name]]} for name in ours if name in theirs
-                }
+                both = {k: {"allOf": [ours[k], theirs[k]]} for k in ours if k in theirs}
                 merged[key] = {**ours, **theirs, **both}
             elif first[key] != second[key]:
                 merged["allOf"] = [*merged.get("allOf", ()), {key: second[key]}]

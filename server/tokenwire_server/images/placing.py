@@ -50,9 +50,7 @@ class ImagePlacer:
         self._tokenizer = tokenizer
         self._placeholder = list(placeholder)
         self._controls = control_ids(tokenizer)
-        self._cache: LRUCache[str, _Expansion] = LRUCache(
-            cache_bytes, lambda expansion: expansion.size
-        )
+        self._cache: LRUCache[str, _Expansion] = LRUCache(cache_bytes, lambda entry: entry.size)
         self._lock = threading.Lock()
 
     def place(self, prompt: Prompt, context_length: int | None) -> Prompt:

@@ -35,6 +35,10 @@ class Renderer(Protocol):
     """Gives a sample's text as the format writes it, with nothing repaired or protected."""
 
     @property
+    def keeps_messages(self) -> bool:
+        """Whether it may still refer to a conversation's `Message` objects after `render`."""
+
+    @property
     def placeholder(self) -> Placeholder | None:
         """What `render` writes for each image. None if it cannot show images."""
 

@@ -41,6 +41,7 @@ _SAMPLES = [
 
 class VllmRenderer:
     effort_variables = USUAL_VARIABLES
+    keeps_messages = False
     placeholder = None
 
     def __init__(

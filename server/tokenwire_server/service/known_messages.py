@@ -7,8 +7,6 @@ from weakref import WeakValueDictionary
 from tokenwire.v1 import conversation_pb2 as pb
 from tokenwire_server.chat.conversation import Message
 
-_WORTH_CACHING = 24  # In a request with fewer messages, there is too little time to save.
-
 
 class KnownMessages:
     """It takes no memory for messages: each is known only while something else refers to it."""
@@ -20,8 +18,6 @@ class KnownMessages:
         self, messages: Sequence[pb.Message], salt: str, read: Callable[[pb.Message, int], Message]
     ) -> list[Message]:
         """`read` takes a message that is not known, and its index."""
-        if len(messages) < _WORTH_CACHING:
-            return [read(sent, index) for index, sent in enumerate(messages)]
         result, find = [], self._by_digest.get
         for index, sent in enumerate(messages):
             key = salt, sha256(sent.SerializeToString()).digest()

@@ -171,8 +171,7 @@ class Tokenizer(ABC):
     def wrapping(self) -> tuple[list[int], list[int]]:
         """The ids that `add_special` puts before and after a text."""
         bare, wrapped = (
-            self.encode("a", add_special=add_special, parse_special=True)
-            for add_special in (False, True)
+            self.encode("a", add_special=wraps, parse_special=True) for wraps in (False, True)
         )
         start = wrapped.index(bare[0])
         return wrapped[:start], wrapped[start + len(bare) :]

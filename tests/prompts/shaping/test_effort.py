@@ -10,6 +10,10 @@ from tests.support.server import load
 from tokenwire_server.chat.conversation import EFFORTS
 
 HI = [user("Hi")]
+WITH_THE_SETTING = [
+    name for name, text in files.trl_templates().items() if "reasoning_effort" in text
+]
+assert len(WITH_THE_SETTING) > 20
 
 
 def prompt(template, settings=(), **options):
@@ -52,13 +56,10 @@ def test_the_nearest_setting_is_used(name, effort, variables):
     assert prompt(template, reasoning_effort=effort) == reference(template, **variables)
 
 
-def test_no_template_that_has_the_setting_refuses_a_value():
-    templates = [
-        source for source in files.trl_templates().values() if "reasoning_effort" in source
-    ]
-    assert len(templates) > 20
-    for template in templates:
-        assert len({prompt(template, reasoning_effort=effort) for effort in EFFORTS}) > 1
+@pytest.mark.parametrize("name", WITH_THE_SETTING)
+def test_no_template_that_has_the_setting_refuses_a_value(name):
+    template = files.trl_templates()[name]
+    assert len({prompt(template, reasoning_effort=effort) for effort in EFFORTS}) > 1
 
 
 def test_a_default_that_the_template_does_not_name_is_kept():

@@ -91,7 +91,8 @@ def marked_by_transformers(name, messages):
 def test_masks_are_those_of_transformers_with_the_tags_and_without(name):
     source, compared = files.trl_templates()[name], 0
     model = load(files.folder_for_template(source))
-    bare = load(files.folder_for_template(TAGS.sub(r"{%\1 set unused = 0 \2%}", source)))
+    untagged = TAGS.sub(r"{%\1 set unused = 0 \2%}", source)
+    bare = load(files.folder_for_template(source), chat_template=untagged, prompt_cache_mib=0)
     for chat in CHATS.values():
         text, expected = marked_by_transformers(name, chat)
         if text is None or spelled(model, (tokens := masked(model, chat)).token_ids) != text:

@@ -28,12 +28,12 @@ def load_placer(
 ) -> ImagePlacer:
     if settings.text_only:
         raise NoImagesError("the server runs with --text-only")
-    engine_processor = engine.image_processor if engine else None
+    provided = engine.image_processor if engine else None
     encoder = getattr(tokenizer, "image_encoder", None)
     is_lone_tokenizer = encoder and not checkpoint.config
-    if not (checkpoint.has_vision or engine_processor or is_lone_tokenizer):
+    if not (checkpoint.has_vision or provided or is_lone_tokenizer):
         raise NoImagesError("the model reads only text")
-    if engine and not engine_processor:
+    if engine and not provided:
         unloaded = f"the {engine.name} engine was started without a vision tower"
         raise NoImagesError(engine.missing.get(Capability.IMAGES, unloaded))
     if not renderer or not renderer.placeholder:
@@ -47,11 +47,9 @@ def load_placer(
 
         if not encoder:
             raise NoImagesError("the tokenizer does not say how images become tokens")
-        processor = MistralProcessor(encoder, engine_processor)
+        processor = MistralProcessor(encoder, provided)
     else:
-        processor = engine_processor or transformers_processor(
-            checkpoint, tokenizer, keeps_features=False
-        )
+        processor = provided or transformers_processor(checkpoint, tokenizer, keeps_features=False)
     ids = renderer.placeholder.ids
     _check(ImagePlacer(processor, tokenizer, ids, 0), processor, renderer)
     return ImagePlacer(processor, tokenizer, ids, settings.image_cache_mib << 20)

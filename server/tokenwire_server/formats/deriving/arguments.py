@@ -82,9 +82,8 @@ def _call(samples: Samples, arguments: dict[str, Any]) -> str | None:
 def _pattern(samples: Samples, written: str) -> str:
     """Names, ids, JSON arguments and the numbers that count calls become holes."""
     text = _OBJECT.sub(ARGUMENTS, _QUOTED_OBJECT.sub(ARGUMENTS, samples.as_pattern(written)))
-    return "".join(
-        NUMBER if atom in ("0", "1", "2") else atom for atom in samples.markers.atoms(text)
-    )
+    atoms = samples.markers.atoms(text)
+    return "".join(NUMBER if atom in ("0", "1", "2") else atom for atom in atoms)
 
 
 def _key_order(samples: Samples) -> KeyOrder:

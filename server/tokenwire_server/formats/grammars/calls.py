@@ -108,9 +108,7 @@ class _ListGrammar:
         if name is not None and not Patterns(markers).reads(before, KEY, name):
             raise InexpressibleError(f"has the key {name[:80]!r}")
         key = self._grammar.regex(_ANY_KEY) if name is None else self._grammar.text(name)
-        options = (
-            option for branch in self._branches(schema) for option in self._spelled(key, branch)
-        )
+        options = (rule for branch in self._branches(schema) for rule in self._spelled(key, branch))
         return self._grammar.one_of(options)
 
     def _spelled(self, key: str, branch: Schema) -> Iterator[str]:

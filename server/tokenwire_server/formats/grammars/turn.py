@@ -95,9 +95,7 @@ class TurnGrammar:
         return markers.units(start)[0] if markers.announces(start) else ""
 
     def _banned_in_text(self) -> Iterator[str]:
-        return filter(
-            None, (self._trigger(calls) for calls in self._syntax.calls if calls.inside_text)
-        )
+        return filter(None, (self._trigger(run) for run in self._syntax.calls if run.inside_text))
 
     def _conditions_on_text(self) -> list[str]:
         """Where nothing announces a call, an answer may not begin as one does."""

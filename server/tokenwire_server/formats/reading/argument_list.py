@@ -50,13 +50,11 @@ class ListRules:
         self._patterns, self._calls, self._body = patterns, calls, body
         self.escapes = body.escapes
         self.spelled = patterns.markers.spelled
-        custom_quote = "" if calls.notation.quote in "'\"" else calls.notation.quote
-        self.literals = Literals(patterns.markers.as_symbols(custom_quote), stops)
+        raw_quote = "" if calls.notation.quote in "'\"" else calls.notation.quote
+        self.literals = Literals(patterns.markers.as_symbols(raw_quote), stops)
         # The longest come first, since `key=` is also how `key='` begins.
         spellings = sorted(body.spellings, key=lambda spelling: -len(spelling.before))
-        argument = either(
-            *(self._opening(spelling.before, capture=False) for spelling in spellings)
-        )
+        argument = either(*(self._opening(form.before, capture=False) for form in spellings))
         ends = self._ends()
         spare = f"(?:{patterns.source(body.separator)})?"
         self.start = either(argument, *(spare + source for source, _ in ends))
@@ -67,18 +65,16 @@ class ListRules:
             else self.start
         )
         self.after_closer = [Rule(self.start), Rule(either(another, GAP + STOP))]
-        unclosed = self._unclosed(
-            either(*(self._opening(spelling.before) for spelling in spellings))
-        )
+        unclosed = self._unclosed(either(*(self._opening(form.before) for form in spellings)))
         firsts = patterns.first(body.separator) + "".join(first for _, first in ends)
         unquoted = [Rule(ahead(self.start), _Mark.UNCLOSED, firsts)]
         self.next = [
             Rule(spare + ahead(source), _Mark.END_OF_CALL, first) for source, first in ends
         ]
-        for written in spellings:
-            spelling = _Spelling(patterns, written, unclosed if written.after.strip() else unquoted)
+        for form in spellings:
+            spelling = _Spelling(patterns, form, unclosed if form.after.strip() else unquoted)
             self.next.append(
-                Rule(self._opening(written.before), spelling, patterns.first(written.before))
+                Rule(self._opening(form.before), spelling, patterns.first(form.before))
             )
         self.after_stray_text = Exits([*self.next, *stops])
 

@@ -54,17 +54,15 @@ class _Mark(Enum):
 class Literals:
     """Values in JSON, with Python's quotes and words, bare keys, or a family's own quote."""
 
-    def __init__(
-        self, custom_quote: str = "", stops: Sequence[Rule] = (), loose: bool = True
-    ) -> None:
+    def __init__(self, raw_quote: str = "", stops: Sequence[Rule] = (), loose: bool = True) -> None:
         """`stops` end a value that never closes. Without `loose`, only JSON's quotes count."""
-        self._custom_quote = custom_quote
-        escaped = re.escape(custom_quote)
+        self._raw_quote = raw_quote
+        escaped = re.escape(raw_quote)
         strings = {'"': Exits([ESCAPE, Rule('"', _Mark.CLOSE, '"')])}
         if loose and not escaped:
             strings["'"] = Exits([ESCAPE, Rule(f"'{ahead(GAP + _AFTER_STRING)}", _Mark.CLOSE, "'")])
         if escaped:
-            strings[custom_quote] = Exits([Rule(escaped, _Mark.CLOSE, custom_quote[0])])
+            strings[raw_quote] = Exits([Rule(escaped, _Mark.CLOSE, raw_quote[0])])
         starts = [Rule(re.escape(quote), inside, quote[0]) for quote, inside in strings.items()]
         starts = [*reversed(starts), *stops, Rule(r"[\[{]", _Mark.OPEN, "[{")]
         self._nested = Exits([*starts, Rule(r"[\]}]", _Mark.CLOSE, "]}")])
@@ -99,7 +97,7 @@ class Literals:
     def as_json(self, text: str) -> str | None:
         """The value as strict JSON, unchanged if it is JSON already. None if it is no value."""
         text = text.strip()
-        if not (self._custom_quote and self._custom_quote in text) and is_json(text):
+        if not (self._raw_quote and self._raw_quote in text) and is_json(text):
             return text
         rewritten = self._part.sub(_as_json, text)
         return rewritten if is_json(rewritten) else None

@@ -27,6 +27,8 @@ RESERVED_VARIABLES = GLOBAL_NAMES | {
 
 
 class JinjaRenderer:
+    keeps_messages = False
+
     def __init__(
         self,
         sources: Mapping[str, str],

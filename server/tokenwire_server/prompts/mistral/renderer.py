@@ -37,6 +37,7 @@ _REFUSALS = (MistralCommonException, ValueError, AssertionError)
 
 class MistralRenderer:
     source = ""
+    keeps_messages = False
     effort_variables = USUAL_VARIABLES
 
     def __init__(self, tokenizer: MistralTokenizer, cache_bytes: int) -> None:
@@ -104,12 +105,8 @@ class MistralRenderer:
         opener = self._tokenizer.token_id("[TOOL_CALLS]")
         spliced: list[int] = []
         # Counted from the end, because version 2 leaves out the calls of earlier rounds.
-        texts = iter(
-            [
-                "\n".join(message.texts)
-                for message in calling[len(calling) - ids.count(opener or -1) :]
-            ]
-        )
+        shown = calling[len(calling) - ids.count(opener or -1) :]
+        texts = ("\n".join(message.texts) for message in shown)
         for token_id in ids:
             if token_id == opener and (text := next(texts)):
                 spliced += self._tokenizer.encode_text(text)

@@ -81,9 +81,8 @@ def _levels(
     if len(set(prompts.values())) < 2:
         return {}
     if "unknown" in unknown:  # It prints any value, but its model has learnt only the usual ones.
-        return {
-            _SPELLINGS[word]: word for word in prompts if word in _USUAL_LEVELS or word in literals
-        }
+        learnt = (word for word in prompts if word in _USUAL_LEVELS or word in literals)
+        return {_SPELLINGS[word]: word for word in learnt}
     known = [word for word, text in prompts.items() if text != unknown or word in literals]
     # If other values fall back on a level that the template does not name, it may be any of them.
     if unknown and unknown not in map(prompts.get, known):

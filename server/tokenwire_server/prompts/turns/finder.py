@@ -108,10 +108,8 @@ class TurnFinder:
     def _anchors(self, texts: Mapping[int, range]) -> list[_Anchor]:
         """In the prompt's order. A system message that was moved counts as part of the next one."""
         messages = self._messages
-        counts = [
-            *accumulate(message.role == "assistant" for message in messages),
-            len(self._assistants),
-        ]
+        counts = list(accumulate(message.role == "assistant" for message in messages))
+        counts.append(len(self._assistants))
         order = sorted(texts, key=lambda index: (texts[index].start, index))
         fixed = {index for index in order if messages[index].role in ("user", "tool")}
         previous = list(accumulate((index if index in fixed else -1 for index in order), max))

@@ -115,9 +115,7 @@ class IdSplicer:
             return None
         header = self._prompt.ids_before(turn.start, _HEADER_TOKENS)
         readings = [ids, ids[:-1]] if ids and message.stop == ids[-1] else [ids]
-        if not any(
-            _says(self._read(reading, header, is_finished), message) for reading in readings
-        ):
+        if not any(_says(self._read(read, header, is_finished), message) for read in readings):
             return None
         if isinstance(message.stop, str):  # The last token must be the one that completed the stop.
             shorter = "".join(self._read(ids[:-1], header, False).texts)

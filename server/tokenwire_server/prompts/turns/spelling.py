@@ -93,6 +93,4 @@ class Spelled:
     def _encode(self, fragment: bytes) -> list[int] | None:
         speller = self._speller
         ids = speller.tokenizer.encode_text(fragment.decode(errors="ignore")) if fragment else []
-        return next(
-            (option for option in (ids, ids[1:]) if speller.spell(option) == fragment), None
-        )
+        return next((run for run in (ids, ids[1:]) if speller.spell(run) == fragment), None)

@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _EFFORT_FIELD = "template_options.reasoning_effort"
+_WORTH_CACHING = 24  # In a request with fewer messages, there is too little time to save.
 _ONLY_FOR = {
     "tool_calls": "assistant",
     "reasoning": "assistant",
@@ -65,7 +66,8 @@ def read_conversation(model: ServedModel, request: ConversationRequest) -> Conve
             options.kwargs, "template_options.kwargs"
         )
     if options.HasField("reasoning_effort"):
-        _check_one_of(options.reasoning_effort, EFFORTS, _EFFORT_FIELD)
+        if options.reasoning_effort not in EFFORTS:
+            raise _not_one_of(options.reasoning_effort, EFFORTS, _EFFORT_FIELD)
         conversation.reasoning_effort = options.reasoning_effort
     if model.template_defaults:
         _apply_defaults(model, conversation)
@@ -134,18 +136,22 @@ def _messages(model: ServedModel, messages: list[pb.Message], cache_salt: str) -
     def read(message: pb.Message, index: int) -> Message:
         return _message(model, message, index, cache_salt)
 
-    return model.known_messages.read(messages, cache_salt, read)
+    # The cache's references are weak, so it only costs time unless the renderer keeps messages.
+    if model.renderer and model.renderer.keeps_messages and len(messages) >= _WORTH_CACHING:
+        return model.known_messages.read(messages, cache_salt, read)
+    return [read(message, index) for index, message in enumerate(messages)]
 
 
 def _message(model: ServedModel, message: pb.Message, index: int, cache_salt: str) -> Message:
     # Listing the fields that are set is much quicker than asking the message for each field.
     given = {field.name: value for field, value in message.ListFields()}
     path, role = f"messages[{index}]", given.get("role", "")
-    _check_one_of(role, _ROLES, f"{path}.role")
-    for name, value in given.items():
-        if _ONLY_FOR.get(name, role) != role and value:
-            problem = f"is only for {_ONLY_FOR[name]} messages"
-            raise InvalidRequestError(problem, field=f"{path}.{name}")
+    if role not in _ROLES:
+        raise _not_one_of(role, _ROLES, f"{path}.role")
+    for key in given:
+        if key in _ONLY_FOR and _ONLY_FOR[key] != role and given[key]:
+            problem = f"is only for {_ONLY_FOR[key]} messages"
+            raise InvalidRequestError(problem, field=f"{path}.{key}")
     if role == "tool" and "tool_call_id" not in given:
         raise InvalidRequestError("is required in a tool message", field=f"{path}.tool_call_id")
     if token_ids := given.get("token_ids", ()):
@@ -156,16 +162,11 @@ def _message(model: ServedModel, message: pb.Message, index: int, cache_salt: st
         content = _parts(model, message, index, cache_salt)
     elif "content" not in given and role != "assistant":
         raise InvalidRequestError("is required", field=f"{path}.content")
-    return Message(
-        role,
-        content,
-        name=given.get("name") or None,
-        calls=_calls(given["tool_calls"], index) if "tool_calls" in given else (),
-        call_id=given["tool_call_id"] if role == "tool" else None,
-        reasoning=given.get("reasoning") or None,
-        token_ids=token_ids[:],
-        stop=given.get("stop_string", given.get("stop_token_id")),
-    )
+    name, reasoning = given.get("name") or None, given.get("reasoning") or None
+    calls = _calls(given["tool_calls"], index) if "tool_calls" in given else ()
+    call_id = given["tool_call_id"] if role == "tool" else None
+    stop = given.get("stop_string", given.get("stop_token_id"))
+    return Message(role, content, name, calls, call_id, reasoning, token_ids[:], stop)
 
 
 def _parts(model: ServedModel, message: pb.Message, index: int, cache_salt: str) -> list[Part]:
@@ -223,7 +224,6 @@ def _check_continuation(conversation: Conversation) -> None:
         raise InvalidRequestError(problem, field=field)
 
 
-def _check_one_of(value: str, allowed: tuple[str, ...], field: str) -> None:
-    if value not in allowed:
-        problem = f"must be one of {', '.join(allowed)}, not {value[:40]!r}"
-        raise InvalidRequestError(problem, field=field)
+def _not_one_of(value: str, allowed: tuple[str, ...], field: str) -> InvalidRequestError:
+    problem = f"must be one of {', '.join(allowed)}, not {value[:40]!r}"
+    return InvalidRequestError(problem, field=field)

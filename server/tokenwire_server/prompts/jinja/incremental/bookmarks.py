@@ -109,9 +109,8 @@ class HookedRender:
                 values[name] = values[name][: index + 1]
         # Two names for one namespace behave differently from two equal namespaces.
         identities = list(map(id, self._namespaces().values()))
-        return self._frozen(
-            [self._items[: index + 1], values, [*map(identities.index, identities)]]
-        )
+        aliases = [*map(identities.index, identities)]
+        return self._frozen([self._items[: index + 1], values, aliases])
 
     def _frozen(self, value: Any) -> object:
         """A snapshot that is equal only for values that render alike, unlike 1 and 1.0."""

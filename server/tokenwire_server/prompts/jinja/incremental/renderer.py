@@ -45,6 +45,10 @@ class IncrementalRenderer:
         self._lock = threading.Lock()
 
     @property
+    def keeps_messages(self) -> bool:
+        return any(self._resumable.values())
+
+    @property
     def placeholder(self) -> Placeholder | None:
         return self._whole.placeholder
 
