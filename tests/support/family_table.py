@@ -4,8 +4,9 @@ import re
 from collections import defaultdict
 
 from harness.processes import ROOT
-from tests.support import files
-from tests.support.families import TOOLS, Family, assert_read_back, strict
+from tests.support import families, files
+from tests.support.families import SYNTAXES, TOOLS, Family, assert_read_back, strict
+from tokenwire_server.tokenizers.guidance import guidance_tokenizer
 
 PAGE = ROOT / "docs/formats.md"
 TABLE = re.compile(r"\| Templates \|.*\n(?:\|.*\n)+")
@@ -36,12 +37,14 @@ def table():
     """Returns the table, and how many templates were read back."""
     rows, count = defaultdict(dict), 0
     for name, template in files.trl_templates().items():
-        if (family := Family(template)).has_markup:
+        family = families.family(name) if name in SYNTAXES else Family(template)
+        if family.has_markup:
             assert_read_back(family)
             names = rows[_cells(family)]
             if _VARIANT.sub("", name, count=1) not in names:
                 names[name.removesuffix("_training")] = None
             count += 1
+            guidance_tokenizer.cache_clear()  # It would keep every template's tokenizer in memory.
     lines = [f"| {', '.join(names)} | {' | '.join(cells)} |\n" for cells, names in rows.items()]
     heading = "| Templates | Reasoning | A call | Grammars |\n|---|---|---|---|\n"
     return heading + "".join(lines), count

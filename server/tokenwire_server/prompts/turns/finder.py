@@ -108,7 +108,7 @@ class TurnFinder:
     def _anchors(self, texts: Mapping[int, range]) -> list[_Anchor]:
         """In the prompt's order. A system message that was moved counts as part of the next one."""
         messages = self._messages
-        counts = list(accumulate(message.role == "assistant" for message in messages))
+        counts = list(accumulate(int(message.role == "assistant") for message in messages))
         counts.append(len(self._assistants))
         order = sorted(texts, key=lambda index: (texts[index].start, index))
         fixed = {index for index in order if messages[index].role in ("user", "tool")}
