@@ -154,7 +154,7 @@ def _step(ids, job):
     return Step(ids, [Score(i, -0.5, top) for i, top in zip(ids, tops, strict=True)])
 
 
-def _load_with_scripted_engine(settings, flags, seat=None, load=loading.load_model):
+def _load_with_scripted_engine(settings, flags, slot=None, load=loading.load_model):
     model = load(replace(settings, engine="none"), flags)
     engine = ScriptedEngine(model.tokenizer, int(os.environ.get("SCRIPTED_CONTEXT", 8192)))
     engine.waits_for_reader = False

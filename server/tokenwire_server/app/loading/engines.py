@@ -14,6 +14,7 @@ from tokenwire_server.checkpoint.pooling import read_pooling, usable_positions
 from tokenwire_server.checkpoint.updates import UpdateChecker
 from tokenwire_server.engines.base import Generator, Pooler
 from tokenwire_server.engines.vllm import arguments as vllm_arguments
+from tokenwire_server.engines.vllm.shared import EngineClientSlot
 from tokenwire_server.images.base import ImageProcessor
 from tokenwire_server.startup import StartupError
 from tokenwire_server.tokenizers.base import Tokenizer
@@ -26,6 +27,8 @@ class EngineInputs:
     tokenizer: Tokenizer
     eos_ids: frozenset[int]
     vllm: VllmSetup
+    slot: EngineClientSlot | None
+    """Set in a worker, which connects to the engine that the supervisor has started."""
 
 
 @dataclass(frozen=True)
@@ -96,7 +99,7 @@ def _processor_for_torch(inputs: EngineInputs) -> ImageProcessor | None:
 
 _VLLM = EngineKind(
     "vllm",
-    lambda inputs: inputs.vllm.engine(),
+    lambda inputs: inputs.vllm.engine(inputs.slot),
     _vllm_obstacle,
     "Use --engine torch, without vLLM's flags.",
     uses_vllm=True,

@@ -35,22 +35,23 @@ log = logging.getLogger(__name__)
 
 
 def load_model(
-    settings: ServeSettings, engine_flags: list[str], seat: EngineClientSlot | None = None
+    settings: ServeSettings, engine_flags: list[str], slot: EngineClientSlot | None = None
 ) -> ServedModel:
-    return _Loader(settings, engine_flags, seat).load()
+    return _Loader(settings, engine_flags, slot).load()
 
 
 class _Loader:
     def __init__(
-        self, settings: ServeSettings, engine_flags: list[str], seat: EngineClientSlot | None
+        self, settings: ServeSettings, engine_flags: list[str], slot: EngineClientSlot | None
     ) -> None:
         self._settings = settings
+        self._slot = slot
         self._engine, reason = choose_engine(settings.engine, bool(engine_flags or settings.lora))
         log.info("Engine: %s (%s)", self._engine.name, reason)
         flags = read_engine_flags(engine_flags)
         backend = checks.named_backend(settings)
         self._sources = find_sources(settings, backend, weights=bool(self._engine.load))
-        self._vllm = VllmSetup(settings, self._sources, flags, seat)
+        self._vllm = VllmSetup(settings, self._sources, flags)
 
     def load(self) -> ServedModel:
         settings, sources, found = self._settings, self._sources, self._sources.checkpoint
@@ -84,7 +85,7 @@ class _Loader:
         model.facts.MergeFrom(format_facts)
         _check_template_defaults(model)
         if self._engine.load:
-            inputs = EngineInputs(settings, found, tokenizer, model.eos_ids, self._vllm)
+            inputs = EngineInputs(settings, found, tokenizer, model.eos_ids, self._vllm, self._slot)
             model = model.with_engine(engine := self._engine.load(inputs))
             if isinstance(model.task, PoolingTask):
                 _check_pooler(settings, model.task)

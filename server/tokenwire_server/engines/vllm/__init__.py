@@ -1,1 +1,1 @@
-"""vLLM as an engine. `arguments` can be imported without vLLM; the other modules need it."""
+"""vLLM as an engine. Start at `setup`, which like `arguments` can be imported without vLLM."""

@@ -4,13 +4,14 @@ import logging
 import os
 import sysconfig
 from argparse import Namespace
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cache
 from importlib.util import find_spec
 from typing import Any, NoReturn
 
 from tokenwire_server.engines.vllm import releases
-from tokenwire_server.startup import StartupError
+from tokenwire_server.startup import StartupError, one_line
 
 log = logging.getLogger(__name__)
 
@@ -61,11 +62,24 @@ def engine_arguments(values: Mapping[str, Any]) -> Any:
     return AsyncEngineArgs.from_cli_args(namespace)
 
 
-def engine_config(arguments: Any) -> Any:
+def engine_config(arguments: Any, workers: int = 1, index: int = 0) -> Any:
+    """For worker `index` of those that share the engine. The supervisor's index is -1."""
     from vllm.usage.usage_lib import UsageContext
 
+    # vLLM has no flag for these. `vllm serve --api-server-count` sets them in the same way.
+    arguments._api_process_count, arguments._api_process_rank = workers, index
     # The context decides the batch sizes: without it, an H100 would run an eighth as much at once.
     return arguments.create_engine_config(usage_context=UsageContext.OPENAI_API_SERVER)
+
+
+@contextmanager
+def reporting_start_failure() -> Iterator[None]:
+    try:
+        yield
+    except StartupError:
+        raise
+    except Exception as error:
+        raise StartupError(f"vLLM failed to start: {one_line(error)}") from error
 
 
 def import_reasoning_plugin(path: str) -> None:
@@ -82,9 +96,9 @@ def run_headless(values: Mapping[str, Any]) -> None:
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
     # The first node takes each step's statistics as the sign that this one is making progress.
-    own = {"headless": True, "api_server_count": 0, "disable_log_stats": False}
+    headless = {"headless": True, "api_server_count": 0, "disable_log_stats": False}
     serve.run_headless(
-        _with_values(serve.make_arg_parser(FlexibleArgumentParser()), {**values, **own})
+        _with_values(serve.make_arg_parser(FlexibleArgumentParser()), {**values, **headless})
     )
 
 

@@ -3,8 +3,7 @@
 import asyncio
 import itertools
 import os
-from collections.abc import Coroutine, Iterator
-from contextlib import contextmanager
+from collections.abc import Coroutine
 from typing import Any
 
 from vllm import envs
@@ -13,43 +12,30 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.metrics.loggers import StatLoggerBase
 
 from tokenwire_server.chat.capability import Capability
-from tokenwire_server.engines.vllm.arguments import engine_config
+from tokenwire_server.engines.vllm.arguments import engine_config, reporting_start_failure
 from tokenwire_server.engines.vllm.compiling import CompilerWatch
 from tokenwire_server.engines.vllm.shared import EngineClientSlot
 from tokenwire_server.engines.vllm.signals import shielding_children
-from tokenwire_server.startup import StartupError, one_line
-
-
-@contextmanager
-def starting() -> Iterator[None]:
-    try:
-        yield
-    except StartupError:
-        raise
-    except Exception as error:
-        raise StartupError(f"vLLM failed to start: {one_line(error)}") from error
 
 
 class Launch:
     """vLLM's arguments, and the configuration that it makes of them."""
 
-    def __init__(self, arguments: Any, seat: EngineClientSlot | None = None) -> None:
-        """Without a `seat`, this process starts an engine of its own."""
+    def __init__(self, arguments: Any, slot: EngineClientSlot | None = None) -> None:
+        """With a `slot`, this process connects to the shared engine. Without, it starts one."""
         self.arguments = arguments
-        self.seat = seat
-        if seat:
-            arguments._api_process_count, arguments._api_process_rank = seat.count, seat.index
-        with starting():
-            self.config = engine_config(arguments)
+        self.slot = slot
+        self.workers, self.index = (slot.count, slot.index) if slot else (1, 0)
+        with reporting_start_failure():
+            self.config = engine_config(arguments, self.workers, self.index)
 
     def client_options(self) -> dict[str, Any]:
-        if not (seat := self.seat):
+        if not self.slot:
             return {}
-        addresses = seat.receive_sockets().client_addresses()
         return {
-            "client_addresses": addresses,
-            "client_count": seat.count,
-            "client_index": seat.index,
+            "client_addresses": self.slot.receive_sockets().client_addresses(),
+            "client_count": self.workers,
+            "client_index": self.index,
         }
 
 
@@ -73,7 +59,7 @@ class VllmCore:
         """Blocks until the weights are loaded. Call it outside the event loop's thread."""
         arguments, config = launch.arguments, launch.config
         self._counter = counter = _StepCounter()
-        with starting(), shielding_children():
+        with reporting_start_failure(), shielding_children():
             self._llm = AsyncLLM.from_vllm_config(
                 config,
                 usage_context=UsageContext.OPENAI_API_SERVER,
@@ -91,10 +77,9 @@ class VllmCore:
             self.missing[Capability.PRIORITY] = (
                 "vLLM was started without --scheduling-policy priority"
             )
-        seat = launch.seat
-        self._ids = map(str, itertools.count(seat.index, seat.count) if seat else itertools.count())
+        self._ids = map(str, itertools.count(launch.index, launch.workers))  # Unique to a worker.
         self._tasks: set[asyncio.Task[None]] = set()
-        self._compilers = CompilerWatch(os.getppid() if seat else os.getpid())
+        self._compilers = CompilerWatch(os.getppid() if launch.slot else os.getpid())
         self._times_seen_compiling = 0
 
     @property
@@ -110,7 +95,8 @@ class VllmCore:
         return bool(self._llm.errored)
 
     def begin(self) -> None:
-        # vLLM would wait for a request, but it reports a step without tokens to any one worker.
+        # vLLM would start reading outputs at this worker's first request. That is too late, as
+        # the engine may report a step without tokens to a worker that has had none.
         self._llm._run_output_handler()
         self._spawn(self._log_statistics())
         self._spawn(self._watch_compilers())

@@ -5,7 +5,7 @@ from typing import Any
 
 from vllm.inputs import tokens_input
 
-from tokenwire_server.chat.capability import Capability
+from tokenwire_server.chat.capability import Capability, Missing
 from tokenwire_server.chat.job import Job
 from tokenwire_server.checkpoint.adapters import AdapterChecker
 from tokenwire_server.checkpoint.updates import UpdateChecker
@@ -30,10 +30,11 @@ class VllmEngine(VllmCore):
         self,
         launch: Launch,
         updates: UpdateChecker,
-        no_grammars_because: str = "",
-        checker: AdapterChecker | None = None,
+        adapter_checker: AdapterChecker | None = None,
+        missing: Missing | None = None,
     ) -> None:
-        config = launch.config
+        """`missing` has the capabilities that the caller already knows the engine to lack."""
+        config, missing = launch.config, missing or {}
         if config.lora_config and (why := obstacles.to_adapters(config)):
             raise StartupError(f"Adapters cannot be served: {why}.")
         super().__init__(launch)
@@ -48,7 +49,7 @@ class VllmEngine(VllmCore):
         self.batch_size: int = (
             config.scheduler_config.max_num_seqs * config.parallel_config.data_parallel_size
         )
-        if why := no_grammars_because or obstacles.to_grammars(
+        if why := missing.get(Capability.STRUCTURED_OUTPUT) or obstacles.to_grammars(
             config, self._llm.renderer.tokenizer
         ):
             self.missing[Capability.STRUCTURED_OUTPUT] = why
@@ -58,10 +59,11 @@ class VllmEngine(VllmCore):
         self.colocation: Colocation | None = self.weights
         self.missing |= weight_obstacles(config, updates)
         self.adapters: AdapterHost | None = None
-        if config.lora_config and checker:
-            self.adapters = VllmAdapters(self._llm, config, checker)
+        if config.lora_config and adapter_checker:
+            self.adapters = VllmAdapters(self._llm, config, adapter_checker)
         else:
             self.missing[Capability.ADAPTERS] = "vLLM was started without --enable-lora or --lora"
+        self.missing |= missing
 
     async def start(self, job: Job, outbox: Outbox) -> Abort:
         request_id = self._new_request_id()

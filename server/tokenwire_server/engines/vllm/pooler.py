@@ -8,7 +8,8 @@ from vllm.pooling_params import PoolingParams
 
 from tokenwire.errors import InternalError, UnavailableError
 from tokenwire_server.chat.job import PoolingJob
-from tokenwire_server.checkpoint.pooling import Pooling, shortening
+from tokenwire_server.checkpoint import Checkpoint
+from tokenwire_server.checkpoint.pooling import Pooling, read_pooling, shortening, usable_positions
 from tokenwire_server.engines.base import Vector
 from tokenwire_server.engines.vllm.conversions import translate_error
 from tokenwire_server.engines.vllm.core import Launch, VllmCore
@@ -17,20 +18,27 @@ from tokenwire_server.startup import StartupError
 _MODES = {"MEAN": "mean", "CLS": "cls", "LAST": "lasttoken"}
 
 
-class _OwnParams(PoolingParams):  # type: ignore[misc]
+class _UncopiedParams(PoolingParams):  # type: ignore[misc]
     """Made for one job, so vLLM needs no deep copy of them."""
 
-    def clone(self) -> "_OwnParams":
+    def clone(self) -> "_UncopiedParams":
         return self
 
 
 class VllmPooler(VllmCore):
-    def __init__(self, launch: Launch, pooling: Pooling) -> None:
+    def __init__(self, launch: Launch, checkpoint: Checkpoint, is_length_given: bool) -> None:
+        """`is_length_given`: the operator's --max-model-len replaces the checkpoint's limit."""
         from vllm.entrypoints.pooling.scoring.utils import compress_token_type_ids
 
+        if launch.config.lora_config:
+            raise StartupError("Adapters are served only for a model that generates.")
+        self.pooling = pooling = _agreed_pooling(launch, read_pooling(checkpoint))
         super().__init__(launch)
+        if pooling.max_length and not is_length_given:
+            self.context_length = min(self.context_length, pooling.max_length)
+        if (usable := usable_positions(checkpoint)) and usable != checkpoint.context_length:
+            self.context_length = min(self.context_length, usable)  # More would kill vLLM.
         model = launch.config.model_config
-        self.pooling = pooling
         self._task = "embed" if pooling.task == "embed" else "classify"
         self.dimensions: int = 1
         if pooling.task == "embed":
@@ -39,7 +47,7 @@ class VllmPooler(VllmCore):
         self._takes_type_range = isinstance(compress_token_type_ids([0, 1]), tuple)
 
     async def pool(self, job: PoolingJob) -> Vector:
-        params = _OwnParams(task=self._task, use_activation=False)
+        params = _UncopiedParams(task=self._task, use_activation=False)
         if (start := job.second_type_from) is not None:
             types = (start, len(job.ids)) if self._takes_type_range else start
             params.extra_kwargs = {"compressed_token_type_ids": types}
@@ -61,16 +69,16 @@ class VllmPooler(VllmCore):
         return vector
 
 
-def agreed_pooling(launch: Launch, stated: Pooling | None) -> Pooling:
+def _agreed_pooling(launch: Launch, stated: Pooling | None) -> Pooling:
     """What vLLM will do, which must be what the checkpoint states unless a flag overrides it."""
     model, is_overridden = launch.config.model_config, launch.arguments.pooler_config is not None
-    own: Any = model.pooler_config
+    pooler_config: Any = model.pooler_config
     if model.score_type == "cross-encoder":
         if not stated or stated.task != "rerank":
             raise StartupError("A model that reranks through a prompt of its own is not served.")
         pooling = stated
     else:
-        mode = _MODES[own.seq_pooling_type]
+        mode = _MODES[pooler_config.seq_pooling_type]
         if stated and stated.mode != mode and not is_overridden:
             raise StartupError(
                 f"The model pools by {stated.mode}, and vLLM would by {mode}. Use --engine torch."
@@ -79,6 +87,6 @@ def agreed_pooling(launch: Launch, stated: Pooling | None) -> Pooling:
             raise StartupError(f"The model is a {model.score_type} one, which is not served.")
         pooling = stated or Pooling(task="embed", normalized=True)
         pooling = replace(pooling, mode=mode, **shortening(model.hf_config.to_dict()))
-    if is_overridden and own.use_activation is not None:
-        pooling = replace(pooling, normalized=own.use_activation)
+    if is_overridden and pooler_config.use_activation is not None:
+        pooling = replace(pooling, normalized=pooler_config.use_activation)
     return pooling

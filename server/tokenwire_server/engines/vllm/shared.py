@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tokenwire_server.engines.vllm.arguments import engine_config, reporting_start_failure
 from tokenwire_server.engines.vllm.signals import shielding_children
 from tokenwire_server.startup import StartupError
 
@@ -28,7 +29,7 @@ class Sockets:
 
 @dataclass(frozen=True)
 class EngineClientSlot:
-    """A worker's place at the shared engine."""
+    """Which of the shared engine's `count` clients a worker is, and how it connects."""
 
     index: int
     count: int
@@ -39,11 +40,13 @@ class EngineClientSlot:
 class SharedEngine:
     """The engine's processes, as the supervisor of the workers holds them."""
 
-    def __init__(self, arguments: Any, config: Any, workers: int, folder: Path) -> None:
+    @reporting_start_failure()
+    def __init__(self, arguments: Any, workers: int, folder: Path) -> None:
         """Blocks until the weights are loaded."""
         from vllm.v1.engine.utils import bind_engine_zmq_listeners, launch_core_engines
         from vllm.v1.executor import Executor
 
+        config = engine_config(arguments, workers, -1)
         if getattr(config.model_config.multimodal_config, "mm_tensor_ipc", "") == "torch_shm":
             raise StartupError("--mm-tensor-ipc torch_shm needs --workers 1.")
         self._listeners = listeners = bind_engine_zmq_listeners(config, workers)
@@ -51,9 +54,9 @@ class SharedEngine:
         # Statistics are always on, as they are the only sign of a step that gives no token.
         with (
             shielding_children(),
-            launch_core_engines(config, executor, True, listeners.addresses) as own,
+            launch_core_engines(config, executor, True, listeners.addresses) as launched,
         ):
-            self._manager, self._coordinator = own.engine_manager, own.coordinator
+            self._manager, self._coordinator = launched.engine_manager, launched.coordinator
         counters = _new_counters(arguments, workers, folder)
         statistics = self._coordinator and self._coordinator.get_stats_publish_address()
         self.sockets = [
@@ -71,7 +74,7 @@ class SharedEngine:
         ]
 
     @property
-    def is_here(self) -> bool:
+    def is_local(self) -> bool:
         """False if all its ranks are on other nodes, where only the workers notice their end."""
         return self._manager is not None
 

@@ -120,7 +120,8 @@ class _Supervisor:
         if not kind.uses_vllm:
             raise StartupError(f"--workers is for vLLM: the {kind.name} engine cannot be shared.")
         sources = find_sources(settings, checks.named_backend(settings), weights=True)
-        return VllmSetup(settings, sources, read_engine_flags(flags)).shared_engine(self._folder)
+        setup = VllmSetup(settings, sources, read_engine_flags(flags))
+        return setup.shared_engine(settings.workers, self._folder)
 
     async def _watch_engine(self, loading: asyncio.Future[SharedEngine | None]) -> None:
         try:
@@ -131,7 +132,7 @@ class _Supervisor:
         if engine:
             for worker in self._workers:
                 worker.link.send(engine.sockets[worker.index])
-            if engine.is_here:
+            if engine.is_local:
                 await in_background(engine.wait_for_death)
                 self._stop(Word.ENGINE_DIED)
                 self._fail(StartupError("The engine has died; the log above may say why."))

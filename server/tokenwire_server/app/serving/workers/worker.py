@@ -42,11 +42,11 @@ def work(assignment: Assignment, pipe: Connection) -> None:
     post = _WorkersPost(assignment, link)
 
     def load() -> ServedModel:
-        seat = EngineClientSlot(assignment.index, settings.workers, post.sockets.get)
+        slot = EngineClientSlot(assignment.index, settings.workers, post.sockets.get)
         if assignment.index:  # Every worker would log the same lines.
             logging.disable(logging.WARNING)
         try:
-            return loading.load_model(settings, assignment.engine_flags, seat)
+            return loading.load_model(settings, assignment.engine_flags, slot)
         finally:
             logging.disable(logging.NOTSET)
 

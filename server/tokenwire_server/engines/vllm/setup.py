@@ -1,0 +1,129 @@
+"""From a model's files and the operator's choices to vLLM's arguments, and to a running engine."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from tokenwire_server.chat.capability import Capability
+from tokenwire_server.checkpoint.adapters import AdapterChecker
+from tokenwire_server.checkpoint.updates import UpdateChecker
+from tokenwire_server.engines.base import Generator, Pooler
+from tokenwire_server.engines.vllm import releases
+from tokenwire_server.engines.vllm.arguments import engine_arguments, import_vllm
+from tokenwire_server.engines.vllm.files import ModelFiles, file_values
+from tokenwire_server.engines.vllm.lora_arguments import lora_values
+from tokenwire_server.engines.vllm.shared import EngineClientSlot, SharedEngine
+from tokenwire_server.engines.vllm.worker import EXTENSION
+from tokenwire_server.startup import StartupError, one_line
+
+
+@dataclass(frozen=True)
+class EngineOptions:
+    served_names: list[str]
+    dtype: str
+    max_model_len: int | None
+    generation_config: str
+    text_only: bool
+    adapters: Sequence[tuple[str, str]]
+    """The name and the path of each LoRA adapter that is loaded at start-up."""
+    may_update_weights: bool
+    flags: Mapping[str, Any]
+    """The engine arguments that the operator gave in vLLM's flags. They override ours."""
+
+
+class EngineSetup:
+    """Making one costs nothing and needs no vLLM. Its members import vLLM when they are used."""
+
+    def __init__(self, files: ModelFiles, options: EngineOptions) -> None:
+        self._files = files
+        self._checkpoint = files.checkpoint
+        self._options = options
+
+    @cached_property
+    def values(self) -> dict[str, Any]:
+        """The engine arguments, by name."""
+        import_vllm()
+        options, has_vision = self._options, self._checkpoint.has_vision
+        values = file_values(self._files, options.flags) | {
+            "served_model_name": options.served_names,
+            "dtype": options.dtype,
+            "max_model_len": options.max_model_len,
+            "generation_config": options.generation_config,
+        }
+        # A vision model's processor cannot start without vLLM's tokenizer.
+        has_no_images = options.text_only or self._image_obstacle
+        if has_no_images or (has_vision and values["skip_tokenizer_init"]):
+            values["language_model_only"] = True
+        elif has_vision:  # Otherwise vLLM sets memory aside for the longest video.
+            values["limit_mm_per_prompt"] = {"video": 0, "audio": 0}
+        if options.may_update_weights and releases.needs_repacked_heads():
+            values["worker_extension_cls"] = EXTENSION
+        values |= options.flags
+        values |= lora_values(options.adapters, options.flags, self._adapter_checker)
+        if values.get("enable_sleep_mode"):  # No update brings a speculative draft's weights back.
+            preserved = values.get("sleep_preserve_parameter_names", [])
+            if not any(pattern.startswith("draft.") for pattern in preserved):
+                values["sleep_preserve_parameter_names"] = [*preserved, "draft.*"]
+        return values
+
+    @cached_property
+    def model_config(self) -> Any:
+        try:
+            return engine_arguments(self.values).create_model_config()
+        except Exception as error:
+            raise StartupError(f"vLLM rejects this model: {one_line(error)}") from None
+
+    @property
+    def tokenizer(self) -> Any:
+        from tokenwire_server.tokenizers.vllm import vllm_tokenizer
+
+        if self.values["skip_tokenizer_init"]:
+            raise StartupError(
+                "A parser of vLLM's needs its tokenizer: a tokenizer.json or tekken.json in the "
+                "model's folder, or the model's own code, with --trust-remote-code."
+            )
+        return vllm_tokenizer(self.model_config)
+
+    @property
+    def has_own_renderer(self) -> bool:
+        """Whether vLLM renders this model's chats with code, not a template, as for DeepSeek."""
+        if self.values["skip_tokenizer_init"]:
+            return False
+        return self.model_config.tokenizer_mode not in ("auto", "hf", "mistral")
+
+    def engine(self, slot: EngineClientSlot | None = None) -> Generator | Pooler:
+        """Starts an engine, or with a `slot` connects to the shared one. Blocks while it loads."""
+        arguments = engine_arguments(self.values)
+        from tokenwire_server.engines.vllm.core import Launch
+        from tokenwire_server.engines.vllm.engine import VllmEngine
+
+        launch = Launch(arguments, slot)
+        if launch.config.model_config.runner_type == "pooling":
+            from tokenwire_server.engines.vllm.pooler import VllmPooler
+
+            return VllmPooler(launch, self._checkpoint, bool(self._options.max_model_len))
+        missing = {}
+        if not self._files.tokenizer_traits.vllm_mode:
+            missing[Capability.STRUCTURED_OUTPUT] = (
+                f"vLLM cannot load the {self._files.tokenizer_backend} backend's vocabulary"
+            )
+        if self._image_obstacle:
+            missing[Capability.IMAGES] = self._image_obstacle
+        return VllmEngine(launch, UpdateChecker(self._checkpoint), self._adapter_checker, missing)
+
+    def shared_engine(self, workers: int, folder: Path) -> SharedEngine:
+        """Starts the engine that the workers will connect to. Blocks while it loads."""
+        return SharedEngine(engine_arguments(self.values), workers, folder)
+
+    @property
+    def _image_obstacle(self) -> str:
+        config = self._checkpoint.config
+        if config.get("use_unified_vision_chunk") or config.get("model_type") == "kimi_k25":
+            return "vLLM takes Kimi K2.5's images only as `vision_chunk`, which is not served"
+        return ""
+
+    @cached_property
+    def _adapter_checker(self) -> AdapterChecker:
+        return AdapterChecker(self._checkpoint)
