@@ -10,7 +10,7 @@ from dataclasses import replace
 from functools import partialmethod
 
 from tokenwire import InvalidRequestError
-from tokenwire_server.app.loading import loader as loading
+from tokenwire_server.app.loading import loader
 from tokenwire_server.chat.capability import Capability
 from tokenwire_server.chat.job import Score, Step
 from tokenwire_server.cli import main
@@ -154,7 +154,7 @@ def _step(ids, job):
     return Step(ids, [Score(i, -0.5, top) for i, top in zip(ids, tops, strict=True)])
 
 
-def _load_with_scripted_engine(settings, flags, slot=None, load=loading.load_model):
+def _load_with_scripted_engine(settings, flags, slot=None, load=loader.load_model):
     model = load(replace(settings, engine="none"), flags)
     engine = ScriptedEngine(model.tokenizer, int(os.environ.get("SCRIPTED_CONTEXT", 8192)))
     engine.waits_for_reader = False
@@ -163,6 +163,6 @@ def _load_with_scripted_engine(settings, flags, slot=None, load=loading.load_mod
 
 
 if __name__ in ("__main__", "__mp_main__"):  # The second is its name in a worker.
-    loading.load_model = _load_with_scripted_engine
+    loader.load_model = _load_with_scripted_engine
 if __name__ == "__main__":
     main()

@@ -16,11 +16,12 @@ from tests.support.scripted import ScriptedEngine
 from tokenwire import Client
 from tokenwire_server.app.loading.loader import load_model
 from tokenwire_server.app.serving import network
+from tokenwire_server.app.serving.listeners import grpc_listener, rest_listener
+from tokenwire_server.app.serving.process import ProcessRole
+from tokenwire_server.app.serving.service import make_ready
 from tokenwire_server.app.settings import ListenSettings, ServeSettings
-from tokenwire_server.gateway import Gateway
-from tokenwire_server.rpc import make_server
 from tokenwire_server.rpc.loop import EventLoop
-from tokenwire_server.service import Service, State
+from tokenwire_server.service import Service
 from tokenwire_server.service.tasks import PoolingTask
 
 HI = [{"role": "user", "content": "Hi"}]
@@ -68,27 +69,13 @@ class Server(Endpoint):
 
     async def _start(self, options):
         self.service = service = Service(model_name=self.model.facts.name, **options)
-        service.attach(self.model)
-        service.lifecycle.enter(State.READY)
         self._stack.callback(service.close)
-        rpc = make_server(service)
-        self.target = f"127.0.0.1:{rpc.add_insecure_port('127.0.0.1:0')}"
-        await rpc.start()
-        self._stack.push_async_callback(rpc.stop, 0)
+        await make_ready(service, self.model, ProcessRole())
+        enter = self._stack.enter_async_context
+        self.target = await enter(grpc_listener(service, "127.0.0.1:0", grace=0))
         listener = network.listen("127.0.0.1", 0, "--http-port")
-        self.url = f"http://{network.address_of(listener)}"
-        app = Gateway(
-            service,
-            service.metrics,
-            store=self._store,
-            budget=service.budget,
-            client_timeout=service.client_timeout,
-        )
-        await self._stack.enter_async_context(
-            network.serving_http(
-                app, listener, ListenSettings(client_timeout=service.client_timeout), grace=0.1
-            )
-        )
+        settings = ListenSettings(client_timeout=service.client_timeout)
+        self.url = await enter(rest_listener(service, listener, settings, self._store, grace=0.1))
 
     def close(self):
         asyncio.run_coroutine_threadsafe(self._stack.aclose(), _loop())

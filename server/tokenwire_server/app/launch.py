@@ -2,13 +2,14 @@
 
 from functools import partial
 
-from tokenwire_server.app.loading import checks
-from tokenwire_server.app.loading import loader as loading
+from tokenwire_server.app.loading import checks, loader
 from tokenwire_server.app.serving.headless import join_engine
-from tokenwire_server.app.serving.process import Ports, Post
-from tokenwire_server.app.serving.serve import Announce, serve_at
+from tokenwire_server.app.serving.ports import Ports
+from tokenwire_server.app.serving.process import ProcessRole
+from tokenwire_server.app.serving.serve import Announce, serve
 from tokenwire_server.app.serving.workers.supervisor import supervise
 from tokenwire_server.app.settings import ServeSettings
+from tokenwire_server.rpc import loop
 
 
 def launch(settings: ServeSettings, engine_flags: list[str], announce: Announce) -> None:
@@ -19,5 +20,5 @@ def launch(settings: ServeSettings, engine_flags: list[str], announce: Announce)
     elif settings.workers > 1:
         supervise(settings, engine_flags, announce)
     else:
-        load = partial(loading.load_model, settings, engine_flags)
-        serve_at(Post(Ports.take(settings)), settings, load, announce)
+        load = partial(loader.load_model, settings, engine_flags)
+        loop.run(serve(settings, ProcessRole(), Ports.take(settings), load, announce))

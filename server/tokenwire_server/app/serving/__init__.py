@@ -1,1 +1,1 @@
-"""From a loaded model to a running server: listens, supervises and drains."""
+"""Runs a service and its listeners, and supervises and drains them. Start at `serve`."""

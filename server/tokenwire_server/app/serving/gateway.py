@@ -2,16 +2,17 @@
 
 import asyncio
 from collections.abc import Callable
+from contextlib import AsyncExitStack
 
 from tokenwire import AsyncAdmin, AsyncClient
 from tokenwire_server.app.serving import network
+from tokenwire_server.app.serving.service import open_tracer
 from tokenwire_server.app.settings import GatewaySettings
 from tokenwire_server.gateway import Gateway, RemoteBackend, open_store
 from tokenwire_server.intake.memory.budget import Budget
 from tokenwire_server.rpc import loop
 from tokenwire_server.service.state.lifecycle import State, until_empty
 from tokenwire_server.telemetry.metrics import HttpMetrics
-from tokenwire_server.telemetry.tracing import Tracer
 
 
 def gateway(settings: GatewaySettings, announce: Callable[[str], None]) -> None:
@@ -20,17 +21,18 @@ def gateway(settings: GatewaySettings, announce: Callable[[str], None]) -> None:
 
 
 async def _serve(settings: GatewaySettings, announce: Callable[[str], None]) -> None:
-    scheme = "https" if network.server_credentials(settings) else "http"
+    network.server_credentials(settings)  # Only to refuse bad TLS files.
     credentials = network.channel_credentials(settings)
     store = open_store(settings.response_store)
     signals = network.stop_requested()
     network.raise_open_file_limit()
     listener = network.listen(settings.host, settings.http_port, "--http-port")
-    tracer = Tracer(settings.otlp_endpoint) if settings.otlp_endpoint else None
     async with (
+        AsyncExitStack() as stack,
         AsyncClient(settings.target, credentials=credentials, connections="auto") as client,
         AsyncAdmin(settings.target, credentials=credentials) as admin,
     ):
+        tracer = stack.enter_context(open_tracer(settings))
         metrics, budget = HttpMetrics(), Budget(settings.memory_budget_mib << 20)
         budget.report_to(metrics)
         backend = RemoteBackend(client, admin, metrics)
@@ -38,13 +40,10 @@ async def _serve(settings: GatewaySettings, announce: Callable[[str], None]) -> 
         app = Gateway(
             backend, metrics, tracer, store, budget=budget, client_timeout=settings.client_timeout
         )
-        address = network.address_of(listener)
-        async with network.serving_http(app, listener, settings, grace=0.1):
-            announce(f"{scheme}://{address}")
+        async with network.serving_http(app, listener, settings, grace=0.1) as url:
+            announce(url)
             await signals.get()
             await network.first_of(_drain(app, backend, settings), signals.get())
-    if tracer:
-        tracer.close()
 
 
 async def _drain(app: Gateway, backend: RemoteBackend, settings: GatewaySettings) -> None:

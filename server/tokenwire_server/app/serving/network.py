@@ -49,15 +49,15 @@ def listen(host: str, port: int, flag: str) -> socket.socket:
         raise StartupError(f"Cannot listen on {host} port {port}: {cause}. {advice}") from None
 
 
-def shareable(address: Any, family: int) -> socket.socket:
+def shared_socket(address: Any, family: int) -> socket.socket:
     """Bound to a port that other such sockets can have too. Linux spreads connections over them."""
-    own = socket.socket(family)
+    bound = socket.socket(family)
     for option in (socket.SO_REUSEADDR, socket.SO_REUSEPORT):
-        own.setsockopt(socket.SOL_SOCKET, option, 1)
+        bound.setsockopt(socket.SOL_SOCKET, option, 1)
     if family == socket.AF_INET6:  # As in `listen`.
-        own.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 1)
-    own.bind(address)
-    return own
+        bound.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 1)
+    bound.bind(address)
+    return bound
 
 
 def address_of(listener: socket.socket) -> str:
@@ -104,7 +104,7 @@ def _pem(path: Path | None) -> bytes | None:
 
 
 def stop_requested() -> asyncio.Queue[int]:
-    """Gets each SIGTERM and SIGINT."""
+    """Returns a queue that receives each SIGTERM and SIGINT."""
     signals: asyncio.Queue[int] = asyncio.Queue()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
@@ -133,7 +133,8 @@ class _HttpServer(uvicorn.Server):
 @asynccontextmanager
 async def serving_http(
     app: Any, listener: socket.socket, settings: ListenSettings, grace: float
-) -> AsyncIterator[None]:
+) -> AsyncIterator[str]:
+    """Yields the URL. At the end, open requests get `grace` seconds."""
     if settings.cors_origin:
         app = CORSMiddleware(
             app,
@@ -153,7 +154,7 @@ async def serving_http(
         proxy_headers=False,
         server_header=False,
         backlog=4096,
-        # Longer than most proxies' own, so that they never reuse a connection as we close it.
+        # Longer than most proxies' idle timeout, so that none reuses a connection as we close it.
         timeout_keep_alive=75,
         timeout_graceful_shutdown=grace,  # type: ignore[arg-type]
         ssl_certfile=settings.tls_cert,
@@ -162,9 +163,10 @@ async def serving_http(
         ssl_cert_reqs=ssl.CERT_REQUIRED if settings.tls_client_ca else ssl.CERT_NONE,
     )
     server = _HttpServer(config)
+    url = f"{'https' if settings.tls_cert else 'http'}://{address_of(listener)}"
     task = asyncio.create_task(server.serve([listener]))
     try:
-        yield
+        yield url
     finally:
         server.should_exit = True
         await task

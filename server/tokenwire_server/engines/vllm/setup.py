@@ -46,7 +46,8 @@ class EngineSetup:
         """The engine arguments, by name."""
         import_vllm()
         options, has_vision = self._options, self._checkpoint.has_vision
-        values = file_values(self._files, options.flags) | {
+        values = file_values(self._files, options.flags)
+        values |= {
             "served_model_name": options.served_names,
             "dtype": options.dtype,
             "max_model_len": options.max_model_len,

@@ -1,4 +1,4 @@
-"""The pipe between the supervisor and a worker, and the words that they say through it."""
+"""The pipe between the supervisor and a worker, and the messages that go through it."""
 
 import asyncio
 from contextlib import suppress
@@ -7,20 +7,22 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 
-class Word(Enum):
-    """Besides these, a worker may send a StartupError, and the supervisor the engine's sockets."""
+class Control(Enum):
+    """Besides these, a worker sends each ServerPhase that it reaches, or its StartupError.
 
-    ALIVE = auto()
-    HERE = auto()
-    """The worker waits for the others, and for GO."""
-    GO = auto()
-    STOP = auto()
-    """Drain, as after a signal."""
-    ABANDON = auto()
-    """Exit at once, as the server will not become ready."""
+    The supervisor also sends each worker its Sockets, once the engine has loaded.
+    """
+
+    HEARTBEAT = auto()
+    PASS_BARRIER = auto()
+    """All workers have reached the phase that this one waits at."""
+    DRAIN = auto()
+    """Act as on a signal: the first starts a drain, and the second cuts it short."""
+    EXIT_NOW = auto()
+    """The server will not become ready."""
     ENGINE_DIED = auto()
     CLOSED = auto()
-    """Not sent: the process at the other end is gone."""
+    """Never sent. `receive` returns it when the process at the other end is gone."""
 
 
 class Link:
@@ -41,4 +43,4 @@ class Link:
         try:
             return self._pipe.recv()
         except (EOFError, OSError):
-            return Word.CLOSED
+            return Control.CLOSED

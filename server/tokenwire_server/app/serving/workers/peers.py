@@ -15,7 +15,7 @@ from tokenwire_server.intake.workers import Arguments, Count, Result, SharedCoun
 
 _SERVICE, _METHOD = "Peer", "Call"
 _OPTIONS = [("grpc.max_receive_message_length", -1)]
-_GONE = object()
+_GONE = object()  # The result from a worker that has ended.
 
 
 class Counts:
@@ -35,13 +35,14 @@ class Peers(WorkerGroup):
 
     def __init__(self, folder: Path, index: int, size: int) -> None:
         self.index, self.size = index, size
-        self._addresses = [f"unix:{folder}/{own}" for own in range(size)]
+        self._addresses = [f"unix:{folder}/{worker}" for worker in range(size)]
         self._counts = Counts(folder, size)
         self._parts: dict[str, object] = {}
         self._channels: dict[int, grpc.aio.Channel] = {}
 
     @asynccontextmanager
-    async def answering(self) -> AsyncIterator[None]:
+    async def serving(self) -> AsyncIterator[None]:
+        """Inside this block, this worker answers the calls of the others."""
         method: Any = grpc.unary_unary_rpc_method_handler(self._answer, pickle.loads, pickle.dumps)
         handler = grpc.method_handlers_generic_handler(_SERVICE, {_METHOD: method})
         server = grpc.aio.server(handlers=[handler], options=_OPTIONS)
@@ -66,10 +67,10 @@ class Peers(WorkerGroup):
         *args: Arguments.args,
         **kwargs: Arguments.kwargs,
     ) -> list[Result]:
-        own = await method(*args, **kwargs)
+        local = await method(*args, **kwargs)
         others = (index for index in range(self.size) if index != self.index)
         results = await asyncio.gather(*(self._ask(i, method, args, kwargs) for i in others))
-        return [own, *(result for result in results if result is not _GONE)]
+        return [local, *(result for result in results if result is not _GONE)]
 
     async def at_leader(
         self,
@@ -101,7 +102,7 @@ class Peers(WorkerGroup):
         return result
 
     async def _answer(self, message: Any, _: object) -> tuple[Any]:
-        """The result is in a tuple, since to gRPC a None is no reply."""
+        """The result is wrapped in a tuple, because gRPC cannot send None as a reply."""
         part, method, args, kwargs = message
         try:
             return (await getattr(self._parts[part], method)(*args, **kwargs),)

@@ -20,11 +20,12 @@ from tokenwire_server.app.loading.sources import find_sources
 from tokenwire_server.app.loading.vllm_setup import VllmSetup, read_engine_flags
 from tokenwire_server.app.serving import network
 from tokenwire_server.app.serving.background import abandon_loading, end_children, in_background
-from tokenwire_server.app.serving.process import Ports
+from tokenwire_server.app.serving.ports import Ports
+from tokenwire_server.app.serving.process import ServerPhase
 from tokenwire_server.app.serving.serve import Announce
-from tokenwire_server.app.serving.workers.link import Link, Word
+from tokenwire_server.app.serving.workers.link import Control, Link
 from tokenwire_server.app.serving.workers.peers import Counts
-from tokenwire_server.app.serving.workers.worker import Assignment, work
+from tokenwire_server.app.serving.workers.worker import WorkerConfig, run_worker
 from tokenwire_server.app.settings import ServeSettings
 from tokenwire_server.engines.vllm.shared import SharedEngine
 from tokenwire_server.gateway.responses.store import CANNOT_BE_SHARED
@@ -33,8 +34,7 @@ from tokenwire_server.telemetry.exposition import SHARED_FILES
 
 log = logging.getLogger(__name__)
 
-_MEETINGS_UNTIL_READY = 3
-_LEAST_PATIENCE = 10  # Seconds. A worker shows life once a second, and a busy machine delays that.
+_MIN_HEARTBEAT_TIMEOUT = 10  # Seconds. A worker sends one a second, but a busy machine delays it.
 
 
 def supervise(settings: ServeSettings, engine_flags: list[str], announce: Announce) -> None:
@@ -44,17 +44,20 @@ def supervise(settings: ServeSettings, engine_flags: list[str], announce: Announ
     with tempfile.TemporaryDirectory(prefix="tokenwire-") as folder, ExitStack() as stack:
         # Taking the ports alone first proves that no other server shares them.
         trial = Ports.take(settings)
-        places = [(own.getsockname(), own.family) for own in (trial.http, trial.grpc)]
+        addresses = [(port.getsockname(), port.family) for port in (trial.http, trial.grpc)]
         trial.http.close()
         trial.grpc.close()
-        for place in places:  # This keeps a port that was picked for 0 until the workers listen.
-            stack.enter_context(network.shareable(*place))
+        for address in addresses:  # Reserves a port that was picked for 0 until the workers listen.
+            stack.enter_context(network.shared_socket(*address))
         supervisor = _Supervisor(settings, engine_flags, Path(folder))
         for index in range(settings.workers):
-            with network.shareable(*places[0]) as http, network.shareable(*places[1]) as grpc:
+            with (
+                network.shared_socket(*addresses[0]) as http,
+                network.shared_socket(*addresses[1]) as grpc,
+            ):
                 ports = Ports(http, grpc)
-                supervisor.hire(
-                    Assignment(settings, engine_flags, announce, Path(folder), index, ports)
+                supervisor.start_worker(
+                    WorkerConfig(settings, engine_flags, announce, Path(folder), index, ports)
                 )
         was_loading = asyncio.run(supervisor.run())
     if was_loading:
@@ -62,13 +65,13 @@ def supervise(settings: ServeSettings, engine_flags: list[str], announce: Announ
 
 
 class _Worker:
-    def __init__(self, assignment: Assignment) -> None:
+    def __init__(self, config: WorkerConfig) -> None:
         context = multiprocessing.get_context("spawn")
         ours, theirs = context.Pipe()
-        self.index = assignment.index
+        self.index = config.index
         self.link = Link(ours)
-        self.process = context.Process(target=work, args=(assignment, theirs))
-        self.is_waiting = False
+        self.process = context.Process(target=run_worker, args=(config, theirs))
+        self.waiting_at: ServerPhase | None = None
         # Ctrl-C reaches every process. A worker keeps these blocked, and is told through its pipe.
         resource_tracker.ensure_running()  # Starting it later would unblock them.
         before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})
@@ -87,21 +90,21 @@ class _Supervisor:
         self._counts = Counts(folder, settings.workers)
         self._workers: list[_Worker] = []
         self._engine: SharedEngine | None = None
-        self._meetings = 0
+        self._is_ready = False
         self._is_stopping = False
         self._failure: Exception | None = None
         (metrics := folder / "metrics").mkdir()
         os.environ[SHARED_FILES] = str(metrics)
 
-    def hire(self, assignment: Assignment) -> None:
-        self._workers.append(_Worker(assignment))
+    def start_worker(self, config: WorkerConfig) -> None:
+        self._workers.append(_Worker(config))
 
     async def run(self) -> bool:
         """Returns once no worker is left, and says whether the engine was still loading."""
-        signals = asyncio.create_task(self._pass_on(network.stop_requested()))
+        signals = asyncio.create_task(self._forward_signals(network.stop_requested()))
         loading = in_background(self._start_engine)
         watching = asyncio.create_task(self._watch_engine(loading))
-        await asyncio.gather(*map(self._follow, list(self._workers)))
+        await asyncio.gather(*map(self._watch_worker, list(self._workers)))
         was_loading = not loading.done()
         signals.cancel()
         watching.cancel()
@@ -134,23 +137,23 @@ class _Supervisor:
                 worker.link.send(engine.sockets[worker.index])
             if engine.is_local:
                 await in_background(engine.wait_for_death)
-                self._stop(Word.ENGINE_DIED)
+                self._stop(Control.ENGINE_DIED)
                 self._fail(StartupError("The engine has died; the log above may say why."))
 
-    async def _pass_on(self, signals: asyncio.Queue[int]) -> None:
+    async def _forward_signals(self, signals: asyncio.Queue[int]) -> None:
         await signals.get()
         if not self._is_stopping:  # To a worker that already drains, it would be a second signal.
-            self._stop(Word.STOP)
+            self._stop(Control.DRAIN)
         while await signals.get():
-            self._stop(Word.STOP)
+            self._stop(Control.DRAIN)
 
-    async def _follow(self, worker: _Worker) -> None:
-        while (news := await self._next_from(worker)) is not Word.CLOSED:
-            if news is Word.HERE:
-                worker.is_waiting = True
-                self._let_go_if_all_wait()
-            elif isinstance(news, StartupError):
-                self._fail(news)
+    async def _watch_worker(self, worker: _Worker) -> None:
+        while (message := await self._next_message(worker)) is not Control.CLOSED:
+            if isinstance(message, ServerPhase):
+                worker.waiting_at = message
+                self._release_barrier_if_all_wait()
+            elif isinstance(message, StartupError):
+                self._fail(message)
         self._workers.remove(worker)
         for row in self._counts.rows.values():
             row[worker.index] = 0
@@ -158,31 +161,27 @@ class _Supervisor:
         worker.process.kill()
         if (status := worker.process.exitcode) or not self._is_stopping:
             self._fail(StartupError(f"Worker {worker.index} ended with exit status {status}."))
-        self._let_go_if_all_wait()
+        self._release_barrier_if_all_wait()
 
-    async def _next_from(self, worker: _Worker) -> object:
-        """Until the server is ready, an import may keep a worker silent for any time."""
-        patience = max(self._settings.stall_timeout, _LEAST_PATIENCE)
+    async def _next_message(self, worker: _Worker) -> object:
+        """Heartbeats are due only once the server is ready: an import can delay one for long."""
+        timeout = max(self._settings.stall_timeout, _MIN_HEARTBEAT_TIMEOUT)
         while True:
             was_ready = self._is_ready
             try:
-                return await asyncio.wait_for(worker.link.receive(), patience if was_ready else 1)
+                return await asyncio.wait_for(worker.link.receive(), timeout if was_ready else 1)
             except TimeoutError:
                 if was_ready:
-                    self._fail(StartupError(f"Worker {worker.index} hung for {patience:g} s."))
+                    self._fail(StartupError(f"Worker {worker.index} hung for {timeout:g} s."))
                     worker.process.kill()
-                    return Word.CLOSED
+                    return Control.CLOSED
 
-    @property
-    def _is_ready(self) -> bool:
-        return self._meetings >= _MEETINGS_UNTIL_READY
-
-    def _let_go_if_all_wait(self) -> None:
-        if all(worker.is_waiting for worker in self._workers):
-            self._meetings += 1
+    def _release_barrier_if_all_wait(self) -> None:
+        if all(worker.waiting_at for worker in self._workers):
             for worker in self._workers:
-                worker.is_waiting = False
-            self._tell_all(Word.GO)
+                self._is_ready |= worker.waiting_at is ServerPhase.READY
+                worker.waiting_at = None
+            self._send_to_all(Control.PASS_BARRIER)
 
     def _fail(self, error: Exception) -> None:
         if self._failure is None:
@@ -190,12 +189,12 @@ class _Supervisor:
             if self._is_ready:
                 log.error("%s The server is shutting down.", error)
         if not self._is_stopping:
-            self._stop(Word.STOP)
+            self._stop(Control.DRAIN)
 
-    def _stop(self, order: Word) -> None:
+    def _stop(self, message: Control) -> None:
         self._is_stopping = True
-        self._tell_all(order if self._is_ready else Word.ABANDON)
+        self._send_to_all(message if self._is_ready else Control.EXIT_NOW)
 
-    def _tell_all(self, word: Word) -> None:
+    def _send_to_all(self, message: Control) -> None:
         for worker in self._workers:
-            worker.link.send(word)
+            worker.link.send(message)

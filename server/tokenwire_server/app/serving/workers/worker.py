@@ -1,4 +1,4 @@
-"""A worker's process: a whole server, which takes its orders from the supervisor."""
+"""A worker's process: a whole server, which the supervisor controls through a pipe."""
 
 import asyncio
 import logging
@@ -13,21 +13,23 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from tokenwire.errors import TokenwireError
-from tokenwire_server.app.loading import loader as loading
-from tokenwire_server.app.serving.process import Ports, Post
-from tokenwire_server.app.serving.serve import Announce, serve_at
-from tokenwire_server.app.serving.workers.link import Link, Word
+from tokenwire_server.app.loading import loader
+from tokenwire_server.app.serving.ports import Ports
+from tokenwire_server.app.serving.process import ProcessRole, ServerPhase
+from tokenwire_server.app.serving.serve import Announce, serve
+from tokenwire_server.app.serving.workers.link import Control, Link
 from tokenwire_server.app.serving.workers.peers import Peers
 from tokenwire_server.app.settings import ServeSettings
 from tokenwire_server.checkpoint.views import remove_views
 from tokenwire_server.engines.vllm.shared import EngineClientSlot, Sockets
+from tokenwire_server.rpc import loop
 from tokenwire_server.service import ServedModel
 from tokenwire_server.startup import StartupError
 from tokenwire_server.telemetry.logs import configure_logs
 
 
 @dataclass(frozen=True)
-class Assignment:
+class WorkerConfig:
     settings: ServeSettings
     engine_flags: list[str]
     announce: Announce
@@ -36,22 +38,22 @@ class Assignment:
     ports: Ports
 
 
-def work(assignment: Assignment, pipe: Connection) -> None:
-    settings, link = assignment.settings, Link(pipe)
+def run_worker(config: WorkerConfig, pipe: Connection) -> None:
+    settings, link = config.settings, Link(pipe)
     configure_logs(settings.log_level, settings.log_format == "json")
-    post = _WorkersPost(assignment, link)
+    role = _WorkerRole(config, link)
 
     def load() -> ServedModel:
-        slot = EngineClientSlot(assignment.index, settings.workers, post.sockets.get)
-        if assignment.index:  # Every worker would log the same lines.
+        slot = EngineClientSlot(config.index, settings.workers, role.sockets.get)
+        if config.index:  # Every worker would log the same lines.
             logging.disable(logging.WARNING)
         try:
-            return loading.load_model(settings, assignment.engine_flags, slot)
+            return loader.load_model(settings, config.engine_flags, slot)
         finally:
             logging.disable(logging.NOTSET)
 
     try:
-        serve_at(post, settings, load, assignment.announce)
+        loop.run(serve(settings, role, config.ports, load, config.announce))
     except (StartupError, TokenwireError) as error:
         link.send(StartupError(str(error)))
         sys.exit(1)
@@ -59,44 +61,43 @@ def work(assignment: Assignment, pipe: Connection) -> None:
         remove_views()
 
 
-class _WorkersPost(Post):
-    def __init__(self, assignment: Assignment, link: Link) -> None:
-        super().__init__(assignment.ports)
-        self.workers = self._peers = Peers(
-            assignment.folder, assignment.index, assignment.settings.workers
-        )
+class _WorkerRole(ProcessRole):
+    def __init__(self, config: WorkerConfig, link: Link) -> None:
+        super().__init__()
+        self.workers = self._peers = Peers(config.folder, config.index, config.settings.workers)
         self.sockets: queue.Queue[Sockets] = queue.Queue()
         self._link = link
-        self._goes: asyncio.Queue[Word] = asyncio.Queue()
+        self._barriers_passed: asyncio.Queue[Control] = asyncio.Queue()
 
     @asynccontextmanager
-    async def manned(self) -> AsyncIterator[None]:
-        tasks = [asyncio.create_task(own) for own in (self._obey(), self._show_life())]
+    async def running(self) -> AsyncIterator[None]:
+        tasks = [asyncio.create_task(self._receive()), asyncio.create_task(self._send_heartbeats())]
         try:
-            async with self._peers.answering():
+            async with self._peers.serving():
                 yield
         finally:
             for task in tasks:
                 task.cancel()
 
-    async def meet(self) -> None:
-        self._link.send(Word.HERE)
-        await self._goes.get()
+    async def barrier(self, phase: ServerPhase) -> None:
+        self._link.send(phase)
+        await self._barriers_passed.get()
 
-    async def _show_life(self) -> None:
+    async def _send_heartbeats(self) -> None:
         while True:
-            self._link.send(Word.ALIVE)
+            self._link.send(Control.HEARTBEAT)
             await asyncio.sleep(1)
 
-    async def _obey(self) -> None:
-        while (order := await self._link.receive()) not in (Word.CLOSED, Word.ABANDON):
-            if order is Word.GO:
-                self._goes.put_nowait(order)
-            elif order is Word.STOP:
+    async def _receive(self) -> None:
+        while (message := await self._link.receive()) not in (Control.CLOSED, Control.EXIT_NOW):
+            if message is Control.PASS_BARRIER:
+                self._barriers_passed.put_nowait(message)
+            elif message is Control.DRAIN:
                 self.stop_requests.put_nowait(signal.SIGTERM)
-            elif order is Word.ENGINE_DIED:
+            elif message is Control.ENGINE_DIED:
                 self.engine_died.set()
             else:
-                self.sockets.put(order)
+                self.sockets.put(message)
+        # If the supervisor was killed, its engine ends too, so no open call could finish.
         remove_views()
-        os._exit(0)  # Also if the supervisor was killed: its engine follows it, so no call can end.
+        os._exit(0)
