@@ -18,11 +18,13 @@ def flattened(value, path=""):
     if hasattr(value, "to_dict"):  # transformers' configs
         value = value.to_dict()
     elif dataclasses.is_dataclass(value):
-        value = {own.name: getattr(value, own.name, None) for own in dataclasses.fields(value)}
+        value = {
+            field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)
+        }
     if not isinstance(value, dict) or not value:
         shown = sorted(map(str, value)) if isinstance(value, set | frozenset) else value
         return {path: re.sub(" at 0x[0-9a-f]+", "", str(shown))}
-    inner = (flattened(own, f"{path}.{key}".lstrip(".")) for key, own in value.items())
+    inner = (flattened(item, f"{path}.{key}".lstrip(".")) for key, item in value.items())
     return {name: text for part in inner for name, text in part.items()}
 
 

@@ -81,7 +81,7 @@ def test_the_core_gets_the_bytes_that_vllm_itself_would_pack(kind):
     ids, theirs = [0, 5, 262_143] * 500, runpy.run_path(core_client.__file__)["_with_packed_prompt"]
     request = EngineCoreRequest("id", ids, None, None, None, 0.0, None, None, None)
     ours = patches._with_packed_prompt(replace(request, prompt_token_ids=kind(ids)))
-    sent = [list(map(bytes, MsgpackEncoder().encode(own))) for own in (ours, theirs(request))]
+    sent = [list(map(bytes, MsgpackEncoder().encode(packed))) for packed in (ours, theirs(request))]
     assert sent[0] == sent[1]
 
 

@@ -24,7 +24,7 @@ def test_a_published_line_means_what_it_does_to_vllm(name):
     check_options(settings, line.engine_flags)
     theirs, defaults = vars(SERVE.parse_args(LINES[name])), vars(ENGINE.parse_args([]))
     ours = read_engine_flags(line.engine_flags)
-    ours |= {own: getattr(settings, own) for own in ("served_model_name", "max_model_len")}
+    ours |= {name: getattr(settings, name) for name in ("served_model_name", "max_model_len")}
     ours["language_model_only"] = settings.text_only
     for field in defaults.keys() - FORMATS - {"reasoning_parser"}:
         assert ours.get(field, defaults[field]) == theirs[field], field
@@ -46,7 +46,7 @@ def test_vllm_takes_the_flags_in_the_manual(name):
 def test_every_flag_of_vllms_front_end_is_accounted_for():
     actions = SERVE._option_string_actions
     front_end = actions.keys() - ENGINE._option_string_actions.keys()
-    assert [flag for flag in front_end if serve_words.group([flag])[1][0].is_engines] == []
+    assert [flag for flag in front_end if serve_words.group([flag])[1][0].is_for_engine] == []
     assert vllm_flags.KNOWN - actions.keys() == set()
     assert {flag for flag in vllm_flags.KNOWN if actions[flag].nargs == 0} == vllm_flags.SWITCHES
     assert {flag for flag in actions if not flag.startswith("--")} == {*vllm_flags.ALL_SHORT}

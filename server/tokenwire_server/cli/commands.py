@@ -42,7 +42,7 @@ def run(arguments: list[str]) -> None:
     if arguments[:1] == ["serve"]:
         with _reporting_errors():
             line = read_serve_line(arguments[1:])
-        arguments = ["serve", *line.own]
+        arguments = ["serve", *line.our_arguments]
     app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
     app.callback()(_root)
     for name in _COMMANDS:

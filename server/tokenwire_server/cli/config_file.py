@@ -11,7 +11,7 @@ import yaml
 
 from tokenwire_server.checkpoint.files import read_text
 from tokenwire_server.cli import vllm_flags
-from tokenwire_server.cli.serve_words import OWN, SWITCHES, TAKES_SEVERAL, Given, group
+from tokenwire_server.cli.serve_words import OUR_FLAGS, SWITCHES, TAKES_SEVERAL, GivenFlag, group
 from tokenwire_server.startup import StartupError
 
 _NULL, _BOOLEAN, _TEXT = (f"tag:yaml.org,2002:{kind}" for kind in ("null", "bool", "str"))
@@ -24,7 +24,7 @@ class _EntryError(Exception):
     """Its text continues a sentence that begins with the entry's name."""
 
 
-def read_config(path: Path) -> list[Given]:
+def read_config(path: Path) -> list[GivenFlag]:
     flags = []
     for name, (line, value) in _entries(path).items():
         try:
@@ -72,21 +72,21 @@ def _line_of(error: yaml.YAMLError, text: str) -> int:
 
 
 def _as_words(flag: str, value: yaml.Node) -> list[str]:
-    is_engines = flag.partition(".")[0] not in {*OWN, *vllm_flags.KNOWN}
-    if value.tag == _BOOLEAN and "." not in flag and (is_engines or flag in SWITCHES):
+    is_for_engine = flag.partition(".")[0] not in {*OUR_FLAGS, *vllm_flags.KNOUR_FLAGS}
+    if value.tag == _BOOLEAN and "." not in flag and (is_for_engine or flag in SWITCHES):
         return [flag if _load(value) else f"--no-{flag[2:]}"]
     if flag in SWITCHES:
         raise _EntryError("must be true or false")
     if not isinstance(value, yaml.SequenceNode) or flag == "--allowed-origins" or "." in flag:
         items = [value]
-    elif is_engines or flag in _LISTS or flag in vllm_flags.NOT_NEEDED:
+    elif is_for_engine or flag in _LISTS or flag in vllm_flags.NOT_NEEDED:
         items = value.value
     else:
         raise _EntryError("takes one value, not a list")
     if not items and flag in _KEYS:
         raise _EntryError(_EMPTY)
     texts = [_as_text(flag, item) for item in items]
-    if is_engines:
+    if is_for_engine:
         return [flag, *texts] if texts else []
     return [f"{flag}={text}" for text in texts]  # With the sign, a value may start with a dash.
 

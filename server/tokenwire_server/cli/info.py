@@ -12,7 +12,7 @@ from tokenwire_server.cli.terminal import connected, print_json, printable
 def info(settings: InfoSettings) -> None:
     with connected(settings) as client:
         model = client.get_model()
-        adapters = [own.name for own in client.list_models() if own.parent]
+        adapters = [entry.name for entry in client.list_models() if entry.parent]
     if settings.json:
         print_json(MessageToDict(model, True, preserving_proto_field_name=True))
         return

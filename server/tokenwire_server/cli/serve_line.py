@@ -1,6 +1,6 @@
 """Sorts a `serve` command line into our own flags and those for vLLM's engine.
 
-It takes whatever `vllm serve` does, so that moving over means changing one word.
+It accepts whatever `vllm serve` does, so an operator need only change the program's name.
 """
 
 import json
@@ -12,7 +12,7 @@ from typing import Any
 
 from tokenwire_server.app.settings import variable_of
 from tokenwire_server.cli import vllm_flags
-from tokenwire_server.cli.serve_words import OWN, SWITCHES, TAKES_SEVERAL, Given, group
+from tokenwire_server.cli.serve_words import OUR_FLAGS, SWITCHES, TAKES_SEVERAL, GivenFlag, group
 from tokenwire_server.engines.vllm import arguments as vllm_arguments
 from tokenwire_server.startup import StartupError
 
@@ -22,7 +22,7 @@ _JSON_FLAGS = ("--default-sampling", "--default-chat-template-kwargs")
 
 @dataclass
 class ServeLine:
-    own: list[str] = field(default_factory=list)
+    our_arguments: list[str] = field(default_factory=list)
     """The arguments for our own parser."""
     engine_flags: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -36,11 +36,11 @@ def read_serve_line(words: list[str]) -> ServeLine:
     loose, later = group(words[split + 1 :])
     for given in later:
         if given.flag == "--log-level":  # Both programs have one, and after `--` it is vLLM's.
-            given.is_engines = True
+            given.is_for_engine = True
     typed = flags + later
     configs = [_value(given) for given in typed if given.flag == "--config"]
     # The engine's parser lets the last of a flag win. Of ours, the typed one replaces the file's.
-    replaced = {_subject(given) for given in typed if not (given.is_engines or given.key)}
+    replaced = {_subject(given) for given in typed if not (given.is_for_engine or given.key)}
     saved = [given for given in _read_configs(configs) if _subject(given) not in replaced]
     _set_variables(saved + typed)  # Before `_take_model`, which may import what reads them.
     models += loose
@@ -49,11 +49,11 @@ def read_serve_line(words: list[str]) -> ServeLine:
     # typer would split a list's variable at spaces, and a name may have some.
     name = os.environ.get("TOKENWIRE_SERVED_MODEL_NAME")
     if name and not any(given.flag == "--served-model-name" for given in saved + typed):
-        line.own.append(f"--served-model-name={name}")
+        line.our_arguments.append(f"--served-model-name={name}")
     return line
 
 
-def _read_configs(paths: list[str]) -> list[Given]:
+def _read_configs(paths: list[str]) -> list[GivenFlag]:
     if not paths:  # The reader takes long to import, and --help should be quick.
         return []
     from tokenwire_server.cli.config_file import read_config
@@ -61,21 +61,23 @@ def _read_configs(paths: list[str]) -> list[Given]:
     return [given for path in paths for given in read_config(Path(path))]
 
 
-def _subject(given: Given) -> str:
+def _subject(given: GivenFlag) -> str:
     return vllm_flags.SAME_SUBJECT.get(given.flag, given.flag)
 
 
-def _set_variables(flags: list[Given]) -> None:
+def _set_variables(flags: list[GivenFlag]) -> None:
     for given in flags:
         if given.flag in vllm_flags.VARIABLES:
             os.environ[vllm_flags.VARIABLES[given.flag]] = _value(given)
-        elif given.is_negated and given.flag in OWN:  # Otherwise its variable would turn it on.
+        elif (
+            given.is_negated and given.flag in OUR_FLAGS
+        ):  # Otherwise its variable would turn it on.
             os.environ.pop(variable_of(given.flag), None)
 
 
-def _take_model(flags: list[Given]) -> list[str]:
+def _take_model(flags: list[GivenFlag]) -> list[str]:
     """Finds a model that follows a flag, where it looked like one more value."""
-    engines = [given for given in flags if given.is_engines]
+    engines = [given for given in flags if given.is_for_engine]
     has_values = any(given.values for given in engines)
     can_ask_vllm = has_values and vllm_arguments.is_installed() and vllm_arguments.has_device()
     if can_ask_vllm:
@@ -91,8 +93,8 @@ def _take_model(flags: list[Given]) -> list[str]:
     return []
 
 
-def _ends_with_model(given: Given) -> bool:
-    """A model is needed, unless its variable gives one. Then the word must look like one."""
+def _ends_with_model(given: GivenFlag) -> bool:
+    """Whether the last value is the model. With TOKENWIRE_MODEL set, it must look like one."""
     last = given.values[-1]
     if not os.environ.get("TOKENWIRE_MODEL") or "/" in last or Path(last).is_dir():
         return True
@@ -102,30 +104,31 @@ def _ends_with_model(given: Given) -> bool:
 
 
 class _Translation:
-    def __init__(self, flags: list[Given], models: list[str]) -> None:
-        self.line = ServeLine(own=list(models))
+    def __init__(self, flags: list[GivenFlag], models: list[str]) -> None:
+        self.line = ServeLine(our_arguments=list(models))
         self._implied: dict[str, tuple[str, str]] = {}  # Our flag: its value, and what implies it.
         self._json: dict[str, Any] = {}
         self._by_flag = {given.flag: given for given in flags}
         for given in flags:
-            if not (
-                given.is_negated or self._by_flag[given.flag].is_negated
-            ):  # Off is every switch's default.
+            # A switch that is turned off needs no argument, as off is every switch's default.
+            if not (given.is_negated or self._by_flag[given.flag].is_negated):
                 self._translate(given)
         for flag, (value, source) in self._implied.items():
             if flag in self._by_flag and self._by_flag[flag].values not in ([value], ["auto"]):
                 raise StartupError(f"{source} contradicts {' '.join(self._by_flag[flag].words)}.")
-            self.line.own.append(f"{flag}={value}")
-        self.line.own += [f"{flag}={json.dumps(value)}" for flag, value in self._json.items()]
+            self.line.our_arguments.append(f"{flag}={value}")
+        self.line.our_arguments += [
+            f"{flag}={json.dumps(value)}" for flag, value in self._json.items()
+        ]
 
-    def _translate(self, given: Given) -> None:
+    def _translate(self, given: GivenFlag) -> None:
         flag, line = vllm_flags.RENAMED.get(given.flag, given.flag), self.line
-        if given.is_engines:
+        if given.is_for_engine:
             line.engine_flags += given.words
         elif given.key:
             self._set_json_entry(flag, given)
         elif (given.flag, given.values) == ("--api-server-count", ["0"]):
-            line.own.append("--headless")
+            line.our_arguments.append("--headless")
         elif flag in vllm_flags.REFUSED:
             if given.values != [vllm_flags.HARMLESS_VALUES.get(flag)]:
                 raise StartupError(f"{flag} is not supported. {vllm_flags.REFUSED[flag]}")
@@ -136,19 +139,21 @@ class _Translation:
         elif flag in vllm_flags.TRANSLATED:
             self._translate_by_value(given)
         elif flag == "--log-level":
-            line.own.append(f"{flag}={_value(given).lower().replace('critical', 'error')}")
+            line.our_arguments.append(
+                f"{flag}={_value(given).lower().replace('critical', 'error')}"
+            )
         elif given.values:
-            line.own += [f"{flag}={value}" for value in given.values]
+            line.our_arguments += [f"{flag}={value}" for value in given.values]
         else:
-            line.own.append(flag if flag in SWITCHES else f"{flag}={_value(given)}")
+            line.our_arguments.append(flag if flag in SWITCHES else f"{flag}={_value(given)}")
 
-    def _translate_by_value(self, given: Given) -> None:
+    def _translate_by_value(self, given: GivenFlag) -> None:
         flag = given.flag
         if flag == "--skip-tokenizer-init":
             self._imply("--tokenizer-backend", "null", given)
             return
         if flag == "--lora-modules":
-            self.line.own += [
+            self.line.our_arguments += [
                 f"--lora={_adapter(value)}" for value in given.values or [_value(given)] if value
             ]
             return
@@ -165,11 +170,11 @@ class _Translation:
             self._imply("--tokenizer-backend", "vllm", given)
             self.line.engine_flags += given.words
         elif flag == "--allowed-origins":
-            self.line.own += [f"--cors-origin={origin}" for origin in _origins(value)]
+            self.line.our_arguments += [f"--cors-origin={origin}" for origin in _origins(value)]
         elif flag in ("--ssl-ca-certs", "--ssl-cert-reqs"):
             self._translate_client_certificates(given)
 
-    def _translate_client_certificates(self, given: Given) -> None:
+    def _translate_client_certificates(self, given: GivenFlag) -> None:
         """vLLM uses the CA only as --ssl-cert-reqs says: 0 not at all, 1 optionally, 2 always."""
         reqs, authority = map(self._by_flag.get, ("--ssl-cert-reqs", "--ssl-ca-certs"))
         level = _value(reqs) if reqs else "0"
@@ -180,16 +185,16 @@ class _Translation:
         elif given is authority:
             self.line.notes.append("--ssl-ca-certs has no effect without --ssl-cert-reqs 2")
 
-    def _imply(self, flag: str, value: str, given: Given) -> None:
+    def _imply(self, flag: str, value: str, given: GivenFlag) -> None:
         source = " ".join(given.words)
         earlier, earlier_source = self._implied.setdefault(flag, (value, source))
         if earlier != value:
             raise StartupError(f"{source} contradicts {earlier_source}.")
 
-    def _set_json_entry(self, flag: str, given: Given) -> None:
+    def _set_json_entry(self, flag: str, given: GivenFlag) -> None:
         if flag not in _JSON_FLAGS:
             raise StartupError(f"{given.flag} does not take JSON, so it has no .{given.key}.")
-        if any(word.startswith(f"{flag}=") for word in self.line.own):
+        if any(word.startswith(f"{flag}=") for word in self.line.our_arguments):
             raise StartupError(f"Give {given.flag} either as JSON or key by key, not both.")
         *path, last = given.key.split(".")
         entry = self._json.setdefault(flag, {})
@@ -202,7 +207,7 @@ class _Translation:
             entry[last] = _value(given)
 
 
-def _value(given: Given) -> str:
+def _value(given: GivenFlag) -> str:
     if len(given.values) != 1:
         raise StartupError(f"{given.flag} needs a value.")
     if not given.values[0].strip():

@@ -7,7 +7,7 @@ from typing import get_type_hints
 from tokenwire_server.app.settings import SERVE_FLAGS, ServeSettings, flag_of
 from tokenwire_server.cli import vllm_flags
 
-OWN = SERVE_FLAGS | {"--help"}
+OUR_FLAGS = SERVE_FLAGS | {"--help"}
 TAKES_SEVERAL = {"--api-key", "--served-model-name", "--allowed-media-domains", "--lora-modules"}
 SWITCHES = {flag_of(name) for name, kind in get_type_hints(ServeSettings).items() if kind is bool}
 SWITCHES |= {"--help", *vllm_flags.SWITCHES}
@@ -29,7 +29,7 @@ _SURELY_A_FLAG = re.compile(
 
 
 @dataclass
-class Given:
+class GivenFlag:
     """One flag as it was given."""
 
     flag: str
@@ -41,14 +41,14 @@ class Given:
     """What was typed, for vLLM's parser."""
     is_negated: bool = False
     """A switch that is turned off, as in --no-NAME."""
-    is_engines: bool = False
+    is_for_engine: bool = False
     """Whether it goes to vLLM's engine as it is."""
 
 
-def group(words: list[str]) -> tuple[list[str], list[Given]]:
+def group(words: list[str]) -> tuple[list[str], list[GivenFlag]]:
     """Returns the words that belong to no flag, and the flags."""
     loose: list[str] = []
-    flags: list[Given] = []
+    flags: list[GivenFlag] = []
     rest = words[::-1]
     while rest:
         word = rest.pop()
@@ -59,16 +59,16 @@ def group(words: list[str]) -> tuple[list[str], list[Given]]:
         name, _, key = name.partition(".")
         name = vllm_flags.SHORT.get(name, name.replace("_", "-"))
         if name in _NEGATIONS:
-            flags.append(Given(_NEGATIONS[name], is_negated=True))
+            flags.append(GivenFlag(_NEGATIONS[name], is_negated=True))
             continue
-        given = Given(name, [value] if has_value else [], key, [word])
-        given.is_engines = name not in OWN and name not in vllm_flags.KNOWN
+        given = GivenFlag(name, [value] if has_value else [], key, [word])
+        given.is_for_engine = name not in OUR_FLAGS and name not in vllm_flags.KNOUR_FLAGS
         if not has_value and name not in SWITCHES:
             # A value of ours may start with a dash. The engine's flags have any number of values.
-            next_flag = _SURELY_A_FLAG if name in OWN else _LOOKS_LIKE_FLAG
+            next_flag = _SURELY_A_FLAG if name in OUR_FLAGS else _LOOKS_LIKE_FLAG
             if rest and not next_flag.match(rest[-1]):
                 given.values.append(rest.pop())
-            takes_more = given.is_engines or name in TAKES_SEVERAL
+            takes_more = given.is_for_engine or name in TAKES_SEVERAL
             while takes_more and rest and not _LOOKS_LIKE_FLAG.match(rest[-1]):
                 given.values.append(rest.pop())
             given.words += given.values

@@ -80,7 +80,7 @@ def token_view(tokens: Tokenization, special_ids: Collection[int]) -> list[Text]
 def _mask_fields(tokens: Tokenization) -> dict[str, Any]:
     return {
         "assistant_mask": list(map(int, tokens.assistant_mask)),
-        "message_spans": [[own.start, own.end] for own in tokens.message_spans],
+        "message_spans": [[span.start, span.end] for span in tokens.message_spans],
     }
 
 

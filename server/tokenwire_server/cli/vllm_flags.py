@@ -1,4 +1,4 @@
-"""What becomes of each flag of `vllm serve` that is not simply its engine's, nor ours as well.
+"""What becomes of each front-end flag of `vllm serve` that Tokenwire lacks under that name.
 
 docs/from-vllm.md tells operators the same. A test compares these tables with vLLM's own parser.
 """

@@ -33,10 +33,10 @@ def test_a_server_is_live_but_not_ready_while_it_loads(tmp_path):
     with (
         Process(
             BIN / "tokenwire", *command, "--grpc-port", ports[0], "--http-port", ports[1]
-        ) as own,
+        ) as process,
         grpc.insecure_channel(f"127.0.0.1:{ports[0]}") as channel,
     ):
-        own.wait_until(lambda: server.status("/health/live") == 200, "liveness")
+        process.wait_until(lambda: server.status("/health/live") == 200, "liveness")
         health = HealthStub(channel)
         watch = health.Watch(HealthCheckRequest(), timeout=60)
         assert (server.status(), server.status("/v1/models")) == (503, 503)
@@ -45,7 +45,7 @@ def test_a_server_is_live_but_not_ready_while_it_loads(tmp_path):
         template.write_text("{{ messages[0].content }}")
         assert next(watch).status == SERVING
         assert server.status() == 200
-        own.popen.terminate()
+        process.popen.terminate()
         assert next(watch).status == NOT_SERVING
 
 

@@ -52,7 +52,9 @@ def test_a_trace_and_a_request_id_follow_a_call_from_gateway_to_server(collector
     assert outer.trace_id.hex() == inner.trace_id.hex() == TRACE
     assert (outer.parent_span_id.hex(), inner.parent_span_id) == (PARENT, outer.span_id)
     lines = [json.loads(line) for line in server.output.splitlines() if line.startswith("{")]
-    (line,) = [own for own in lines if own.get("request_id") == response.headers["x-request-id"]]
+    (line,) = [
+        entry for entry in lines if entry.get("request_id") == response.headers["x-request-id"]
+    ]
     assert (line["method"], line["status"], line["completion_tokens"]) == ("Chat", "OK", 3)
     assert "secret" not in server.output + gateway.output + str(spans)
 

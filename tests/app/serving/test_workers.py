@@ -20,8 +20,8 @@ BUDGET_MIB = 64
 @pytest.fixture(scope="module")
 def server():
     limits = ("--max-sequences", 6, "--memory-budget-mib", BUDGET_MIB)
-    with scripted_server("--workers", 2, "--admin-key", "root", *limits) as own:
-        yield own
+    with scripted_server("--workers", 2, "--admin-key", "root", *limits) as server:
+        yield server
 
 
 def on_both(server):
@@ -29,7 +29,7 @@ def on_both(server):
     llm = Client(server.target, connections=24, max_retries=0, timeout=60)
     llm.get_model()
     wait_for(lambda: len(llm._connection()._by_worker) == 2, "the workers to be known")
-    wait_for(lambda: all(own.worker in ("0", "1") for own in llm._connection().all), "all lines")
+    wait_for(lambda: all(line.worker in ("0", "1") for line in llm._connection().all), "all lines")
     return llm
 
 
@@ -46,7 +46,7 @@ def test_a_clients_calls_are_spread_evenly_however_its_connections_fall(server, 
 
     async def workers_in_turn():
         async with AsyncClient(server.target, connections=24) as client:
-            while any(own.worker is own for own in client._connection().all):
+            while any(line.worker is line for line in client._connection().all):
                 await client.get_model()
             return Counter(client._connection().next().worker for _ in range(100))
 
@@ -117,7 +117,7 @@ def test_a_pause_and_a_version_reach_every_worker(server, llm):
         assert server.metric("tokenwire_paused") == 1
         admin.update_weights("folder", "two")
         admin.resume()
-        assert [own.reply().weights_version for own in streams] == ["two"] * 2
+        assert [stream.reply().weights_version for stream in streams] == ["two"] * 2
         for _ in range(4):
             with pytest.raises(InvalidRequestError, match="path: does not fit"):
                 admin.update_weights("unfit")
@@ -185,7 +185,7 @@ def test_a_signal_to_every_process_counts_once():
         wait_for(lambda: server.metric("tokenwire_engine_jobs") == 2, "both streams")
         for process in server.tree():
             process.send_signal(signal.SIGINT)
-        assert [own.reply().usage.completion_tokens for own in streams] == [50, 200]
+        assert [stream.reply().usage.completion_tokens for stream in streams] == [50, 200]
         assert server.popen.wait(20) == 0
 
 

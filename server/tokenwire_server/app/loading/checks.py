@@ -63,13 +63,13 @@ def check_options(settings: ServeSettings, engine_flags: list[str]) -> None:
             raise StartupError(f"--lora is for vLLM, and --engine is {engine.name}.")
         if engine_flags and not traits.loads_through_vllm:
             raise StartupError(
-                f"{_foreign(engine_flags[0])} It may be vLLM's, but --engine is {engine.name}."
+                f"{_not_ours(engine_flags[0])} It may be vLLM's, but --engine is {engine.name}."
             )
     if vllm_arguments.is_installed():
         return
     if engine_flags:
         raise StartupError(
-            f"{_foreign(engine_flags[0])} If it is vLLM's it needs vLLM, which is not installed. "
+            f"{_not_ours(engine_flags[0])} If it is vLLM's it needs vLLM, which is not installed. "
             + _GET_VLLM
         )
     needing_vllm = {
@@ -109,7 +109,7 @@ def _check_adapter_names(settings: ServeSettings) -> None:
         taken.append(name)
 
 
-def _foreign(word: str) -> str:
+def _not_ours(word: str) -> str:
     flag = word.partition("=")[0]
     similar = "".join(
         f" (did you mean {near}?)" for near in get_close_matches(flag, SERVE_FLAGS, 1, 0.85)

@@ -61,16 +61,18 @@ def _load_torch(inputs: EngineInputs) -> Generator | Pooler:
             f"{inputs.checkpoint.original} is an encoder, which cannot generate, and it has no "
             "modules.json to say how it embeds. Serve only its tokenizer with --engine none."
         )
-    own = usable_positions(inputs.checkpoint)
-    if own and asked and asked > own:
-        raise StartupError(f"--max-model-len is {asked}, but the model's context length is {own}.")
-    if not (context_length := asked or (pooling and pooling.max_length) or own):
+    positions = usable_positions(inputs.checkpoint)
+    if positions and asked and asked > positions:
+        raise StartupError(
+            f"--max-model-len is {asked}, but the model's context length is {positions}."
+        )
+    if not (context_length := asked or (pooling and pooling.max_length) or positions):
         raise StartupError("config.json states no context length. Give one with --max-model-len.")
     from tokenwire_server.engines import torch
 
     if pooling:
         weights = torch.load_model(inputs.checkpoint, inputs.settings.dtype, pooling=pooling)
-        return torch.TorchPooler(weights, pooling, min(context_length, own or context_length))
+        return torch.TorchPooler(weights, pooling, min(context_length, positions or context_length))
     processor, missing = None, {}
     try:
         processor = _processor_for_torch(inputs)

@@ -59,7 +59,9 @@ class _Loader:
         renderer = load_renderer(settings, sources, tokenizer, self._vllm, self._engine)
         size = found.vocab_size or tokenizer.vocab_size
         stated = (*found.eos_token_ids, tokenizer.eos_token_id)
-        eos_ids = frozenset(own for own in stated if own is not None and own < size)
+        eos_ids = frozenset(
+            token_id for token_id in stated if token_id is not None and token_id < size
+        )
         format, format_facts = load_format(settings, renderer, tokenizer, eos_ids, self._vllm)
         model = ServedModel(
             facts=Model(
@@ -164,26 +166,26 @@ def _disabled(settings: ServeSettings, renderer: Renderer | None) -> Missing:
 
 def _check_pooler(settings: ServeSettings, task: PoolingTask) -> None:
     pooler = task.engine
-    own = pooler.pooling
+    pooling = pooler.pooling
     problems = [
-        f"{flag} has no effect on a model whose task is to {own.task}. Drop it."
+        f"{flag} has no effect on a model whose task is to {pooling.task}. Drop it."
         for flag in checks.generation_flags(settings)
     ]
-    if own.task == "rerank" and settings.chat_template:
+    if pooling.task == "rerank" and settings.chat_template:
         problems.append("--chat-template is not applied to a query and a document. Drop it.")
-    if own.task == "rerank" and not task.passages.pair:
+    if pooling.task == "rerank" and not task.passages.pair:
         problems.append(
             "The model's tokenizer.json does not say how to join a query and a document."
         )
     if problems:
         pooler.close()
         raise StartupError(problems[0])
-    if own.task == "embed":
-        scaling = "normalized" if own.normalized else "not normalized"
-        result = f"{own.mode} pooling, {pooler.dimensions} dimensions, {scaling}"
+    if pooling.task == "embed":
+        scaling = "normalized" if pooling.normalized else "not normalized"
+        result = f"{pooling.mode} pooling, {pooler.dimensions} dimensions, {scaling}"
     else:
-        result = "scores from 0 to 1" if own.normalized else "raw scores"
-    log.info("Task: %s (%s, up to %d tokens)", own.task, result, pooler.context_length)
+        result = "scores from 0 to 1" if pooling.normalized else "raw scores"
+    log.info("Task: %s (%s, up to %d tokens)", pooling.task, result, pooler.context_length)
 
 
 def _check_template_defaults(model: ServedModel) -> None:

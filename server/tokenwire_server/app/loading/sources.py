@@ -35,8 +35,8 @@ class ModelSources:
     @cached_property
     def tokenizer_config(self) -> Mapping[str, Any]:
         """tokenizer_config.json, or nothing if it does not describe this backend's tokens."""
-        is_own = self.traits.uses_tokenizer_config and self.traits.reads_files
-        return read_tokenizer_config(self.tokenizer_folder) if is_own else {}
+        applies = self.traits.uses_tokenizer_config and self.traits.reads_files
+        return read_tokenizer_config(self.tokenizer_folder) if applies else {}
 
     def chat_templates(self) -> dict[str, str]:
         """The templates beside the tokenizer, else the model's, by name."""

@@ -1,4 +1,4 @@
-"""Loading on a thread that cannot hold up an exit, while signals and probes are answered."""
+"""Runs blocking work on a daemon thread, so that signals and probes are answered meanwhile."""
 
 import asyncio
 import multiprocessing
@@ -39,7 +39,7 @@ def end_children() -> None:
 
 
 def abandon_loading() -> NoReturn:
-    """A download or a load cannot be interrupted, and an orderly exit would wait for it."""
+    """Ends the process at once. A load cannot be interrupted, and a normal exit would wait."""
     end_children()
     remove_views()
     sys.stderr.flush()

@@ -95,7 +95,7 @@ class TorchEngine:
     @property
     def active_jobs(self) -> int:
         rows = [*self._waiting, *(row for batch in self._batches for row in batch.rows)]
-        return len(rows) - self._frozen * sum(row.done for row in rows)  # Nothing drops those now.
+        return len(rows) - self._frozen * sum(row.done for row in rows)  # Kept until a thaw.
 
     @property
     def is_dead(self) -> bool:
@@ -115,7 +115,7 @@ class TorchEngine:
         return sequence.abort
 
     def begin(self) -> None:
-        """Its own thread needs nothing of the event loop."""
+        """Nothing to start: the engine's thread runs already."""
 
     def close(self) -> None:
         with self._changed:
@@ -156,15 +156,15 @@ class TorchEngine:
     def _iterate(self) -> None:
         with self._changed:
             self._waiting = [sequence for sequence in self._waiting if not sequence.done]
-            newcomer = min(self._waiting, key=lambda s: s.job.priority, default=None)
-        # One newcomer at a time, so that running streams keep moving while a burst is let in.
-        if newcomer and self._running < _MAX_RUNNING:
+            new_job = min(self._waiting, key=lambda s: s.job.priority, default=None)
+        # One new_job at a time, so that running streams keep moving while a burst is let in.
+        if new_job and self._running < _MAX_RUNNING:
             try:
-                self._prefill(newcomer)
+                self._prefill(new_job)
             except Exception as error:
-                _fail([newcomer], error)
+                _fail([new_job], error)
             with self._changed:
-                self._waiting.remove(newcomer)
+                self._waiting.remove(new_job)
         for batch in self._batches:
             batch.keep([index for index, row in enumerate(batch.rows) if not row.done])
             if batch.rows:

@@ -31,17 +31,17 @@ def position_shift(model: Any) -> int:
 
 def _token_types(prompt: Prompt, tensors: list[torch.Tensor]) -> torch.Tensor:
     types = torch.zeros((1, prompt.spans[-1].end), dtype=tensors[0].dtype)
-    for span, own in zip(prompt.spans, tensors, strict=True):
-        types[0, span.start : span.end] = own[0, span.lead : span.lead + span.end - span.start]
+    for span, tensor in zip(prompt.spans, tensors, strict=True):
+        types[0, span.start : span.end] = tensor[0, span.lead : span.lead + span.end - span.start]
     return types
 
 
 def _stacked(tensors: list[torch.Tensor]) -> torch.Tensor:
     """Pads with zeros to the largest shape, as a processor does with a batch."""
-    largest = [max(sizes) for sizes in zip(*(own.shape[1:] for own in tensors), strict=True)]
+    largest = [max(sizes) for sizes in zip(*(tensor.shape[1:] for tensor in tensors), strict=True)]
 
     def padded(tensor: torch.Tensor) -> torch.Tensor:
-        lacking = [size - own for size, own in zip(largest, tensor.shape[1:], strict=True)]
-        return pad(tensor, [side for own in reversed(lacking) for side in (0, own)])
+        lacking = [wanted - size for wanted, size in zip(largest, tensor.shape[1:], strict=True)]
+        return pad(tensor, [side for count in reversed(lacking) for side in (0, count)])
 
     return torch.cat(list(map(padded, tensors)))

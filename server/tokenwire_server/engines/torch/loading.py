@@ -53,7 +53,7 @@ def load_model(
         ) from None
     model, report = loaded
     # BERT's own pooler plays no part in an embedding, and many checkpoints leave it out.
-    if missing := sorted(own for own in report["missing_keys"] if not own.startswith("pooler.")):
+    if missing := sorted(key for key in report["missing_keys"] if not key.startswith("pooler.")):
         raise StartupError(f"The weights in {checkpoint.original} lack {missing[0]}.")
     # An embedding model's checkpoint often has the head of its training, which plays no part.
     if not pooling and (unused := _unused(report["unexpected_keys"], checkpoint, with_vision)):
@@ -90,9 +90,9 @@ def _unused(unexpected: Collection[str], checkpoint: Checkpoint, with_vision: bo
 
 def _model_class(checkpoint: Checkpoint, with_vision: bool, pooling: Pooling | None) -> Any:
     config = transformers.AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
-    own_code = checkpoint.config.get("auto_map") or {}
+    custom_code = checkpoint.config.get("auto_map") or {}
     # With a stock config, transformers would run its stock model, which may attend differently.
-    if pooling and "AutoModel" in own_code and "AutoConfig" not in own_code:
+    if pooling and "AutoModel" in custom_code and "AutoConfig" not in custom_code:
         raise StartupError(
             "The model needs code of its own, which the torch engine never runs. Use --engine vllm."
         )

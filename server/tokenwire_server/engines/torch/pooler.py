@@ -21,6 +21,13 @@ from tokenwire_server.startup import StartupError, one_line
 log = logging.getLogger(__name__)
 
 _BATCH_TOKENS = 4096  # With padding. It bounds memory, and the wait of a call that comes next.
+
+
+def _weighted_mean(states: torch.Tensor) -> torch.Tensor:
+    weights = torch.arange(1.0, len(states) + 1)
+    return weights @ states / weights.sum()
+
+
 # Each takes the states of one input's tokens.
 _POOL: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "cls": lambda states: states[0],
@@ -28,7 +35,7 @@ _POOL: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "max": lambda states: states.amax(0),
     "mean": lambda states: states.mean(0),
     "mean_sqrt_len_tokens": lambda states: states.sum(0) / len(states) ** 0.5,
-    "weightedmean": lambda states: (own := torch.arange(1.0, len(states) + 1)) @ states / own.sum(),
+    "weightedmean": _weighted_mean,
 }
 
 
@@ -69,7 +76,7 @@ class TorchPooler:
             self.active_jobs -= 1
 
     def begin(self) -> None:
-        """Its own thread needs nothing of the event loop."""
+        """Nothing to start: the first job starts the task that runs batches."""
 
     def close(self) -> None:
         self._thread.shutdown(wait=False, cancel_futures=True)
@@ -77,31 +84,31 @@ class TorchPooler:
     async def _work(self) -> None:
         while batch := self._take_batch():
             try:
-                jobs = [own.job for own in batch]
+                jobs = [entry.job for entry in batch]
                 vectors = await asyncio.wrap_future(self._thread.submit(self._run, jobs))
             except Exception:
                 log.exception("The torch engine failed on a batch")
                 vectors = []
-            for index, own in enumerate(batch):
-                if own.result.done():
+            for index, entry in enumerate(batch):
+                if entry.result.done():
                     continue
                 if vectors:
-                    own.result.set_result(vectors[index])
+                    entry.result.set_result(vectors[index])
                 else:
-                    own.result.set_exception(InternalError("the engine failed on this request"))
+                    entry.result.set_exception(InternalError("the engine failed on this request"))
             await asyncio.sleep(0)  # The callers submit their next inputs now.
 
     def _take_batch(self) -> list[_Waiting]:
         """The most urgent input, and others of about its length, so that little is padding."""
-        waiting = [own for own in self._waiting if not own.result.done()]
-        waiting.sort(key=lambda own: own.job.priority)
+        waiting = [entry for entry in self._waiting if not entry.result.done()]
+        waiting.sort(key=lambda entry: entry.job.priority)
         batch: list[_Waiting] = []
         self._waiting = []
-        for own in waiting:
+        for entry in waiting:
             longest = len(waiting[0].job.ids) * 5 // 4 + 8
-            fits = longest // 2 <= len(own.job.ids) + 4 and len(own.job.ids) <= longest
+            fits = longest // 2 <= len(entry.job.ids) + 4 and len(entry.job.ids) <= longest
             has_room = (len(batch) + 1) * longest <= _BATCH_TOKENS
-            (batch if not batch or (fits and has_room) else self._waiting).append(own)
+            (batch if not batch or (fits and has_room) else self._waiting).append(entry)
         return batch
 
     @torch.inference_mode()
@@ -114,11 +121,11 @@ class TorchPooler:
         if any(job.second_type_from is not None for job in jobs):
             starts = torch.tensor([job.second_type_from or len(positions) for job in jobs])
             inputs["token_type_ids"] = positions >= starts[:, None]
-        output = model(**{name: own.long().to(model.device) for name, own in inputs.items()})
+        output = model(**{name: tensor.long().to(model.device) for name, tensor in inputs.items()})
         if self.pooling.task == "rerank":
             return list(output.logits.float().cpu().numpy())
         states, pool = output.last_hidden_state.float().cpu(), _POOL[self.pooling.mode]
-        pooled = torch.stack([pool(own[:n]) for own, n in zip(states, lengths, strict=True)])
+        pooled = torch.stack([pool(row[:n]) for row, n in zip(states, lengths, strict=True)])
         return list(self._dense(pooled).numpy())
 
 
@@ -131,6 +138,8 @@ def _dense_layer(folder: Path) -> torch.nn.Module:
     linear = torch.nn.Linear(
         config["in_features"], config["out_features"], config.get("bias", True)
     )
-    linear.load_state_dict({name.removeprefix("linear."): own for name, own in weights.items()})
+    linear.load_state_dict(
+        {name.removeprefix("linear."): tensor for name, tensor in weights.items()}
+    )
     activation = config.get("activation_function", "Tanh").rpartition(".")[2]
     return torch.nn.Sequential(linear, getattr(torch.nn, activation)())

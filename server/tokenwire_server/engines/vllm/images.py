@@ -71,7 +71,7 @@ class VllmImages:
         if self._sent:
             # The known ones come first, so that no new image of the same job pushes one out. An
             # image that repeats is looked up each time, as the shared-memory cache counts its uses.
-            for index in sorted(range(len(keys)), key=lambda own: keys[own] in items):
+            for index in sorted(range(len(keys)), key=lambda index: keys[index] in items):
                 new: Any = None if sent[index] is None else (sent[index], [])
                 self._sent.touch_sender_cache_item(keys[index])
                 sent[index] = self._sent.get_and_update_item(new, keys[index])[0]
@@ -118,8 +118,8 @@ class VllmImages:
 
 def _place(span: ImageSpan) -> Any:
     """The processor's range in the prompt, without any text around the image's own tokens."""
-    own = span.features.place
-    offset = span.start - span.lead + own.offset
-    start, end = max(offset, span.start), min(offset + own.length, span.end)
-    is_embed = None if own.is_embed is None else own.is_embed[start - offset : end - offset]
+    place = span.features.place
+    offset = span.start - span.lead + place.offset
+    start, end = max(offset, span.start), min(offset + place.length, span.end)
+    is_embed = None if place.is_embed is None else place.is_embed[start - offset : end - offset]
     return PlaceholderRange(start, end - start, is_embed)

@@ -32,7 +32,7 @@ def to_grammars(config: Any, tokenizer: Any) -> str:
 
 
 def to_pausing(config: Any) -> str:
-    if _ranks_step_together(config) and config.parallel_config.local_engines_only:
+    if _is_data_parallel_moe(config) and config.parallel_config.local_engines_only:
         return (
             "with hybrid or external load balancing, a mixture of experts has ranks on other "
             "servers, and vLLM would wait for those to pause too"
@@ -44,7 +44,7 @@ def to_new_weights(config: Any) -> str:
     """For an update from a folder and for a transfer alike."""
     if config.parallel_config.enable_eplb:
         return "with --enable-eplb, vLLM would write each expert to the place that it has left"
-    if config.lora_config and _ranks_step_together(config) and release() < (0, 35):
+    if config.lora_config and _is_data_parallel_moe(config) and release() < (0, 35):
         return "before 0.35, vLLM would then give each data-parallel rank other adapter slots"
     for connector, _ in _connectors(config):
         if not _can_reset(connector):
@@ -62,10 +62,10 @@ def to_reloading(config: Any) -> str:
 
 
 def to_adapters(config: Any) -> str:
-    """From 0.36 on, vLLM refuses these itself."""
+    """Needed before 0.36. Later releases refuse these setups themselves."""
     if config.parallel_config.enable_eplb:
         return "with --enable-eplb, an adapter would stay behind when its expert moves"
-    if _ranks_step_together(config) and config.parallel_config.local_engines_only:
+    if _is_data_parallel_moe(config) and config.parallel_config.local_engines_only:
         return (
             "with hybrid or external load balancing, each server of a mixture of experts would "
             "put them in other slots"
@@ -74,8 +74,8 @@ def to_adapters(config: Any) -> str:
 
 
 def needs_equal_adapter_slots(config: Any) -> bool:
-    """Such ranks send each other slot numbers, and each would refill its slots by itself."""
-    return _ranks_step_together(config)
+    """Data-parallel experts exchange slot numbers, so no rank may reassign a slot by itself."""
+    return _is_data_parallel_moe(config)
 
 
 def shares_cache(config: Any) -> bool:
@@ -83,7 +83,7 @@ def shares_cache(config: Any) -> bool:
     return not all(_is_private(*each) for each in _connectors(config))
 
 
-def _ranks_step_together(config: Any) -> bool:
+def _is_data_parallel_moe(config: Any) -> bool:
     return bool(config.parallel_config.data_parallel_size > 1 and config.model_config.is_moe)
 
 

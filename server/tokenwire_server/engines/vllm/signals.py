@@ -15,7 +15,7 @@ from contextlib import contextmanager
 from multiprocessing import resource_tracker
 
 _STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM}
-_MARK = "_TOKENWIRE_SHIELDS_ENGINE"
+_MARKER_VARIABLE = "_TOKENWIRE_SHIELDS_ENGINE"
 
 
 @contextmanager
@@ -25,7 +25,7 @@ def shielding_children() -> Iterator[None]:
         yield
         return
     resource_tracker.ensure_running()  # Starting it later would unblock the signals.
-    os.environ[_MARK] = "1"
+    os.environ[_MARKER_VARIABLE] = "1"
     before = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
     try:
         yield
@@ -37,7 +37,9 @@ def obey_only_parent() -> None:
     """The plug-in. It does nothing in a process that was not started by a Tokenwire server."""
     parent = multiprocessing.parent_process()
     if not (
-        parent and _MARK in os.environ and threading.current_thread() is threading.main_thread()
+        parent
+        and _MARKER_VARIABLE in os.environ
+        and threading.current_thread() is threading.main_thread()
     ):
         return
     # Only the main thread may unblock its own signals, so a spare signal asks it to.
