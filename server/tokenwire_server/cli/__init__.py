@@ -2,8 +2,12 @@
 
 import sys
 
+from tokenwire_server.app.garbage import collect_rarely
+
 
 def main() -> None:
+    if sys.argv[1:2] == ["serve"]:  # Even reading its flags can import vLLM.
+        collect_rarely()
     try:
         from tokenwire_server.cli.commands import run
     except ModuleNotFoundError as error:

@@ -58,7 +58,7 @@ async def serve(
             if await network.first_of(loading, role.stop_requests.get()) == 1:
                 abandon_loading()
             await make_ready(service, model := loading.result(), role, settings.adapters)
-            _tune_garbage_collection()
+            gc.freeze()  # Later collections skip all that start-up loaded.
             if role.is_leader:
                 announce(Listening(model, grpc_address, url, needs_key=bool(keys)))
             await _run_until_drained(service, settings, role)
@@ -80,9 +80,3 @@ async def _run_until_drained(service: Service, settings: ServeSettings, role: Pr
     draining = lifecycle.drain(settings.drain_delay, settings.drain_grace)
     if await network.first_of(draining, signals.get(), role.engine_died.wait()):
         await lifecycle.drain(0, 0)
-
-
-def _tune_garbage_collection() -> None:
-    """Collects rarely, and skips what start-up loaded. Streams leave few cycles to collect."""
-    gc.freeze()
-    gc.set_threshold(50_000, 20, 20)

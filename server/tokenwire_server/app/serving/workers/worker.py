@@ -13,6 +13,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from tokenwire.errors import TokenwireError
+from tokenwire_server.app.garbage import collect_rarely
 from tokenwire_server.app.loading import loader
 from tokenwire_server.app.serving.ports import Ports
 from tokenwire_server.app.serving.process import ProcessRole, ServerPhase
@@ -39,6 +40,7 @@ class WorkerConfig:
 
 
 def run_worker(config: WorkerConfig, pipe: Connection) -> None:
+    collect_rarely()
     settings, link = config.settings, Link(pipe)
     configure_logs(settings.log_level, settings.log_format == "json")
     role = _WorkerRole(config, link)
