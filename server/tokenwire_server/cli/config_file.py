@@ -72,7 +72,7 @@ def _line_of(error: yaml.YAMLError, text: str) -> int:
 
 
 def _as_words(flag: str, value: yaml.Node) -> list[str]:
-    is_for_engine = flag.partition(".")[0] not in {*OUR_FLAGS, *vllm_flags.KNOUR_FLAGS}
+    is_for_engine = flag.partition(".")[0] not in {*OUR_FLAGS, *vllm_flags.KNOWN}
     if value.tag == _BOOLEAN and "." not in flag and (is_for_engine or flag in SWITCHES):
         return [flag if _load(value) else f"--no-{flag[2:]}"]
     if flag in SWITCHES:

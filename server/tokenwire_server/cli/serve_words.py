@@ -62,7 +62,7 @@ def group(words: list[str]) -> tuple[list[str], list[GivenFlag]]:
             flags.append(GivenFlag(_NEGATIONS[name], is_negated=True))
             continue
         given = GivenFlag(name, [value] if has_value else [], key, [word])
-        given.is_for_engine = name not in OUR_FLAGS and name not in vllm_flags.KNOUR_FLAGS
+        given.is_for_engine = name not in OUR_FLAGS and name not in vllm_flags.KNOWN
         if not has_value and name not in SWITCHES:
             # A value of ours may start with a dash. The engine's flags have any number of values.
             next_flag = _SURELY_A_FLAG if name in OUR_FLAGS else _LOOKS_LIKE_FLAG
