@@ -4,7 +4,6 @@ import asyncio
 import os
 import runpy
 import signal
-import threading
 import time
 from array import array
 from functools import partial
@@ -15,9 +14,11 @@ from unittest.mock import patch
 import httpx
 import pytest
 from msgspec.structs import replace
+from vllm import sampling_params
 from vllm.v1.engine import EngineCoreRequest, core_client
 from vllm.v1.engine.output_processor import RequestState
 from vllm.v1.serial_utils import MsgpackEncoder
+from vllm.v1.structured_output import backend_guidance
 
 from harness.paced_core import REPLY
 from harness.processes import SMOLLM2, on_paced_core, running_paced_core, wait_for
@@ -200,27 +201,18 @@ def test_a_frozen_engine_turns_unready_recovers_and_at_last_ends_the_server(proc
         core.popen.send_signal(signal.SIGCONT)
 
 
-def test_vllm_checks_a_grammar_once_and_not_on_the_event_loop():
-    from vllm.v1.structured_output import backend_guidance
-
-    from tokenwire_server.engines.vllm.core import Launch
-    from tokenwire_server.engines.vllm.engine import VllmEngine
-
-    def check(*arguments, real=backend_guidance.validate_guidance_grammar, **named):
-        threads.append(threading.current_thread().name)
-        real(*arguments, **named)
-
+def test_vllm_compiles_no_grammar_and_builds_no_vocabulary_on_the_event_loop():
     async def submit(engine):
-        for _ in range(2):
-            job = Job(Prompt([5]), Sampling(max_tokens=1, grammar='start: "a"'))
-            (await engine.start(job, SimpleNamespace(put=repr)))()
+        job = Job(Prompt([5]), Sampling(max_tokens=1, grammar='start: "a"'))
+        (await engine.start(job, SimpleNamespace(put=repr)))()
         engine.close()
 
-    threads = []
     with (
         running_paced_core() as (_, flags),
-        patch.object(backend_guidance, "validate_guidance_grammar", check),
+        patch.object(backend_guidance, "validate_guidance_grammar") as check,
+        patch.object(sampling_params, "_get_llg_tokenizer") as vocabulary,
+        patch.object(backend_guidance, "llguidance") as llguidance,
     ):
         launch = Launch(engine_arguments({"model": SMOLLM2, **parse_flags(flags)}))
         asyncio.run(submit(VllmEngine(launch, UpdateChecker(resolve(SMOLLM2, weights=False)))))
-    assert threads == ["grammar_0"]
+    assert check.mock_calls == vocabulary.mock_calls == llguidance.mock_calls == []

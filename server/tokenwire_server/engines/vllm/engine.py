@@ -42,7 +42,7 @@ class VllmEngine(VllmCore):
         patches.trust_long_prompts(self._llm)
         self.takes_packed_ids = patches.pack_prompts_faster()
         patches.count_token_gaps_together(self._llm)
-        self._grammars = patches.GrammarChecks(self._llm)
+        patches.skip_grammar_check()
         self._can_bypass = patches.can_bypass_collector(config)
         limit = config.model_config.max_logprobs
         self.max_logprobs: int = limit if limit >= 0 else self.vocab_size
@@ -85,8 +85,6 @@ class VllmEngine(VllmCore):
     async def _submit(self, request_id: str, job: Job) -> Any:
         images = self._images if job.prompt.spans else None
         try:
-            if job.sampling.grammar:
-                await self._grammars.check_ahead(sampling_params(job.sampling))
             if images:
                 prompt = await images.prompt_of(job)
             else:

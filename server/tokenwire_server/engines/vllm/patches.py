@@ -3,23 +3,17 @@
 Each is made only on a release that it is known to fit. On any other, vLLM runs as it is.
 """
 
-import asyncio
-import hashlib
 import inspect
 import logging
-import threading
 from array import array
 from bisect import bisect_left
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 from typing import Any
 
 import msgspec
 import numpy as np
 import vllm
-from cachetools import LRUCache
-from vllm.inputs import tokens_input
 
 from tokenwire_server.chat.job import Step
 from tokenwire_server.engines.base import Outbox
@@ -91,45 +85,19 @@ def _record(
     iteration_stats.inter_token_latencies_iter = gaps  # An operator's own logger may come next.
 
 
-class GrammarChecks:
-    """vLLM checks a grammar on the event loop, for each choice, and a large one takes seconds.
+def skip_grammar_check() -> None:
+    """vLLM compiles each choice's grammar on the event loop, and a large one takes seconds.
 
-    So its check is run on a thread first, and is made to remember what has passed.
+    The service has already checked it, on a thread. If the engine's process still cannot compile
+    it, vLLM fails that request alone.
     """
+    from vllm import sampling_params
+    from vllm.v1.structured_output import backend_guidance
 
-    def __init__(self, llm: Any) -> None:
-        from vllm.v1.structured_output import backend_guidance
-
-        self._llm = llm
-        self._passed: LRUCache[str, bool] = LRUCache(256)
-        self._lock = threading.Lock()
-        self._threads = ThreadPoolExecutor(4, "grammar")
-        self._check: Any = getattr(backend_guidance, "validate_guidance_grammar", None)
-        if self._check and is_supported_release():
-            backend_guidance.validate_guidance_grammar = self._check_once
-        else:
-            self._check = None
-
-    async def check_ahead(self, params: Any) -> None:
-        if self._check and not self._has_passed(params):
-            tasks = await self._llm.get_supported_tasks()
-            process = self._llm.input_processor.process_inputs
-            trial = partial(process, "trial", tokens_input([0]), params, supported_tasks=tasks)
-            await asyncio.get_running_loop().run_in_executor(self._threads, trial)
-
-    def _check_once(self, params: Any, *rest: Any, **named: Any) -> None:
-        if not self._has_passed(params):
-            self._check(params, *rest, **named)
-            with self._lock:
-                self._passed[_digest(params)] = True
-
-    def _has_passed(self, params: Any) -> bool:
-        with self._lock:
-            return bool(self._passed.get(_digest(params)))
-
-
-def _digest(params: Any) -> str:
-    return hashlib.sha256(params.structured_outputs.grammar.encode()).hexdigest()
+    if hasattr(backend_guidance, "validate_guidance_grammar") and is_supported_release():
+        backend_guidance.validate_guidance_grammar = lambda *_, **__: None
+        # Only that check uses this. For a Mistral tokenizer, its first call builds a vocabulary.
+        sampling_params._get_llg_tokenizer = lambda _: None
 
 
 def can_bypass_collector(config: Any) -> bool:
