@@ -39,7 +39,7 @@ class VllmEngine(VllmCore):
             raise StartupError(f"Adapters cannot be served: {why}.")
         super().__init__(launch)
         patches.remember_eos_id(self._llm)
-        patches.trust_long_prompts(self._llm)
+        patches.skip_id_check_of_long_prompts(self._llm)
         self.takes_packed_ids = patches.pack_prompts_faster()
         patches.count_token_gaps_together(self._llm)
         patches.skip_grammar_check()

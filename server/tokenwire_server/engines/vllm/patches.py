@@ -32,8 +32,8 @@ def remember_eos_id(llm: Any) -> None:
         llm.renderer.get_eos_token_id = cache(ask)
 
 
-def trust_long_prompts(llm: Any) -> None:
-    """vLLM goes twice through a prompt to check its ids, which the service has already checked."""
+def skip_id_check_of_long_prompts(llm: Any) -> None:
+    """vLLM scans a prompt twice for ids out of range, which the service has already ruled out."""
     check = getattr(llm.renderer, "validate_token_ids", None)
 
     def check_if_short(ids: Any, *rest: Any, **named: Any) -> None:
@@ -45,7 +45,7 @@ def trust_long_prompts(llm: Any) -> None:
 
 
 def pack_prompts_faster() -> bool:
-    """Says whether a prompt may now be an array of 32-bit numbers, which is sent as it is."""
+    """Lets a prompt be an array of 32-bit ids, which is sent uncopied. False if it cannot."""
     from vllm.v1.engine import core_client
 
     if not (hasattr(core_client, "_with_packed_prompt") and is_supported_release()):
@@ -64,7 +64,7 @@ def _with_packed_prompt(request: Any) -> Any:
 
 
 def count_token_gaps_together(llm: Any) -> None:
-    """vLLM puts each token's delay in a histogram, under two locks. In a step, most are equal."""
+    """vLLM takes two locks to put each token's delay in a histogram. This batches equal ones."""
     for logger in getattr(llm.logger_manager, "stat_loggers", ()):
         if hasattr(logger, "histogram_inter_token_latency") and is_supported_release():
             logger.record = partial(_record, logger.record, logger.histogram_inter_token_latency)
@@ -101,7 +101,7 @@ def skip_grammar_check() -> None:
 
 
 def can_bypass_collector(config: Any) -> bool:
-    """Checked once, at start-up. If not, every output takes vLLM's own, slower way."""
+    """Whether `bypass_collector` is safe. If not, every output takes vLLM's slower path."""
     if config.scheduler_config.stream_interval > 1:  # The operator wants vLLM to gather tokens.
         return False
     if is_supported_release():
