@@ -9,6 +9,7 @@ from array import array
 from bisect import bisect_left
 from collections import Counter
 from functools import cache, partial
+from importlib import import_module
 from typing import Any
 
 import msgspec
@@ -89,12 +90,14 @@ def skip_grammar_check() -> None:
     """vLLM compiles each choice's grammar on the event loop, and a large one takes seconds.
 
     The service has already checked it, on a thread. If the engine's process still cannot compile
-    it, vLLM fails that request alone.
+    it, only that request ends: with an error or, in older releases, with an empty reply.
     """
     from vllm import sampling_params
     from vllm.v1.structured_output import backend_guidance
 
     if hasattr(backend_guidance, "validate_guidance_grammar") and is_supported_release():
+        # Otherwise the first request with a grammar would import this, on the event loop.
+        import_module("vllm.v1.structured_output.backend_outlines")
         backend_guidance.validate_guidance_grammar = lambda *_, **__: None
         # Only that check uses this. For a Mistral tokenizer, its first call builds a vocabulary.
         sampling_params._get_llg_tokenizer = lambda _: None
