@@ -90,7 +90,7 @@ def skip_grammar_check() -> None:
     """vLLM compiles each choice's grammar on the event loop, and a large one takes seconds.
 
     The service has already checked it, on a thread. If the engine's process still cannot compile
-    it, only that request ends: with an error or, in older releases, with an empty reply.
+    it, only that request ends: with an error, or on 0.32 with an empty reply.
     """
     from vllm import sampling_params
     from vllm.v1.structured_output import backend_guidance
