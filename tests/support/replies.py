@@ -11,7 +11,8 @@ from tests.support.server import load
 from tokenwire import _calls
 from tokenwire.wire.fold import fold_chat
 from tokenwire_server.chat.job import Step
-from tokenwire_server.service.generation.plan import ChatPlan
+from tokenwire_server.service.generation.chat import ChatEncoder, ChatPlan
+from tokenwire_server.service.reply_parts import chat_chunk
 
 TOOLS = [PAY, NOTE, PING]
 
@@ -74,11 +75,10 @@ def plan_for(model, prefill=None, **options):
 def read(model, steps, **options):
     """The choice that these engine steps make, as a unary call would return it."""
     plan, chunks = plan_for(model, max_tokens=sum(map(len, steps)), **options), []
+    encoder = ChatEncoder(plan)
     for ids in steps:
         delta = plan.choices[0].feed(Step(ids))
-        if (chunk := plan.chunk(delta)) is not None:
-            chunks += [*plan.earlier, chunk]
-            plan.earlier.clear()
+        chunks += map(chat_chunk, encoder.encode(delta, "initial"))
         if delta.finish:
             break
     return fold_chat(chunks).choices[0]
