@@ -4,7 +4,6 @@ import json
 import re
 import secrets
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -68,7 +67,6 @@ class HuggingFaceTokenizer(Tokenizer):
         definition = core.to_str()
         self.fingerprint = fingerprint_of(definition)
         self.fast_encoder = FastEncoder.matching(core, definition)
-        self.traits = replace(self.traits, encodes_quickly=bool(self.fast_encoder))
 
     @classmethod
     def load(cls, source: TokenizerSource) -> Self:

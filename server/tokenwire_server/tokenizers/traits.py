@@ -26,5 +26,3 @@ class Traits:
     vllm_mode: str | None = None
     """The tokenizer mode in which vLLM reads the same files, if it can. Its grammars need that."""
     loads_through_vllm: bool = False
-    encodes_quickly: bool = False
-    """Tens of kilobytes take only a few milliseconds, and so are not worth a thread."""
