@@ -54,6 +54,14 @@ def test_usage_can_come_with_every_event(server, path, fields):
     assert counts == sorted(counts)
 
 
+@pytest.mark.parametrize("asked", [-1, 20])
+def test_a_clamped_limit_does_not_cut_the_prompt_further(start, asked):
+    server = start(context_length=20, clamp_max_tokens=True)
+    for words, kept in ((3, 3), (30, 19)):
+        reply = server.client.complete([7] * words, truncate_prompt_tokens=asked, max_tokens=1000)
+        assert (reply.usage.prompt_tokens, reply.usage.total_tokens) == (kept, 20)
+
+
 def test_a_prompt_is_truncated_from_the_left_on_request(start):
     server = start(context_length=20)
     long = [{"role": "user", "content": "word " * 30}]

@@ -121,11 +121,13 @@ class SamplingOptions:
             return prompt
         kept, context = request.truncate_prompt_tokens, self._engine.context_length
         if kept == -1:
-            kept = max(context - max(self._given.get("max_tokens", 0), 1), 1)
+            # No cut could make room for a limit as long as the context. It is clamped or refused.
+            asked = self._given.get("max_tokens", 0)
+            kept = context - (asked if 0 < asked < context else 1)
         elif not 0 < kept <= context:
             problem = f"must be -1, or from 1 to the context length of {context}, not {kept}"
             raise InvalidRequestError(problem, field="truncate_prompt_tokens")
-        return prompt.last(kept)
+        return prompt.last(min(kept, context - 1))
 
     def jobs(
         self,
