@@ -67,7 +67,7 @@ def plan_for(model, prefill=None, **options):
             [*messages, assistant(prefill)],
             {"continue_final_message": True, **options},
         )
-    plan = ChatPlan(model, _calls.chat(messages, {"tools": TOOLS, **options}).request)
+    plan = ChatPlan(model, _calls.chat(messages, {"tools": TOOLS, **options}).request, None)
     plan.prepare()
     return plan
 
@@ -75,7 +75,7 @@ def plan_for(model, prefill=None, **options):
 def read(model, steps, **options):
     """The choice that these engine steps make, as a unary call would return it."""
     plan, chunks = plan_for(model, max_tokens=sum(map(len, steps)), **options), []
-    encoder = ChatEncoder(plan)
+    encoder = ChatEncoder(plan, repeats_usage=True)
     for ids in steps:
         delta = plan.choices[0].feed(Step(ids))
         chunks += map(chat_chunk, encoder.encode(delta, "initial"))

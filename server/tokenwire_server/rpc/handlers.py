@@ -109,7 +109,7 @@ def _bind(service: Service, method: MethodDescriptor) -> "grpc.RpcMethodHandler[
 
 
 class _StreamSink:
-    """grpc.aio writes only from a task, so every part waits for that."""
+    """A write to grpc.aio must be awaited, so every part goes through the call's own task."""
 
     keeps_reply = False
     reads_every_usage = True

@@ -251,7 +251,7 @@ class Service:
             yield
 
     def _model_for(self, caller: Caller, request: Any = None) -> ServedModel:
-        """Also makes the request's `cache_salt` the one that every cache is to use."""
+        """Checks the key and the model's name, and makes `cache_salt` private to that key."""
         key_id = self._keys.check(caller)
         model = self._ready_model()
         self._check_name(model, getattr(request, "model", ""))

@@ -23,11 +23,9 @@ _PLACES_IN_A_CHUNK: dict[type, int] = {Reasoning: 1, Text: 2, CallStart: 3}
 class ChatPlan(Plan):
     request: ChatRequest
 
-    def __init__(
-        self, model: ServedModel, request: ChatRequest, adapter: Adapter | None = None
-    ) -> None:
+    def __init__(self, model: ServedModel, request: ChatRequest, adapter: Adapter | None) -> None:
         super().__init__(model, Capability.CHAT, request, adapter)
-        self.size = self.n
+        self.choice_count = self.n
         self.needs_grammar = constraints.needs_grammar(request)
         self.token_reuse: TokenReuse | None = None
 

@@ -30,7 +30,7 @@ class CompletionPlan(Plan):
     request: CompletionRequest
 
     def __init__(
-        self, model: ServedModel, request: CompletionRequest, adapter: Adapter | None = None
+        self, model: ServedModel, request: CompletionRequest, adapter: Adapter | None
     ) -> None:
         may_only_score = request.echo or request.HasField("prompt_logprobs")
         super().__init__(model, Capability.COMPLETIONS, request, adapter, may_only_score)
@@ -40,7 +40,7 @@ class CompletionPlan(Plan):
             for name in filter(given.__contains__, _NOT_WITH_SUFFIX):
                 raise InvalidRequestError("cannot be set together with suffix", field=name)
         check_count(request.prompts, "prompts", LIMITS.max_choices // self.n, required=True)
-        self.size = len(request.prompts) * self.n
+        self.choice_count = len(request.prompts) * self.n
         self.needs_grammar = constraints.has_format(request.output_format)
         self.echoes: list[str] = []
         """For each prompt, the text that its choices start with."""
@@ -90,7 +90,7 @@ class CompletionEncoder(Encoder[CompletionChunk]):
     chunk_class = CompletionChunk
     _plan: CompletionPlan
 
-    def __init__(self, plan: CompletionPlan, repeats_usage: bool = True) -> None:
+    def __init__(self, plan: CompletionPlan, repeats_usage: bool) -> None:
         super().__init__(plan, repeats_usage)
         self._begun_choices: set[int] = set()
 

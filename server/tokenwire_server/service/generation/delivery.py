@@ -38,8 +38,8 @@ class Delivery(Generic[Chunk]):
         self._backlog: Backlog[Chunk] = Backlog(client_timeout)
         self._wake_up: asyncio.Future[None] | None = None  # Set while the task has nothing to do.
         self._writing = Interruptible()
-        self._is_in_sink = False
-        self._reads_ahead = False
+        self._is_awaiting_write = False
+        self._fills_backlog = False
         self._is_scheduled = False
         self._has_read_all = False
 
@@ -49,7 +49,7 @@ class Delivery(Generic[Chunk]):
         while not self._has_read_all:
             try:
                 with self._call.engine_wait:
-                    self._wake_up, self._reads_ahead = loop.create_future(), False
+                    self._wake_up, self._fills_backlog = loop.create_future(), False
                     self.schedule()
                     await self._wake_up
             except TokenwireError:
@@ -61,15 +61,15 @@ class Delivery(Generic[Chunk]):
                 while backlog.parts:
                     if (part := backlog.take()).prompt_scores:
                         await on_thread(partial(self._encoder.add_prompt_scores, part))
-                    self._is_in_sink = True
+                    self._is_awaiting_write = True
                     await self._sink.write(part)
-                    self._is_in_sink = False
+                    self._is_awaiting_write = False
                     if backlog.parts:  # A long backlog must not keep the event loop to itself.
                         await asyncio.sleep(0)
 
     def schedule(self) -> None:
         """Has the run's reports read soon, if there are any and they are wanted."""
-        if (self._wake_up or self._reads_ahead) and self._run.ready and not self._is_scheduled:
+        if (self._wake_up or self._fills_backlog) and self._run.ready and not self._is_scheduled:
             self._is_scheduled = True
             self._scheduler.enqueue(self._read)
 
@@ -77,7 +77,7 @@ class Delivery(Generic[Chunk]):
         backlog = self._backlog
         backlog.unread_size = self._run.unread_reports * cost.unread_report
         try:
-            if self._is_in_sink:
+            if self._is_awaiting_write:
                 backlog.check_blocked_reader(now)
             size = cost.while_generating(generated, backlog.size)
             self._call.caller.memory.reply.raise_now(size, costs.STREAM_LEEWAY)
@@ -86,17 +86,17 @@ class Delivery(Generic[Chunk]):
             self._fail(failure)
             self._writing.interrupt(failure)
         else:
-            self._reads_ahead = self._is_in_sink
+            self._fills_backlog = self._is_awaiting_write
             self.schedule()
 
     def _read(self) -> None:
         self._is_scheduled = False
         run, backlog = self._run, self._backlog
         wake_up = None if not self._wake_up or self._wake_up.done() else self._wake_up
-        if not wake_up and (backlog.is_full or not self._reads_ahead):
+        if not wake_up and (backlog.is_full or not self._fills_backlog):
             return
         try:
-            while run.ready and self._read_one(is_awaited=bool(wake_up)):
+            while run.ready and self._read_one(task_is_idle=bool(wake_up)):
                 pass
         except BaseException as error:  # A Rust library's panic is not an Exception.
             self._fail(self._call.public(error))
@@ -106,14 +106,14 @@ class Delivery(Generic[Chunk]):
             wake_up.set_result(None)
         self.schedule()
 
-    def _read_one(self, is_awaited: bool) -> bool:
+    def _read_one(self, task_is_idle: bool) -> bool:
         """Says whether the next report may follow at once: this one was cheap, and is sent."""
         if not (news := self._run.read()):
             return True
-        may_go_on, backlog = is_awaited, self._backlog
+        may_go_on, backlog = task_is_idle, self._backlog
         for part in self._encoder.encode(*news):
             may_go_on = may_go_on and part.details is None
-            is_next = is_awaited and not backlog.parts
+            is_next = task_is_idle and not backlog.parts
             if not (is_next and not part.prompt_scores and self._sink.try_write(part)):
                 backlog.add(part, is_next)
                 may_go_on = False

@@ -17,17 +17,17 @@ class Encoder(Generic[Chunk]):
 
     chunk_class: type[Chunk]
 
-    def __init__(self, plan: Plan, repeats_usage: bool = True) -> None:
-        """`repeats_usage`: the running usage, if asked for, is not only in the first part."""
+    def __init__(self, plan: Plan, repeats_usage: bool) -> None:
+        """`repeats_usage`: running usage goes in every part, and not in the first alone."""
         self._repeats_usage = repeats_usage
         self._plan = plan
         self._returns_ids = plan.request.return_token_ids
         self._reports_usage = plan.request.return_running_usage
-        self._unfinished = plan.size
+        self._unfinished = plan.choice_count
         self._has_begun = False
         self._first_version = ""
         self._versions: dict[int, str] = {}  # Of the weights that gave each choice's last step.
-        self._untold_changes: dict[int, list[tuple[int, str]]] = {}
+        self._unsent_weight_changes: dict[int, list[tuple[int, str]]] = {}
 
     def encode(self, delta: Delta, weights_version: str) -> list[ReplyPart[Chunk]]:
         """Gives no part if the delta has nothing for the caller."""
@@ -36,7 +36,7 @@ class Encoder(Generic[Chunk]):
         has_details = self._returns_ids or delta.scores or delta.finish
         if not (parts := self._parts(delta, bool(has_details))):
             return parts
-        if not self._has_begun or self._untold_changes:
+        if not self._has_begun or self._unsent_weight_changes:
             self._tell_versions(parts[0])
         if has_details:
             self._add_details(self._details(parts[-1]), delta)
@@ -90,13 +90,13 @@ class Encoder(Generic[Chunk]):
         self._first_version = self._first_version or version
         if delta.index in self._versions or version != self._first_version:
             position = self._plan.choices[delta.index].generated - len(delta.token_ids)
-            self._untold_changes.setdefault(delta.index, []).append((position, version))
+            self._unsent_weight_changes.setdefault(delta.index, []).append((position, version))
         self._versions[delta.index] = version
 
     def _tell_versions(self, part: ReplyPart[Chunk]) -> None:
         if not self._has_begun:
             self._details(part).weights_version, self._has_begun = self._first_version, True
-        for position, version in self._untold_changes.pop(part.index, ()):
+        for position, version in self._unsent_weight_changes.pop(part.index, ()):
             self._details(part).weights_changes.add(token_index=position, weights_version=version)
 
     def _scored(self, score: Score) -> TokenLogprob:

@@ -28,7 +28,7 @@ class Generations:
         self, plan: Plan, encoder: Encoder[Chunk], sink: Sink[Chunk], call: OpenCall
     ) -> None:
         memory, threads = call.caller.memory, self._preparer.threads
-        with self._shared.admission.admit(plan.size) as places:
+        with self._shared.admission.admit(plan.choice_count) as places:
             image_size = await self._preparer.make_prompts(
                 plan.model,
                 plan.request,

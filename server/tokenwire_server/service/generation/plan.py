@@ -16,8 +16,8 @@ from tokenwire_server.service.tasks import GenerateTask
 class Plan:
     """Construction does only cheap checks. `prepare` does the rest, and may run in a thread."""
 
-    size: int
-    """How many choices there will be."""
+    choice_count: int
+    """Known before `choices` is filled."""
     needs_grammar: bool
 
     def __init__(

@@ -113,7 +113,7 @@ class EngineRun:
             job.outbox.put(NewWeights(version))
 
     def abort(self, failure: TokenwireError) -> None:
-        """The jobs end at once, though a slow reader learns of it only after what was made."""
+        """Ends the jobs at once. A slow reader gets the parts in its backlog, then the failure."""
         if self._jobs:
             self._call.engine_wait.interrupt(failure)
             self.stop()

@@ -32,9 +32,9 @@ class Backlog(Generic[Chunk]):
     def is_full(self) -> bool:
         return self.size > MAX_BYTES
 
-    def add(self, part: ReplyPart[Chunk], is_awaited: bool) -> None:
-        """A part that is awaited is taken at once, so it is not measured."""
-        size = 0 if is_awaited else costs.unsent_part(part.events, part.details)
+    def add(self, part: ReplyPart[Chunk], is_sent_next: bool) -> None:
+        """A part that is sent next does not wait here, so it is not measured."""
+        size = 0 if is_sent_next else costs.unsent_part(part.events, part.details)
         self.parts.append((part, size))
         self._parts_size += size
 
