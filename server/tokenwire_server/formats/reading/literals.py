@@ -5,6 +5,8 @@ import re
 from collections.abc import Sequence
 from enum import Enum, auto
 
+import regex
+
 from tokenwire_server.formats.reading.cursor import Cursor, Emit, Exits, Reading, Rule
 from tokenwire_server.formats.reading.patterns import GAP, ahead
 
@@ -70,8 +72,9 @@ class Literals:
         raw = rf"{escaped}(?P<raw>.*?){escaped}|" if escaped else ""
         bare = rf"(?:(?!{escaped})[^\s,:\[\]{{}}\"])" if escaped else r"[^\s,:\[\]{}\"']"
         others = r"(?P<spare>,(?=\s*+[\]}]))|(?P<unclosed>[\"'].*)|\s++"
-        self._part = re.compile(
-            rf"{raw}{_QUOTED}|(?P<bare>{bare}(?:{bare}| )*+)(?P<colon>:)?|{others}", re.DOTALL
+        # Before Python 3.11.5, `re` gets a possessive group wrong. Debian 12 has 3.11.2.
+        self._part = regex.compile(
+            rf"{raw}{_QUOTED}|(?P<bare>{bare}(?:{bare}| )*+)(?P<colon>:)?|{others}", regex.DOTALL
         )
 
     def scan(self, cursor: Cursor, emit: Emit) -> Reading[bool]:
@@ -103,7 +106,7 @@ class Literals:
         return rewritten if is_json(rewritten) else None
 
 
-def _as_json(part: re.Match[str]) -> str:
+def _as_json(part: regex.Match[str]) -> str:
     match part.lastgroup:
         case "raw":
             return _encode_string(part["raw"])
