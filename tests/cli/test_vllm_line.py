@@ -65,9 +65,9 @@ _OURS = ["--port 9", "--enable-auto-tool-choice", "--api-key a b", "--clamp-max-
 @given(st.permutations([*_ENGINES, *_OURS, "--"]))
 def test_flags_come_in_any_order_on_either_side_of_the_dashes(order):
     line = read_serve_line(["m", *" ".join(order).split()])
-    assert line.engine_flags == " ".join(own for own in order if own in _ENGINES).split()
-    own = {"m", "--http-port=9", "--api-key=a", "--api-key=b", "--clamp-max-tokens"}
-    assert set(line.own) == own
+    assert line.engine_flags == " ".join(flag for flag in order if flag in _ENGINES).split()
+    ours = {"m", "--http-port=9", "--api-key=a", "--api-key=b", "--clamp-max-tokens"}
+    assert set(line.our_arguments) == ours
 
 
 @pytest.mark.parametrize(
