@@ -51,7 +51,7 @@ class Attempts:
             return pause
         if isinstance(error, UnavailableError):
             error = UnavailableError(f"{self._target} is unavailable: {error}")
-        raise error from None
+        raise error from failure
 
     def _time_left(self) -> float | None:
         return None if self._deadline is None else max(self._deadline - time.monotonic(), 0)

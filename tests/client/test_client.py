@@ -3,7 +3,9 @@
 import inspect
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
+import grpc
 import pytest
 from pydantic import BaseModel
 
@@ -188,3 +190,29 @@ def test_closing_a_stream_ends_its_loop_and_leaves_no_reply(server):
     for by_closing in (True, False):
         with pytest.raises(RuntimeError, match="left before its end"):
             run(leave(by_closing))
+
+
+@pytest.mark.parametrize("code", [code for code in grpc.StatusCode if code.name != "OK"], ids=str)
+def test_any_status_from_a_proxy_is_a_typed_error_with_its_cause(connect, code):
+    def refuse(request, context):
+        context.abort(code, "said the proxy")
+
+    methods = {"Chat": grpc.unary_unary_rpc_method_handler(refuse)}
+    handler = grpc.method_handlers_generic_handler("tokenwire.v1.ChatService", methods)
+    proxy = grpc.server(ThreadPoolExecutor(1), [handler])
+    port = proxy.add_insecure_port("127.0.0.1:0")
+    proxy.start()
+    with pytest.raises(tokenwire.TokenwireError, match="said the proxy") as caught:
+        connect(f"127.0.0.1:{port}", max_retries=0).chat(HI)
+    proxy.stop(0)
+    assert type(caught.value) is not tokenwire.TokenwireError
+    assert caught.value.__cause__.code() is code
+
+
+def test_a_call_whose_client_is_closed_is_not_tried_again(server):
+    with ThreadPoolExecutor() as pool:
+        with Client(server.target) as llm:
+            call = pool.submit(llm.chat, HI)
+            server.wait_until_busy()
+        with pytest.raises(tokenwire.AbortedError, match="cancelled by this client"):
+            call.result()

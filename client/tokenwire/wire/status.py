@@ -26,7 +26,19 @@ _CODES: dict[type[errors.TokenwireError], grpc.StatusCode] = {
     errors.InternalError: grpc.StatusCode.INTERNAL,
 }
 _BY_REASON = {kind.reason: kind for kind in _CODES}
-_BY_CODE = {code: kind for kind, code in reversed(_CODES.items())}
+_BY_CODE = {code: kind for kind, code in reversed(_CODES.items())} | {
+    # A Tokenwire server sends none of these, but gRPC itself or a proxy may.
+    grpc.StatusCode.CANCELLED: errors.UnavailableError,
+    grpc.StatusCode.PERMISSION_DENIED: errors.AuthenticationError,
+    grpc.StatusCode.UNIMPLEMENTED: errors.UnsupportedError,
+    grpc.StatusCode.ALREADY_EXISTS: errors.InvalidRequestError,
+    grpc.StatusCode.FAILED_PRECONDITION: errors.InvalidRequestError,
+    grpc.StatusCode.OUT_OF_RANGE: errors.InvalidRequestError,
+    grpc.StatusCode.DATA_LOSS: errors.InternalError,
+    grpc.StatusCode.UNKNOWN: errors.InternalError,
+}
+# What grpcio says of a call that this process has cancelled, which must not be tried again.
+_CANCELLED_HERE = ("Locally cancelled by application!", "Channel closed!")
 
 
 def code_of(error: errors.TokenwireError) -> grpc.StatusCode:
@@ -60,8 +72,12 @@ def from_rpc_error(failure: grpc.RpcError) -> errors.TokenwireError:
     if info.domain != _DOMAIN:  # gRPC itself, or a proxy, ended the call.
         if failure.code() is grpc.StatusCode.RESOURCE_EXHAUSTED and "larger than max" in problem:
             return errors.TooLargeError(problem)
-        return _BY_CODE.get(failure.code(), errors.TokenwireError)(problem)
-    kind = _BY_REASON.get(info.reason) or _BY_CODE.get(failure.code(), errors.TokenwireError)
+        if failure.code() is grpc.StatusCode.CANCELLED:
+            if problem in _CANCELLED_HERE:
+                return errors.AbortedError(f"the call was cancelled by this client: {problem}")
+            problem = f"the server, or a proxy before it, cancelled the call: {problem}"
+        return _BY_CODE[failure.code()](problem)
+    kind = _BY_REASON.get(info.reason) or _BY_CODE[failure.code()]
     violation = request.field_violations[0] if request.field_violations else None
     return kind(
         violation.description if violation else problem,
