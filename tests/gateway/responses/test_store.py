@@ -1,5 +1,6 @@
 """Stored responses: in the process, in Redis, and nowhere."""
 
+import asyncio
 import hashlib
 import socket
 import subprocess
@@ -136,6 +137,18 @@ def redis_at(path):
 def _is_listening(path):
     with socket.socket(socket.AF_UNIX) as probe:
         return probe.connect_ex(str(path)) == 0
+
+
+@pytest.mark.programs
+def test_redis_takes_a_whole_batch_of_responses_at_once(tmp_path):
+    async def save_and_read():
+        keys = [f"key {number}" for number in range(1024)]
+        assert all(await asyncio.gather(*(store.put(key, key.encode()) for key in keys)))
+        assert await asyncio.gather(*map(store.get, keys)) == [key.encode() for key in keys]
+
+    store = open_store(f"unix://{tmp_path / 'redis'}")
+    with redis_at(tmp_path / "redis"):
+        run(save_and_read())
 
 
 @pytest.mark.programs

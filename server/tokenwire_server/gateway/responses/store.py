@@ -18,7 +18,7 @@ CANNOT_BE_SHARED = (
     "a store in memory cannot be shared by several --workers, so none is kept; "
     "--response-store redis://... keeps them"
 )
-_REDIS_TIMEOUT = 2  # Seconds.
+_REDIS_TIMEOUT, _CONNECTION_WAIT = 2, 20  # Seconds.
 
 
 class ResponseStore(Protocol):
@@ -76,17 +76,19 @@ class RedisStore:
 
     def __init__(self, url: str) -> None:
         """Connects on first use, so that the server starts while Redis is down."""
-        from redis.asyncio import Redis, retry
+        from redis.asyncio import BlockingConnectionPool, Redis, retry
         from redis.backoff import NoBackoff
 
-        self._redis = Redis.from_url(
+        # One step of the engine can end a whole batch. The usual pool refuses those past its size.
+        pool: Any = BlockingConnectionPool.from_url(
             url,
+            timeout=_CONNECTION_WAIT,
             socket_timeout=_REDIS_TIMEOUT,
             socket_connect_timeout=_REDIS_TIMEOUT,
             retry=retry.Retry(NoBackoff(), 1),  # A restart of Redis leaves a stale connection.
         )
-        pool: Any = self._redis.connection_pool
         pool.make_connection()  # Raises now if the URL has an unknown option.
+        self._redis = Redis.from_pool(pool)
 
     async def put(self, key: str, value: bytes) -> bool:
         return bool(await _run_command(self._redis.set(key, value, ex=MAX_HOURS * 3600)))
