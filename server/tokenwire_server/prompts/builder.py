@@ -26,6 +26,7 @@ from tokenwire_server.tokenizers.base import Tokenizer
 from tokenwire_server.tokenizers.decoding import decode
 
 _HEADER_TOKENS = 64
+_LARGEST_CACHED_DELIMITERS = 64 << 10
 
 
 class PromptBuilder:
@@ -139,8 +140,9 @@ class PromptBuilder:
             found = self._delimiters.get(key)
         if not found:
             found = TurnDelimiters(SampleRenderer(spell, b""), conversation, self._thought_markers)
-            with self._lock:
-                self._delimiters[key] = found
+            if found.size <= _LARGEST_CACHED_DELIMITERS:
+                with self._lock:
+                    self._delimiters[key] = found
         return found
 
 

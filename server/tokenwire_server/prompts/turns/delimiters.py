@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from itertools import chain
 from os.path import commonprefix
 from typing import NamedTuple
 
@@ -75,6 +76,13 @@ class TurnDelimiters:
         self.is_closed = bool(last.strip())
         self.user_header = earlier
         self.call_closer = self._call_closer()
+        del self._spell, self._options  # This object is cached, and they hold a caller's text.
+
+    @property
+    def size(self) -> int:
+        """The bytes that it keeps. A template may write a caller's variables into any of them."""
+        texts = (self.header, self.user_header, self.call_closer, *self.closers)
+        return sum(map(len, chain(texts, *self.openings.values())))
 
     def _opening(self, messages: Sequence[Message]) -> Opening | None:
         prompted, earlier = self._tail(messages), self._tail([*messages, _ANSWER, PROBE_USER])

@@ -133,16 +133,28 @@ def _apply_defaults(model: ServedModel, conversation: Conversation) -> None:
 
 
 def _messages(model: ServedModel, messages: list[pb.Message], cache_salt: str) -> list[Message]:
+    unreadable: list[str] = []
+
     def read(message: pb.Message, index: int) -> Message:
-        return _message(model, message, index, cache_salt)
+        return _message(model, message, index, cache_salt, unreadable)
 
     # The cache's references are weak, so it only costs time unless the renderer keeps messages.
     if model.renderer and model.renderer.keeps_messages and len(messages) >= _WORTH_CACHING:
-        return model.known_messages.read(messages, cache_salt, read)
-    return [read(message, index) for index, message in enumerate(messages)]
+        found = model.known_messages.read(messages, cache_salt, read)
+    else:
+        found = [read(message, index) for index, message in enumerate(messages)]
+    if unreadable:
+        others = f", as are those of {len(unreadable) - 1} more calls" if unreadable[1:] else ""
+        log.warning(
+            "%s.arguments is not a JSON object, and is rendered as {}%s", unreadable[0], others
+        )
+    return found
 
 
-def _message(model: ServedModel, message: pb.Message, index: int, cache_salt: str) -> Message:
+def _message(
+    model: ServedModel, message: pb.Message, index: int, cache_salt: str, unreadable: list[str]
+) -> Message:
+    """Adds to `unreadable` the path of each call whose arguments are not a JSON object."""
     # Listing the fields that are set is much quicker than asking the message for each field.
     given = {field.name: value for field, value in message.ListFields()}
     path, role = f"messages[{index}]", given.get("role", "")
@@ -163,7 +175,7 @@ def _message(model: ServedModel, message: pb.Message, index: int, cache_salt: st
     elif "content" not in given and role != "assistant":
         raise InvalidRequestError("is required", field=f"{path}.content")
     name, reasoning = given.get("name") or None, given.get("reasoning") or None
-    calls = _calls(given["tool_calls"], index) if "tool_calls" in given else ()
+    calls = _calls(given["tool_calls"], index, unreadable) if "tool_calls" in given else ()
     call_id = given["tool_call_id"] if role == "tool" else None
     stop = given.get("stop_string", given.get("stop_token_id"))
     return Message(role, content, name, calls, call_id, reasoning, token_ids[:], stop)
@@ -182,13 +194,15 @@ def _parts(model: ServedModel, message: pb.Message, index: int, cache_salt: str)
     ]
 
 
-def _calls(calls: Sequence[pb.ToolCall], index: int) -> list[Call]:
+def _calls(calls: Sequence[pb.ToolCall], index: int, unreadable: list[str]) -> list[Call]:
     path = f"messages[{index}].tool_calls"
     limits.check_count(calls, path, LIMITS.max_tools)
-    return [_call(call, f"{path}[{position}]") for position, call in enumerate(calls[:])]
+    return [
+        _call(call, f"{path}[{position}]", unreadable) for position, call in enumerate(calls[:])
+    ]
 
 
-def _call(call: pb.ToolCall, path: str) -> Call:
+def _call(call: pb.ToolCall, path: str, unreadable: list[str]) -> Call:
     if not call.name:
         raise InvalidRequestError("is required", field=f"{path}.name")
     try:
@@ -198,7 +212,7 @@ def _call(call: pb.ToolCall, path: str) -> Call:
     if isinstance(arguments, dict):
         return Call(call.id, call.name, arguments, call.arguments)
     # The model wrote this call. Refusing it would block every later turn of the conversation.
-    log.warning("%s.arguments is not a JSON object, and is rendered as {}", path)
+    unreadable.append(path)
     return Call(call.id, call.name, {}, "{}")
 
 
