@@ -8,15 +8,17 @@ from concurrent.futures import CancelledError
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-_LEAST_TOP_UP = 1 << 20
+_LEAST_TOP_UP = 64 << 10
 
 
 class Work:
     def __init__(self, credit: int, reserve: Callable[[int], None]) -> None:
-        """`credit` bytes are reserved already. `reserve` blocks until it has more, or raises."""
+        """`credit` bytes are reserved already. `reserve` adds more at once, or raises."""
         self.is_abandoned = False
         self.credit = credit
         self.reserve = reserve
+        self.lacks = 0
+        """The bytes that could not be reserved, if the work was stopped for that."""
 
 
 current: ContextVar[Work | None] = ContextVar("work", default=None)
@@ -33,8 +35,9 @@ def charge(size: int) -> None:
         if work.is_abandoned:
             raise CancelledError
         if size > work.credit:
-            work.reserve(more := max(size - work.credit, _LEAST_TOP_UP))
-            work.credit += more
+            work.lacks = max(size - work.credit, _LEAST_TOP_UP)
+            work.reserve(work.lacks)
+            work.credit, work.lacks = work.credit + work.lacks, 0
         work.credit -= size
 
 

@@ -240,7 +240,7 @@ def test_the_limit_on_open_files_is_raised(moved, command):
     shell = ("sh", "-c", 'ulimit -Sn 256 && exec "$@"', "sh", BIN / "tokenwire")
     with Tokenwire(command, *arguments[command], program=shell) as server:
         soft, hard = resource.prlimit(server.popen.pid, resource.RLIMIT_NOFILE)
-    assert soft == min(65535, hard)
+    assert soft == min(1 << 20, hard)
 
 
 def test_the_tool_flags_that_people_paste_start_a_model_without_tools():

@@ -1,18 +1,20 @@
 """The memory budget, and requests that are refused before they cost much."""
 
-import asyncio
+import gc
 import json
 import threading
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import grpc
 import pytest
-from hypothesis import example, given
+from hypothesis import given
 from hypothesis import strategies as st
 
 from harness.processes import wait_for
 from tests.support import files
+from tests.support.commands import scripted_server
 from tests.support.examples import user
 from tests.support.scripted import HANG
 from tests.support.server import HI, MESSAGES, assert_idle, run
@@ -20,85 +22,17 @@ from tokenwire import (
     ContextLengthError,
     DeadlineExceededError,
     InvalidRequestError,
-    OverloadedError,
     TooLargeError,
 )
 from tokenwire.v1.chat_pb2 import ChatRequest
-from tokenwire_server.intake.memory import budget as memory
 from tokenwire_server.intake.memory import scanning
 from tokenwire_server.intake.memory.budget import Budget, Reservation
-from tokenwire_server.intake.memory.leases import CallMemory, Lease
-from tokenwire_server.intake.threads import Pool, Threads
+from tokenwire_server.intake.memory.host import default_budget_mib
+from tokenwire_server.intake.memory.leases import CallMemory
 from tokenwire_server.prompts.jinja import sandbox as template
 
 MIB = 1 << 20
 SCORED = {"logprobs": True, "top_logprobs": 20}
-
-
-def test_a_call_waits_for_room_and_holds_no_smaller_one_up():
-    async def main():
-        budget = Budget(800 * MIB)
-        first, second, small = (Reservation(budget) for _ in range(3))
-        await first.raise_to(700 * MIB)
-        waiting = asyncio.create_task(second.raise_to(100 * MIB))
-        await asyncio.sleep(0)
-        assert (small.try_raise_to(20 * MIB), waiting.done()) == (True, False)
-        first.close()
-        await waiting
-        assert budget.used == 120 * MIB
-        assert not first.try_raise_to(1)
-
-    run(main())
-
-
-def test_calls_never_wait_for_each_other_or_for_ever():
-    async def main():
-        budget = Budget(800 * MIB)
-        first, second = Reservation(budget), Reservation(budget)
-        await first.raise_to(300 * MIB)
-        await second.raise_to(300 * MIB)
-        with patch.object(memory, "MAX_WAIT_SECONDS", 0.05):
-            waiting = asyncio.create_task(first.raise_to(600 * MIB))
-            await asyncio.sleep(0)
-            with pytest.raises(OverloadedError):
-                await second.raise_to(600 * MIB)
-            assert not waiting.done()
-            with pytest.raises(OverloadedError) as refusal:
-                await waiting
-        assert (bool(refusal.value.retry_after), budget.waiting) == (True, {})
-
-    run(main())
-
-
-@given(st.lists(st.tuples(st.integers(0, 120), st.integers(0, 500), st.booleans()), max_size=8))
-@example([(100, 400, True)] * 2 + [(100, 400, False)] * 4)
-def test_calls_never_block_each_other_in_any_order_of_arrival(calls):
-    """Each has arrived with some MiB, needs more on a thread, and may come before room is made."""
-
-    async def serve(threads, reservation, cost):
-        try:
-            await threads.run(Pool.HUGE, str, Lease(reservation), cost * MIB)
-        except OverloadedError:
-            pass
-        finally:
-            reservation.close()
-
-    async def main():
-        budget, threads, tasks = Budget(), Threads(), []
-        arrived = [(Reservation(budget), *own) for own in calls]
-        arrived = [own for own in arrived if own[0].try_raise_to(own[1] * MIB)]
-        (other := Reservation(budget)).try_raise_to(budget.largest - budget.used)
-        for reservation, _, cost, is_early in arrived:
-            if not is_early:
-                other.close()
-            tasks.append(asyncio.create_task(serve(threads, reservation, cost)))
-            await asyncio.sleep(0)
-        other.close()
-        await asyncio.wait_for(asyncio.gather(*tasks), memory.MAX_WAIT_SECONDS / 3)
-        threads.close()
-        assert (budget.used, budget.held_while_waiting.total) == (0, 0)
-
-    run(main())
 
 
 @given(
@@ -133,7 +67,7 @@ def test_a_call_that_could_never_fit_is_told_to_split_or_stream(start):
 
 def test_work_that_turns_out_larger_than_its_estimate_is_stopped(start):
     server = start(budget=Budget(16 * MIB), context_length=10**6)
-    longest = max(range(4000), key=lambda own: len(server.tokenizer.pieces[own]))
+    longest = max(range(4000), key=lambda token: len(server.tokenizer.pieces[token]))
     with pytest.raises(TooLargeError):
         server.client.detokenize([longest] * 300_000)
     server.engine.script = [[5] * 30] * 400 + [HANG]
@@ -145,7 +79,7 @@ def test_work_that_turns_out_larger_than_its_estimate_is_stopped(start):
 def test_small_calls_go_on_while_large_ones_have_all_that_they_may(start):
     server = start(budget=Budget(64 * MIB))
     held = Reservation(server.service.budget)
-    run(held.raise_to(server.service.budget.largest))
+    run(held.add(server.service.budget.largest))
     with ThreadPoolExecutor() as pool:
         large = pool.submit(server.client.tokenize, "a " * 200_000, return_pieces=True)
         wait_for(lambda: server.metric("tokenwire_memory_waiting_calls"), "the call to wait")
@@ -164,14 +98,14 @@ async def close(reservation):
 def test_a_prompt_far_past_the_context_is_refused_after_little_work(start, path, pieces):
     server = start(path())
     texts = [f"{n} " + "fog<|im_end|> " * (500_000 // pieces) for n in range(pieces)]
-    chat = [{"role": ("user", "assistant")[n % 2], "content": own} for n, own in enumerate(texts)]
+    chat = [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)]
     for ask in (lambda: server.client.chat(chat), lambda: server.client.complete("".join(texts))):
         with (
             patch.object(server.tokenizer, "encode", wraps=server.tokenizer.encode) as spy,
             pytest.raises(ContextLengthError, match=r"8192 tokens, and the prompt has .* or more"),
         ):
             ask()
-        assert sum(len(own.args[0]) for own in spy.call_args_list) < 600_000
+        assert sum(len(call.args[0]) for call in spy.call_args_list) < 600_000
     refusal = server.post(MESSAGES, messages=chat, max_tokens=1).json()
     assert refusal["error"]["message"].startswith("prompt is too long")
 
@@ -203,7 +137,7 @@ def test_tiny_values_in_great_numbers_are_refused_before_they_are_parsed(server)
 def test_only_what_is_outside_strings_is_counted(value, step):
     with patch.object(scanning, "_COUNTED_AT_ONCE", step):
         counted = scanning._count_outside_strings(json.dumps(value).encode())
-    assert counted == (1 + len(value), sum(max(len(own) - 1, 0) for own in (value, *value)))
+    assert counted == (1 + len(value), sum(max(len(part) - 1, 0) for part in (value, *value)))
 
 
 def test_a_grpc_request_is_not_serialised_again_to_learn_its_size(server):
@@ -239,23 +173,20 @@ def test_a_template_that_loops_costs_only_its_own_call(start):
         slow = [pool.submit(server.client.tokenize_chat, [user("a")] * 10_000) for _ in range(2)]
         wait_for(lambda: server.metric("tokenwire_active_calls") == 2, "the calls to begin")
         assert server.client.count("fog " * 5000)
-        assert not any(own.done() for own in slow)
-        for own in slow:
+        assert not any(call.done() for call in slow)
+        for call in slow:
             with pytest.raises(InvalidRequestError, match="more than 1 seconds to render"):
-                own.result()
+                call.result()
 
 
-def test_calls_in_the_queue_for_a_thread_do_not_hold_what_the_running_ones_need(start):
+def test_work_that_finds_no_room_halfway_waits_and_starts_again(start):
     server = start(budget=Budget(96 * MIB))
 
     def tokenize(_):
-        try:
-            return server.client.tokenize("1 2 3 4 5 " * 110_000, timeout=20).count
-        except OverloadedError:
-            return None
+        return server.client.tokenize("1 2 3 4 5 " * 110_000).count
 
     with ThreadPoolExecutor(5) as pool:
-        assert set(pool.map(tokenize, range(5))) - {None} == {550_001}
+        assert set(pool.map(tokenize, range(5))) == {550_001}
     assert_idle(server)
 
 
@@ -268,3 +199,45 @@ def test_wide_characters_long_numbers_and_many_small_documents_count_too(start):
     tools = [{"function": {"name": f"f{n}", "parameters": nested}} for n in range(60)]
     with pytest.raises(TooLargeError, match="memory"):
         server.client.chat(HI, tools=tools)
+
+
+@pytest.mark.parametrize(
+    ("groups", "limits", "mib"),
+    [
+        ("0::/\n", {"memory.max": 2 << 30}, 512),
+        ("0::/a/b\n", {"a/b/memory.max": "max", "a/memory.max": 1 << 30}, 256),
+        ("4:cpu,memory:/docker/1\n0::/\n", {"memory/memory.limit_in_bytes": 4 << 30}, 1024),
+        ("4:memory:/\n", {"memory/memory.limit_in_bytes": (1 << 63) - 4096}, 16 << 10),
+        ("0::/\n", {"memory.max": 100 << 20}, 64),
+    ],
+)
+def test_the_default_budget_is_a_quarter_of_the_container_or_the_host(
+    tmp_path, groups, limits, mib
+):
+    contents = {f"sys/fs/cgroup/{name}": f"{limit}\n" for name, limit in limits.items()}
+    for name, text in {"proc/self/cgroup": groups, **contents}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    with patch("psutil.virtual_memory", return_value=Mock(total=64 << 30)):
+        assert default_budget_mib(tmp_path) == mib
+
+
+def test_the_budget_is_logged_and_reported():
+    with scripted_server() as server:
+        mib = int(server.metric("tokenwire_memory_budget_bytes")) >> 20
+        assert mib == default_budget_mib()
+        assert f"Open calls may take {mib} MiB" in server.output
+
+
+def test_no_cache_keeps_the_text_of_a_chat_whose_mask_was_made(server):
+    chat = [*HI, {"role": "assistant", "content": "Yes"}]
+    tracemalloc.start()
+    try:
+        for number in range(8):
+            options = {"chat_template_kwargs": {"note": f"{number}" * 200_000}}
+            server.client.tokenize_chat(chat, return_assistant_mask=True, **options)
+        gc.collect()
+        kept = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, "*/json/*")])
+    finally:
+        tracemalloc.stop()
+    assert sum(trace.size for trace in kept.traces) < 250_000

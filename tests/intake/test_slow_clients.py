@@ -1,38 +1,29 @@
 """Clients that stop reading, and clients that send slowly."""
 
+import asyncio
 import json
-import socket
 import threading
-from contextlib import contextmanager
+import time
+from contextlib import ExitStack, contextmanager, suppress
 from http.client import HTTPResponse
 from unittest.mock import patch
-from urllib.parse import urlsplit
 
 import grpc
 import pytest
 
 from harness.processes import wait_for
+from tests.support.commands import scripted_server
+from tests.support.raw_http import connect, head
 from tests.support.scripted import HANG
-from tests.support.server import CHAT, HI, assert_idle
+from tests.support.server import HI, assert_idle, run
 from tokenwire import _calls
 from tokenwire.wire.status import from_rpc_error
-from tokenwire_server.rpc import receiving
+from tokenwire_server.intake.memory.budget import Budget
 from tokenwire_server.service.generation import slow_readers
 
+GRPC_CHAT = "/tokenwire.v1.ChatService/Chat"
 SCORED = {"logprobs": True, "top_logprobs": 20}
 FLOOD = [[5] * 30] * 200  # More than the transports' buffers take, with these logprobs.
-
-
-def connect(server):
-    connection, address = socket.socket(), urlsplit(server.url)
-    connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
-    connection.settimeout(20)
-    connection.connect((address.hostname, address.port))
-    return connection
-
-
-def head(length):
-    return f"POST {CHAT} HTTP/1.1\r\nhost: x\r\ncontent-length: {length}\r\n\r\n".encode()
 
 
 @pytest.fixture(params=["grpc", "rest"])
@@ -124,12 +115,83 @@ def test_a_body_counts_while_it_comes_and_has_a_deadline(start):
     assert_idle(server)
 
 
-def test_a_grpc_request_counts_while_it_comes_and_has_a_deadline(start):
+def test_a_grpc_request_has_a_deadline(start):
     server, over = start(client_timeout=0.2), threading.Event()
-    with patch.object(receiving, "_SLOW_SECONDS", 0.05):
-        method = server.client.channel.stream_unary("/tokenwire.v1.ChatService/Chat")
-        rpc = method.future(iter(over.wait, True))
-        wait_for(lambda: server.service.budget.used > 32 << 20, "the request to count")
-        assert "did not arrive within 1 seconds" in rpc.details()
+    rpc = server.client.channel.stream_unary(GRPC_CHAT).future(iter(over.wait, True))
+    assert "did not arrive within 1 seconds" in rpc.details()
     over.set()
+    assert server.metric("tokenwire_calls_total", status="DEADLINE_EXCEEDED") == 1
     assert_idle(server)
+
+
+def test_small_grpc_requests_on_a_slow_line_are_all_served(start):
+    server = start(budget=Budget(256 << 20))
+    request = _calls.chat(HI, {"max_tokens": 1}).request.SerializeToString()
+
+    def late():
+        time.sleep(3)
+        yield request
+
+    method = server.client.channel.stream_unary(GRPC_CHAT)
+    rpcs = [method.future(late()) for _ in range(40)]
+    assert {rpc.code() for rpc in rpcs} == {grpc.StatusCode.OK}
+
+
+def test_large_grpc_requests_that_never_end_are_refused_once_they_fill_the_budget():
+    with (
+        scripted_server("--memory-budget-mib", 64) as server,
+        relay(server.target, most_bytes=20 << 20) as target,
+        ExitStack() as stack,
+    ):
+        options = [("grpc.use_local_subchannel_pool", 1)]
+        channels = [stack.enter_context(grpc.insecure_channel(target, options)) for _ in range(8)]
+        rpcs = [channel.unary_unary(GRPC_CHAT).future(bytes(30 << 20)) for channel in channels]
+        wait_for(lambda: sum(rpc.done() for rpc in rpcs) >= 5, "the refusals")
+        assert {rpc.code().name for rpc in rpcs if rpc.done()} == {"RESOURCE_EXHAUSTED"}
+
+
+@contextmanager
+def relay(target, most_bytes):
+    """Passes on only so many bytes of each connection to the target, and all that it answers."""
+    host, port = target.split(":")
+
+    async def copy(reader, writer, left):
+        with suppress(OSError):
+            while data := await reader.read(1 << 16):
+                writer.write(data[: max(left, 0)])
+                left -= len(data)
+        writer.close()
+
+    async def connect(reader, writer):
+        answers, requests = await asyncio.open_connection(host, port)
+        await asyncio.gather(copy(reader, requests, most_bytes), copy(answers, writer, 1 << 30))
+
+    async def close():
+        listener.close()
+
+    listener = run(asyncio.start_server(connect, "127.0.0.1", 0))
+    try:
+        yield f"127.0.0.1:{listener.sockets[0].getsockname()[1]}"
+    finally:
+        run(close())
+
+
+def test_a_slow_but_steady_reader_is_not_taken_for_one_that_has_stopped(start):
+    server = flooding(start, [*FLOOD, HANG], client_timeout=2)
+    body = json.dumps({"messages": HI, "stream": True, **SCORED}).encode()
+    with connect(server) as connection:
+        connection.sendall(head(len(body)) + body)
+        for _ in range(200):  # About 150 kB a second, for 5 seconds.
+            assert connection.recv(4096)
+            time.sleep(0.025)
+        assert server.engine.active_jobs == 1
+
+
+def test_only_a_few_probes_may_be_arriving_since_they_need_no_key(server):
+    over, check = threading.Event(), "/grpc.health.v1.Health/Check"
+    rpcs = [
+        server.client.channel.stream_unary(check).future(iter(over.wait, True)) for _ in range(9)
+    ]
+    wait_for(lambda: sum(rpc.done() for rpc in rpcs) == 5, "the oldest to be refused")
+    assert server.client.channel.unary_unary(check)(b"") == b"\x08\x01"  # SERVING
+    over.set()

@@ -91,6 +91,8 @@ class ScriptedEngine:
         self.jobs = []
         self.steps_taken = 0
         self.pace = 0.005
+        self.script_pace = 0
+        self.tokens_per_step = 1
         self.waits_for_reader = True
         """Unlike a real engine it waits, so that a test knows which steps are merged."""
         self.script = None
@@ -117,14 +119,18 @@ class ScriptedEngine:
 
         return abort
 
+    def _words(self, count):
+        for done in range(0, count, self.tokens_per_step):
+            yield [self._word] * min(self.tokens_per_step, count - done)
+
     async def _play(self, job, outbox):
         if self.script_for:
             self.script = self.script_for(job)
         try:
             for item in (
-                [[self._word]] * job.sampling.max_tokens if self.script is None else self.script
+                self._words(job.sampling.max_tokens) if self.script is None else self.script
             ):
-                await asyncio.sleep(self.pace if self.script is None else 0)
+                await asyncio.sleep(self.pace if self.script is None else self.script_pace)
                 while self.weights.is_frozen:  # noqa: ASYNC110
                     await asyncio.sleep(0.005)
                 self.steps_taken += 1
@@ -159,6 +165,7 @@ def _load_with_scripted_engine(settings, flags, slot=None, load=loader.load_mode
     engine = ScriptedEngine(model.tokenizer, int(os.environ.get("SCRIPTED_CONTEXT", 8192)))
     engine.waits_for_reader = False
     engine.pace = float(os.environ.get("SCRIPTED_PACE", engine.pace))
+    engine.tokens_per_step = int(os.environ.get("SCRIPTED_STEP", 1))
     return model.with_engine(engine)
 
 

@@ -69,6 +69,16 @@ def test_both_transports_stream_the_cores_tokens(processes, llm):
     assert processes[0].metric("vllm:generation_tokens_total") == 3 * len(ids)
 
 
+def test_the_gauge_that_routers_read_has_the_calls_in_our_own_queue():
+    with on_paced_core(step_ms=1000) as (server, _), Client(server.target) as llm:
+        streams = [llm.chat_stream(HI, n=128) for _ in range(10)]
+        wait_for(lambda: server.metric("tokenwire_engine_jobs") == 1024, "the engine to fill")
+        wait_for(lambda: server.metric("vllm:num_requests_waiting") == 256, "the others to show")
+        for stream in streams:
+            stream.close()
+        wait_for(lambda: not server.metric("vllm:num_requests_waiting"), "the queue to empty")
+
+
 def test_a_known_history_goes_through_vllm(llm):
     chat = [*HI, *[{"role": "assistant", "content": "So?"}, *HI] * 20]
     expected = list(llm.tokenize_chat(chat).token_ids)

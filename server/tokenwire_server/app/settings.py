@@ -86,8 +86,13 @@ class ListenSettings:
         ),
     ] = "memory"
     memory_budget_mib: Annotated[
-        int, Flag("The memory that all open calls together may take.", OPERATIONS, min=16)
-    ] = 1024
+        int | None,
+        Flag(
+            "The memory that all open calls may take. Default: a quarter of what there is.",
+            OPERATIONS,
+            min=16,
+        ),
+    ] = None
     client_timeout: Annotated[
         float,
         Flag(
@@ -244,7 +249,7 @@ class ServeSettings(ListenSettings):
     max_sequences: Annotated[
         int | None,
         Flag(
-            "Choices queued or generating at once. Default: twice the engine's batch, or 1024.",
+            "Refuse calls past this many queued or generating choices. Default: they wait.",
             OPERATIONS,
             min=1,
         ),

@@ -3,14 +3,15 @@
 import asyncio
 import logging
 from dataclasses import replace
+from functools import partial
 
 from starlette.types import Receive, Scope, Send
 
-from tokenwire.errors import InternalError, TokenwireError, UnavailableError
+from tokenwire.errors import InternalError, OverloadedError, TokenwireError, UnavailableError
 from tokenwire_server.gateway.anthropic import AnthropicApi
 from tokenwire_server.gateway.backend import Backend
 from tokenwire_server.gateway.http.errors import MethodError, NotFoundError
-from tokenwire_server.gateway.http.exchange import Exchange
+from tokenwire_server.gateway.http.exchange import IS_ONE_TOO_MANY, Exchange
 from tokenwire_server.gateway.http.routes import Route
 from tokenwire_server.gateway.openai import OpenAiApi
 from tokenwire_server.gateway.openai.errors import send_error
@@ -65,7 +66,7 @@ class Gateway:
             exchange.caller = replace(exchange.caller, traceparent=span.traceparent)
         self.open_exchanges.add(exchange)
         try:
-            await self._dispatch(exchange, route, scope["method"])
+            await self._dispatch(exchange, route, scope)
         except ConnectionAbortedError:
             exchange.status = 499  # nginx's status for a client that left; only metrics see it.
         except asyncio.CancelledError:  # By uvicorn, at the end of a drain.
@@ -91,15 +92,22 @@ class Gateway:
             return path
         return next(filter(path.startswith, self._prefixes), "other")
 
-    async def _dispatch(self, exchange: Exchange, route: Route, method: str) -> None:
+    async def _dispatch(self, exchange: Exchange, route: Route, scope: Scope) -> None:
+        method = scope["method"]
         if route.needs_admin_key:
             self._backend.authorize_admin(exchange.caller)
         elif route.needs_key:
             self._backend.authorize(exchange.caller)
+        exchange.confirm_uploader = partial(
+            self._backend.confirm_uploader, exchange.caller, route.needs_admin_key
+        )
         is_allowed = ("GET" if method == "HEAD" else method) in route.methods
         if not is_allowed and route is not self._unknown:
             raise MethodError(route.methods)
         if route.has_body:
+            if IS_ONE_TOO_MANY in scope and not route.needs_admin_key:
+                problem = "the server has as many connections as its limit on open files allows"
+                raise OverloadedError(problem, retry_after=5)
             await exchange.read_body()
             await exchange.until_disconnect(route.handle(exchange))
         else:

@@ -1,18 +1,21 @@
 """What the gateway calls: the service in the same process, or a server over the Python client."""
 
 import asyncio
+import hashlib
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any, Protocol
 
 import grpc
+from cachetools import TTLCache
 from google.protobuf.message import Message
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from tokenwire import AsyncAdmin, AsyncClient
-from tokenwire.errors import TokenwireError, UnavailableError
+from tokenwire.errors import InvalidRequestError, TokenwireError, UnavailableError
 from tokenwire.v1 import tokenizer_pb2 as pb
+from tokenwire.v1.admin_pb2 import TransferWeightsRequest
 from tokenwire.v1.chat_pb2 import ChatChunk, ChatRequest, ChatResponse
 from tokenwire.v1.completion_pb2 import CompletionChunk, CompletionRequest, CompletionResponse
 from tokenwire.v1.embedding_pb2 import EmbedRequest, EmbedResponse, RerankRequest, RerankResponse
@@ -40,6 +43,9 @@ class Backend(Protocol):
 
     async def confirm_key(self, caller: Caller) -> None:
         """Refuses a wrong key in any case, for a route that makes no call which would."""
+
+    async def confirm_uploader(self, caller: Caller, needs_admin_key: bool) -> None:
+        """Refuses a wrong key in any case, before a body that is still arriving is kept."""
 
     async def open_generations(self) -> int: ...
     async def exposition(self) -> bytes:
@@ -85,6 +91,7 @@ class RemoteBackend:
         self.state = State.READY
         self._metrics = metrics
         self._generations = 0
+        self._uploaders: TTLCache[tuple[bytes, bool], bool] = TTLCache(1024, ttl=600)
         self.get_model = _unary(on_any_worker("model", "GetModel"))
         self.list_models = _unary(on_any_worker("model", "ListModels"))
         self.admin = _RemoteAdmin(admin.stubs.admin)  # It also reaches an unready server.
@@ -105,7 +112,8 @@ class RemoteBackend:
         if self.state is State.DRAINING:
             raise UnavailableError(self.state.value)
 
-    authorize_admin = authorize
+    def authorize_admin(self, caller: Caller) -> None:
+        """A drain takes admin calls, since paused calls cannot finish without them."""
 
     async def open_generations(self) -> int:
         return self._generations
@@ -116,6 +124,18 @@ class RemoteBackend:
 
     async def confirm_key(self, caller: Caller) -> None:
         await self.get_model(GetModelRequest(), caller)
+
+    async def confirm_uploader(self, caller: Caller, needs_admin_key: bool) -> None:
+        """A key that was right is remembered. The call itself is still checked by the server."""
+        key = hashlib.sha256((caller.authorization or "").encode()).digest(), needs_admin_key
+        if key in self._uploaders:
+            return
+        if not needs_admin_key:
+            await self.confirm_key(caller)
+        else:
+            with suppress(InvalidRequestError):  # It names no step, but its key is checked first.
+                await self.admin.control_engine(TransferWeightsRequest(), caller)
+        self._uploaders[key] = True
 
     async def health(self) -> tuple[bool, bool]:
         try:

@@ -32,7 +32,7 @@ _TURNS = {
 }
 _HUGE_PIXELS = 1 << 25
 _BYTES_PER_PIXEL = 16  # The picture, its turned copy, and what a processor makes of it.
-_MOST_RESERVED = 640 << 20  # So that the default budget refuses no picture within the limits.
+_MOST_RESERVED = 640 << 20  # So that a budget of 1 GiB refuses no picture within the limits.
 _one_huge_at_a_time = threading.Lock()
 
 

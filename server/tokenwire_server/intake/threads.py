@@ -7,16 +7,18 @@ from contextvars import Context
 from enum import Enum
 from typing import TypeVar
 
+from tokenwire.errors import TokenwireError
 from tokenwire_server import work
-from tokenwire_server.intake.memory.budget import MAX_WAIT_SECONDS
 from tokenwire_server.intake.memory.leases import Lease
+from tokenwire_server.intake.memory.queue import Slots
+from tokenwire_server.pacing import pacer
 
 _Result = TypeVar("_Result")
 
 _SMALL = 4 << 10  # Bytes. For less, handing the work to a thread costs as much as doing it.
 _HUGE = 1 << 20
+_LOOP_IS_GONE = 60  # Seconds. A thread that waited for ever would keep the process from ending.
 LARGE_REQUEST = 4 << 20
-_parsing_large_request = asyncio.Lock()
 
 
 class Pool(Enum):
@@ -38,17 +40,17 @@ async def parse_in_turn(size: int, parse: Callable[[], _Result]) -> _Result:
     """A parser holds Python's lock in any thread, so the loop rests after a large request."""
     if size <= LARGE_REQUEST:
         return parse()
-    async with _parsing_large_request:
-        try:
-            return parse()
-        finally:
-            await asyncio.sleep(0.05)
+    await pacer().until_rested()
+    try:
+        return parse()
+    finally:
+        pacer().rest()
 
 
 class Threads:
     def __init__(self) -> None:
         self._pools = {pool: ThreadPoolExecutor(pool.value[1], pool.value[0]) for pool in Pool}
-        self._free = {pool: asyncio.Semaphore(pool.value[1]) for pool in Pool}
+        self._slots = {pool: Slots(pool.value[1]) for pool in Pool}
 
     async def run(
         self,
@@ -57,28 +59,45 @@ class Threads:
         lease: Lease,
         cost: int = 0,
         credit: int = 0,
+        *,
+        is_repeatable: bool = True,
     ) -> _Result:
         """Adds to the lease the task's `cost`, and `credit` for what it will `work.charge`.
 
-        The memory is taken only after a thread, so that queued calls cannot starve running ones.
+        A thread never waits for memory. If the task charges more than there is room for, it gives
+        up its thread and its memory, waits for more, and is run again from its start.
         """
         if pool is None:
             await lease.add(cost + credit)
             return task()
-        loop, context = asyncio.get_running_loop(), Context()
-
-        def reserve(size: int) -> None:
-            asyncio.run_coroutine_threadsafe(lease.add(size), loop).result(2 * MAX_WAIT_SECONDS)
-
-        context.run(work.current.set, running := work.Work(credit, reserve))
-        await lease.queue_for(self._free[pool], cost + credit)
-        try:
-            await lease.add(cost + credit)
-            return await loop.run_in_executor(self._pools[pool], context.run, task)
-        finally:
-            running.is_abandoned = True
-            self._free[pool].release()
+        before, wanted = lease.size, 0
+        while True:
+            await lease.raise_to(before + cost + credit, wanted, thread_of=self._slots[pool])
+            running = work.Work(lease.size - before - cost, _reserver(lease))
+            (context := Context()).run(work.current.set, running)
+            try:
+                loop = asyncio.get_running_loop()
+                return await loop.run_in_executor(self._pools[pool], context.run, task)
+            except TokenwireError:
+                if not (running.lacks and is_repeatable):
+                    raise
+                credit = lease.size - before - cost + running.lacks
+                wanted = before + cost + 2 * credit
+                lease.lower_to(before)
+            finally:
+                running.is_abandoned = True
+                lease.give_back_thread(self._slots[pool])
 
     def close(self) -> None:
         for pool in self._pools.values():
             pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _reserver(lease: Lease) -> Callable[[int], None]:
+    """Lets a thread add to a lease, which only the event loop may do."""
+    loop = asyncio.get_running_loop()
+
+    async def add(size: int) -> None:
+        lease.add_now(size)
+
+    return lambda size: asyncio.run_coroutine_threadsafe(add(size), loop).result(_LOOP_IS_GONE)

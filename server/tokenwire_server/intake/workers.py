@@ -13,6 +13,7 @@ Result = TypeVar("Result")
 
 class Count(Enum):
     SEQUENCES = auto()
+    PLACES = auto()
     MEMORY = auto()
     MEMORY_OF_WAITING_CALLS = auto()
     ENGINE_PROGRESS = auto()

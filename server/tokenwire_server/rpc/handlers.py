@@ -25,6 +25,7 @@ from tokenwire_server.intake.caller import Caller, request_id_for
 from tokenwire_server.intake.memory import costs
 from tokenwire_server.intake.memory.budget import Budget
 from tokenwire_server.intake.memory.leases import CallMemory
+from tokenwire_server.pacing import pacer
 from tokenwire_server.rpc.receiving import parse, receive
 from tokenwire_server.service import Service
 from tokenwire_server.service.reply_parts import ReplyPart, chat_chunk, completion_chunk
@@ -77,9 +78,10 @@ def _bind(service: Service, method: MethodDescriptor) -> "grpc.RpcMethodHandler[
     request_class = GetMessageClass(method.input_type)
 
     async def one_request(context: Context, caller: Caller) -> Any:
-        service.check_key_first(method.name, caller, needs_admin_key)
-        data = await receive(context, caller.memory.request, service.client_timeout)
-        return await parse(request_class, data, caller.memory)
+        with service.receiving(method.name, caller, needs_admin_key):
+            data = await receive(context, caller.memory.request, service.client_timeout)
+            await pacer().turn()
+            return await parse(request_class, data, caller.memory)
 
     async def requests(incoming: Any, memory: CallMemory) -> AsyncIterator[Any]:
         async for data in incoming:
@@ -97,6 +99,8 @@ def _bind(service: Service, method: MethodDescriptor) -> "grpc.RpcMethodHandler[
         await call(await one_request(context, caller), caller, sink)
 
     async def both_ways(incoming: Any, context: Context, caller: Caller) -> None:
+        with service.receiving(method.name, caller, needs_admin_key):
+            caller.memory.request.raise_now(costs.CALL)
         async with aclosing(call(requests(incoming, caller.memory), caller)) as responses:
             async for response in responses:
                 await context.write(response.SerializeToString())
@@ -136,7 +140,6 @@ def _with_status(
         # In the trailers, because a client may not retry a call once it has had headers.
         context.set_trailing_metadata((("x-request-id", caller.request_id),))
         try:
-            memory.request.raise_now(costs.CALL)
             return await behaviour(incoming, context, caller)
         except TokenwireError as error:
             status = status_of(error, caller)

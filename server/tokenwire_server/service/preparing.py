@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any, TypeVar
 
+from tokenwire.v1.tokenizer_pb2 import DetokenizeStreamRequest
 from tokenwire_server.intake.memory import costs
 from tokenwire_server.intake.memory.leases import CallMemory
 from tokenwire_server.intake.threads import Pool, Threads, pool_for
@@ -27,7 +28,10 @@ class Preparer:
         """Runs the task of a call to TokenizerService."""
         size, images = await self._fetch_and_measure(model, request, memory)
         pool, (cost, credit) = _pool(request, size, images), costs.tokenizing(request, size, images)
-        return await self.threads.run(pool, task, memory.preparation, cost, credit)
+        is_repeatable = not isinstance(request, DetokenizeStreamRequest)  # Its decoder has state.
+        return await self.threads.run(
+            pool, task, memory.preparation, cost, credit, is_repeatable=is_repeatable
+        )
 
     async def make_prompts(
         self,
@@ -40,6 +44,7 @@ class Preparer:
         needs_grammar: bool,
     ) -> int:
         """Runs the task that prepares a generation. Returns the bytes of the request's images."""
+        memory.begin_prompts()
         size, images = await self._fetch_and_measure(model, request, memory)
         cost = costs.prompting(size, images, probably_exceeds_context(size, context_length))
         pool = Pool.SLOW_PER_BYTE if needs_grammar else _pool(request, size, images)

@@ -81,7 +81,8 @@ class Service:
         self.workers = workers
         workers.join(self)
         gate = Gate()
-        self.lifecycle = Lifecycle(gate, workers)
+        self.budget = budget or Budget()
+        self.lifecycle = Lifecycle(gate, workers, self.budget.replying)
         self.metrics = Metrics(model_name)
         self.model: ServedModel | None = None
         self._keys = Keys(api_keys)
@@ -89,13 +90,12 @@ class Service:
         self.adapters = Adapters(workers)
         self._tracer = tracer
         self._preparer = Preparer(media_domains)
-        self.budget = budget or Budget()
         self.client_timeout = client_timeout
         self.budget.report_to(self.metrics)
         admission = Admission(max_sequences, self.metrics, workers)
         self._shared = SharedState(admission, gate, self.lifecycle, self.metrics)
         self._generations = Generations(self._shared, self._preparer, client_timeout)
-        self.admin = LocalAdmin(self.adapters, workers, self._open_as_admin, self._ready_model)
+        self.admin = LocalAdmin(self.adapters, workers, self._open_as_admin, self._admin_model)
         self.metrics.gauge("paused", "1 while new generations are held.", lambda: not gate.is_open)
         self.metrics.gauge("active_calls", "Open calls.", lambda: len(self.lifecycle.calls))
         self.metrics.gauge("ready", "1 while ready.", lambda: self.lifecycle.state is State.READY)
@@ -134,16 +134,21 @@ class Service:
             raise UnsupportedError("admin calls are off: the server runs without --admin-key")
         self._admin_keys.check(caller)
 
-    def check_key_first(self, method: str, caller: Caller, needs_admin_key: bool) -> None:
-        """Refuses a wrong key, as a call of that method, before its request takes any memory."""
+    @contextmanager
+    def receiving(self, method: str, caller: Caller, needs_admin_key: bool) -> Iterator[None]:
+        """Checks the key before a request is read. A call that ends in this block is counted."""
         try:
             (self.authorize_admin if needs_admin_key else self.authorize)(caller)
-        except TokenwireError:
+            yield
+        except (TokenwireError, asyncio.CancelledError):
             with self._open(method, caller):
                 raise
 
     async def confirm_key(self, caller: Caller) -> None:
         self.authorize(caller)
+
+    async def confirm_uploader(self, caller: Caller, needs_admin_key: bool) -> None:
+        """There is nothing to do, as `authorize` or `authorize_admin` has checked the key."""
 
     async def open_generations(self) -> int:
         return sum(await self.workers.everywhere(self._local_generations))
@@ -247,7 +252,7 @@ class Service:
     def _open_as_admin(self, method: str, caller: Caller) -> Iterator[None]:
         with self._open(method, caller):
             self.authorize_admin(caller)
-            self._ready_model()
+            self._admin_model()
             yield
 
     def _model_for(self, caller: Caller, request: Any = None) -> ServedModel:
@@ -263,6 +268,12 @@ class Service:
         if self.model is None or self.lifecycle.state not in _TAKING_CALLS:
             raise UnavailableError(self.lifecycle.state.value)
         return self.model
+
+    def _admin_model(self) -> ServedModel:
+        """A drain takes admin calls, since paused calls cannot finish without them."""
+        if self.model and self.lifecycle.state is State.DRAINING:
+            return self.model
+        return self._ready_model()
 
     def _check_name(self, model: ServedModel, name: str) -> None:
         facts = model.facts

@@ -15,6 +15,8 @@ _MERGED_BY_MINIMUM = {
     *("tokenwire_ready", "tokenwire_paused", "tokenwire_memory_budget_bytes"),
     *("python_info", "process_start_time_seconds", "process_max_fds"),
 }
+# Routers and autoscalers read vLLM's gauge, which knows nothing of the calls that wait before it.
+_ENGINE_QUEUE, _OUR_QUEUE = "vllm:num_requests_waiting", "tokenwire_unsubmitted_sequences"
 
 
 class _Families(Collector):
@@ -36,7 +38,19 @@ def exposition(workers: Sequence[list[Metric]]) -> bytes:
             name: families for name, families in by_name.items() if not name.startswith("vllm:")
         }
         by_name |= {family.name: [family] for family in shared}
-    return generate_latest(_Families(map(_merged, by_name.values())))
+    merged = {name: _merged(families) for name, families in by_name.items()}
+    if _ENGINE_QUEUE in merged and _OUR_QUEUE in merged:
+        _spread(round(merged[_OUR_QUEUE].samples[0].value), over=merged[_ENGINE_QUEUE])
+    return generate_latest(_Families(merged.values()))
+
+
+def _spread(count: int, over: Metric) -> None:
+    """Adds an equal part to each sample. There is one for each data-parallel engine."""
+    samples = over.samples
+    over.samples = [
+        sample._replace(value=sample.value + (count + index) // len(samples))
+        for index, sample in enumerate(samples)
+    ]
 
 
 def _merged(families: list[Metric]) -> Metric:

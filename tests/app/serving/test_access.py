@@ -13,6 +13,7 @@ from grpc_health.v1.health_pb2_grpc import HealthStub
 from harness.processes import Tokenwire, wait_for
 from tests.support import files
 from tests.support.commands import refusal, scripted_server, tokenwire
+from tests.support.raw_http import connect
 from tests.support.server import CHAT, COMPLETIONS, HI
 from tokenwire import Client, UnavailableError
 from tokenwire_server.rpc.handlers import SERVICES
@@ -125,3 +126,14 @@ def test_mutual_tls_covers_both_ports_and_every_client(tmp_path):
 )
 def test_a_security_option_that_cannot_be_honoured_stops_start_up(options, env, problem):
     assert problem in refusal("serve", files.qwen_folder(), "--engine", "none", *options, env=env)
+
+
+def test_a_tls_connection_that_stays_silent_is_closed_in_time(tmp_path):
+    issued = trustme.CA().issue_cert("127.0.0.1")
+    issued.private_key_and_cert_chain_pem.write_to_path(pem := tmp_path / "both.pem")
+    with (
+        scripted_server("--tls-cert", pem, "--tls-key", pem, "--client-timeout", 0.5) as server,
+        connect(server) as connection,
+        suppress(ConnectionResetError),
+    ):
+        assert connection.recv(1) == b""

@@ -1,5 +1,6 @@
 """Health and drain, on real processes."""
 
+import json
 import os
 import signal
 import time
@@ -14,9 +15,10 @@ from grpc_health.v1.health_pb2_grpc import HealthStub
 from harness.processes import BIN, Endpoint, Process, Tokenwire, free_port, wait_for
 from tests.support import files
 from tests.support.commands import scripted_server
-from tests.support.server import CHAT, HI, events
+from tests.support.raw_http import chat_request, connect, response_on
+from tests.support.server import CHAT, HI, begun, events
 from tokenwire import Client, UnavailableError
-from tokenwire.v1.chat_pb2 import ChatRequest
+from tokenwire.v1.chat_pb2 import ChatRequest, ChatResponse
 from tokenwire.v1.chat_pb2_grpc import ChatServiceStub
 from tokenwire.v1.model_pb2 import GetModelRequest
 from tokenwire.v1.model_pb2_grpc import ModelServiceStub
@@ -142,3 +144,54 @@ def test_a_separate_gateway_drains_unless_it_gets_a_second_signal(signals):
         last = events(running.result())[-1]
         assert last == "[DONE]" if signals == 1 else last["error"]["code"] == "unavailable"
         assert gateway.popen.wait(20) == 0
+
+
+@pytest.mark.parametrize("is_streamed", [False, True])
+def test_a_drain_waits_until_a_slow_reader_has_its_rest_reply(is_streamed):
+    options = {"max_tokens": 8000, "logprobs": True, "top_logprobs": 20, "stream": is_streamed}
+    with (
+        scripted_server(pace=0, env={"SCRIPTED_STEP": "100"}) as server,
+        connect(server, buffer=1 << 16) as connection,
+    ):
+        connection.sendall(chat_request(**options))
+        response = response_on(connection)
+        server.popen.terminate()
+        body = b""
+        while data := response.read(1 << 18):  # 2 MB a second.
+            body += data
+            time.sleep(0.125)
+        assert len(body) > 7 << 20
+        assert body.endswith(b"[DONE]\n\n") if is_streamed else json.loads(body)["usage"]
+        assert server.popen.wait(20) == 0
+
+
+def test_a_drain_waits_until_a_slow_reader_has_its_grpc_reply():
+    sampling = {"max_tokens": 8000, "logprobs": 20}
+    with (
+        scripted_server(pace=0, env={"SCRIPTED_STEP": "100"}) as server,
+        grpc.insecure_channel(server.target, [("grpc.http2.bdp_probe", 0)]) as channel,
+    ):
+        method = channel.unary_stream("/tokenwire.v1.ChatService/Chat")  # It reads when asked to.
+        replies = method(ChatRequest(messages=HI, sampling=sampling).SerializeToString())
+        wait_for(lambda: server.metric("tokenwire_tokens_total", kind="completion"), "the reply")
+        server.popen.terminate()
+        time.sleep(3)
+        (reply,) = replies
+        assert ChatResponse.FromString(reply).usage.completion_tokens == 8000
+        assert server.popen.wait(20) == 0
+
+
+@ONE_OR_TWO_WORKERS
+def test_paused_calls_can_be_resumed_during_a_drain(workers):
+    admin = {"authorization": "Bearer root"}
+    with (
+        scripted_server("--admin-key", "root", "--workers", workers) as server,
+        Client(server.target) as llm,
+    ):
+        reply = begun(llm.chat_stream(HI, max_tokens=200))
+        httpx.post(f"{server.url}/pause?mode=keep", headers=admin).raise_for_status()
+        server.popen.terminate()
+        wait_for(lambda: server.status() != 200, "the drain")
+        assert httpx.post(f"{server.url}/resume", headers=admin).status_code == 200
+        assert reply.result().usage.completion_tokens == 200
+        assert server.popen.wait(20) == 0

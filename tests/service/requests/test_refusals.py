@@ -14,12 +14,9 @@ from tokenwire import (
     Client,
     InvalidRequestError,
     ModelNotFoundError,
-    OverloadedError,
     TooLargeError,
 )
 from tokenwire.v1.chat_pb2 import ChatRequest
-from tokenwire_server.service.state.admission import Admission
-from tokenwire_server.telemetry.metrics import Metrics
 
 
 @pytest.mark.parametrize("name", bad_input.CASES)
@@ -102,10 +99,12 @@ def test_a_model_without_a_template_names_both_ways_to_get_chat(start):
         start(files.hub_files(files.GPT2)).client.chat(HI)
 
 
-@pytest.mark.parametrize(("fixed", "limit"), [(None, 16384), (100, 100)])
-def test_the_queue_grows_with_the_engine_unless_the_operator_fixed_it(fixed, limit):
-    admission = Admission(fixed, Metrics("test"))
-    admission.fit_to(8 * 1024)
-    admission.admit(limit)
-    with pytest.raises(OverloadedError):
-        admission.admit(1)
+def test_a_history_of_unreadable_arguments_logs_one_warning(server, caplog):
+    call = {"id": "a", "type": "function", "function": {"name": "ping", "arguments": ""}}
+    turn = [
+        {"role": "assistant", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "a", "content": "pong"},
+    ]
+    server.client.tokenize_chat([*HI, *turn * 500])
+    (warning,) = [record.message for record in caplog.records if record.levelname == "WARNING"]
+    assert warning.startswith("messages[1].tool_calls[0].arguments is not a JSON object")

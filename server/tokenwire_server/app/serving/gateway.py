@@ -6,10 +6,9 @@ from contextlib import AsyncExitStack
 
 from tokenwire import AsyncAdmin, AsyncClient
 from tokenwire_server.app.serving import network
-from tokenwire_server.app.serving.service import open_tracer
+from tokenwire_server.app.serving.service import new_budget, open_tracer
 from tokenwire_server.app.settings import GatewaySettings
 from tokenwire_server.gateway import Gateway, RemoteBackend, open_store
-from tokenwire_server.intake.memory.budget import Budget
 from tokenwire_server.rpc import loop
 from tokenwire_server.service.state.lifecycle import State, until_empty
 from tokenwire_server.telemetry.metrics import HttpMetrics
@@ -33,7 +32,7 @@ async def _serve(settings: GatewaySettings, announce: Callable[[str], None]) -> 
         AsyncAdmin(settings.target, credentials=credentials) as admin,
     ):
         tracer = stack.enter_context(open_tracer(settings))
-        metrics, budget = HttpMetrics(), Budget(settings.memory_budget_mib << 20)
+        metrics, budget = HttpMetrics(), new_budget(settings)
         budget.report_to(metrics)
         backend = RemoteBackend(client, admin, metrics)
         loop.check_grpc_patch()
@@ -50,4 +49,4 @@ async def _drain(app: Gateway, backend: RemoteBackend, settings: GatewaySettings
     backend.state = State.LEAVING
     await asyncio.sleep(settings.drain_delay)
     backend.state = State.DRAINING
-    await until_empty(app.open_exchanges, settings.drain_grace)
+    await until_empty(app.open_exchanges, seconds=settings.drain_grace)

@@ -9,6 +9,7 @@ import socket
 import ssl
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,13 +19,15 @@ from starlette.middleware.cors import CORSMiddleware
 
 from tokenwire_server.app.settings import ListenSettings, TargetSettings
 from tokenwire_server.checkpoint.files import read_text
-from tokenwire_server.gateway.http.protocol import with_deadlines
+from tokenwire_server.gateway.http.protocol import Connections, Protocol
 from tokenwire_server.startup import StartupError
 
 log = logging.getLogger(__name__)
 
 
-_OPEN_FILES = 65535  # What `vllm serve` asks for.
+_OPEN_FILES = 1 << 20
+_LISTENERS = 32
+_BACKLOG = 65535  # The kernel lowers it to net.core.somaxconn.
 
 
 def raise_open_file_limit() -> None:
@@ -42,7 +45,7 @@ def listen(host: str, port: int, flag: str) -> socket.socket:
     try:
         addresses = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
         family, *_, address = min(addresses, key=lambda entry: entry[0] != socket.AF_INET)
-        return socket.create_server(address, family=family, backlog=4096)
+        return socket.create_server(address, family=family, backlog=_BACKLOG)
     except OSError as error:
         cause = (error.strerror or str(error)).partition(" (")[0]
         advice = f"Choose another with {flag}." if "in use" in cause else "Check --host."
@@ -125,6 +128,29 @@ async def first_of(*work: Any) -> int:
 
 
 class _HttpServer(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, client_timeout: float) -> None:
+        super().__init__(config)
+        self._connections = Connections(client_timeout)
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        """Listens in uvicorn's place, which has no setting for the deadline of a TLS handshake."""
+        await super().startup([])
+        shared, tls = self._connections, self.config.ssl
+        protocol = partial(
+            Protocol, shared, config=self.config, server_state=self.server_state, app_state={}
+        )
+        # libuv accepts one connection for each listener in a pass of the loop. A busy server makes
+        # few passes, so a probe would wait for seconds behind a burst.
+        for listener in [given.dup() for given in sockets or () for _ in range(_LISTENERS)]:
+            server = await asyncio.get_running_loop().create_server(
+                protocol,
+                sock=listener,
+                backlog=_BACKLOG,
+                ssl=tls,
+                ssl_handshake_timeout=shared.client_timeout if tls else None,
+            )
+            self.servers.append(server)
+
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
         yield  # Our own signal handlers stay, because they drain gRPC and REST together.
@@ -146,14 +172,13 @@ async def serving_http(
     config = uvicorn.Config(
         app,
         interface="asgi3",
-        http=with_deadlines(settings.client_timeout),
+        http=Protocol,
         ws="none",
         lifespan="off",
         log_config=None,
         access_log=False,
         proxy_headers=False,
         server_header=False,
-        backlog=4096,
         # Longer than most proxies' idle timeout, so that none reuses a connection as we close it.
         timeout_keep_alive=75,
         timeout_graceful_shutdown=grace,  # type: ignore[arg-type]
@@ -162,7 +187,7 @@ async def serving_http(
         ssl_ca_certs=settings.tls_client_ca,
         ssl_cert_reqs=ssl.CERT_REQUIRED if settings.tls_client_ca else ssl.CERT_NONE,
     )
-    server = _HttpServer(config)
+    server = _HttpServer(config, settings.client_timeout)
     url = f"{'https' if settings.tls_cert else 'http'}://{address_of(listener)}"
     task = asyncio.create_task(server.serve([listener]))
     try:

@@ -1,5 +1,6 @@
 """From settings to a ready service. Nothing here opens a port: see `listeners`."""
 
+import logging
 from collections.abc import AsyncIterator, Collection, Sequence
 from contextlib import AbstractContextManager, asynccontextmanager, closing, nullcontext
 from functools import partial
@@ -11,9 +12,13 @@ from tokenwire_server.app.serving.keys import admin_keys, api_keys
 from tokenwire_server.app.serving.process import ProcessRole, ServerPhase
 from tokenwire_server.app.settings import ListenSettings, ServeSettings
 from tokenwire_server.intake.memory.budget import Budget
+from tokenwire_server.intake.memory.host import default_budget_mib
+from tokenwire_server.intake.workers import SINGLE_WORKER, WorkerGroup
 from tokenwire_server.service import ServedModel, Service, State
 from tokenwire_server.startup import StartupError
 from tokenwire_server.telemetry.tracing import Tracer
+
+log = logging.getLogger(__name__)
 
 
 @asynccontextmanager
@@ -42,6 +47,13 @@ def open_tracer(settings: ListenSettings) -> AbstractContextManager[Tracer | Non
     return closing(Tracer(settings.otlp_endpoint)) if settings.otlp_endpoint else nullcontext()
 
 
+def new_budget(settings: ListenSettings, workers: WorkerGroup = SINGLE_WORKER) -> Budget:
+    mib = settings.memory_budget_mib or default_budget_mib()
+    if workers.index == 0:
+        log.info("Open calls may take %d MiB of memory (--memory-budget-mib)", mib)
+    return Budget(mib << 20, workers)
+
+
 def new_service(
     settings: ServeSettings, keys: list[str], tracer: Tracer | None, role: ProcessRole
 ) -> Service:
@@ -53,7 +65,7 @@ def new_service(
         max_sequences=settings.max_sequences,
         tracer=tracer,
         media_domains=settings.allowed_media_domains or (),
-        budget=Budget(settings.memory_budget_mib << 20, role.workers),
+        budget=new_budget(settings, role.workers),
         workers=role.workers,
         client_timeout=settings.client_timeout,
     )

@@ -43,6 +43,7 @@ class VllmEngine(VllmCore):
         self.takes_packed_ids = patches.pack_prompts_faster()
         patches.count_token_gaps_together(self._llm)
         patches.skip_grammar_check()
+        patches.put_new_calls_first(self._llm)
         self._can_bypass = patches.can_bypass_collector(config)
         limit = config.model_config.max_logprobs
         self.max_logprobs: int = limit if limit >= 0 else self.vocab_size

@@ -19,10 +19,12 @@ import vllm
 from tokenwire_server.chat.job import Step
 from tokenwire_server.engines.base import Outbox
 from tokenwire_server.engines.vllm.releases import is_supported_release
+from tokenwire_server.pacing import pacer
 
 log = logging.getLogger(__name__)
 
 _LONG_PROMPT = 1024  # For fewer ids, a second check costs next to nothing.
+_LARGE_BATCH = 128
 _EXPECTED_PARAMETERS = ["self", "new_token_ids", "pooling_output", "finish_reason"]
 
 
@@ -101,6 +103,20 @@ def skip_grammar_check() -> None:
         backend_guidance.validate_guidance_grammar = lambda *_, **__: None
         # Only that check uses this. For a Mistral tokenizer, its first call builds a vocabulary.
         sampling_params._get_llg_tokenizer = lambda _: None
+
+
+def put_new_calls_first(llm: Any) -> None:
+    """Reading the steps of a large batch can fill the event loop, which then accepts few calls."""
+    read = getattr(llm.engine_core, "get_output_async", None)
+
+    async def read_when_calls_are_in() -> Any:
+        assert read
+        if llm.output_processor.get_num_unfinished_requests() >= _LARGE_BATCH:
+            await pacer().give_way()
+        return await read()
+
+    if read and is_supported_release():
+        llm.engine_core.get_output_async = read_when_calls_are_in
 
 
 def can_bypass_collector(config: Any) -> bool:

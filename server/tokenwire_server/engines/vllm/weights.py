@@ -57,7 +57,9 @@ class VllmWeights:
     async def catch_up(self) -> None:
         if self._llm.vllm_config.parallel_config._api_process_count > 1:
             await self._llm.is_paused()  # The answer comes after all that was sent to this worker.
-            await asyncio.sleep(0.02)  # As in vLLM's own pause, its output task gets a turn.
+        while not self._llm.engine_core.outputs_queue.empty():  # noqa: ASYNC110
+            await asyncio.sleep(0.005)  # A busy front end may be many steps behind.
+        await asyncio.sleep(0.02)  # As in vLLM's own pause, its output task gets a turn.
 
     async def thaw(self) -> None:
         await self._llm.resume_generation()

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import re
+from collections.abc import Awaitable, Callable
 from functools import partial
 
 import msgspec
@@ -24,7 +25,13 @@ _ASSUMED_WIDE = 1 << 20  # Bytes. For less, searching costs more than reserving 
 _SLOWEST = 64 << 10  # Bytes a second. Each that many give the body another second.
 
 
-async def receive_body(receive: Receive, declared: int, lease: Lease, seconds: float) -> bytearray:
+async def receive_body(
+    receive: Receive,
+    declared: int,
+    lease: Lease,
+    seconds: float,
+    confirm_uploader: Callable[[], Awaitable[None]] | None,
+) -> bytearray:
     data, more = bytearray(), True
     started = asyncio.get_running_loop().time()
     while more:
@@ -41,6 +48,8 @@ async def receive_body(receive: Receive, declared: int, lease: Lease, seconds: f
             raise SlowRequestError(problem) from None
         if message["type"] == "http.disconnect":
             raise ConnectionAbortedError
+        if confirm_uploader and not data and message.get("more_body"):
+            await confirm_uploader()
         data += message["body"]
         lease.raise_now(costs.body(len(data)))
         more = message.get("more_body", False) or len(data) > LIMITS.max_request_bytes

@@ -1,7 +1,8 @@
 """One HTTP request and its response, on bare ASGI."""
 
 import asyncio
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import msgspec
@@ -18,14 +19,19 @@ from tokenwire_server.intake.caller import Caller, request_id_for
 from tokenwire_server.intake.memory import costs
 from tokenwire_server.intake.memory.budget import Budget
 from tokenwire_server.intake.memory.leases import CallMemory
+from tokenwire_server.pacing import pacer
 
+IS_ONE_TOO_MANY = "tokenwire.is_one_too_many"
+"""Set in a request's scope if the server can hardly open another connection."""
 Headers = list[tuple[bytes, bytes]]
 _Request = TypeVar("_Request")
 # A body is translated on a thread if its values take more memory than this, or it is longer.
 _MANY_VALUES, _LARGE_BODY = 2 << 20, 1 << 20
 _LARGE_ADDITION = 256 << 10
-_LARGE_REPLY = 32 << 10
-_LARGEST_WRITE = 1 << 20
+_LARGE_REPLY, _HUGE_REPLY = 32 << 10, 1 << 20
+# Encoding holds Python's lock, so more threads would be no faster, and would starve the event loop.
+_REPLY_THREADS, _HUGE_REPLY_THREADS = ThreadPoolExecutor(1), ThreadPoolExecutor(2)
+_LARGEST_WRITE = 64 << 10
 _JSON = b"application/json"
 _UNCACHED = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
 
@@ -58,11 +64,15 @@ class Exchange:
         self.ignored = Ignored()
         self.failure_events: Callable[[Json], bytes] | None = None
         """If set, makes the events that end a broken stream from the error's details."""
+        self.confirm_uploader: Callable[[], Awaitable[None]] | None = None
+        """If set, refuses a wrong key before a body that is still arriving takes any memory."""
 
     async def read_body(self, may_be_empty: bool = False) -> None:
         declared, lease = int(self.header(b"content-length") or 0), self.caller.memory.request
-        await lease.raise_to(costs.CALL)
-        data = await receive_body(self._receive, declared, lease, self._client_timeout)
+        data = await receive_body(
+            self._receive, declared, lease, self._client_timeout, self.confirm_uploader
+        )
+        await pacer().turn()
         self.size = len(data)
         if data or not may_be_empty:
             self.body, self._values = await parse_body(data, lease)
@@ -103,7 +113,10 @@ class Exchange:
         await self._begin(
             status, content_type, [(b"content-length", b"%d" % len(body)), *(headers or ())]
         )
-        # In parts, so that the call keeps its memory reserved until the client has taken them.
+        await self._write_rest(body)
+
+    async def _write_rest(self, body: bytes) -> None:
+        """In parts, so that the call stays open, with its memory, until the client takes them."""
         parts = range(0, len(body) or 1, _LARGEST_WRITE)
         for start in parts[:-1]:
             await self._write(body[start : start + _LARGEST_WRITE])
@@ -118,18 +131,19 @@ class Exchange:
             await self.respond_json(write(response))
             return
         await self.caller.memory.only_reply().raise_to(0, wanted=size * costs.JSON_REPLY_BYTE)
-        await self.respond(
-            200, await asyncio.to_thread(lambda: msgspec.json.encode(write(response)))
-        )
+        threads = _HUGE_REPLY_THREADS if size > _HUGE_REPLY else _REPLY_THREADS
+        encoding = threads.submit(lambda: msgspec.json.encode(write(response)))
+        await self.respond(200, await asyncio.wrap_future(encoding))
 
     async def begin_stream(self) -> None:
+        self.outlet.begin()
         await self._begin(200, b"text/event-stream; charset=utf-8", _UNCACHED)
 
     def add_to_stream(self, events: bytes) -> None:
         self.outlet.write(events if events.isascii() else _on_one_line(events))
 
     async def end_stream(self, events: bytes) -> None:
-        await self._write(self.outlet.take_unsent() + _on_one_line(events), more=False)
+        await self._write_rest(self.outlet.end_with(_on_one_line(events)))
 
     async def fail(self, error: TokenwireError, body: bytes, events: bytes) -> None:
         """Sends `body`, or in the middle of a stream `events`, which must not say it finished."""

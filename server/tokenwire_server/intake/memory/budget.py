@@ -1,36 +1,50 @@
-"""One budget for the memory of all calls in flight. Use it only on the event loop.
+"""One budget for the memory of all open calls. Use it only on the event loop.
 
-A call reserves an estimate before it does the work. Whatever fits goes ahead, so a large call that
-waits holds nobody up, and the last part of the budget is kept for smaller calls.
+A call reserves an estimate before it does the work, and waits in the queue if there is no room.
+How much of the budget may be in use once it is in depends on the call:
+
+    3/4    before a generation starts, so that those which run have room to grow
+    7/8    after any call of over 32 MiB
+    31/32  after any call of over 1 MiB
+    all    after a smaller one
+
+A call that waits still holds its request. Those requests may fill half of the budget.
 """
 
 import asyncio
-from collections.abc import Iterator
-from contextlib import contextmanager
+import itertools
+from enum import Enum, auto
+from functools import partial
 
 from tokenwire.errors import OverloadedError, TokenwireError, TooLargeError
+from tokenwire_server.intake.memory.queue import Lack, Queue, Slots, Waiter
 from tokenwire_server.intake.workers import SINGLE_WORKER, Count, WorkerGroup
 from tokenwire_server.telemetry.metrics import HttpMetrics
 
-DEFAULT_MIB = 1024
-MAX_WAIT_SECONDS = 30.0
 _SMALL, _MEDIUM = 1 << 20, 32 << 20
+_ALWAYS_SLIGHT = 128 << 10
+_numbers = itertools.count()
+
+
+class Stage(Enum):
+    WORKING = auto()
+    STARTING_GENERATION = auto()
+    REPLYING = auto()
+    """Its work would be lost if it were refused, so it goes before all others."""
 
 
 class Budget:
-    def __init__(
-        self, capacity: int = DEFAULT_MIB << 20, workers: WorkerGroup = SINGLE_WORKER
-    ) -> None:
+    def __init__(self, capacity: int = 1 << 30, workers: WorkerGroup = SINGLE_WORKER) -> None:
         self.capacity = capacity
         self.largest = capacity // 8 * 7
         """The most that one call can have."""
+        self.slight = max(capacity // 2048, _ALWAYS_SLIGHT)
+        """A generation of this size is never held back, as a whole batch of them leaves room."""
         self.reserved = workers.shared_count(Count.MEMORY)
         self.held_while_waiting = workers.shared_count(Count.MEMORY_OF_WAITING_CALLS)
-        self._is_shared = workers.size > 1
-        self._next_look: asyncio.TimerHandle | None = None
-        self.queued: set[Reservation] = set()
-        """Calls that wait for a thread, which a call that waits for memory may be holding."""
-        self.waiting: dict[Reservation, tuple[int, asyncio.Future[None]]] = {}
+        self.queue = Queue(workers.size > 1)
+        self.replying: set[Reservation] = set()
+        """The calls whose replies are being made or sent."""
 
     @property
     def used(self) -> int:
@@ -41,7 +55,9 @@ class Budget:
             "memory_reserved_bytes", "Reserved by open calls.", lambda: self.reserved.local
         )
         metrics.gauge("memory_budget_bytes", "The most that they may.", lambda: self.capacity)
-        metrics.gauge("memory_waiting_calls", "Calls that wait for it.", lambda: len(self.waiting))
+        metrics.gauge(
+            "memory_waiting_calls", "Calls that wait for it.", lambda: self.queue.waiting_for_memory
+        )
 
     def ceiling(self, size: int) -> int:
         """How much of the budget may be in use once a call of this size is in."""
@@ -49,111 +65,120 @@ class Budget:
             return self.capacity
         return self.capacity // 32 * 31 if size <= _MEDIUM else self.largest
 
-    def would_block(self, newcomer: "Reservation", wanted: int) -> bool:
-        """Whether some call could never get its memory, were this one to wait as well.
-
-        Those that wait keep what they have. All of them must be able to go on, one at a time.
-        """
-        sizes = {call: size for call, (size, _) in self.waiting.items()} | {newcomer: wanted}
-        held = sum(call.size for call in {*sizes, *self.queued})
-        held += self.held_while_waiting.total - self.held_while_waiting.local
-        return any(
-            size > call.size and held - call.size + size > min(self.ceiling(size), self.largest)
-            for call, size in sizes.items()
-        )
-
-    def admit_waiting(self) -> None:
-        for reservation, (size, admitted) in self.waiting.items():
-            if not admitted.done() and reservation.try_raise_to(size):
-                admitted.set_result(None)
-
-    def watch_other_workers(self) -> None:
-        """Nothing tells a worker that another has freed memory, so it looks while calls wait."""
-
-        def look() -> None:
-            self._next_look = None
-            self.admit_waiting()
-            self.watch_other_workers()
-
-        if self._is_shared and self.waiting and not self._next_look:
-            self._next_look = asyncio.get_running_loop().call_later(0.02, look)
-
 
 class Reservation:
-    """One call's part of the budget, which is the sum of its leases."""
-
-    __slots__ = ("budget", "is_closed", "size")
+    """One call's part of the budget, which is the sum of its leases. One waits at a time."""
 
     def __init__(self, budget: Budget) -> None:
         self.budget = budget
         self.size = 0
+        self.priority = 0
         self.is_closed = False
+        self._stage = Stage.WORKING
+        self._number = next(_numbers)
+        self._has_waited = False
+        self._held = 0
 
-    def try_raise_to(self, size: int) -> bool:
-        budget, more = self.budget, size - self.size
-        if more > 0:
-            may_ask = size <= budget.largest and not self.is_closed
-            if not (may_ask and budget.reserved.try_add(more, budget.ceiling(size))):
-                return False
-            self.size = size
-        return True
+    def enter(self, stage: Stage) -> None:
+        self._stage = stage
+        if stage is Stage.REPLYING and not self.is_closed:
+            self.budget.replying.add(self)
 
-    async def raise_to(self, size: int) -> None:
-        """Waits for room, unless the wait could never end."""
-        if self.try_raise_to(size):
+    def try_add(self, more: int) -> bool:
+        """For memory that cannot wait, so it does not queue."""
+        return not self._try_take(more, self.budget.ceiling(self.size + more), None, 0)
+
+    async def add(self, more: int, slots: Slots | None = None, count: int = 1) -> None:
+        """Waits until it can have both `more` bytes and `count` of the slots."""
+        budget, size = self.budget, self.size + more
+        if size > budget.largest or self.is_closed:
+            raise self.refusal(more)
+        is_starting = self._stage is Stage.STARTING_GENERATION
+        is_held_back = is_starting and more > 0 and size > budget.slight
+        ceiling = budget.ceiling(size)
+        if is_held_back:
+            ceiling = min(budget.capacity // 4 * 3 + more, budget.largest)
+        if not budget.queue and not self._try_take(more, ceiling, slots, count):
             return
-        budget = self.budget
-        if self.is_closed or budget.would_block(self, size):
-            raise self.refusal(size)
-        budget.waiting[self] = size, (admitted := asyncio.get_running_loop().create_future())
-        budget.watch_other_workers()
+        # Other lines have calls of a similar size, so that none waits for a far larger one.
+        line = slots, "held back" if is_held_back else more.bit_length() // 2
+        rank = self._stage is not Stage.REPLYING, self.priority, self._number
+        try_take = partial(self._try_after_waiting, more, ceiling, slots, count)
+        turn = asyncio.get_running_loop().create_future()
+        budget.queue.add(waiter := Waiter(rank, line, is_held_back, try_take, turn))
         try:
-            with self._shown_as_waiting():
-                await asyncio.wait_for(admitted, MAX_WAIT_SECONDS)
-        except TimeoutError:
-            raise self.refusal(size) from None
+            budget.queue.advance()
+            if not turn.done():
+                self._hold_while_waiting(self.size)
+                self._check_room_to_wait(more, ceiling)
+                budget.queue.advance()  # What it holds may be what an earlier call waits for.
+            await turn
+        except BaseException:
+            self._hold_while_waiting(0)
+            budget.queue.discard(waiter)
+            if slots and turn.done() and not turn.cancelled() and not turn.exception():
+                slots.taken.local -= count  # It was cancelled just as its turn came.
+            budget.queue.advance()
+            raise
         finally:
-            del budget.waiting[self]
+            del turn, waiter  # Otherwise a refusal's traceback would keep the request in a cycle.
 
-    async def queue_for(self, threads: asyncio.Semaphore, size: int) -> None:
-        """Acquires a thread for work that will need `size`, unless that could never be had."""
-        budget = self.budget
-        # The calls that have the threads may be waiting for the very memory that this one holds.
-        if size > budget.largest or (
-            threads.locked() and self.size > _SMALL and budget.would_block(self, self.size)
-        ):
-            raise self.refusal(size)
-        budget.queued.add(self)
-        try:
-            with self._shown_as_waiting():
-                await threads.acquire()
-        finally:
-            budget.queued.remove(self)
+    def _hold_while_waiting(self, size: int) -> None:
+        self.budget.held_while_waiting.local += size - self._held
+        self._held = size
 
-    @contextmanager
-    def _shown_as_waiting(self) -> Iterator[None]:
-        held, size = self.budget.held_while_waiting, self.size
-        held.local += size
-        try:
-            yield
-        finally:
-            held.local -= size
+    def _try_after_waiting(
+        self, more: int, ceiling: int, slots: Slots | None, count: int
+    ) -> Lack | None:
+        if not (lack := self._try_take(more, ceiling, slots, count)):
+            self._hold_while_waiting(0)
+        elif more and self.budget.held_while_waiting.total + more > ceiling:
+            self._hold_while_waiting(0)
+            raise self.refusal(more)  # The room that it needs is held by calls that wait as well.
+        return lack
 
-    def lower_to(self, size: int) -> None:
-        if size < self.size:
-            self.budget.reserved.local -= self.size - size
-            self.size = size
-            if self.budget.waiting:
-                self.budget.admit_waiting()
+    def _try_take(self, more: int, ceiling: int, slots: Slots | None, count: int) -> Lack | None:
+        if slots and not slots.taken.try_add(count, slots.size):
+            return Lack.SLOTS
+        may_ask = self.size + more <= self.budget.largest and not self.is_closed
+        if more and not (may_ask and self.budget.reserved.try_add(more, ceiling)):
+            if slots:
+                slots.taken.local -= count
+            return Lack.MEMORY
+        self.size += more
+        return None
+
+    def _check_room_to_wait(self, more: int, ceiling: int) -> None:
+        """Only a call's first wait can be refused, so that none loses its place later."""
+        if self._has_waited or self._stage is Stage.REPLYING:
+            return
+        self._has_waited = True
+        budget, held = self.budget, self.budget.held_while_waiting.total
+        is_full = held > budget.capacity // 2 or budget.used > budget.capacity // 10 * 9
+        if held > self.size and (is_full or held + more > ceiling):
+            raise OverloadedError(
+                f"the server's queue is full: the calls that wait hold {held >> 20} MiB, and "
+                f"{budget.used >> 20} of the {budget.capacity >> 20} for all calls are taken",
+                numbers={"value": self.size + more, "limit": budget.capacity},
+                retry_after=5,
+            )
+
+    def give_back(self, less: int, slots: Slots | None = None, count: int = 1) -> None:
+        less = min(less, self.size)
+        self.size -= less
+        self.budget.reserved.local -= less
+        if slots:
+            slots.taken.local -= count
+        if self.budget.queue:
+            self.budget.queue.advance()
 
     def close(self) -> None:
         self.is_closed = True
-        if waiting := self.budget.waiting.get(self):  # A thread may be waiting on its behalf.
-            waiting[1].cancel()
-        self.lower_to(0)
+        self.budget.replying.discard(self)
+        self.give_back(self.size)
 
-    def refusal(self, size: int) -> TokenwireError:
-        budget = self.budget
+    def refusal(self, more: int) -> TokenwireError:
+        budget, size = self.budget, self.size + more
         if size > budget.largest:
             return TooLargeError(
                 f"this call needs about {size >> 20} MiB of the server's memory, and "

@@ -37,7 +37,8 @@ _ID_IN_A_PROMPT = 48
 _TOKEN, _SCORE, _SCORE_SENT, _PROMPT_SCORE = 100, 130, 180, 600
 _REPORT = 4 << 10
 _PART, _PART_BYTE = 1024, 6
-_LIKELY_REACHED, _USUAL_REPLY = 1024, 256  # Tokens. A higher limit says little about the reply.
+# Tokens. With no limit from the caller, all the rest of a long context is too much to reserve.
+_LONG_REPLY = 16_384
 
 
 def body(size: int) -> int:
@@ -98,31 +99,30 @@ def unsent_part(events: Sequence[Event], details: Message | None) -> int:
 class ReplyCost:
     """A generation's memory once its prompts are made."""
 
-    def __init__(self, jobs: Sequence[Job], n: int, image_size: int, is_kept: bool) -> None:
-        """`is_kept`: the whole reply stays in memory, as it is not streamed."""
+    def __init__(
+        self, jobs: Sequence[Job], n: int, image_size: int, *, is_kept: bool, has_limit: bool
+    ) -> None:
+        """`is_kept`: the reply is not streamed. `has_limit`: the caller has set `max_tokens`."""
         sampling = jobs[0].sampling
         scores = 0 if sampling.logprobs is None else 1 + sampling.logprobs
         prompt_scores = 0 if sampling.prompt_logprobs is None else 1 + sampling.prompt_logprobs
         prompt_token = _ID_IN_A_PROMPT + n * (8 + prompt_scores * _PROMPT_SCORE)
-        self._prompts = image_size + prompt_token * sum(len(job.prompt.ids) for job in jobs[::n])
+        self.prompts = image_size + prompt_token * sum(len(job.prompt.ids) for job in jobs[::n])
         self._kept_token = (_TOKEN + scores * _SCORE) * is_kept
         self._sent_token = self._kept_token + scores * _SCORE_SENT * is_kept
         self.unread_report = _REPORT + scores * _SCORE * MAX_MERGED_SCORES
         self.least = self.when_sent(sum(map(_fewest_tokens, jobs)))
-        self.expected = self.when_sent(sum(map(_expected_tokens, jobs)))
+        limits = [job.sampling.max_tokens for job in jobs]
+        most = sum(limits) if has_limit else sum(min(limit, _LONG_REPLY) for limit in limits)
+        self.expected = max(self.least, self.when_sent(most))
 
     def while_generating(self, tokens: int, backlog: int) -> int:
         """`backlog` is the memory of the output that the reader has not taken."""
-        return self._prompts + tokens * self._kept_token + backlog
+        return self.prompts + tokens * self._kept_token + backlog
 
     def when_sent(self, tokens: int) -> int:
-        return self._prompts + tokens * self._sent_token
+        return self.prompts + tokens * self._sent_token
 
 
 def _fewest_tokens(job: Job) -> int:
     return job.sampling.min_tokens if job.sampling.stop_ids else job.sampling.max_tokens
-
-
-def _expected_tokens(job: Job) -> int:
-    limit = job.sampling.max_tokens
-    return limit if limit <= _LIKELY_REACHED else _USUAL_REPLY

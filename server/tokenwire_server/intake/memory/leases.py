@@ -1,11 +1,11 @@
 """A call's memory, as one lease for each part of its life. Use them only on the event loop."""
 
-import asyncio
 import sys
 
 from google.protobuf.message import Message
 
-from tokenwire_server.intake.memory.budget import Budget, Reservation
+from tokenwire_server.intake.memory.budget import Budget, Reservation, Stage
+from tokenwire_server.intake.memory.queue import Slots
 
 _UNLIMITED = Budget(sys.maxsize)
 
@@ -19,23 +19,25 @@ class Lease:
         self._total = total
         self.size = 0
 
-    async def raise_to(self, size: int, wanted: int = 0) -> None:
-        """Waits for room. It takes `wanted`, if that is more, as far as one call may have it."""
+    async def raise_to(self, size: int, wanted: int = 0, thread_of: Slots | None = None) -> None:
+        """Waits for room. It takes `wanted`, if that is more, as far as one call may have it.
+
+        With `thread_of`, it takes one of those slots too, until `give_back_thread`.
+        """
         total = self._total
-        size = max(size, min(wanted, total.budget.largest - total.size + self.size))
-        if (more := size - self.size) > 0:
-            await total.raise_to(total.size + more)
+        size = max(size, self.size, min(wanted, total.budget.largest - total.size + self.size))
+        if (more := size - self.size) or thread_of:
+            await total.add(more, thread_of)
             self.size += more
 
     def raise_now(self, size: int, leeway: int = 0) -> None:
         """For memory that is in use already. Up to `leeway` bytes may go without room."""
-        total = self._total
         if (more := size - self.size) <= 0:
             return
-        if total.try_raise_to(total.size + more):
+        if self._total.try_add(more):
             self.size = size
         elif more > leeway:
-            raise total.refusal(total.size + more)
+            raise self._total.refusal(more)
 
     async def add(self, more: int) -> None:
         await self.raise_to(self.size + more)
@@ -46,16 +48,15 @@ class Lease:
     def lower_to(self, size: int) -> None:
         if (less := self.size - size) > 0:
             self.size = size
-            self._total.lower_to(max(self._total.size - less, 0))
+            self._total.give_back(less)
+
+    def give_back_thread(self, threads: Slots) -> None:
+        self._total.give_back(0, threads)
 
     def take_over(self, *others: "Lease") -> None:
         """Moves their memory into this lease, so that no other call gets it in between."""
         for other in others:
             self.size, other.size = self.size + other.size, 0
-
-    async def queue_for(self, threads: asyncio.Semaphore, more: int) -> None:
-        """Acquires a thread for work that will add `more` bytes, if those can ever be had."""
-        await self._total.queue_for(threads, self._total.size + more)
 
 
 class CallMemory:
@@ -78,14 +79,28 @@ class CallMemory:
         """Protobuf measures a message by serialising it, which for a large one stalls the loop."""
         return request.ByteSize() if self.message_size is None else self.message_size
 
-    async def begin_reply(self, least: int, expected: int) -> None:
+    async def take_places(self, places: Slots, count: int, priority: int) -> None:
+        """Waits for places on the engine. The priority also holds for the call's later waits."""
+        self._total.priority = priority
+        await self._total.add(0, places, count)
+
+    def give_back_places(self, places: Slots, count: int) -> None:
+        self._total.give_back(0, places, count)
+
+    def begin_prompts(self) -> None:
+        """From here to `begin_reply`, the call leaves room for the generations that run."""
+        self._total.enter(Stage.STARTING_GENERATION)
+
+    async def begin_reply(self, prompts: int, least: int, expected: int) -> None:
         """Once a generation's prompts are made, trades the memory of that work for the reply's."""
         self.reply.take_over(self.preparation)
-        self.reply.lower_to(max(least, expected))
+        self.reply.lower_to(expected if expected <= self.reply.size else prompts)
         await self.reply.raise_to(least, expected)
+        self._total.enter(Stage.REPLYING)
 
     def only_reply(self) -> Lease:
         """Once the reply is made, all that the call holds is for sending it."""
+        self._total.enter(Stage.REPLYING)
         self.reply.take_over(self.request, self.preparation)
         return self.reply
 

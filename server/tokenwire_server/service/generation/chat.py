@@ -31,6 +31,7 @@ class ChatPlan(Plan):
 
     def prepare(self) -> None:
         model, request, sampling = self.model, self.request, self.sampling
+        self.choices = []
         conversation = read_conversation(model, request)
         takes_packed_ids = self.engine.takes_packed_ids and not model.format.reads_whole_prompt
         context = RenderContext(request.cache_salt, sampling.context_length, takes_packed_ids)

@@ -47,6 +47,7 @@ class CompletionPlan(Plan):
 
     def prepare(self) -> None:
         request, tokenizer = self.request, self.model.tokenizer
+        self.choices, self.echoes = [], []
         grammar = constraints.completion_grammar(self.model, request.output_format)
         output = self.sampling.output_options()
         output.continues_text = True

@@ -3,6 +3,7 @@
 from functools import partial
 
 from tokenwire_server.intake.memory.costs import ReplyCost
+from tokenwire_server.intake.memory.leases import CallMemory
 from tokenwire_server.intake.threads import Pool
 from tokenwire_server.service.generation.delivery import Delivery
 from tokenwire_server.service.generation.encoding import Encoder
@@ -28,18 +29,10 @@ class Generations:
         self, plan: Plan, encoder: Encoder[Chunk], sink: Sink[Chunk], call: OpenCall
     ) -> None:
         memory, threads = call.caller.memory, self._preparer.threads
-        with self._shared.admission.admit(plan.choice_count) as places:
-            image_size = await self._preparer.make_prompts(
-                plan.model,
-                plan.request,
-                memory,
-                plan.prepare,
-                context_length=plan.sampling.context_length,
-                needs_grammar=plan.needs_grammar,
-            )
-            jobs = [choice.job for choice in plan.choices]
-            cost = ReplyCost(jobs, plan.n, image_size, sink.keeps_reply)
-            await memory.begin_reply(cost.least, cost.expected)
+        with self._shared.admission.admit(plan.choice_count, memory) as places:
+            with call.queue_wait:
+                await places.take(plan.request.priority)
+                cost = await self._prepare(plan, memory, sink.keeps_reply)
             with EngineRun(plan, call, places, self._shared) as run:
                 delivery = Delivery(run, encoder, sink, call, self._scheduler, self._client_timeout)
                 await run.start(delivery.schedule)
@@ -51,3 +44,19 @@ class Generations:
                     )
         if sink.keeps_reply:
             await memory.reply.raise_to(cost.when_sent(plan.generated))
+
+    async def _prepare(self, plan: Plan, memory: CallMemory, keeps_reply: bool) -> ReplyCost:
+        """Makes the plan's jobs, and reserves the memory of their reply."""
+        image_size = await self._preparer.make_prompts(
+            plan.model,
+            plan.request,
+            memory,
+            plan.prepare,
+            context_length=plan.sampling.context_length,
+            needs_grammar=plan.needs_grammar,
+        )
+        jobs = [choice.job for choice in plan.choices]
+        has_limit = plan.request.sampling.HasField("max_tokens")
+        cost = ReplyCost(jobs, plan.n, image_size, is_kept=keeps_reply, has_limit=has_limit)
+        await memory.begin_reply(cost.prompts, cost.least, cost.expected)
+        return cost

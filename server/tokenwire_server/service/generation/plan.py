@@ -36,7 +36,7 @@ class Plan:
         self.choices: list[Choice] = []
 
     def prepare(self) -> None:
-        """Fills `choices`."""
+        """Fills `choices` anew. If it ran out of memory halfway, it is called again."""
         raise NotImplementedError
 
     @property

@@ -73,6 +73,7 @@ class EngineRun:
         plan, gate = self._plan, self._shared.gate
         with self._call.engine_wait:
             await gate.enter(self)
+            self._places.note_submitted()
             for choice in plan.choices:
                 outbox = Outbox(partial(on_report, choice.index), plan.sampling.stream_interval)
                 choice.job.cache_salt = gate.salt_for(choice.job.cache_salt)

@@ -30,7 +30,7 @@ class EmbedPlan(PoolingPlan[EmbedResponse]):
         self._prompt = self._named_prompt()
         self._dimensions = self._checked_dimensions()
 
-    def prepare(self) -> None:
+    def _add_jobs(self) -> None:
         request, passages = self._request, self._passages
         wraps = request.add_special_tokens or not request.HasField("add_special_tokens")
         before, after = (passages.before, passages.after) if wraps else ([], [])

@@ -38,13 +38,18 @@ class PoolingPlan(Generic[Response]):
         self.jobs: list[PoolingJob] = []
         self._cut: dict[int, int] = {}
         self._truncates = request.truncate
-        self._scheduling = request.priority, request.cache_salt
+        self.priority, self._cache_salt = request.priority, request.cache_salt
         self._max_tokens: int = self.pooler.context_length
         if request.HasField("max_tokens"):
             check_range(request.max_tokens, "max_tokens", 1, self._max_tokens)
             self._max_tokens = request.max_tokens
 
     def prepare(self) -> None:
+        """Fills `jobs` anew. If it ran out of memory halfway, it is called again."""
+        self.jobs, self._cut = [], {}
+        self._add_jobs()
+
+    def _add_jobs(self) -> None:
         raise NotImplementedError
 
     def response(self, vectors: Sequence[Vector]) -> Response:
@@ -78,7 +83,7 @@ class PoolingPlan(Generic[Response]):
             raise InvalidRequestError("gives an input with no tokens", field=field)
         charge(len(whole) * 48)
         check_ids(whole, field, self.pooler.vocab_size, indexed=False)
-        self.jobs.append(PoolingJob(whole, second_type_from, *self._scheduling))
+        self.jobs.append(PoolingJob(whole, second_type_from, self.priority, self._cache_salt))
 
     def _note_cut(self, count: int) -> None:
         """For the job that is added next."""

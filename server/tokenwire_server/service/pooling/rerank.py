@@ -30,7 +30,7 @@ class RerankPlan(PoolingPlan[RerankResponse]):
         self._request = request
         self.size = len(request.documents)
 
-    def prepare(self) -> None:
+    def _add_jobs(self) -> None:
         request, passages = self._request, self._passages
         frame = passages.pair
         assert frame

@@ -20,14 +20,18 @@ async def pool(
     plan: PoolingPlan[Response], size: int, call: OpenCall, shared: SharedState, threads: Threads
 ) -> Response:
     """`size` is that of the request, in bytes."""
-    admission, lease = shared.admission, call.caller.memory.preparation
-    with admission.admit(min(plan.size, _MAX_AT_ONCE, admission.max_sequences)) as places:
+    admission, memory = shared.admission, call.caller.memory
+    at_once = min(plan.size, _MAX_AT_ONCE, admission.max_sequences or _MAX_AT_ONCE)
+    with admission.admit(at_once, memory) as places:
         call.fields["prompt_tokens"] = 0
         cost = costs.pooling(size, plan.size * plan.pooler.dimensions)
-        await threads.run(pool_for(size), plan.prepare, lease, cost)
-        vectors = await _run_jobs(plan, places.count, call, shared)
+        with call.queue_wait:
+            await places.take(plan.priority)
+            await threads.run(pool_for(size), plan.prepare, memory.preparation, cost)
+        places.note_submitted()
+        vectors = await _run_jobs(plan, at_once, call, shared)
     where = Pool.ORDINARY if plan.size > _MOST_VECTORS_ON_THE_LOOP else None
-    return await threads.run(where, partial(plan.response, vectors), lease)
+    return await threads.run(where, partial(plan.response, vectors), memory.only_reply())
 
 
 async def _run_jobs(

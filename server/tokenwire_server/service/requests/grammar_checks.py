@@ -1,13 +1,17 @@
 """Asks llguidance about a grammar, before an engine is given it."""
 
-from functools import lru_cache
+import hashlib
+import threading
 from typing import Any
+
+from cachetools import LRUCache, cached
 
 from tokenwire.errors import InvalidRequestError
 from tokenwire_server.service.model import ServedModel
 
 _MAX_GRAMMAR_LENGTH = 1 << 20  # One of this length can take ten seconds to compile.
 _PREFILL_CHECKED = 4096
+_LONGEST_PROBLEM = 1000  # An error shows less than this.
 
 
 def begins(model: ServedModel, grammar: str, text: str) -> bool:
@@ -38,7 +42,12 @@ def _vocabulary(model: ServedModel) -> Any:
     return guidance_tokenizer(model.tokenizer, model.id_limit, model.eos_ids)
 
 
-@lru_cache(maxsize=64)
+@cached(
+    LRUCache(64),
+    # By its digest, so that the cache keeps no caller's text.
+    key=lambda text, vocabulary: (hashlib.sha256(text.encode()).digest(), vocabulary),
+    lock=threading.Lock(),
+)
 def _compile(text: str, vocabulary: Any) -> str:
     from llguidance import LLMatcher
 
@@ -47,4 +56,4 @@ def _compile(text: str, vocabulary: Any) -> str:
     lines = [
         line.strip() for line in problem.splitlines() if " | " not in line and line.strip(" ^")
     ]
-    return " ".join(lines).split("): ", 1)[-1]
+    return " ".join(lines).split("): ", 1)[-1][:_LONGEST_PROBLEM]

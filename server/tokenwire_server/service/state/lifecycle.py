@@ -33,8 +33,9 @@ class State(Enum):
 
 
 class Lifecycle:
-    def __init__(self, gate: Gate, workers: WorkerGroup) -> None:
+    def __init__(self, gate: Gate, workers: WorkerGroup, unsent_replies: Sized) -> None:
         self._gate = gate
+        self._unsent_replies = unsent_replies
         # All workers judge the engine by the same counts, so that they are ready or not together.
         self._progress = workers.shared_count(Count.ENGINE_PROGRESS)
         self._steps_read = workers.shared_count(Count.STEPS_READ)
@@ -67,13 +68,14 @@ class Lifecycle:
             self.enter(State.LEAVING)
             await asyncio.sleep(delay)
         self.enter(State.DRAINING)
-        await until_empty(self.calls, grace)
+        await until_empty(self.calls, self._unsent_replies, seconds=grace)
         await self.fail_calls()
 
     async def fail_calls(self) -> None:
         for call in list(self.calls):
-            call.engine_wait.interrupt(UnavailableError(self.state.value))
-        await until_empty(self.calls, 1)
+            for wait in (call.queue_wait, call.engine_wait):
+                wait.interrupt(UnavailableError(self.state.value))
+        await until_empty(self.calls, seconds=1)
 
     async def watch(self, task: Task, stall_timeout: float) -> None:
         """Returns once the engine is dead, or stalled for good. With no engine, it never does."""
@@ -114,7 +116,7 @@ class Lifecycle:
             self.steps += has_answered
 
 
-async def until_empty(items: Sized, seconds: float) -> None:
+async def until_empty(*groups: Sized, seconds: float) -> None:
     deadline = time.monotonic() + seconds
-    while len(items) and time.monotonic() < deadline:  # noqa: ASYNC110
+    while any(map(len, groups)) and time.monotonic() < deadline:  # noqa: ASYNC110
         await asyncio.sleep(0.02)

@@ -29,6 +29,8 @@ class OpenCall:
         self.started = time.monotonic()
         self.caller = caller
         self.fields: dict[str, Any] = {"method": method, "request_id": caller.request_id}
+        self.queue_wait = Interruptible()
+        """The call is in this block from its place in the queue until its jobs are made."""
         self.engine_wait = Interruptible()
         """The call is in this block while it waits for the engine."""
         self.uses_engine = False
