@@ -1,6 +1,6 @@
 """The largest requests that the limits allow: what each costs, and whether others notice.
 
-Each row gets a new server with the defaults, which is stopped if it passes a cap on memory or time.
+Each row gets a new server with a budget of 1 GiB. It is stopped at a cap on memory or time.
 The rows that generate use the tests' scripted engine, as the paced core gives no logprobs.
 """
 
@@ -144,7 +144,7 @@ ROWS = [
 
 
 def _server(generates: bool) -> Tokenwire:
-    command = ("serve", SMOLLM2, "--engine", "none")
+    command = ("serve", SMOLLM2, "--engine", "none", "--memory-budget-mib", 1024)
     if not generates:
         return Tokenwire(*command)
     env = {"PYTHONPATH": str(ROOT), "SCRIPTED_PACE": "0.001", "SCRIPTED_CONTEXT": str(1 << 17)}

@@ -1,14 +1,15 @@
-"""20,000 mixed calls on the paced core: every reply is checked, and memory must stay flat."""
+"""20,000 mixed calls, a burst and a drain. Every reply is checked, and memory must stay flat."""
 
 import argparse
 import asyncio
+import itertools
 import json
 import random
 import sys
 import tempfile
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx
@@ -16,11 +17,13 @@ import numpy as np
 import uvloop
 from safetensors.numpy import save_file
 
+from benchmarks.burst import over_grpc, over_rest
 from benchmarks.soak_calls import SoakCall
 from harness.processes import SMOLVLM, Process, Tokenwire, free_port, on_paced_core, wait_for
-from tokenwire import AsyncAdmin, AsyncClient
+from tokenwire import AsyncAdmin, AsyncClient, UnavailableError
 
 CALLS, ROUNDS, CALLERS, ABANDONED_CALLS = 20_000, 10, 32, 300
+BURST, OPEN_AT_DRAIN = 2500, 1000  # Over each transport.
 # The caches are meant to grow until they are full, so they are made small enough to fill at once.
 CACHE_MIB, MAX_GROWTH_MB = 4, 15
 MIX = {
@@ -80,6 +83,41 @@ async def _soak(server: Tokenwire, adapter: str) -> tuple[Counter[str], list[flo
     return wrong, memory
 
 
+async def _burst(server: Tokenwire, count: int) -> Counter[str]:
+    sends = (send(server, count, max_tokens=50) for send in (over_grpc, over_rest))
+    return sum(await asyncio.gather(*sends), Counter())
+
+
+async def _drain(server: Tokenwire) -> Counter[str]:
+    """Stops the server while it has twice the calls that its engine takes, and more keep coming."""
+    late: Counter[str] = Counter()
+
+    async def keep_calling(llm: AsyncClient, http: httpx.AsyncClient) -> None:
+        """A call is served whole, or is told to go elsewhere before it has any output."""
+        with suppress(UnavailableError):
+            for number in itertools.count():
+                late["OK" if await SoakCall(llm, http, number).grpc_chat() else "wrong"] += 1
+
+    def has_all() -> bool:
+        return server.metric("tokenwire_sequences") >= 2 * OPEN_AT_DRAIN + CALLERS
+
+    async with (
+        AsyncClient(server.target, max_retries=0, connections=8) as llm,
+        AsyncAdmin(server.target, api_key="root") as admin,
+        httpx.AsyncClient() as http,
+    ):
+        await admin.pause()
+        burst = asyncio.create_task(_burst(server, OPEN_AT_DRAIN))
+        callers = asyncio.gather(*(keep_calling(llm, http) for _ in range(CALLERS)))
+        await asyncio.to_thread(wait_for, has_all, "the calls to queue")
+        await admin.resume()
+        server.popen.terminate()
+        await callers
+        outcomes = await burst + late
+    outcomes["lost"] = max(2 * OPEN_AT_DRAIN + CALLERS - outcomes["OK"], 0)
+    return +outcomes
+
+
 @contextmanager
 def _response_store(workers: int) -> Iterator[str]:
     if workers == 1:
@@ -103,8 +141,15 @@ def main() -> None:
         )
         with on_paced_core(*options, step_ms=2, model=SMOLVLM) as (server, _):
             wrong, memory = uvloop.run(_soak(server, adapter))
+            burst = uvloop.run(_burst(server, BURST))
+            print(f"The burst: {dict(burst)}", flush=True)
             for gauge in GAUGES:
                 wait_for(lambda: not server.metric(f"tokenwire_{gauge}"), f"no {gauge}")  # noqa: B023
+            drain = uvloop.run(_drain(server))
+            status = server.popen.wait(60)
+            print(f"The drain: {dict(drain)}, and the exit status is {status}", flush=True)
+    if status or {*burst, *drain} != {"OK"}:
+        sys.exit("Failed: the burst or the drain has lost calls")
     if wrong or memory[-1] - memory[2] > MAX_GROWTH_MB * workers:
         sys.exit(f"Failed: wrong replies {dict(wrong)}, growth {memory[-1] - memory[2]:.0f} MB")
 
