@@ -11,6 +11,7 @@ from typing import Any
 
 import uvloop
 
+from harness import hub
 from harness.processes import SMOLLM2, VLLM_WITHOUT_GPU, running_paced_core
 from tokenwire_server.chat.job import Job, Sampling
 from tokenwire_server.chat.prompt import Prompt
@@ -77,7 +78,11 @@ async def _measure(engine: Any) -> None:
 def main() -> None:
     os.environ.update(VLLM_WITHOUT_GPU, VLLM_LOGGING_LEVEL="ERROR")
     with running_paced_core() as (_, flags):
-        values = {"model": SMOLLM2, **vllm_arguments.parse_flags(flags)}
+        values = {
+            "model": SMOLLM2,
+            "revision": hub.commit_of(SMOLLM2),
+            **vllm_arguments.parse_flags(flags),
+        }
         from tokenwire_server.engines.vllm.core import Launch
         from tokenwire_server.engines.vllm.engine import VllmEngine
 

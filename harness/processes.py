@@ -17,7 +17,7 @@ import psutil
 from huggingface_hub import hf_hub_download
 from prometheus_client.parser import text_string_to_metric_families
 
-from harness import paced_core
+from harness import hub, paced_core
 
 _Value = TypeVar("_Value")
 
@@ -168,6 +168,8 @@ class VllmServe(Process, Endpoint):
         self.url = f"http://127.0.0.1:{port}"
         # vLLM looks on PATH for the programs that pip installed beside it.
         env = {"PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}", **(env or {})}
+        if not Path(str(model)).exists():
+            flags = ("--revision", hub.commit_of(str(model)), *flags)
         super().__init__(
             program, "serve", model, "--host", "127.0.0.1", "--port", port, *flags, env=env
         )

@@ -6,9 +6,9 @@ from subprocess import check_output
 
 import pytest
 import torch
-from huggingface_hub import snapshot_download
 from transformers import LlamaForCausalLM
 
+from harness import hub
 from harness.processes import ROOT, SMOLLM2, wait_for
 from tests.support import files
 from tests.support.adapters import adapter_folder, adapter_weights, base_model, greedy_ids
@@ -121,7 +121,7 @@ def test_the_training_example(engine):
     with real_server(engine, SMOLLM2, "--admin-key", "secret") as served:
         command = [sys.executable, "examples/train.py", "secret", served.target, "1"]
         rounds = re.findall(r"(.*): reward .* by (.*)", check_output(command, cwd=ROOT, text=True))
-        folder = snapshot_download(SMOLLM2, allow_patterns=["config.json", "model.safetensors"])
+        folder = str(hub.snapshot(SMOLLM2, ["config.json", "model.safetensors"]))
         address = {"localhost:50051": served.target}
         printed = run_example("training.md:python", {}, address)
         printed += run_example("weights.md:python", {}, address | {"./checkpoint": folder})

@@ -4,18 +4,17 @@ import json
 import re
 import subprocess
 import sys
-from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
 import pytest
-from huggingface_hub import snapshot_download
 from hypothesis import given
 from hypothesis import strategies as st
 from mistral_common.protocol.instruct.request import ChatCompletionRequest
 from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
 from transformers.utils.chat_template_utils import render_jinja_template
 
+from harness import hub
 from harness.processes import SMOLVLM
 from tests.support import checkpoints, files, parity
 from tests.support.examples import PAY, TOOL_ROUND, assistant, result, user
@@ -44,7 +43,7 @@ def image(width=90, height=40):
 
 @pytest.fixture(scope="module")
 def smolvlm():
-    return Path(snapshot_download(SMOLVLM, allow_patterns=["*.json", "*.txt"]))
+    return hub.snapshot(SMOLVLM, ["*.json", "*.txt"])
 
 
 def mistrals_ids(reference, messages, **options):

@@ -9,7 +9,8 @@ from importlib.metadata import distribution
 from pathlib import Path
 
 import tokenizers
-from huggingface_hub import snapshot_download
+
+from harness import hub
 
 GPT2, T5 = "openai-community/gpt2", "google-t5/t5-small"
 BERT, XLMR = "google-bert/bert-base-uncased", "FacebookAI/xlm-roberta-base"
@@ -56,7 +57,7 @@ def new_folder(files=None):
 @cache
 def hub_files(name):
     patterns = ["config.json", "generation_config.json", "token*.json", "special*.json", "*.model"]
-    return Path(snapshot_download(name, allow_patterns=patterns))
+    return hub.snapshot(name, patterns)
 
 
 @cache

@@ -2,10 +2,8 @@
 
 import json
 from functools import cache
-from pathlib import Path
 
-from huggingface_hub import snapshot_download
-
+from harness import hub
 from tests.support.files import DATA
 
 E5, MARCO = "intfloat/e5-small-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
@@ -22,7 +20,7 @@ TEXTS = [
 @cache
 def folder_of(name):
     patterns = ["*.json", "model.safetensors"]
-    return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["onnx/*"]))
+    return hub.snapshot(name, patterns, without=["onnx/*"])
 
 
 def recorded(name):

@@ -20,6 +20,7 @@ from vllm.v1.engine.output_processor import RequestState
 from vllm.v1.serial_utils import MsgpackEncoder
 from vllm.v1.structured_output import backend_guidance
 
+from harness import hub
 from harness.paced_core import REPLY
 from harness.processes import SMOLLM2, on_paced_core, running_paced_core, wait_for
 from tests.support import checkpoints, files
@@ -134,7 +135,12 @@ def test_vllm_wraps_only_the_first_and_last_tokens_where_that_is_safe(interval, 
         patch.object(patches, "is_supported_release", return_value=supported),
         patch.object(RequestState, "_new_request_output", autospec=True, side_effect=wrap) as spy,
     ):
-        values = {"model": SMOLLM2, "stream_interval": interval, **parse_flags(flags)}
+        values = {
+            "model": SMOLLM2,
+            "revision": hub.commit_of(SMOLLM2),
+            "stream_interval": interval,
+            **parse_flags(flags),
+        }
         asyncio.run(
             generate(
                 VllmEngine(
@@ -223,6 +229,10 @@ def test_vllm_compiles_no_grammar_and_builds_no_vocabulary_on_the_event_loop():
         patch.object(sampling_params, "_get_llg_tokenizer") as vocabulary,
         patch.object(backend_guidance, "llguidance") as llguidance,
     ):
-        launch = Launch(engine_arguments({"model": SMOLLM2, **parse_flags(flags)}))
+        launch = Launch(
+            engine_arguments(
+                {"model": SMOLLM2, "revision": hub.commit_of(SMOLLM2), **parse_flags(flags)}
+            )
+        )
         asyncio.run(submit(VllmEngine(launch, UpdateChecker(resolve(SMOLLM2, weights=False)))))
     assert check.mock_calls == vocabulary.mock_calls == llguidance.mock_calls == []

@@ -8,7 +8,7 @@ import sys
 import pytest
 from transformers import Qwen3MoeConfig
 
-from harness import stand_in
+from harness import hub, stand_in
 from harness.processes import ROOT, SMOLLM2
 from tests.support import checkpoints, files
 from tests.support.vllm_lines import LINES
@@ -40,12 +40,14 @@ def qwen_moe():
 
 def command_lines():
     small = sharded(STATED | {"vocab_size": 49152}).original
-    draft = {"method": "draft_model", "model": SMOLLM2, "num_speculative_tokens": 2}
+    named = [SMOLLM2, "--revision", commit := hub.commit_of(SMOLLM2)]
+    draft = {"method": "draft_model", "model": SMOLLM2, "revision": commit}
+    draft["num_speculative_tokens"] = 2
     return {
-        "no flags": [SMOLLM2],
-        "tuned": [SMOLLM2, "--dtype", "half", "--max-model-len", "4k", "-O1", "--max_num_seqs", "7",
+        "no flags": named,
+        "tuned": [*named, "--dtype", "half", "--max-model-len", "4k", "-O1", "--max_num_seqs", "7",
                   "--served-model-name", "a", "b", "--no-enable-prefix-caching"],
-        "auto length": [SMOLLM2, "--max-model-len", "auto", "--generation-config", "vllm"],
+        "auto length": [*named, "--max-model-len", "auto", "--generation-config", "vllm"],
         "pipeline parallel": [small, "-tp", "4", "-pp", "2"],
         "two nodes": [small, "-tp", "8", "-pp", "2", "--nnodes", "2", "--node-rank", "1",
                       "--master-addr", "127.0.0.1", "--headless"],

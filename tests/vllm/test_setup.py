@@ -10,6 +10,7 @@ import pytest
 from vllm import envs
 from vllm.transformers_utils.config import get_config
 
+from harness import hub
 from harness.processes import SMOLLM2
 from tests.support import checkpoints, files
 from tokenwire_server.app.loading.sources import ModelSources, find_sources
@@ -169,5 +170,5 @@ def test_vllm_loads_a_tokenizer_with_its_own_code_only_if_that_is_trusted(truste
 
 def test_the_engine_gets_no_reasoning_parser_by_the_back_door():
     flags = read_engine_flags(["--structured-outputs-config.reasoning_parser", "qwen3"])
-    arguments = engine_arguments({"model": SMOLLM2, **flags})
+    arguments = engine_arguments({"model": SMOLLM2, "revision": hub.commit_of(SMOLLM2), **flags})
     assert arguments.structured_outputs_config.reasoning_parser == ""

@@ -8,6 +8,7 @@ from vllm.config import ModelConfig, VllmConfig
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.worker.gpu_worker import Worker
 
+from harness import hub
 from harness.processes import SMOLLM2
 from tokenwire_server.checkpoint import resolve
 from tokenwire_server.checkpoint.updates import UpdateChecker
@@ -16,7 +17,7 @@ from tokenwire_server.engines.vllm.weights import VllmWeights
 
 def test_each_call_fits():
     llm, checkpoint = create_autospec(AsyncLLM, instance=True), resolve(SMOLLM2, weights=False)
-    llm.vllm_config = VllmConfig(ModelConfig(SMOLLM2))
+    llm.vllm_config = VllmConfig(ModelConfig(SMOLLM2, revision=hub.commit_of(SMOLLM2)))
     ours = VllmWeights(llm, UpdateChecker(checkpoint), takes_images=False)
     for work in (
         *(

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tokenwire_server.startup import StartupError, one_line
 
@@ -86,14 +86,30 @@ def open_source(name: str, revision: str | None) -> Source:
     return _open_repository(name, revision)
 
 
+def _model_info(name: str, revision: str | None) -> Any:
+    """Describes the commit that a download of the model's config would come from.
+
+    A caching mirror may name a newer commit than it holds. vLLM cannot list that one, and stops.
+    """
+    from huggingface_hub import HfApi, get_hf_file_metadata, hf_hub_url
+
+    info = HfApi().model_info(name, revision=revision, timeout=10)
+    if any(file.rfilename == "config.json" for file in info.siblings or ()):
+        url = hf_hub_url(name, "config.json", revision=revision)
+        served = get_hf_file_metadata(url, timeout=10)
+        if served.commit_hash != info.sha:
+            return HfApi().model_info(name, revision=served.commit_hash, timeout=10)
+    return info
+
+
 def _open_repository(name: str, revision: str | None) -> Source:
-    from huggingface_hub import HfApi, constants
+    from huggingface_hub import constants
     from huggingface_hub.errors import HfHubHTTPError, RevisionNotFoundError
 
     cache = Path(constants.HF_HUB_CACHE) / f"models--{name.replace('/', '--')}"
     reference = cache / "refs" / (revision or "main")
     try:
-        info = HfApi().model_info(name, revision=revision, timeout=10)
+        info = _model_info(name, revision)
     except RevisionNotFoundError:
         raise StartupError(f"{name} has no revision {revision!r}. Check --revision.") from None
     except Exception as error:
