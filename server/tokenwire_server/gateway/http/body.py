@@ -11,6 +11,7 @@ from starlette.types import Receive
 
 from tokenwire.errors import InvalidRequestError, TooLargeError
 from tokenwire.wire.fields import HALF_A_CHARACTER, Fields
+from tokenwire_server.gateway.http.compression import Decoder
 from tokenwire_server.gateway.http.errors import SlowRequestError
 from tokenwire_server.intake.limits import LIMITS
 from tokenwire_server.intake.memory import costs
@@ -28,32 +29,53 @@ _SLOWEST = 64 << 10  # Bytes a second. Each that many give the body another seco
 async def receive_body(
     receive: Receive,
     declared: int,
+    decoder: Decoder | None,
     lease: Lease,
     seconds: float,
     confirm_uploader: Callable[[], Awaitable[None]] | None,
 ) -> bytearray:
-    data, more = bytearray(), True
+    """The size limit holds for the bytes as they are sent, and again once they are decoded."""
+    data, received, more = bytearray(), 0, True
     started = asyncio.get_running_loop().time()
+    _check_size(declared)
     while more:
-        if (size := max(declared, len(data))) > LIMITS.max_request_bytes:
-            raise TooLargeError(
-                f"the body has {size} bytes or more; the limit is {LIMITS.max_request_bytes}",
-                numbers={"limit": LIMITS.max_request_bytes},
-            )
         try:
-            async with asyncio.timeout_at(started + seconds + len(data) / _SLOWEST):
+            async with asyncio.timeout_at(started + seconds + received / _SLOWEST):
                 message = await receive()
         except TimeoutError:
-            problem = f"the body comes too slowly: {len(data)} bytes in over {seconds:g} seconds"
+            problem = f"the body comes too slowly: {received} bytes in over {seconds:g} seconds"
             raise SlowRequestError(problem) from None
         if message["type"] == "http.disconnect":
             raise ConnectionAbortedError
-        if confirm_uploader and not data and message.get("more_body"):
+        more = message.get("more_body", False)
+        # A compressed body can be large even if it has come whole.
+        if confirm_uploader and not received and (more or decoder):
             await confirm_uploader()
-        data += message["body"]
-        lease.raise_now(costs.body(len(data)))
-        more = message.get("more_body", False) or len(data) > LIMITS.max_request_bytes
+        received += len(message["body"])
+        _check_size(received)
+        if decoder:
+            await _add_decoded(data, message["body"], decoder, lease)
+        else:
+            data += message["body"]
+            lease.raise_now(costs.body(len(data)))
+    if decoder:
+        decoder.finish()
+        lease.lower_to(costs.body(len(data)))
     return data
+
+
+async def _add_decoded(data: bytearray, sent: bytes, decoder: Decoder, lease: Lease) -> None:
+    for piece in decoder.pieces(sent):
+        _check_size(size := len(data) + len(piece), "the decoded body")
+        lease.raise_now(costs.body(size) + decoder.memory(size))
+        data += piece
+        await asyncio.sleep(0)  # A few bytes can hold many pieces, and other calls must go on.
+
+
+def _check_size(size: int, name: str = "the body") -> None:
+    if size > (limit := LIMITS.max_request_bytes):
+        problem = f"{name} has {size} bytes or more; the limit is {limit}"
+        raise TooLargeError(problem, numbers={"limit": limit})
 
 
 async def parse_body(data: bytearray, lease: Lease) -> tuple[Fields, int]:

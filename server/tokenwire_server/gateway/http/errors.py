@@ -19,6 +19,14 @@ class MethodError(errors.TokenwireError):
         super().__init__(f"this route takes {self.allowed}")
 
 
+class EncodingError(errors.TokenwireError):
+    def __init__(self, encoding: str) -> None:
+        super().__init__(
+            f"the Content-Encoding {encoding[:80]!r} is not supported; "
+            "send the body plain, or compressed once with gzip or zstd"
+        )
+
+
 _STATUSES: dict[type[errors.TokenwireError], int] = {
     errors.InvalidRequestError: 400,
     errors.ContextLengthError: 400,
@@ -30,6 +38,7 @@ _STATUSES: dict[type[errors.TokenwireError], int] = {
     SlowRequestError: 408,
     errors.AbortedError: 409,
     errors.TooLargeError: 413,
+    EncodingError: 415,
     errors.OverloadedError: 429,
     errors.UnavailableError: 503,
     errors.DeadlineExceededError: 504,
@@ -45,6 +54,8 @@ def headers_of(error: errors.TokenwireError) -> list[tuple[bytes, bytes]]:
     headers = [(b"www-authenticate", b"Bearer")] if status == 401 else []
     if isinstance(error, MethodError):
         headers.append((b"allow", error.allowed.encode()))
+    if isinstance(error, EncodingError):
+        headers.append((b"accept-encoding", b"gzip, zstd"))
     if status == 408:
         headers.append((b"connection", b"close"))
     if error.retry_after is not None:

@@ -11,6 +11,7 @@ from starlette.types import Receive, Scope, Send
 from tokenwire.errors import TokenwireError
 from tokenwire.wire.fields import Fields
 from tokenwire_server.gateway.http.body import parse_body, receive_body
+from tokenwire_server.gateway.http.compression import decoder_for
 from tokenwire_server.gateway.http.errors import headers_of, status_of
 from tokenwire_server.gateway.http.ignored import Ignored
 from tokenwire_server.gateway.http.json_output import Json
@@ -44,7 +45,8 @@ class Exchange:
         self._receive = receive
         self._send = send
         self.outlet: Outlet = scope[OUTLET]
-        self._headers: dict[bytes, bytes] = dict(scope["headers"])
+        self._header_lines: Headers = scope["headers"]
+        self._headers = dict(self._header_lines)
         key = self.header(b"x-api-key")
         self.caller = Caller(
             self.header(b"authorization") or (key and f"Bearer {key}"),
@@ -69,8 +71,11 @@ class Exchange:
 
     async def read_body(self, may_be_empty: bool = False) -> None:
         declared, lease = int(self.header(b"content-length") or 0), self.caller.memory.request
+        # The header may come as several lines, which together are one list.
+        encodings = (value for name, value in self._header_lines if name == b"content-encoding")
+        decoder = decoder_for(b",".join(encodings).decode("latin-1"))
         data = await receive_body(
-            self._receive, declared, lease, self._client_timeout, self.confirm_uploader
+            self._receive, declared, decoder, lease, self._client_timeout, self.confirm_uploader
         )
         await pacer().turn()
         self.size = len(data)
