@@ -12,6 +12,7 @@ from tests.support.examples import PAY, assistant, call, mutate, result, user
 from tests.support.scripted import HANG
 from tests.support.server import CHAT, HI, MESSAGES, RESPONSES, events
 from tokenwire.errors import InternalError
+from tokenwire.wire.messages import read_message
 from tokenwire_server.gateway.http import event_stream
 
 
@@ -54,6 +55,42 @@ def test_the_same_conversation_gives_the_same_prompt(start, template):
         response = ask(server, path, **fields)
         assert (response.status_code, ignored(response)) == (200, set()), response.text
         assert list(server.engine.jobs[-1].prompt.ids) == expected, path
+
+
+def test_the_service_gets_the_messages_as_they_were_sent(server, monkeypatch):
+    """Only the service repairs a history, so that every API gives the same prompt."""
+    asked, tokenize_chat = [], server.service.tokenize_chat
+
+    def note(request, caller):
+        asked.append(list(request.messages))
+        return tokenize_chat(request, caller)
+
+    monkeypatch.setattr(server.service, "tokenize_chat", note)
+    late = {"role": "system", "content": "Late."}
+    start = [
+        assistant("Ahoy."),
+        user("One."),
+        user("Two."),
+        late,
+        assistant("So."),
+        assistant("Ah."),
+    ]
+    calls = [call("pay", {}, own) for own in "ab"]
+    chat = [*start, user("Pay."), assistant("", *calls)]
+    chat += [user("First."), result("B", "b"), user("Hurry."), result("A", "a"), late]
+    items = [*start, user("Pay.")]
+    items += [{"type": "function_call", "call_id": own["id"], **own["function"]} for own in calls]
+    a, b = ({"type": "function_call_output", "call_id": own, "output": own.upper()} for own in "ab")
+    items += [user("First."), b, user("Hurry."), a, late]
+    used = [{"type": "tool_use", "id": own, "name": "pay", "input": {}} for own in "ab"]
+    a, b = ({"type": "tool_result", "tool_use_id": own, "content": own.upper()} for own in "ab")
+    mixed = user([text_block("First."), b, text_block("Hurry."), a])
+    server.post("/tokenize", messages=chat)
+    server.post(f"{RESPONSES}/input_tokens", input=items)
+    server.post(
+        f"{MESSAGES}/count_tokens", messages=[*start, user("Pay."), assistant(used), mixed, late]
+    )
+    assert asked == [[read_message(message, "") for message in chat]] * 3
 
 
 def blocks_of(server):
@@ -217,11 +254,17 @@ def test_no_damaged_body_is_a_server_error(server, data):
     made = {"type": "function_call", "call_id": "a", "name": "pay", "arguments": "{}"}
     used = {"type": "tool_use", "id": "a", "name": "pay", "input": {}}
     done = {"type": "tool_result", "tool_use_id": "a", "content": [text_block("paid")]}
+    source = {"type": "content", "content": [text_block("a")]}
+    done["content"].append({"type": "document", "source": source})
+    custom = {"type": "custom", "name": "a", "format": {"type": "text"}}
+    namespace = {"type": "namespace", "name": "n", "tools": [custom]}
+    update = {"type": "configuration_update", "tools": {"add": [{"definition": namespace}]}}
+    searched = {"type": "web_search_call", "results": [{"url": "a"}]}
     for path, fields in [
         (
             RESPONSES,
             {
-                "input": [user([text_block("a", "input_text")]), made],
+                "input": [user([text_block("a", "input_text")]), update, searched, made],
                 "include": ["a"],
                 "store": True,
                 "tool_choice": {

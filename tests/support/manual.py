@@ -17,6 +17,7 @@ RUN_ELSEWHERE = {
     "images.md:python": "tests/engines/test_images.py",
     "retrieval.md:python": "tests/engines/test_retrieval.py",
     "clients.md#codex:toml": "tests/interop/test_coding_agents.py",
+    "clients.md#codex:json": "tests/interop/test_coding_agents.py",
     "clients.md#claude-code-and-the-anthropic-sdk:sh": "tests/interop/test_coding_agents.py",
     "tokenizer-plugins.md:python": "tests/cli/test_serve.py",
     "tokenizer-plugins.md:toml": "tests/cli/test_serve.py",

@@ -8,22 +8,15 @@ import pytest
 import zstandard
 
 from harness.processes import wait_for
-from tests.support import files
 from tests.support.apis import ASK
 from tests.support.raw_http import connect, head, response_on
-from tests.support.server import MESSAGES, Server, assert_idle, load
+from tests.support.server import MESSAGES, assert_idle
 from tokenwire_server.intake.memory.budget import Budget
 
 MIB = 1 << 20
 COMPRESS = {"gzip": gzip.compress, "zstd": zstandard.compress}
 HI = b'{"prompt":"hi"}'
 both = pytest.mark.parametrize("encoding", COMPRESS)
-
-
-@pytest.fixture(scope="module")
-def server():
-    yield (server := Server(load(files.qwen_folder())))
-    server.close()
 
 
 def send(server, body, encoding, path="/tokenize"):

@@ -1,7 +1,6 @@
 """A reply as a Message object, and as the events that build it."""
 
 import secrets
-from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -12,7 +11,13 @@ from tokenwire.v1.generation_pb2 import FINISH_REASON_LENGTH, Usage
 from tokenwire_server.gateway.anthropic.requests import Translation
 from tokenwire_server.gateway.http.json_output import Json, named_event
 from tokenwire_server.gateway.translate import thoughts
-from tokenwire_server.gateway.translate.blocks import Block, Blocks, Change
+from tokenwire_server.gateway.translate.blocks import (
+    Block,
+    Blocks,
+    Change,
+    arguments_object,
+    parsed_arguments,
+)
 from tokenwire_server.gateway.translate.extensions import weights_changes
 from tokenwire_server.service.reply_parts import ReplyPart
 
@@ -47,8 +52,8 @@ class MessageWriter:
 
     def ending(self) -> bytes:
         """Arguments that were streamed cannot be taken back, and SDKs would complete them."""
-        calls = [block for block in self._blocks.all if block.kind == "call"]
-        if self._last.finish_reason != FINISH_REASON_LENGTH and None in map(_object, calls):
+        inputs = (parsed_arguments(block) for block in self._blocks.all if block.kind == "call")
+        if self._last.finish_reason != FINISH_REASON_LENGTH and None in inputs:
             raise InternalError("the model wrote a tool call whose arguments are no JSON object")
         delta = _event("message_delta", delta=self._stop(), usage=_usage(self._last.usage))
         return delta + _event("message_stop")
@@ -110,7 +115,7 @@ class MessageWriter:
                 "type": "tool_use",
                 "id": block.call_id,
                 "name": block.name,
-                "input": _input(block),
+                "input": arguments_object(block),
             }
         thought = "" if self._hides_thoughts else block.text
         return {"type": "thinking", "thinking": thought, "signature": self._signature(block)}
@@ -122,18 +127,6 @@ class MessageWriter:
 
 def _delta(block: Block) -> bytes:
     return _DELTA % (block.index, _DELTAS[block.kind], msgspec.json.encode(block.parts[-1]))
-
-
-def _object(call: Block) -> Json | None:
-    with suppress(msgspec.DecodeError, RecursionError):
-        return msgspec.json.decode(call.text or "{}", type=Json)
-    return None
-
-
-def _input(call: Block) -> Json:
-    """It must be an object, so arguments that are none are kept whole under a key of ours."""
-    arguments = _object(call)
-    return {"unreadable_arguments": call.text} if arguments is None else arguments
 
 
 def _usage(counts: Usage) -> Json:

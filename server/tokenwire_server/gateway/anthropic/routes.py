@@ -5,7 +5,6 @@ from functools import partial
 import msgspec
 
 from tokenwire.errors import ContextLengthError, TokenwireError
-from tokenwire.v1.tokenizer_pb2 import TokenizeChatRequest
 from tokenwire_server.gateway.anthropic.events import MessageWriter
 from tokenwire_server.gateway.anthropic.requests import Translation
 from tokenwire_server.gateway.backend import Backend
@@ -14,6 +13,7 @@ from tokenwire_server.gateway.http.event_stream import collect, stream
 from tokenwire_server.gateway.http.exchange import Exchange
 from tokenwire_server.gateway.http.json_output import named_event
 from tokenwire_server.gateway.http.routes import Route, Routes
+from tokenwire_server.gateway.translate.counting import count_prompt
 
 _ERROR_TYPES = {
     400: "invalid_request_error",
@@ -49,17 +49,8 @@ class AnthropicApi:
 
     async def _count(self, exchange: Exchange) -> None:
         chat = (await _translate(exchange)).request
-        request = TokenizeChatRequest(
-            model=chat.model,
-            messages=chat.messages,
-            tools=chat.tools,
-            template_options=chat.template_options,
-            cache_salt=chat.cache_salt,
-            count_only=True,
-        )
-        response = await self._backend.tokenize_chat(request, exchange.caller)
-        exchange.note_ignored(response.ignored)
-        await exchange.respond_json({"input_tokens": response.result.count})
+        count = await count_prompt(self._backend, exchange, chat)
+        await exchange.respond_json({"input_tokens": count})
 
 
 async def _translate(exchange: Exchange) -> Translation:

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from tokenwire.errors import UnavailableError, UnsupportedError
+from tokenwire.errors import ContextLengthError, UnavailableError, UnsupportedError
 from tokenwire_server.gateway.backend import Backend
 from tokenwire_server.gateway.http.errors import NotFoundError
 from tokenwire_server.gateway.http.event_stream import collect, stream
@@ -14,6 +14,7 @@ from tokenwire_server.gateway.responses.events import ResponseWriter
 from tokenwire_server.gateway.responses.requests import Translation
 from tokenwire_server.gateway.responses.store import ResponseStore
 from tokenwire_server.gateway.responses.stored import Item, StoredResponses
+from tokenwire_server.gateway.translate.counting import count_prompt
 
 _PREFIX = "/v1/responses/"
 
@@ -24,30 +25,38 @@ class ResponsesApi:
         self._store = store
 
     def routes(self) -> Routes:
+        post = partial(Route, send_error=send_error, methods=("POST",), has_body=True)
         return {
-            "/v1/responses": Route(self._create, send_error, ("POST",), has_body=True),
+            "/v1/responses": post(self._create),
+            "/v1/responses/input_tokens": post(self._count),
             _PREFIX: Route(self._stored, send_error, ("GET", "DELETE")),
         }
 
     async def _create(self, exchange: Exchange) -> None:
         body, stored = exchange.body, StoredResponses(self._store, self._backend, exchange.caller)
-        items = await stored.items(body)
-        translate = partial(Translation, body, items, exchange.ignored)
-        translation = await exchange.translate(translate, stored.bytes_used)
+        items, translation = await _translate(exchange, stored)
         writer, streams = ResponseWriter(body, translation), body.boolean("stream")
-        exchange.name_in_body = translation.builder.name_in_body
         exchange.failure_events = writer.failure
         generate = partial(self._backend.chat_stream, translation.request, exchange.caller)
-        if streams:
-            await stream(exchange, generate, writer.events)
-        else:
-            await collect(exchange, generate, writer.events)
+        try:
+            await (stream if streams else collect)(exchange, generate, writer.events)
+        except ContextLengthError:
+            # OpenAI reports this in the stream, and only there does Codex know it for what it is.
+            if streams and not exchange.status:
+                await exchange.begin_stream()
+            raise
         await _save(exchange, stored, writer.response, items)
         await (
             exchange.end_stream(writer.ending())
             if streams
             else exchange.respond_json(writer.response)
         )
+
+    async def _count(self, exchange: Exchange) -> None:
+        stored = StoredResponses(self._store, self._backend, exchange.caller)
+        _, translation = await _translate(exchange, stored)
+        count = await count_prompt(self._backend, exchange, translation.request)
+        await exchange.respond_json({"object": "response.input_tokens", "input_tokens": count})
 
     async def _stored(self, exchange: Exchange) -> None:
         response_id = exchange.path.removeprefix(_PREFIX).rstrip("/")
@@ -61,6 +70,14 @@ class ResponsesApi:
             await exchange.respond_json({"id": response_id, "object": "response", "deleted": True})
         else:
             await exchange.respond_json((await stored.load(response_id)).response)
+
+
+async def _translate(exchange: Exchange, stored: StoredResponses) -> tuple[list[Item], Translation]:
+    items = await stored.items(exchange.body)
+    translate = partial(Translation, exchange.body, items, exchange.ignored)
+    translation = await exchange.translate(translate, stored.bytes_used)
+    exchange.name_in_body = translation.builder.name_in_body
+    return items, translation
 
 
 async def _save(

@@ -1,13 +1,17 @@
 """A reply as a sequence of blocks, for the APIs that give each thought, text and call its own."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Literal
 
+import msgspec
+
 from tokenwire.v1.chat_pb2 import ChatChunk
 from tokenwire.v1.generation_pb2 import FINISH_REASON_LENGTH, WeightsChange
 from tokenwire_server.chat.events import Arguments, CallStart, Reasoning, Text
+from tokenwire_server.gateway.http.json_output import Json
 from tokenwire_server.service.reply_parts import ReplyPart
 
 Kind = Literal["reasoning", "text", "call"]
@@ -26,6 +30,18 @@ class Block:
     def text(self) -> str:
         """The thought, the text, or the call's arguments."""
         return "".join(self.parts)
+
+
+def parsed_arguments(call: Block) -> Json | None:
+    with suppress(msgspec.DecodeError, RecursionError):
+        return msgspec.json.decode(call.text or "{}", type=Json)
+    return None
+
+
+def arguments_object(call: Block) -> Json:
+    """Where they must be an object, arguments that are none are kept whole under a key of ours."""
+    arguments = parsed_arguments(call)
+    return {"unreadable_arguments": call.text} if arguments is None else arguments
 
 
 class Change(Enum):
