@@ -152,7 +152,7 @@ def test_a_server_that_is_nearly_out_of_files_refuses_by_name():
     program = "sh", "-c", 'ulimit -n 200 && exec "$@"', "sh", *SCRIPTED
     command = "serve", files.qwen_folder(), "--engine", "none"
     with Tokenwire(*command, program=program) as server, ExitStack() as stack:
-        for _ in range(150):
+        for _ in range(136):  # Just past two thirds of the limit. An idle server has some 50 open.
             stack.enter_context(connect(server))
         refused = httpx.post(server.url + CHAT, json={"messages": HI})
         assert (refused.status_code, server.status()) == (429, 200)
