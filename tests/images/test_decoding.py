@@ -67,6 +67,78 @@ def test_mistyped_exif_spoils_no_picture():
             assert (pixels(sent) == PIXELS).all()
 
 
+def chunk(kind, content, checksum=None):
+    checksum = zlib.crc32(kind + content) if checksum is None else checksum
+    return struct.pack(">I", len(content)) + kind + content + struct.pack(">I", checksum)
+
+
+def with_chunk(data, extra, is_late=False):
+    """The chunk goes straight after the header, or straight before the end."""
+    place = -12 if is_late else 33
+    return data[:place] + extra + data[place:]
+
+
+def packed_xmp(text):
+    return chunk(b"iTXt", b"XML:com.adobe.xmp\0\1\0\0\0" + zlib.compress(text))
+
+
+BAD_CHUNKS = {
+    "large profile": chunk(b"iCCP", b"icc\0\0" + zlib.compress(bytes(2 << 20))),
+    "large xmp": packed_xmp(b" " * 6_000_000),
+    "large comment": chunk(b"zTXt", b"Comment\0\0" + zlib.compress(bytes(2 << 20))),
+    "wrong checksum": chunk(b"tEXt", b"Title\0Tide", checksum=1),
+    "wrong checksum in a private chunk": chunk(b"prVt", b"x", checksum=1),
+    "unknown compression": chunk(b"zTXt", b"XML:com.adobe.xmp\0\7junk"),
+    "short resolution": chunk(b"pHYs", b"\0"),
+    "short gamma": chunk(b"gAMA", b""),
+    "short animation header": chunk(b"acTL", b"\0"),
+    "text named like a setting": chunk(b"tEXt", b"interlace\0yes"),
+}
+
+
+@pytest.mark.parametrize("is_late", [False, True])
+@pytest.mark.parametrize("name", BAD_CHUNKS)
+def test_bad_metadata_spoils_no_png(name, is_late):
+    turned = with_chunk(oriented(STORED[6], 6), BAD_CHUNKS[name], is_late)
+    assert (pixels(turned) == PIXELS).all()
+    clear = saved(Pillow.new("P", (4, 4)), transparency=0)
+    assert (pixels(with_chunk(clear, BAD_CHUNKS[name], is_late)) == 255).all()
+    with pytest.raises(InvalidRequestError, match="damaged"):
+        pixels(with_chunk(png()[:2000] + png()[3000:], BAD_CHUNKS[name], is_late))
+
+
+@pytest.mark.parametrize(
+    ("marker", "content"),
+    [
+        (0xE0, b"JFIF\0"),
+        (0xE2, b"ICC_PROFILE\0"),
+        (0xED, b"Photoshop 3.0\08BIM\4\4"),
+        (0xEE, b"Adobe"),
+    ],
+)
+def test_bad_metadata_spoils_no_jpeg(marker, content):
+    data = oriented(STORED[6], 6, "JPEG")
+    segment = struct.pack(">BBH", 0xFF, marker, len(content) + 2) + content
+    expected = np.rot90(np.asarray(Pillow.open(BytesIO(data))), -1)
+    assert (pixels(data[:2] + segment + data[2:]) == expected).all()
+
+
+def test_an_orientation_is_found_wherever_editors_put_it():
+    xmp, exif = b'<rdf:Description tiff:Orientation="6"/>', Pillow.Exif()
+    exif[0x0112] = 6
+    as_hex = f"\nexif\n{len(exif.tobytes())}\n{exif.tobytes().hex()}\n".encode()
+    stored = Pillow.fromarray(STORED[6])
+    for extra in (
+        packed_xmp(b" " * 1_600_000 + xmp),
+        chunk(b"iTXt", b"XML:com.adobe.xmp\0\0\0en\0\0" + xmp),
+        chunk(b"zTXt", b"Raw profile type exif\0\0" + zlib.compress(as_hex)),
+        chunk(b"eXIf", exif.tobytes()[6:], checksum=1),
+    ):
+        for is_late in (False, True):
+            assert (pixels(with_chunk(saved(stored), extra, is_late)) == PIXELS).all()
+    assert pixels(saved(stored, "JPEG", xmp=xmp)).shape == PIXELS.shape
+
+
 def test_a_phones_jpeg_is_turned_too():
     assert pixels(oriented(STORED[6], 6, "JPEG")).shape == PIXELS.shape
 

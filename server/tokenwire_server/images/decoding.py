@@ -13,6 +13,7 @@ from tokenwire.errors import InvalidRequestError, TooLargeError
 from tokenwire.wire.exif import orientation_of
 from tokenwire_server.chat.conversation import Image
 from tokenwire_server.images.base import MAX_PIXELS
+from tokenwire_server.images.metadata import strip_metadata
 from tokenwire_server.startup import one_line
 from tokenwire_server.work import borrowed
 
@@ -56,8 +57,10 @@ def decoded(image: Image) -> Iterator[Picture]:
 
 def _open(image: Image) -> Picture:
     """Reads only the header."""
+    data, info = strip_metadata(image.data)
     with _blamed_on(image):
-        picture = PIL.Image.open(BytesIO(image.data), formats=_FORMATS)
+        picture = PIL.Image.open(BytesIO(data), formats=_FORMATS)
+    picture.info.update(info.items())
     if (pixels := picture.width * picture.height) > MAX_PIXELS:
         raise TooLargeError(
             f"has {picture.width} by {picture.height} pixels, and the limit is {MAX_PIXELS} in all",
