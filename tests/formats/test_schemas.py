@@ -1,5 +1,7 @@
 """Grammars for arguments that are not JSON agree with a JSON Schema validator."""
 
+import json
+
 import jsonschema
 import pytest
 
@@ -26,6 +28,12 @@ CASES = [
     (STRING | {"oneOf": [{"const": str(n)} for n in range(300)]}, ["7", "299", "300"]),
     (STRING | {"pattern": "b+", "maxLength": 3}, ["abc", "abbc", "ac"]),
     (STRING | {"minLength": 2, "maxLength": 3}, ["a", "a<b", "éé", "abcd"]),
+    (STRING | {"minLength": 2.0, "maxLength": 1e1}, ["a", "ab", "a" * 10, "a" * 11]),
+    (
+        {"type": "array", "items": STRING | {"maxLength": 1.0}, "minItems": 1.0, "maxItems": 2.0},
+        [[], ["a"], ["ab"], [*"ab"], [*"abc"]],
+    ),
+    ({"type": "integer", "enum": [1.0, 2.0]}, [1, 2, 3]),
     (STRING | {"format": "date"}, ["2026-02-28", "2026-13-01", "2026-04-31", "soon"]),
     (STRING | {"format": "ipv4"}, ["192.0.2.1", "192.0.2.256"]),
     ({"enum": ["a", "a b", 3]}, ["a", "a b", "b", 3, 4]),
@@ -68,6 +76,18 @@ def test_a_strict_tool_takes_just_what_its_schema_allows(name, schema, values):
             assert as_turn(subject.read(ids, tools=[strict])).calls == (("save", {"x": value}),)
 
 
+def test_a_count_with_a_decimal_point_holds_in_json_too():
+    subject = family("qwen2_5")
+    schema = {"type": "object", "additionalProperties": STRING | {"maxLength": 2.0}}
+    schema["maxProperties"] = 1.0
+    shape = {"tools": None, "structured_outputs": {"json": schema}}
+    for value in ({"a": "bc"}, {"a": "bcd"}, {"a": "b", "c": "d"}):
+        is_valid = jsonschema.Draft202012Validator(schema).is_valid(value)
+        assert subject.accepts(subject.encode(json.dumps(value)), **shape) == is_valid
+        ids = call_ids(subject, {"x": value})
+        assert subject.accepts(ids, tools=[tool_for(schema)]) == is_valid
+
+
 @pytest.mark.parametrize("name", NAMES)
 def test_optional_arguments_may_be_left_out_anywhere(name):
     subject, strict = family(name), tool("save", strict=True, a=INTEGER, b=INTEGER, c=INTEGER)
@@ -103,6 +123,11 @@ def test_a_tool_that_is_not_strict_is_never_refused(name, loose):
     [
         (STRING | {"pattern": "^(?!tmp).+$"}, "look-around"),
         (STRING | {"not": {"const": "a"}}, "uses not"),
+        (STRING | {"maxLength": 2.5}, "maxLength that is not a whole number"),
+        (STRING | {"minLength": -1}, "minLength that is not a whole number"),
+        (STRING | {"maxLength": "9}|.{9"}, "maxLength that is not a whole number"),
+        (STRING | {"minLength": 3, "maxLength": 2}, "minLength above its maxLength"),
+        ({"type": "array", "maxItems": True}, "maxItems that is not a whole number"),
         ({"type": "array", "uniqueItems": True}, "uses uniqueItems"),
         ({"$ref": "#/nowhere"}, "does not define"),
         (

@@ -12,6 +12,9 @@ Schema = dict[str, Any]
 _MAX_DEPTH, _MAX_STEPS = 64, 4000
 _PYTHON_TYPES = dict(zip((str, int, float, bool, type(None), list, dict), JSON_TYPES, strict=True))
 _COMBINING = ("$ref", "allOf", "anyOf", "oneOf")
+_COUNTS = frozenset(
+    end + kind for end in ("min", "max") for kind in ("Length", "Items", "Properties", "Contains")
+)
 _ANNOTATIONS = ("title", "description", "default", "examples")
 
 
@@ -29,6 +32,36 @@ def type_of(value: Any) -> str:
     return _PYTHON_TYPES[type(value)]
 
 
+def narrowest_type_of(value: Any) -> str:
+    """In JSON Schema, 10.0 is an integer."""
+    return "integer" if isinstance(value, float) and value.is_integer() else type_of(value)
+
+
+def count(schema: Mapping[str, Any], keyword: str) -> int | None:
+    """The value of a keyword such as `maxLength`, or None without it."""
+    if (value := schema.get(keyword)) is None:
+        return None
+    if isinstance(value, str) and value.isascii() and value.isdigit() and len(value) < 10:
+        return int(value)
+    if narrowest_type_of(value) != "integer" or value < 0:
+        raise InexpressibleError(f"has a {keyword} that is not a whole number of 0 or more")
+    return int(value)
+
+
+def with_whole_counts(schema: Any) -> Any:
+    """The schema with 10 wherever it counts to 10.0, as what came through a proto Struct does."""
+    if isinstance(schema, list):
+        return list(map(with_whole_counts, schema))
+    if not isinstance(schema, Mapping):
+        return schema
+    return {
+        key: int(value)
+        if key in _COUNTS and isinstance(value, float) and value.is_integer()
+        else with_whole_counts(value)
+        for key, value in schema.items()
+    }
+
+
 def properties(schema: Mapping[str, Any]) -> Mapping[str, Any]:
     listed = schema.get("properties")
     return listed if isinstance(listed, dict) else {}
@@ -44,7 +77,8 @@ def listed_values(branch: Schema) -> list[Any] | None:
     values = [branch["const"]] if "const" in branch else branch.get("enum")
     if not isinstance(values, list):
         return None
-    return [value for value in values if type_of(value) in _with_subtypes([branch["type"]])]
+    allowed = _with_subtypes([branch["type"]])
+    return [value for value in values if narrowest_type_of(value) in allowed]
 
 
 def branches(schema: Any, root: Schema) -> list[Schema]:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from tokenwire_server.formats.markers import Markers
+from tokenwire_server.formats.schemas import with_whole_counts
 from tokenwire_server.formats.syntax import HOLES
 
 _ANY_TEXT = "/(?s:.)*/"
@@ -67,7 +68,7 @@ class Grammar:
         """With free whitespace, a model could pad its JSON until it runs out of tokens."""
         comma, colon = (",", ":") if compact else (", ", ": ")
         style = {"whitespace_flexible": False, "item_separator": comma, "key_separator": colon}
-        text = json.dumps({"x-guidance": style, **schema}, ensure_ascii=False)
+        text = json.dumps({"x-guidance": style, **with_whole_counts(schema)}, ensure_ascii=False)
         return self._named("rule", f"%json {text}")
 
     def regex(self, pattern: str) -> str:

@@ -3,7 +3,7 @@
 import re
 from itertools import accumulate
 
-from tokenwire_server.formats.schemas import InexpressibleError, Schema
+from tokenwire_server.formats.schemas import InexpressibleError, Schema, count
 
 _ANY = "(?s:.)*"
 _DATE = r"[0-9]{4}-((0[1-9]|1[0-2])-(0[1-9]|[12][0-9])|(0[13-9]|1[0-2])-30|(0[13578]|1[02])-31)"
@@ -39,8 +39,11 @@ def string_conditions(branch: Schema) -> list[str]:
         if pattern.count("(") > _MAX_GROUPS:
             raise InexpressibleError(f"has a pattern with more than {_MAX_GROUPS} groups")
         conditions.append(_matching_anywhere(pattern))
-    if branch.keys() & {"minLength", "maxLength"}:
-        conditions.append(f"(?s:.){{{branch.get('minLength', 0)},{branch.get('maxLength', '')}}}")
+    least, most = count(branch, "minLength") or 0, count(branch, "maxLength")
+    if most is not None and least > most:
+        raise InexpressibleError("has a minLength above its maxLength")
+    if least or most is not None:
+        conditions.append(f"(?s:.){{{least},{'' if most is None else most}}}")
     if str(branch.get("format")) in _FORMATS:
         conditions.append(_FORMATS[branch["format"]])
     return conditions

@@ -100,6 +100,21 @@ class Values:
             rest = grammar.one_of([f"({separator} {one}){'' if key in needed else '?'} {rest}"])
         return first
 
+    def items(self, branch: Schema, item: Callable[[Any], str], separator: str) -> str:
+        """An array's items, with the separator between them. `item` takes their schema."""
+        check_expressible(branch)
+        least, most = schemas.count(branch, "minItems") or 0, schemas.count(branch, "maxItems")
+        if max(least, most or 0) > _MAX_ITEMS:
+            raise InexpressibleError(f"has a number of items that is not from 0 to {_MAX_ITEMS}")
+        if most is not None and least > most:
+            raise InexpressibleError("has a minItems above its maxItems")
+        if most == 0:
+            return '""'
+        one = item(branch.get("items", True))
+        counts = f"{{{max(least - 1, 0)},{'' if most is None else most - 1}}}"
+        items = one if most == 1 else f"{one} ({separator} {one}){counts}"
+        return f"({items}){'' if least else '?'}"
+
     def _literal(self, branch: Schema) -> str:
         grammar, kind = self._grammar, branch["type"]
         listed = schemas.listed_values(branch)
@@ -136,16 +151,7 @@ class Values:
         return grammar.one_of([*python, self.json(branch)])
 
     def _array(self, branch: Schema) -> str:
-        check_expressible(branch)
-        least, most = branch.get("minItems", 0), branch.get("maxItems")
-        if not all(type(bound) is int and 0 <= bound <= _MAX_ITEMS for bound in (least, most or 0)):
-            raise InexpressibleError(f"has a number of items that is not from 0 to {_MAX_ITEMS}")
-        if most == 0:
-            return '"[" "]"'
-        item = self._nested(branch.get("items", True))
-        counts = f"{{{max(least - 1, 0)},{'' if most is None else most - 1}}}"
-        items = item if most == 1 else f"{item} ({self._spaced(',')} {item}){counts}"
-        return f'"[" ({items}){"" if least else "?"} "]"'
+        return f'"[" {self.items(branch, self._nested, self._spaced(","))} "]"'
 
     def _object(self, branch: Schema) -> str:
         marks = (

@@ -229,8 +229,7 @@ class ListReader:
             if not types:
                 return value
             parsed = json.loads(value)
-            is_round = isinstance(parsed, float) and parsed.is_integer()
-            kind = "integer" if is_round else schemas.type_of(parsed)
+            kind = schemas.narrowest_type_of(parsed)
             if (kind != "string" and kind in types) or (parsed is None and "string" not in types):
                 return value
         return f'"{in_json_string(self._rules.spelled(text))}"'
