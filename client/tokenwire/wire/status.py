@@ -73,7 +73,7 @@ def from_rpc_error(failure: grpc.RpcError) -> errors.TokenwireError:
         if failure.code() is grpc.StatusCode.RESOURCE_EXHAUSTED and "larger than max" in problem:
             return errors.TooLargeError(problem)
         if failure.code() is grpc.StatusCode.CANCELLED:
-            if problem in _CANCELLED_HERE:
+            if any(words in problem for words in _CANCELLED_HERE):  # gRPC may wrap them.
                 return errors.AbortedError(f"the call was cancelled by this client: {problem}")
             problem = f"the server, or a proxy before it, cancelled the call: {problem}"
         return _BY_CODE[failure.code()](problem)
