@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any, Self, Unpack, overload
 
 import grpc.aio
@@ -19,13 +20,21 @@ from tokenwire.v1.model_pb2 import ListedModel, Model
 from tokenwire.v1.tokenizer_pb2 import Tokenization
 
 
+def _begin_closing(channel: grpc.aio.Channel, loop: asyncio.AbstractEventLoop) -> None:
+    asyncio.run_coroutine_threadsafe(channel.close(), loop)
+
+
 class AsyncConnection(Connection[grpc.aio.Channel]):
     _grpc = grpc.aio
 
     async def close(self) -> None:
-        """Closes the connection and cancels any open calls."""
-        for channel in self._connection().channels_to_close():
-            await channel.close()
+        """Closes the connections and cancels any open calls, in every event loop."""
+        for channel, loop in self._channels_to_close():
+            if loop in (None, asyncio.get_running_loop()):
+                await channel.close()
+            elif loop:
+                with suppress(RuntimeError):  # That loop is closed, and its calls with it.
+                    loop.call_soon_threadsafe(_begin_closing, channel, loop)
 
     async def __aenter__(self) -> Self:
         return self
@@ -43,7 +52,7 @@ class AsyncConnection(Connection[grpc.aio.Channel]):
 
 
 class AsyncClient(AsyncConnection):
-    """`Client` for asyncio. Make it inside the event loop that uses it."""
+    """`Client` for asyncio. Each event loop that uses it gets connections of its own."""
 
     async def chat(self, messages: o.Messages, **options: Unpack[o.ChatOptions]) -> ChatReply:
         """Returns the assistant's next turn."""

@@ -24,7 +24,7 @@ class BlockingConnection(Connection[grpc.Channel]):
 
     def close(self) -> None:
         """Closes the connection and cancels any open calls."""
-        for channel in self._connection().channels_to_close():
+        for channel, _ in self._channels_to_close():
             channel.close()
 
     def __enter__(self) -> Self:

@@ -2,11 +2,13 @@
 
 import asyncio
 import json
+import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
+from copy import deepcopy
 from functools import partial
-from typing import Any, ClassVar, Generic, Literal, TypeVar
+from typing import Any, ClassVar, Generic, Literal, NamedTuple, Self, TypeVar
 
 import grpc
 import grpc.aio
@@ -14,6 +16,7 @@ import grpc.aio
 from tokenwire._attempts import Attempts
 from tokenwire._calls import PreparedCall
 from tokenwire._channels import ChannelPool, Stubs
+from tokenwire._settings import authorization, checked_metadata, checked_timeout
 from tokenwire.wire.constants import MAX_REQUEST_BYTES
 
 # Replies can be far larger than their requests: pieces, offsets and logprobs for every token.
@@ -39,6 +42,13 @@ _OPTIONS = {
 }
 
 
+class _Owner(NamedTuple):
+    """A channel works only in the process that opened it, and an async one only in its loop."""
+
+    process: int
+    loop: asyncio.AbstractEventLoop | None
+
+
 class Connection(Generic[_Channel]):
     _grpc: Any
     _service_config: ClassVar[Mapping[str, Any]] = _BALANCING
@@ -61,10 +71,10 @@ class Connection(Generic[_Channel]):
             target: HOST:PORT, or any gRPC target. Calls take turns among the healthy servers
                 of a name with several addresses, or of "ipv4:10.0.0.1:50051,10.0.0.2:50051".
             model: Use this model or adapter, and fail if it is not served. Default: the server's.
-            api_key: Sent as a bearer token with every call.
+            api_key: Sent as a bearer token with every call, without the white space around it.
             credentials: For TLS, as from `grpc.ssl_channel_credentials`. Default: plain text.
             metadata: More gRPC metadata to send with every call.
-            timeout: Seconds that a call may take, a whole stream included. None: no limit.
+            timeout: Seconds that a call may take, a whole stream included. None or inf: no limit.
                 "auto": 600 for a whole reply, and for a stream, 600 without a chunk.
             max_retries: How often to try again when a server is unavailable or overloaded.
                 A call is never repeated once it has given output.
@@ -85,22 +95,36 @@ class Connection(Generic[_Channel]):
             options.append(("grpc.enable_http_proxy", 0))
         if connections != 1:  # Otherwise gRPC gives equal channels the same connection.
             options.append(("grpc.use_local_subchannel_pool", 1))
-        self._connections = connections
-        self._open: Callable[[], _Channel] = (
-            partial(self._grpc.secure_channel, target, credentials, options)
-            if credentials
-            else partial(self._grpc.insecure_channel, target, options)
-        )
-        self._pool: ChannelPool | None = None
-        self._loop: asyncio.AbstractEventLoop | None = None
-        if self._grpc is not grpc.aio:
-            self._connection()
-        key = {"authorization": f"Bearer {api_key}"} if api_key else {}
-        self.metadata = _pairs({**(metadata or {}), **key})
+        self.metadata = checked_metadata({**(metadata or {}), **authorization(api_key)})
         self._target = target
+        self._credentials = credentials
+        self._options = options
+        self._connections = connections
         self._model = model
-        self._timeout = timeout
+        self._timeout = checked_timeout(timeout)
         self._max_retries = max_retries
+        self._pools: dict[_Owner, ChannelPool] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A client is pickled as its settings, and connects again on first use."""
+        if self._credentials:
+            raise TypeError(
+                "a client with credentials cannot be pickled, as gRPC keeps them in native code; "
+                "send the certificates instead, and make the client in the other process"
+            )
+        return {**vars(self), "_pools": {}}
+
+    def __copy__(self) -> Self:
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), _pools={})
+        return twin
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """Credentials never change, so the copy shares them."""
+        memo[id(self)] = twin = self.__copy__()
+        memo[id(self._credentials)] = self._credentials
+        vars(twin).update(deepcopy(dict(vars(twin)), memo))
+        return twin
 
     @property
     def channel(self) -> _Channel:
@@ -113,31 +137,47 @@ class Connection(Generic[_Channel]):
         return self._connection().next().stubs
 
     def _connection(self) -> ChannelPool:
-        """An async channel belongs to one event loop, so it opens in the one that uses it."""
-        if self._pool is None or (self._loop and self._loop.is_closed()):
-            self._pool = ChannelPool(self._open, self._connections)
-            self._loop = None
-            if self._grpc is grpc.aio:
-                with suppress(RuntimeError):
-                    self._loop = asyncio.get_running_loop()
-        return self._pool
+        """The channels of this process and, for asyncio, of the running event loop."""
+        loop = None
+        if self._grpc is grpc.aio:
+            with suppress(RuntimeError):
+                loop = asyncio.get_running_loop()
+        if pool := self._pools.get(owner := _Owner(os.getpid(), loop)):
+            return pool
+        for other in list(self._pools):
+            if other.process == owner.process and other.loop and other.loop.is_closed():
+                self._pools.pop(other, None)
+        if self._credentials:
+            opener = partial(self._grpc.secure_channel, self._target, self._credentials)
+        else:
+            opener = partial(self._grpc.insecure_channel, self._target)
+        # If threads race to here, all get the same pool. The others have not connected yet.
+        fresh = ChannelPool(partial(opener, self._options), self._connections)
+        return self._pools.setdefault(owner, fresh)
+
+    def _channels_to_close(self) -> list[tuple[Any, asyncio.AbstractEventLoop | None]]:
+        """Each channel of this process, with its event loop."""
+        self._connection()  # A client that was never used must refuse later calls too.
+        return [
+            (channel, owner.loop)
+            for owner, pool in self._pools.copy().items()
+            if owner.process == os.getpid()
+            for channel in pool.channels_to_close()
+        ]
 
     def _attempts(self, call: PreparedCall[Any], is_stream: bool = False) -> Attempts:
         if hasattr(call.request, "model"):
             call.request.model = call.options.get("model") or self._model
-        pool, metadata = self._connection(), _pairs(call.options.get("metadata") or {})
+        metadata = self.metadata + checked_metadata(call.options.get("metadata"))
+        given = call.options.get("timeout")
+        timeout = self._timeout if given is None else checked_timeout(given)
+        pool = self._connection()
 
         def send(timeout: float | None) -> Any:
             method = getattr(getattr(pool.next().stubs, call.service), call.method)
-            return method(call.request, metadata=self.metadata + metadata, timeout=timeout)
+            return method(call.request, metadata=metadata, timeout=timeout)
 
-        if (timeout := call.options.get("timeout")) is None:
-            timeout = self._timeout
         max_silence = None
         if timeout == "auto":
             timeout, max_silence = (None, AUTO_TIMEOUT) if is_stream else (AUTO_TIMEOUT, None)
         return Attempts(send, self._target, timeout, self._max_retries, max_silence)
-
-
-def _pairs(metadata: Mapping[str, str]) -> tuple[tuple[str, str], ...]:
-    return tuple((key.lower(), value) for key, value in metadata.items())
