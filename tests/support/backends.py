@@ -59,6 +59,15 @@ def _sentencepiece(path, lossless):
     )
 
 
+def _sentencepiece_with_config():
+    """Its tokens are ones that no example spells, and a gap lies between the last two."""
+    declared = {"31999": {"content": "<|renamed|>"}, "32000": {"content": "<|added|>"}}
+    declared["32005"] = {"content": "<|last|>", "special": True}
+    config = {"added_tokens_decoder": declared, "eos_token": "<|renamed|>"}
+    content = {"tokenizer.model": files.mistral_file(1), "tokenizer_config.json": config}
+    return _sentencepiece(files.new_folder(content) / "tokenizer.model", lossless=True)
+
+
 @cache
 def gpt2_rank_file():
     from tiktoken.load import data_gym_to_mergeable_bpe_ranks
@@ -142,6 +151,7 @@ _MAKERS = {
     "sentencepiece-unigram": lambda: _sentencepiece(
         files.hub_files(files.T5) / "spiece.model", lossless=False
     ),
+    "sentencepiece-with-config": _sentencepiece_with_config,
     "tiktoken-ranks": _ranks,
     "tiktoken-kimi": _kimi,
     "tiktoken-megatron": _megatron,

@@ -113,7 +113,7 @@ class Tokenizer(ABC):
 
     def encode(self, text: str, *, add_special: bool, parse_special: bool) -> list[int]:
         ids = (
-            self.encode_segments(self._split(text), frozenset())
+            self.encode_segments(self.split_special(text), frozenset())
             if parse_special
             else self.encode_text(text)
         )
@@ -123,7 +123,7 @@ class Tokenizer(ABC):
         """Where each token of `encode` lies in the text, in code points."""
         spans: list[Span] = []
         position = 0
-        for segment in self._split(text) if parse_special else [text]:
+        for segment in self.split_special(text) if parse_special else [text]:
             if isinstance(segment, str):
                 spans += [(position + a, position + b) for a, b in self.text_spans(segment)]
                 position += len(segment)
@@ -170,8 +170,9 @@ class Tokenizer(ABC):
     @cached_property
     def wrapping(self) -> tuple[list[int], list[int]]:
         """The ids that `add_special` puts before and after a text."""
+        sample = "a" if self.traits.encodes_text else "0"
         bare, wrapped = (
-            self.encode("a", add_special=wraps, parse_special=True) for wraps in (False, True)
+            self.encode(sample, add_special=wraps, parse_special=True) for wraps in (False, True)
         )
         start = wrapped.index(bare[0])
         return wrapped[:start], wrapped[start + len(bare) :]
@@ -184,7 +185,8 @@ class Tokenizer(ABC):
     def _special_spellings(self) -> Spellings:
         return Spellings(self.special_tokens)
 
-    def _split(self, text: str) -> list[str | int]:
+    def split_special(self, text: str) -> list[str | int]:
+        """The special tokens that a text spells, and the texts between them."""
         return self._special_spellings.split(text)
 
 

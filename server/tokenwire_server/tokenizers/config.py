@@ -30,6 +30,32 @@ def named_tokens(config: Mapping[str, Any]) -> dict[str, str]:
     return named
 
 
+def declared_tokens(config: Mapping[str, Any], folder: Path) -> dict[int, dict[str, Any]]:
+    """The added tokens in the order of their ids, each with its `content` and any flags."""
+    try:
+        older = read_json(folder / "added_tokens.json")
+        declared = {int(i): {"content": text} for text, i in older.items()}
+        declared |= {int(i): e for i, e in (config.get("added_tokens_decoder") or {}).items()}
+        is_valid = all(i >= 0 and isinstance(e["content"], str) for i, e in declared.items())
+    except (ValueError, TypeError, KeyError, AttributeError):
+        is_valid = False
+    if not is_valid:
+        raise StartupError(
+            f"In {folder}, each token of added_tokens.json and of tokenizer_config.json's "
+            "added_tokens_decoder must have an id and a text. Download them again."
+        )
+    return dict(sorted(declared.items()))
+
+
+def special_spellings(config: Mapping[str, Any]) -> list[str]:
+    """The tokens that are special because the config names or lists them."""
+    special = list(named_tokens(config).values())
+    for key in ("additional_special_tokens", "extra_special_tokens"):
+        if isinstance(listed := config.get(key), list):
+            special += [item["content"] if isinstance(item, dict) else item for item in listed]
+    return special
+
+
 def integer_option(options: Mapping[str, str], name: str, default: int | None) -> int | None:
     if name not in options:
         return default

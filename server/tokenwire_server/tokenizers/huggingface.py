@@ -10,7 +10,7 @@ from typing import Any, Self
 import tokenizers
 from tokenizers.decoders import DecodeStream
 
-from tokenwire_server.checkpoint import read_json, read_text
+from tokenwire_server.checkpoint import read_text
 from tokenwire_server.startup import StartupError, one_line
 from tokenwire_server.tokenizers.base import (
     PairFrame,
@@ -19,7 +19,12 @@ from tokenwire_server.tokenizers.base import (
     TokenizerSource,
     fingerprint_of,
 )
-from tokenwire_server.tokenizers.config import named_tokens, read_tokenizer_config
+from tokenwire_server.tokenizers.config import (
+    declared_tokens,
+    named_tokens,
+    read_tokenizer_config,
+    special_spellings,
+)
 from tokenwire_server.tokenizers.decoding import Decoder, decode
 from tokenwire_server.tokenizers.fast import FastEncoder
 from tokenwire_server.tokenizers.traits import Traits
@@ -242,10 +247,8 @@ def _decoder_types(state: Mapping[str, Any] | None) -> Iterator[str]:
 
 def _add_declared_tokens(core: Any, config: Mapping[str, Any], folder: Path) -> None:
     """Registers the tokens that only the files beside tokenizer.json declare."""
-    declared = {i: {"content": text} for text, i in read_json(folder / "added_tokens.json").items()}
-    declared |= {int(i): entry for i, entry in (config.get("added_tokens_decoder") or {}).items()}
     known = {token.content: token for token in core.get_added_tokens_decoder().values()}
-    for token_id, entry in sorted(declared.items()):
+    for token_id, entry in declared_tokens(config, folder).items():
         if (content := entry["content"]) not in known:
             flags = {flag: entry[flag] for flag in (*_FLAGS, "special") if flag in entry}
             known[content] = tokenizers.AddedToken(content, **flags)
@@ -255,11 +258,7 @@ def _add_declared_tokens(core: Any, config: Mapping[str, Any], folder: Path) -> 
                     f"{folder / 'tokenizer_config.json'} gives {content!r} the id {token_id}, "
                     f"but in tokenizer.json it gets {actual}. Download both again."
                 )
-    special = list(named_tokens(config).values())
-    for key in ("additional_special_tokens", "extra_special_tokens"):
-        if isinstance(listed := config.get(key), list):
-            special += [item["content"] if isinstance(item, dict) else item for item in listed]
-    for content in special:
+    for content in special_spellings(config):
         if content not in known:
             core.add_special_tokens([content])
         elif not known[content].special:

@@ -18,7 +18,7 @@ VLLM_BACKEND = "vllm"
 BUILT_IN = {
     "huggingface": "huggingface:HuggingFaceTokenizer",
     "mistral": "mistral:MistralTokenizer",
-    "sentencepiece": "sentencepiece:SentencePieceTokenizer",
+    "sentencepiece": "sentencepiece_folder:SentencePieceFolder",
     "tiktoken": "tiktoken:TiktokenTokenizer",
     "byte": "byte:ByteTokenizer",
     "null": "null:NullTokenizer",

@@ -71,7 +71,7 @@ class VllmTokenizer(Tokenizer):
         return self.encode(text, add_special=False, parse_special=False)
 
     def encode(self, text: str, *, add_special: bool, parse_special: bool) -> list[int]:
-        if not parse_special and any(isinstance(part, int) for part in self._split(text)):
+        if not parse_special and any(isinstance(part, int) for part in self.split_special(text)):
             raise UnsupportedError(
                 "this tokenizer always reads control-token spellings", field="parse_special_tokens"
             )
