@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from safetensors.numpy import load_file, save
+from safetensors.torch import save as save_torch
 
 from tests.support import checkpoints, files
 from tests.support.adapters import adapter_folder, adapter_weights, base_model
@@ -54,6 +55,10 @@ def one(module="model.layers.0.self_attn.q_proj", down=(8, 64), up=(64, 8)):
         (one(), {"r": "8"}, "whole number"),
         (one(down=(32, 64), up=(64, 32)), {"r": 32}, "--max-lora-rank is 16"),
         (one(), {"lora_alpha": None}, "lora_alpha"),
+        (one(), {"lora_alpha": 0}, "has 0 as lora_alpha"),
+        (one(), {"lora_alpha": float("nan")}, "has nan as lora_alpha"),
+        (one(), {"alpha_pattern": {"q_proj": 0.0}}, "has 0.0 as lora_alpha or in alpha_pattern"),
+        (one(), {"init_lora_weights": "pissa_niter_4"}, "changes the base model's weights"),
         (one(), {"peft_type": "IA3"}, "only LORA"),
         (one(), {"use_dora": True}, "use_dora"),
         (one(), {"bias": "all"}, "bias"),
@@ -66,8 +71,7 @@ def test_a_bad_adapter_is_refused(weights, settings, cause):
 
 
 def test_the_operators_targets_and_an_adapted_head():
-    table = {"base_model.model.lm_head.base_layer.weight": np.zeros((4096, 64), "f4")}
-    head = adapter_folder(one("lm_head", up=(4096, 8)) | table)
+    head = adapter_folder(one("lm_head", up=(4096, 8)))
     assert check(head, support=AdapterSupport()) == 8
     with pytest.raises(StartupError, match="is 100 by 64"):
         check(adapter_folder(one("lm_head", up=(100, 8))), support=AdapterSupport())
@@ -75,6 +79,58 @@ def test_the_operators_targets_and_an_adapted_head():
     assert check(adapter_folder(one()), support=fused) == 8
     with pytest.raises(StartupError, match="--lora-target-modules"):
         check(head, support=fused)
+
+
+def saved_by_peft(base, target, change=None, dtypes=(), **options):
+    """The tables pass through each of the dtypes, as they do when a trainer loads and casts."""
+    from peft import LoraConfig, get_peft_model
+    from transformers import LlamaForCausalLM
+
+    model = LlamaForCausalLM.from_pretrained(base)
+    for dtype in dtypes:
+        model.to(dtype)
+    if change:
+        change(getattr(model if target == "lm_head" else model.model, target).weight.data)
+    config = LoraConfig(target_modules=[target])
+    get_peft_model(model, config).save_pretrained(folder := files.new_folder(), **options)
+    return folder
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("target", ["lm_head", "embed_tokens"])
+def test_a_saved_table_must_be_the_base_models(target, monkeypatch):
+    monkeypatch.setattr("tokenwire_server.checkpoint.tables._VALUES_AT_ONCE", 64_000)
+
+    def checked(change=None, dtypes=(), **options):
+        folder = saved_by_peft(base_model(), target, change, dtypes, **options)
+        return check(folder, support=AdapterSupport())
+
+    for dtypes in ([], [torch.bfloat16], [torch.float16], [torch.bfloat16, torch.float32]):
+        assert checked(dtypes=dtypes) == 8
+    assert checked(safe_serialization=False) == 8
+    with pytest.raises(StartupError, match="differs from the base model's in row 0"):
+        checked(lambda table: table.mul_(2), [torch.bfloat16], safe_serialization=False)
+    with pytest.raises(StartupError, match="in row 4095"):
+        checked(lambda table: table[-1].mul_(1.001))
+
+
+def test_a_saved_head_is_compared_with_the_table_that_the_base_uses():
+    def checked(table, base_tensors):
+        saved = {"base_model.model.lm_head.base_layer.weight": table}
+        content = {"config.json": base_model() / "config.json"}
+        base = files.new_folder(content | {"model.safetensors": save_torch(base_tensors)})
+        folder = adapter_folder(one("lm_head", up=(4096, 8)) | saved)
+        return check(folder, base, AdapterSupport())
+
+    table = load_file(base_model() / "model.safetensors")["lm_head.weight"]
+    tied = {"model.embed_tokens.weight": torch.from_numpy(table).bfloat16()}
+    assert checked(table, tied) == checked(table.astype("f2"), tied) == 8
+    with pytest.raises(StartupError, match="in row 0"):
+        checked(table.astype("f2") * 1.02, tied)
+    with pytest.raises(StartupError, match=r"has the shape \(4095, 64\)"):
+        checked(table[1:], tied)
+    with pytest.raises(StartupError, match="no unquantized one"):
+        checked(table, tied | {"lm_head.qweight": torch.zeros(8, 4096, dtype=torch.int32)})
 
 
 def test_files_as_people_have_them(tmp_path):

@@ -4,6 +4,7 @@ vLLM pads a matrix that is too small, and skips one for which it has no layer, b
 """
 
 import json
+import math
 import re
 import shutil
 from collections.abc import Collection, Mapping
@@ -13,20 +14,28 @@ from pathlib import Path
 from typing import Any
 
 from tokenwire_server.checkpoint import experts
-from tokenwire_server.checkpoint.files import TensorEntry, read_json, read_safetensors_header
+from tokenwire_server.checkpoint.files import (
+    TensorEntry,
+    read_json,
+    read_safetensors_header,
+    read_tensor_entries,
+)
 from tokenwire_server.checkpoint.formats import MISTRAL_NAMES, CheckpointFormat
 from tokenwire_server.checkpoint.names import is_for_vision, split_wrappers
 from tokenwire_server.checkpoint.resolve import Checkpoint
+from tokenwire_server.checkpoint.saved_tables import BaseTables, is_saved_table
 from tokenwire_server.checkpoint.sources import open_source
-from tokenwire_server.startup import StartupError, one_line
+from tokenwire_server.startup import StartupError
 
 _CONFIG = "adapter_config.json"
 _WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 _MATRIX = re.compile(r"(.+)\.lora_(?:([AB])\.weight|embedding_([AB]))")
 _NEVER_APPLIED = (
     *("use_dora", "modules_to_save", "lora_bias", "alora_invocation_tokens", "layer_replication"),
-    *("use_qalora", "use_bdlora", "trainable_token_indices"),
+    *("use_qalora", "use_bdlora", "trainable_token_indices", "arrow_config", "kasa_config"),
 )
+# These ways to start training move a part of the base model's weights into the adapter.
+_CHANGE_THE_BASE = ("pissa", "olora", "corda", "astra", "loftq")
 _FUSED = dict.fromkeys(("q_proj", "k_proj", "v_proj"), "qkv_proj")
 _FUSED |= dict.fromkeys(("gate_proj", "up_proj"), "gate_up_proj")
 _EMBEDDINGS = ("lm_head", "embed_tokens")
@@ -117,7 +126,14 @@ class AdapterChecker:
             )
         if (rank := max(stated)) > support.max_rank:
             raise StartupError(f"Its rank is {rank}, and --max-lora-rank is {support.max_rank}.")
+        entries = read_tensor_entries(files.weights)
+        if saved := {name: entry for name, entry in entries.items() if is_saved_table(name)}:
+            self._tables.check(files.weights, saved)
         return int(rank)
+
+    @cached_property
+    def _tables(self) -> BaseTables:
+        return BaseTables(self._base)
 
     def _check_is_applied(self, module: str, support: AdapterSupport) -> None:
         if is_for_vision(module) and not support.vision:
@@ -240,6 +256,22 @@ def _check_config(config: Mapping[str, Any], support: AdapterSupport) -> None:
             raise StartupError(f"A rank in {_CONFIG} must be a whole number above 0, not {rank!r}.")
     if type(config.get("lora_alpha")) not in (int, float) or config.get("target_modules") is None:
         raise StartupError(f"{_CONFIG} must have target_modules, and a number as lora_alpha.")
+    alphas = config.get("alpha_pattern") or {}
+    for alpha in [
+        config["lora_alpha"],
+        *(alphas.values() if isinstance(alphas, dict) else [alphas]),
+    ]:
+        if type(alpha) not in (int, float) or not alpha or not math.isfinite(alpha):
+            raise StartupError(
+                f"{_CONFIG} has {alpha!r} as lora_alpha or in alpha_pattern, and the adapter is "
+                "multiplied by that. Write the alpha that it was trained with."
+            )
+    if str(start := config.get("init_lora_weights")).lower().startswith(_CHANGE_THE_BASE):
+        raise StartupError(
+            f"{_CONFIG} has init_lora_weights {start!r}, with which PEFT changes the base model's "
+            "weights too. Merge the adapter, or save it as a plain LoRA. If the served model "
+            "already has that change, set init_lora_weights to true."
+        )
     unapplied = [*_NEVER_APPLIED, *(() if support.patterns else _PATTERNS)]
     if config.get("bias") != "none":
         unapplied.append("bias")
@@ -252,9 +284,9 @@ def _check_config(config: Mapping[str, Any], support: AdapterSupport) -> None:
 def _matrices(path: Path) -> dict[str, experts.Pair]:
     """The shapes of each module's two matrices."""
     found: dict[str, dict[str, tuple[int, ...]]] = {}
-    for name, entry in _tensors(path).items():
-        if name.endswith(tuple(f"{kind}.base_layer.weight" for kind in _EMBEDDINGS)):
-            continue  # PEFT saves a copy of the base model's own table beside its adapter.
+    for name, entry in read_tensor_entries(path).items():
+        if is_saved_table(name):
+            continue
         if not (match := _MATRIX.fullmatch(name)):
             raise StartupError(f"{path.name} has {name}, which is not one of LoRA's matrices.")
         module = match[1].removeprefix("base_model.model.")
@@ -264,18 +296,3 @@ def _matrices(path: Path) -> dict[str, experts.Pair]:
     for module in (name for name, pair in found.items() if len(pair) != 2):
         raise StartupError(f"{path.name} has only one of the two matrices of {module}.")
     return {module: (pair["A"], pair["B"]) for module, pair in found.items()}
-
-
-def _tensors(path: Path) -> dict[str, TensorEntry]:
-    if path.suffix == ".safetensors":
-        return read_safetensors_header(path)
-    import torch
-
-    try:
-        tensors = torch.load(path, map_location="meta", weights_only=True)
-        return {
-            name: TensorEntry(str(tensor.dtype), tuple(tensor.shape))
-            for name, tensor in tensors.items()
-        }
-    except Exception as error:
-        raise StartupError(f"{path.name} cannot be read: {one_line(error)}") from None

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tokenwire_server.startup import StartupError
+from tokenwire_server.startup import StartupError, one_line
 
 _LFS_POINTER = b"version https://git-lfs"
 
@@ -76,3 +76,19 @@ def read_safetensors_header(path: Path) -> dict[str, TensorEntry]:
     if size < (expected := 8 + header_size + max(ends, default=0)):
         raise StartupError(f"{path} has {size} of its {expected} bytes. Download it again.")
     return entries
+
+
+def read_tensor_entries(path: Path) -> dict[str, TensorEntry]:
+    """For a safetensors file or one of PyTorch's. No weights are kept in memory."""
+    if path.suffix == ".safetensors":
+        return read_safetensors_header(path)
+    import torch
+
+    try:
+        tensors = torch.load(path, map_location="meta", weights_only=True)
+        return {
+            name: TensorEntry(str(tensor.dtype), tuple(tensor.shape))
+            for name, tensor in tensors.items()
+        }
+    except Exception as error:
+        raise StartupError(f"{path.name} cannot be read: {one_line(error)}") from None
