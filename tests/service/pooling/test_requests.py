@@ -134,6 +134,33 @@ def test_a_pair_has_the_tokenizers_ids_and_no_typed_marker(reranker, query, docu
     )
 
 
+@pytest.mark.parametrize("limit", [5, 12, 13])
+def test_the_longer_text_of_a_pair_is_cut_first(reranker, limit):
+    reference = tokenizers.Tokenizer.from_file(str(folder_of(MARCO) / "tokenizer.json"))
+    reference.enable_truncation(limit, strategy="longest_first")
+    letters = " ".join("abcdefghijklmn")
+    documents = [letters[: 2 * count].upper() for count in range(15)]
+    for query in documents[1:]:
+        request = RerankRequest(query=query, documents=documents, truncate=True, max_tokens=limit)
+        (plan := RerankPlan(reranker.model, request)).prepare()
+        cut = plan.response([np.zeros(1)] * len(documents)).cut_tokens
+        for index, (job, document) in enumerate(zip(plan.jobs, documents, strict=True)):
+            expected = reference.encode(query, document)
+            assert (job.ids, job.second_type_from) == (expected.ids, expected.type_ids.index(1))
+            assert cut.get(index, 0) == len(f"{query} {document}".split()) + 3 - len(job.ids)
+
+
+def test_a_long_query_still_tells_documents_apart(reranker):
+    from sentence_transformers import CrossEncoder
+
+    query, opening = "What is the capital of Portugal? " * 80, "The tide is out today. " * 7
+    documents = [f"{opening}Lisbon is the capital of Portugal.", f"{opening}Bread needs yeast."]
+    expected = CrossEncoder(str(folder_of(MARCO))).predict([(query, text) for text in documents])
+    ranking = reranker.client.rerank(query, documents, truncate=True)
+    scores = [result.score for result in sorted(ranking, key=lambda result: result.index)]
+    assert scores == pytest.approx(expected, abs=1e-3)
+
+
 @pytest.mark.parametrize(
     ("fields", "field", "cause"),
     [
@@ -151,7 +178,8 @@ def test_a_pair_has_the_tokenizers_ids_and_no_typed_marker(reranker, query, docu
         ({"use_activation": False}, "use_activation", "not supported"),
         ({"cache_salt": "a/b"}, "cache_salt", "slash"),
         ({"query": ""}, "query", "empty"),
-        ({"query": "why " * 600, "truncate": True}, "query", "603 tokens"),
+        ({"query": "why " * 600}, "query", "603 tokens"),
+        ({"query": "why not", "truncate_prompt_tokens": 4}, "query", "limit with a document is 4"),
         ({"query": "a", "documents": []}, "documents", "empty"),
         ({"query": "a", "documents": [{"title": "b"}]}, "documents[0].text", "required"),
         ({"query": "a", "top_n": -1}, "top_n", "from 1"),

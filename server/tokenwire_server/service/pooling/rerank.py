@@ -35,12 +35,12 @@ class RerankPlan(PoolingPlan[RerankResponse]):
         frame = passages.pair
         assert frame
         with blamed_on("query"):
-            opening = frame.before + passages.encode(request.query)
-        typed = None
-        if self.pooler.pooling.uses_token_types and frame.second_type_from is not None:
-            typed = len(opening) + frame.second_type_from
-        opening += frame.between
-        if (count := len(opening) + len(frame.after)) >= self._max_tokens:
+            query = passages.encode(request.query)
+        wrapping = len(frame.before) + len(frame.between) + len(frame.after)
+        room = self._max_tokens - wrapping
+        # A cut must leave a token of each text.
+        if room <= (min(len(query), 1) if self._truncates else len(query)):
+            count = wrapping + len(query)
             raise ContextLengthError(
                 f"takes {count} tokens, and the limit with a document is {self._max_tokens}",
                 field="query",
@@ -48,8 +48,14 @@ class RerankPlan(PoolingPlan[RerankResponse]):
             )
         for index, document in enumerate(request.documents):
             with blamed_on(field := f"documents[{index}]"):
-                ids = passages.encode(document)
-            self._add_job(opening, self._within_own_limit(ids, field), frame.after, field, typed)
+                ids = self._within_own_limit(passages.encode(document), field)
+            kept = _query_share(len(query), len(ids), room) if self._truncates else len(query)
+            if kept < len(query):
+                self._note_cut(len(query) - kept)
+            opening, typed = frame.before + query[:kept], None
+            if self.pooler.pooling.uses_token_types and frame.second_type_from is not None:
+                typed = len(opening) + frame.second_type_from
+            self._add_job(opening + frame.between, ids, frame.after, field, typed)
 
     def response(self, vectors: Sequence[Vector]) -> RerankResponse:
         response = RerankResponse(
@@ -73,3 +79,12 @@ class RerankPlan(PoolingPlan[RerankResponse]):
             )
         self._note_cut(len(ids) - limit)
         return ids[:limit]
+
+
+def _query_share(query: int, document: int, room: int) -> int:
+    """How many of the query's tokens stay if the longer text is cut first, as `tokenizers` does.
+
+    If both are cut, an odd token goes to the one that was longer, or else to the document.
+    """
+    half = (room + (query > document)) // 2
+    return min(query, max(room - document, half))
