@@ -176,7 +176,7 @@ def assert_grammar_accepts(subject, turns):
         ("get_tide", {**TIDE[1], "days": "three"}),
         ("get_tide", {**TIDE[1], "zone": 1}),
         ("get_tide", {"port": "Brest"}),
-        ("add_log", {**LOG[1], "tags": [1]}),
+        ("add_log", {**LOG[1], "tags": [{"a": 1}]}),
         ("add_log", {**LOG[1], "spot": {"lat": "north"}}),
     ],
     ids=["name", "type", "extra", "missing", "item", "member"],
@@ -271,7 +271,7 @@ def test_a_thought_is_found_where_the_template_writes_none_by_default(name):
 @pytest.mark.parametrize(
     ("call", "why"),
     [
-        ("{{ c.id }}{{ c.function.arguments | tojson }}", "does not write a call's name"),
+        ("{{ c.function.arguments | tojson }}", "does not write a call's name"),
         ("{{ c.function.arguments | tojson }}{{ c.function.name }}", "does not name a tool before"),
         (
             "{{ c.function.name }}{{ c.function.arguments | tojson | replace('42', '') }}",

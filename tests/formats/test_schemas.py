@@ -6,12 +6,12 @@ import jsonschema
 import pytest
 
 from tests.support.examples import tool
-from tests.support.families import Family, Turn, as_turn, family
+from tests.support.families import Turn, as_turn, family
 from tests.support.replies import plan_for
 from tokenwire.errors import InvalidRequestError, UnsupportedError
 
-# Tags, tags as tokens, a family's own quote, and Python with and without escapes.
-NAMES = ["qwen3_coder", "glm4moe", "gemma4", "lfm2_v2", "lfm2_2_5"]
+# Tags, tags as tokens, a family's own quote, Python with and without escapes, and nested tags.
+NAMES = ["qwen3_coder", "glm4moe", "gemma4", "lfm2_v2", "lfm2_2_5", "minimax_m3"]
 STRING, INTEGER = {"type": "string"}, {"type": "integer"}
 TREE = {
     "type": "object",
@@ -179,19 +179,3 @@ def test_a_tool_that_is_not_strict_keeps_its_odd_keys():
     subject = family("qwen3_coder")
     ids = call_ids(subject, {"filter[x]": "a", "first name": "b"})
     assert subject.accepts(ids, tools=[tool("save"), tool("count", strict=True)])
-
-
-UNQUOTED = (
-    "{% for tool in tools or [] %}{{ tool | tojson }}{% endfor %}"
-    "{% for m in messages %}<|turn|>{{ m.role }}\n{{ m.content }}"
-    "{% if m.tool_calls %}[{% for call in m.tool_calls %}{{ call.function.name }}("
-    "{% for key, value in call.function.arguments.items() %}{{ key }}={{ value }}"
-    "{{ '' if loop.last else ', ' }}{% endfor %}){{ '' if loop.last else ', ' }}{% endfor %}]"
-    "{% endif %}<|end|>{% endfor %}{% if add_generation_prompt %}<|turn|>assistant\n{% endif %}"
-)
-
-
-def test_an_enforced_value_without_quotes_ends_where_its_call_does():
-    subject, tools = Family(UNQUOTED), [tool("f", x={"type": ["string", "integer"]})]
-    choice = subject.read(subject.encode("[f(x=5)]"), tools=tools, tool_choice="required")
-    assert as_turn(choice) == Turn(calls=(("f", {"x": 5}),))

@@ -1,4 +1,4 @@
-"""Every trl template as a model, and the turns that transformers renders with it."""
+"""A chat template as a model, and the turns that transformers renders with it."""
 
 import codecs
 import json
@@ -12,6 +12,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from tests.support import files
 from tests.support.examples import tool, user
+from tests.support.llama_cpp_templates import llama_cpp_templates
 from tests.support.replies import plan_for, read
 from tests.support.scripted import ScriptedEngine
 from tests.support.server import load
@@ -22,12 +23,16 @@ from tokenwire_server.tokenizers.guidance import guidance_tokenizer
 _BOS, _EOS = "<|first|>", "<|last|>"
 _SPECIAL = re.compile(
     r"<[|｜][^<>\s'\"]+?[|｜]?>|<[a-z_]+\|>|<\|\"\|>|</?(?:s|bos|eos|sop)>|<(?:start|end)_of_\w+>"
-    r"|\[/?[A-Z][A-Z_]{3,}\]"
+    r"|\[/?[A-Z][A-Z_]{3,}\]|\[e~\[|\]~!?b[\[\]]"
 )
-_ADDED = re.compile(r"</?(?:think|tool_call|tool_response|arg_key|arg_value|assistant)>|｜DSML｜")
+_ADDED = re.compile(
+    r"</?(?:think|mm:think|tool_call|tool_response|arg_key|arg_value|assistant)>|｜DSML｜"
+    r"|\]<\]minimax\[>\["
+)
 _OTHER_MARKUP = re.compile(r"</?(?:atem:)?(?:function(?:_calls)?|parameter|invoke)\b")
 # The tokens with which released models end a turn that has calls.
-_AFTER_CALLS = ("<|call|>", "<|tool_response>", "<|observation|>")
+_AFTER_CALLS = ("<|call|>", "<|tool_response>", "<|observation|>", "<|tools_suffix|>")
+_ID_AS_GIVEN = "{%- set formatted_id = tool_call['id'] -%}"
 
 THOUGHT, ANSWER = "The tide decides it.\nSo look first.", "Bring boots, 1 < 2 & all."
 TIDE = ("get_tide", {"port": "São Luís", "zip": "06500", "days": 3, "metric": True})
@@ -119,12 +124,16 @@ class Family:
 
     def _text_of(self, turn):
         message = {"role": "assistant", "content": turn.text}
-        if turn.thought:
+        if turn.thought and "'thoughts'" in self.template:
+            blocks = {"thoughts": turn.thought, "response": turn.text}
+            message["content"] = {"blocks": [{"type": k, "text": v} for k, v in blocks.items()]}
+        elif turn.thought:
             message |= dict.fromkeys(("reasoning_content", "reasoning", "thinking"), turn.thought)
         if turn.calls:
             functions = [{"name": name, "arguments": values} for name, values in turn.calls]
+            call_id = "functions.{name}:{n}" if _ID_AS_GIVEN in self.template else "call0000{n}"
             message["tool_calls"] = [
-                {"id": f"call0000{n}", "type": "function", "function": function}
+                {"id": call_id.format(n=n, **function), "type": "function", "function": function}
                 for n, function in enumerate(functions)
             ]
         parts = [turn.thought[:9], turn.text[:9], *(name for name, _ in turn.calls)]
@@ -188,14 +197,17 @@ class Family:
     def read(self, *steps, **options):
         return read(self.model, steps, **{"tools": self.tools, **options})
 
-    def accepts(self, ids, **options):
-        """Whether the grammar allows the ids. As in vLLM, it knows only the tokenizer's own EOS."""
+    def matcher(self, **options):
+        """The request's grammar. As in vLLM, it knows only the tokenizer's own EOS."""
         model, eos = self.model, self.model.tokenizer.eos_token_id
         grammar = (
             plan_for(model, **{"tools": self.tools, **options}).choices[0].job.sampling.grammar
         )
         vocabulary = guidance_tokenizer(model.tokenizer, model.engine.vocab_size, frozenset({eos}))
-        matcher = LLMatcher(vocabulary, grammar, log_level=0)
+        return LLMatcher(vocabulary, grammar, log_level=0)
+
+    def accepts(self, ids, **options):
+        matcher = self.matcher(**options)
         for token_id in ids:
             if not matcher.compute_logit_bias()[token_id]:
                 return False
@@ -216,9 +228,33 @@ def assert_read_back(subject):
         assert choice.finish_reason == (TOOL_CALLS if turn.calls else STOP)
 
 
+def _with_ids_as_given(template):
+    """llama.cpp's copies of Kimi's template make up a call's id. Moonshot's write the caller's."""
+    template, count = re.subn(r"\{%- set formatted_id = .*", _ID_AS_GIVEN, template)
+    assert count == 1
+    # Their queue of ids needs a list that can be changed, which transformers' sandbox forbids.
+    return re.sub(r"\{%- set _ = tool_response_queue.*", "", template)
+
+
+_BEYOND_TRL = {
+    "apertus": ("Apertus-8B-Instruct", str),
+    "kimi_k2": ("moonshotai-Kimi-K2", _with_ids_as_given),
+    "kimi_k2_thinking": ("Kimi-K2-Thinking", _with_ids_as_given),
+    "minimax_m3": ("MiniMax-M3", str),
+    "ministral_3": ("mistralai-Ministral-3-14B-Reasoning-2512", str),
+}
+
+
+def template_of(name):
+    if name not in _BEYOND_TRL:
+        return files.trl_templates()[name]
+    file, adapt = _BEYOND_TRL[name]
+    return adapt(llama_cpp_templates()[file])
+
+
 @cache
 def family(name, renaming="as released"):
-    return Family(files.trl_templates()[name], renaming)
+    return Family(template_of(name), renaming)
 
 
 def strict(tools):
@@ -231,4 +267,5 @@ SYNTAXES = [
     *("gptoss", "inkling", "laguna", "laguna_v4", "lfm2_2_5", "lfm2_2_5_v3", "lfm2_2_5_vl_v2"),
     *("llama3_1", "mistral_large_4", "muse_glimmer", "muse_spark", "nemotron_3_nano"),
     *("olmo3_instruct", "qwen2_5", "qwen3", "qwen3_5_nothink", "qwen3_6", "qwen3_coder_v2"),
+    *("apertus", "kimi_k2", "kimi_k2_thinking", "minimax_m3"),
 ]

@@ -9,6 +9,7 @@ from tokenwire_server.formats.syntax import (
     Calls,
     Delimiters,
     KeyOrder,
+    NestedTags,
     Notation,
     Record,
     Syntax,
@@ -40,6 +41,12 @@ def _calls(calls: Calls) -> Iterator[str]:
             yield f"{label}: {_around(Delimiters(spelling.before, spelling.after), 'value')}"
         if body.separator:
             yield f"between arguments: {_quoted(body.separator)}"
+    if isinstance(body, NestedTags):
+        yield f"argument: {_around(body.argument, 'value')}"
+        yield f"member of an object: {_around(body.member, 'value')}"
+        yield f"item of an array: {_around(body.item, 'value')}"
+        yield f"values: as plain text{', null left out' * body.omits_null}"
+        return
     yield f"values: {_notation(calls.notation)}"
 
 

@@ -111,7 +111,8 @@ class _Detector:
                 return _named(syntax, "the chat template mentions these markers")
         for syntax, block in named:
             if block and self._tokenizer.token_id(block.closer) is not None:
-                return _named(syntax, "the vocabulary has these markers")
+                guess = replace(syntax, thought_is_guessed=True)
+                return _named(guess, "the vocabulary has these markers")
         return Finding(reason="the chat template neither writes thoughts nor removes them")
 
     def _thinking(self, syntax: Syntax | None, assumed: Finding) -> Finding:

@@ -11,6 +11,7 @@ from tokenwire_server.chat.conversation import Function
 from tokenwire_server.formats.common import JSON_ARRAY
 from tokenwire_server.formats.markers import Markers
 from tokenwire_server.formats.reading.cursor import in_pieces
+from tokenwire_server.formats.reading.guessed_thought import GuessedThought
 from tokenwire_server.formats.reading.turn import TurnReader, TurnRules
 from tokenwire_server.formats.stages import Phase, Recorder, Sink, Stage, Start, ThinkingStage
 from tokenwire_server.formats.syntax import Delimiters, Syntax
@@ -72,6 +73,24 @@ class Format:
         self, sink: Sink, tools: Sequence[Function], start: Start, prompt_ids: Sequence[int] = ()
     ) -> ThinkingStage | None:
         """Reads calls only if there are `tools`. None if there is nothing to look for."""
+        reader = self._reader(sink, tools, start, prompt_ids)
+        # A thought is certain if the prompt has begun it, or if a grammar let it in as one.
+        if not reader or not self.syntax.thought_is_guessed or start != Start():
+            return reader
+        unused = Recorder()
+        return GuessedThought(
+            TurnReader(self._plain, unused, unused, (), start),
+            reader,
+            lambda: self._without_thought._reader(sink, tools, start, prompt_ids) or sink,
+        )
+
+    @cached_property
+    def _without_thought(self) -> "Format":
+        return Format(replace(self.syntax, thought=None), self._tokenizer, self._borrowed_calls)
+
+    def _reader(
+        self, sink: Sink, tools: Sequence[Function], start: Start, prompt_ids: Sequence[int]
+    ) -> ThinkingStage | None:
         rules = self._with_tools if tools else self._plain
         borrowed, thinking = self._borrowed_calls if tools else None, self._borrowed_thinking
         if not (rules.section_starts or borrowed or thinking):

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 import regex
 
-from tokenwire_server.formats.syntax import HOLES
+from tokenwire_server.formats.syntax import HOLES, Delimiters
 from tokenwire_server.tokenizers.base import Tokenizer
 from tokenwire_server.tokenizers.controls import is_never_text, reply_controls
 from tokenwire_server.tokenizers.spellings import longest_match_pattern
@@ -23,6 +23,7 @@ _TAG = "|".join(
     (
         r"<+[^<>\n‹]{1,80}>+",
         r"\[+/?[\w|:]+\]+",
+        r"\][<>|\]]{1,3}\w+[<>|\[]{0,2}[<>|]\[",
         rf"(?![({{\[‹])[\p{{Ps}}\p{{Pi}}]+{_INSIDE}(?:(?![)}}\]›])[\p{{Pe}}\p{{Pf}}])+",
         *(rf"{sign}+/?\w+{sign}+" for sign in ("@", "#", "%", "§", "~", r"\$")),
     )
@@ -67,6 +68,11 @@ class Markers:
 
     def is_marker(self, atom: str) -> bool:
         return atom in self.ids or bool(regex.fullmatch(_TAG, atom))
+
+    def shared_marker(self, tags: Delimiters) -> str:
+        """The marker with which both tags begin, as where a family puts one before every tag."""
+        opener, closer = ("".join(self.units(tag)[:1]) for tag in tags)
+        return opener if opener == closer and self.is_marker(opener) else ""
 
     def announces(self, pattern: str) -> bool:
         """Whether the pattern begins with a token, a tag or a word, not with mere punctuation."""

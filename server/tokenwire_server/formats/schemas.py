@@ -1,6 +1,6 @@
 """Resolves a tool's JSON schema, for the formats whose arguments are not JSON."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -84,6 +84,28 @@ def listed_values(branch: Schema) -> list[Any] | None:
 def branches(schema: Any, root: Schema) -> list[Schema]:
     """The alternatives of a schema, each of one type, with references and `allOf` merged in."""
     return _Resolver(root).branches(schema)
+
+
+def possible_branches(schema: Any, root: Schema) -> list[Schema]:
+    """The same, but a schema that cannot be followed allows anything."""
+    with suppress(InexpressibleError):
+        if found := branches(schema, root):
+            return found
+    return branches(True, root)
+
+
+def types_in(some: Iterable[Schema]) -> set[str]:
+    return set(_with_subtypes([branch["type"] for branch in some]))
+
+
+def required_nullables(branch: Schema, root: Schema) -> list[str]:
+    """The keys that an object must have, and for which its schema names null as a value."""
+
+    def is_nullable(schema: Any) -> bool:
+        types = types_in(possible_branches(schema, root))
+        return "null" in types and len(types) < len(JSON_TYPES)
+
+    return [key for key in required(branch) if is_nullable(properties(branch).get(key))]
 
 
 def argument_types(root: Schema, key: str) -> set[str]:

@@ -73,13 +73,30 @@ class ArgumentList:
     """Strings have backslash escapes. Otherwise they are written as they are."""
 
 
+@dataclass(frozen=True)
+class NestedTags:
+    """Every value stands in tags, and an array or an object is the tags of its values.
+
+    Nothing is quoted, so only the tool's schema tells a string from a number.
+    """
+
+    argument: Delimiters
+    """Its opener holds KEY, as that of `member` does. A closer may repeat it."""
+    member: Delimiters
+    item: Delimiters
+    omits_null: bool = False
+    """An argument or a member that is null is not written."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Calls:
     """A run of calls is `opener head body tail (separator head body tail)* closer`."""
 
     opener: str = ""
     head: str = ""
-    body: JsonObject | Record | ArgumentList = JsonObject()
+    other_heads: tuple[str, ...] = ()
+    """These are read, but never asked for."""
+    body: JsonObject | Record | ArgumentList | NestedTags = JsonObject()
     tail: str = ""
     separator: str | None = None
     """None if a turn has only one call."""
@@ -97,6 +114,8 @@ class Calls:
     @property
     def unwrapped_head(self) -> str:
         """The head from the tag that holds the name, if other markup wraps it: models drop that."""
+        if isinstance(self.body, NestedTags) and self.opener.strip():
+            return self.head
         start = self.opener + self.head
         wrapper, _, tag = start.rpartition(NAME)[0].rpartition("<")
         return start[len(wrapper) :] if wrapper.strip() and ">" not in tag else ""
@@ -107,6 +126,10 @@ class Syntax:
     thought: Delimiters | None = None
     padding: str = ""
     """Characters that are layout, not text, at both ends of a thought and right after it."""
+    thought_is_guessed: bool = False
+    """Nothing shows that the model thinks, so a thought counts only once it is closed."""
+    lone_closer: bool = False
+    """A turn without a thought may begin with the closer of one."""
     answer: Delimiters | None = None
     """Around the answer. Without an opener, the closer counts only at the end of the turn."""
     preamble: Delimiters | None = None
@@ -134,3 +157,5 @@ class Syntax:
                 yield calls.body.separator
                 for spelling in calls.body.spellings:
                     yield from (spelling.before, spelling.after)
+            elif isinstance(calls.body, NestedTags):
+                yield from (*calls.body.argument, *calls.body.member, *calls.body.item)

@@ -9,6 +9,7 @@ from tokenwire_server.chat.conversation import Function
 from tokenwire_server.chat.events import Text
 from tokenwire_server.chat.job import Job, Step
 from tokenwire_server.formats.format import Format
+from tokenwire_server.formats.reading.guessed_thought import GuessedThought
 from tokenwire_server.formats.stages import Stage, Start, ThinkingStage
 from tokenwire_server.output.reply import Delta, Finish, Reply
 from tokenwire_server.output.stops import StopMatcher
@@ -94,6 +95,8 @@ class Choice:
                     break
         if finish:
             self._first_stage.finish(stopped=finish is Finish.STOP)
+            if isinstance(self._reader, GuessedThought) and self._reader.was_text:
+                self.reasoning_tokens = 0
             if self._reply.stopped_by is not None:
                 finish, stop = Finish.STOP, self._reply.stopped_by
             if finish is Finish.STOP and self._reply.call_count and not self._options.named_call:

@@ -49,6 +49,7 @@ def load_format(
         sections,
         thought=thinking.syntax.thought,
         padding=thinking.syntax.padding,
+        thought_is_guessed=thinking.syntax.thought_is_guessed and name == "auto",
         calls=calls.syntax.calls,
         short_ids=calls.syntax.short_ids,
     )

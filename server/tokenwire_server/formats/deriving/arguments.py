@@ -24,8 +24,10 @@ from tokenwire_server.formats.syntax import (
     NUMBER,
     Argument,
     ArgumentList,
+    Delimiters,
     JsonObject,
     KeyOrder,
+    NestedTags,
     Notation,
     Record,
 )
@@ -49,7 +51,7 @@ _VALUE_OF = {
 
 
 class Body(NamedTuple):
-    spelling: JsonObject | Record | ArgumentList
+    spelling: JsonObject | Record | ArgumentList | NestedTags
     notation: Notation
     text: str
     """How the body of a call with the arguments ONE is written, as a pattern."""
@@ -105,7 +107,7 @@ class _ListDeriver:
         to_key, _, rest = call.partition(_KEY)
         to_end = _keyed(rest.partition(VALUE)[2])
         to_next_key = _keyed(two.split(VALUE)[1].partition(KEYS[1])[0])
-        after = samples.shared_start(to_end, to_next_key)
+        after = samples.without_next_lead(samples.shared_start(to_end, to_next_key))
         key_opener = samples.shared_end(to_key, to_next_key.removeprefix(after))
         self._separator = to_next_key.removeprefix(after).removesuffix(key_opener)
         self._before_body = to_key.removesuffix(key_opener)
@@ -115,6 +117,8 @@ class _ListDeriver:
     def derive(self) -> Body:
         types: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
         before, _, after = _keyed(self._text).partition(VALUE)
+        if tags := self._nested_tags(Delimiters(before, after)):
+            return Body(tags, Notation(key_order=_key_order(self._samples)), self._text)
         types[before, after].append("string")
         # Some templates wrap a string differently once it has line breaks.
         lines = self._argument(LINES)
@@ -141,6 +145,27 @@ class _ListDeriver:
         if notation.quote == '"' and after.startswith("'"):
             notation = replace(notation, quote="'")
         return Body(ArgumentList(spellings, self._separator, escapes), notation, self._text)
+
+    def _nested_tags(self, argument: Delimiters) -> NestedTags | None:
+        """Set if an array of two is an array of one twice over, with no brackets or commas."""
+
+        def inside(value: Any) -> str:
+            written, opener, closer = self._argument(value).strip(), *map(str.strip, argument)
+            is_same = written.startswith(opener) and written.endswith(closer)
+            return written[len(opener) : len(written) - len(closer)].strip() if is_same else ""
+
+        one, two, mapping = map(inside, ([VALUE], [VALUE, VALUE], {_KEY: VALUE}))
+        item, member = (Delimiters(*text.partition(VALUE)[::2]) for text in (one, mapping))
+        if (
+            self._separator.strip()
+            or two.removeprefix(one).strip() != one
+            or not all(part.strip() for part in (*argument, *item, *member))
+            or KEY not in member.opener
+        ):
+            return None
+        argument = Delimiters(argument.opener, argument.closer + self._separator)
+        with_null = self._samples.written(turn("", {_KEY: VALUE, KEYS[1]: None}))
+        return NestedTags(argument, member, item, omits_null=with_null is None)
 
     def _argument(self, value: Any) -> str:
         call = _keyed(_call(self._samples, {_KEY: value}) or "")

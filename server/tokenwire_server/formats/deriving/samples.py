@@ -18,6 +18,8 @@ NAMES = ("probe_first", "probe_second")
 KEYS = ("probea", "probeb")
 _QUESTION, _RESULT = "probequestion", "proberesult"
 _IDS = ("probeidaa", "probeidbb")
+NAMESPACE = "functions."
+"""Where an id stands for the name, models write this, the name, a colon and a number."""
 NUMBER_VALUE = 7391
 OF_EACH_TYPE = {
     "number": NUMBER_VALUE,
@@ -37,17 +39,24 @@ MIXED = {
 """Arguments of all types. Their keys are out of order, and sort otherwise if case counts."""
 
 
-def _schema(value: Any) -> dict[str, Any]:
+def _schema(value: Any, items: dict[str, Any]) -> dict[str, Any]:
     schema: dict[str, Any] = {"type": schemas.type_of(value), "description": "A value."}
     if isinstance(value, dict):
-        schema["properties"] = {key: _schema(member) for key, member in value.items()}
+        schema["properties"] = {key: _schema(member, items) for key, member in value.items()}
         schema["required"] = []
     elif isinstance(value, list):
-        schema["items"] = {"type": "string"}
+        schema["items"] = items
     return schema
 
 
-TOOLS = [Function(name, "Probes.", _schema({**dict.fromkeys(KEYS, ""), **MIXED})) for name in NAMES]
+def _tools(items: dict[str, Any]) -> list[Function]:
+    values = {**dict.fromkeys(KEYS, ""), **MIXED}
+    return [Function(name, "Probes.", _schema(values, items)) for name in NAMES]
+
+
+TOOLS = _tools(items={})
+"""The samples are read with these."""
+_SHOWN_TOOLS = _tools(items={"type": "string"})  # Some templates need a type for the items.
 
 
 def turn(text: str = "", *arguments: dict[str, Any], thought: str | None = None) -> Message:
@@ -72,10 +81,13 @@ class Samples:
     ) -> None:
         self._write = write
         self._ends = [tokenizer.pieces[token_id].decode(errors="replace") for token_id in end_ids]
-        self._question = Conversation([Message("user", _QUESTION)], TOOLS, reasoning_effort=effort)
+        self._question = Conversation(
+            [Message("user", _QUESTION)], _SHOWN_TOOLS, reasoning_effort=effort
+        )
         if not write(self._question):
             self._question.tools = []
         self._rendered: dict[str, str] = {}
+        self._names_in_ids = self._writes_ids_for_names()
         prompt = self._after_question(self._question)
         self.prompt_without_thinking, self.prompt_with_thinking = (
             self._after_question(replace(self._question, reasoning_effort=level))
@@ -124,8 +136,33 @@ class Samples:
     def shared_end(self, *texts: str) -> str:
         return "".join(_shared([self.markers.atoms(text)[::-1] for text in texts])[::-1])
 
+    def without_next_lead(self, closer: str) -> str:
+        """Where one marker begins every tag, a closer seems to end with that of the next tag."""
+        units = self.markers.units(closer)
+        if len(units) > 2 and units[0] == units[-1] and self.markers.is_marker(units[0]):
+            return closer.rstrip().removesuffix(units[0])
+        return closer
+
+    def _writes_ids_for_names(self) -> bool:
+        """Whether the template writes a call's id and never its name, which the id then holds."""
+
+        def written(call_id: str, name: str) -> str:
+            calling = Message("assistant", "", calls=[Call(call_id, name, ONE, json.dumps(ONE))])
+            result = Message("tool", _RESULT, call_id=call_id)
+            messages = [*self._question.messages, calling, result]
+            return self._after_question(replace(self._question, messages=messages))
+
+        first = written(_IDS[0], NAMES[0])
+        return _IDS[0] in first and VALUE in first and first == written(_IDS[0], NAMES[1])
+
     def _whole(self, message: Message) -> str:
         if (key := repr(message)) not in self._rendered:
+            if self._names_in_ids:
+                calls = [
+                    replace(call, id=f"{NAMESPACE}{call.name}:{number}")
+                    for number, call in enumerate(message.calls)
+                ]
+                message = replace(message, calls=calls)
             messages = [*self._question.messages, message]
             text = self._after_question(
                 replace(self._question, messages=messages, add_generation_prompt=False)

@@ -7,6 +7,7 @@ from itertools import permutations
 from tokenwire_server.chat.conversation import Message
 from tokenwire_server.formats.deriving.arguments import BODY, Body
 from tokenwire_server.formats.deriving.samples import (
+    NAMESPACE,
     ONE,
     TEXT,
     THOUGHT,
@@ -14,7 +15,7 @@ from tokenwire_server.formats.deriving.samples import (
     UnderivableError,
     turn,
 )
-from tokenwire_server.formats.syntax import NAME, Calls, Delimiters, Record, Syntax
+from tokenwire_server.formats.syntax import NAME, NUMBER, Calls, Delimiters, Record, Syntax
 
 _SPLIT_AT = re.compile(r"""split\(\s*(['"])([^'"\\]{3,40})\1""")
 
@@ -27,13 +28,18 @@ class TurnDeriver:
         """
         self._samples = samples
         self._body = body
-        self._thought, self._padding = self._derive_thought() or (known.thought, known.padding)
+        derived = self._derive_thought()
+        self._thought, self._padding = derived or (known.thought, known.padding)
+        self._is_guessed = known.thought_is_guessed and not derived
 
     def derive(self) -> Syntax:
-        syntax = Syntax(thought=self._thought, padding=self._padding)
+        syntax = Syntax(
+            thought=self._thought, padding=self._padding, thought_is_guessed=self._is_guessed
+        )
         if not self._thought and not self._body:
             return syntax
         opener, closer = self._gaps(turn(TEXT), TEXT) or ("", "")
+        syntax = replace(syntax, lone_closer=self._is_lone_closer(opener))
         opener = "" if self._is_in_thought(opener) else self._after_thought(opener)
         if opener.strip() or closer.strip():
             syntax = replace(
@@ -133,6 +139,9 @@ class TurnDeriver:
         )
         if two := self._gaps(turn("", ONE, ONE), BODY, BODY):
             calls = self._with_separator(calls, end, two[1])
+        if (in_id := f"{NAMESPACE}{NAME}:{NUMBER}") in calls.head:  # Models drop the namespace.
+            short = calls.head.replace(in_id, in_id.removeprefix(NAMESPACE))
+            calls = replace(calls, other_heads=(short,))
         if text_first:
             opener = self._after_thought(text_first[0])
             closer = text_first[1].removesuffix(to_calls.lstrip()).rstrip()
@@ -143,13 +152,19 @@ class TurnDeriver:
                 )
         return replace(syntax, calls=(calls,), short_ids=samples.needs_short_ids())
 
+    def _is_lone_closer(self, start: str) -> bool:
+        if not (block := self._thought):
+            return False
+        is_opened = self._samples.header.rstrip().endswith(block.opener.strip())
+        return start.lstrip().startswith(block.closer) and not is_opened
+
     def _is_in_thought(self, opener: str) -> bool:
         block = self._thought
         return bool(block and block.opener.strip() in opener and block.closer not in opener)
 
     def _with_separator(self, calls: Calls, end: str, between: str) -> Calls:
         """What two calls have between them is one's tail, a separator, and the other's head."""
-        tail = self._samples.shared_start(end, between).rstrip()
+        tail = self._samples.without_next_lead(self._samples.shared_start(end, between)).rstrip()
         head = self._samples.shared_end(calls.head, between.removeprefix(tail)).lstrip()
         return replace(
             calls,

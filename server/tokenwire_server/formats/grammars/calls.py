@@ -8,7 +8,8 @@ from tokenwire.errors import UnsupportedError
 from tokenwire_server.chat.conversation import Function
 from tokenwire_server.formats import schemas
 from tokenwire_server.formats.grammars.builder import Grammar
-from tokenwire_server.formats.grammars.values import Values
+from tokenwire_server.formats.grammars.nested_tags import TagGrammar
+from tokenwire_server.formats.grammars.values import ANY_KEY, Values
 from tokenwire_server.formats.reading.patterns import Patterns, leading_space, trailing_space
 from tokenwire_server.formats.schemas import InexpressibleError, Schema
 from tokenwire_server.formats.syntax import (
@@ -19,10 +20,10 @@ from tokenwire_server.formats.syntax import (
     NUMBER,
     ArgumentList,
     Calls,
+    JsonObject,
+    NestedTags,
     Record,
 )
-
-_ANY_KEY = r"[\w$@-][\w.$@ \[\]-]{0,63}"
 
 
 class CallGrammar:
@@ -72,9 +73,11 @@ class CallGrammar:
         if isinstance(body, Record):
             name = json.dumps(tool.name, ensure_ascii=False)[1:-1]
             return self._filled(body.pattern, name, values.json(schema))
-        if not isinstance(body, ArgumentList):
+        if isinstance(body, JsonObject):
             return values.json(schema)
         try:
+            if isinstance(body, NestedTags):
+                return TagGrammar(self._grammar, body, values, schema).write()
             return _ListGrammar(self._grammar, body, values, schema).write()
         except InexpressibleError as error:
             problem = f"the schema of {tool.name[:80]!r} {error}, which this model's format"
@@ -92,23 +95,19 @@ class _ListGrammar:
         separator = self._body.separator and self._grammar.pattern(self._body.separator)
         options = [
             self._values.members(branch, self._argument, separator)
-            for branch in self._branches(self._root)
+            for branch in self._values.branches(self._root)
         ]
         # Templates that put each argument on a line may write an empty line for none.
         is_on_lines = "\n" in self._body.spellings[0].after
         return self._grammar.one_of(options) + ' "\\n"?' * is_on_lines
 
-    def _branches(self, schema: Any) -> list[Schema]:
-        if not (branches := schemas.branches(schema, self._root)):
-            raise InexpressibleError("allows no value for one of its parts")
-        return branches
-
     def _argument(self, name: str | None, schema: Any) -> str:
         markers, before = self._grammar.markers, self._body.spellings[0].before
         if name is not None and not Patterns(markers).reads(before, KEY, name):
             raise InexpressibleError(f"has the key {name[:80]!r}")
-        key = self._grammar.regex(_ANY_KEY) if name is None else self._grammar.text(name)
-        options = (rule for branch in self._branches(schema) for rule in self._spelled(key, branch))
+        key = self._grammar.regex(ANY_KEY) if name is None else self._grammar.text(name)
+        branches = self._values.branches(schema)
+        options = (rule for branch in branches for rule in self._spelled(key, branch))
         return self._grammar.one_of(options)
 
     def _spelled(self, key: str, branch: Schema) -> Iterator[str]:

@@ -26,7 +26,10 @@ class TurnGrammar:
         rest = f"{grammar.text_through(block.closer.strip())} {self._padding()}"
         if self._phase is Phase.THINKING:
             return rest
-        return f"({self._markup(block.opener.rstrip())} {rest})?"
+        options = [f"{self._markup(block.opener.rstrip())} {rest}"]
+        if self._syntax.lone_closer and not self._syntax.wraps_sections:
+            options.append(f"{self._markup(block.closer)} {self._padding()}")
+        return f"({' | '.join(options)})?"
 
     def answer(self, content: str) -> str:
         block = self._syntax.answer or _NO_BLOCK

@@ -14,6 +14,7 @@ from tokenwire_server.formats.syntax import KeyOrder, Notation
 Member = Callable[[str | None, Any], str]
 """Takes a key, or None for any, and the schema of its value, and gives a grammar for the two."""
 _PYTHON_WORDS = {True: "True", False: "False", None: "None"}
+ANY_KEY = r"[\w$@-][\w.$@ \[\]-]{0,63}"
 _ANY_NESTED_KEY = r"[\w.$@-]{1,64}"
 _BARE_KEY = re.compile(r'[^\s,:"\[\]{}][^\n,:"\[\]{}]*')
 _MAX_ITEMS = 1000
@@ -46,6 +47,11 @@ class Values:
         self._rules: dict[str, str] = {}
         self._undefined: list[tuple[str, Any]] = []
 
+    def branches(self, schema: Any) -> list[Schema]:
+        if not (branches := schemas.branches(schema, self._root)):
+            raise InexpressibleError("allows no value for one of its parts")
+        return branches
+
     def json(self, schema: Schema) -> str:
         if schema is not self._root and '"$ref"' in json.dumps(schema):
             schema = {**_rerooted(schema), "$defs": {"root": _rerooted(self._root)}}
@@ -58,9 +64,7 @@ class Values:
         expression = self._literal(branch)
         while self._undefined:
             name, schema = self._undefined.pop()
-            if not (branches := schemas.branches(schema, self._root)):
-                raise InexpressibleError("allows no value for one of its parts")
-            self._grammar.define(name, list(map(self._literal, branches)))
+            self._grammar.define(name, list(map(self._literal, self.branches(schema))))
         return expression
 
     def raw_string(self, branch: Schema, closer: str) -> str:

@@ -1,6 +1,5 @@
 """Reads arguments that are listed one by one, and passes them on as a JSON object."""
 
-import json
 from collections.abc import Sequence
 from enum import Enum, auto
 from functools import cached_property, partial
@@ -225,11 +224,6 @@ class ListReader:
 
     def _typed(self, text: str, types: set[str]) -> str:
         """The JSON reading of a value, unless `types` are given and forbid it. Else a string."""
-        if (value := self._rules.literals.as_json(text)) is not None:
-            if not types:
-                return value
-            parsed = json.loads(value)
-            kind = schemas.narrowest_type_of(parsed)
-            if (kind != "string" and kind in types) or (parsed is None and "string" not in types):
-                return value
-        return f'"{in_json_string(self._rules.spelled(text))}"'
+        literals = self._rules.literals
+        value = literals.as_typed_json(text, types) if types else literals.as_json(text)
+        return value or f'"{in_json_string(self._rules.spelled(text))}"'

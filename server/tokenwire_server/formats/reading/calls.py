@@ -9,10 +9,11 @@ from tokenwire_server.formats.markers import SYMBOLS
 from tokenwire_server.formats.reading.argument_list import ListReader, ListRules
 from tokenwire_server.formats.reading.cursor import Cursor, Emit, Found, Reading, Rule
 from tokenwire_server.formats.reading.literals import Literals
+from tokenwire_server.formats.reading.nested_tags import TagReader, TagRules
 from tokenwire_server.formats.reading.patterns import GAP, Patterns, ahead
 from tokenwire_server.formats.schemas import Schema
 from tokenwire_server.formats.stages import Sink
-from tokenwire_server.formats.syntax import HOLES, ArgumentList, Calls, Record
+from tokenwire_server.formats.syntax import HOLES, ArgumentList, Calls, NestedTags, Record
 
 _KEY = rf"""(?:"(?P<key>[^"{SYMBOLS}]{{0,200}}+)"|'(?P<key>[^'{SYMBOLS}]{{0,200}}+)')"""
 _MEMBER = Rule(rf"{GAP},?{GAP}{_KEY}{GAP}:", "member")
@@ -45,17 +46,20 @@ class CallRules:
         ]
         self.json = Literals(stops=stops, loose=False)
         self.python = Literals(stops=stops)
-        self.listed: ListRules | None = None
+        self.listed: ListRules | TagRules | None = None
         if isinstance(calls.body, ArgumentList):
             self.listed = ListRules(patterns, calls, calls.body, stops)
+        elif isinstance(calls.body, NestedTags):
+            self.listed = TagRules(patterns, calls, calls.body)
         must_be_offered = calls.must_be_offered or not markers.announces(start)
-        self.starts = [self._start(start, must_be_offered)]
+        heads = (calls.head, *calls.other_heads)
+        self.starts = [self._start(calls.opener + head, must_be_offered) for head in heads]
         self.next = []
         if calls.separator is not None and calls.head.strip():
-            self.next = [self._start(calls.separator + calls.head, must_be_offered)]
+            self.next = [self._start(calls.separator + head, must_be_offered) for head in heads]
         if unwrapped := calls.unwrapped_head:
             self.starts.append(self._start(unwrapped, must_be_offered=True, is_unwrapped=True))
-            self.next += self.starts[1:]
+            self.next.append(self.starts[-1])
         self.tail = patterns.each_unit(calls.tail)
         if not self.listed and markers.announces(calls.tail):  # Models miscount their braces.
             self.tail.insert(0, Rule(rf"{GAP}\}}{ahead(patterns.source(calls.tail))}"))
@@ -135,9 +139,10 @@ class CallReader:
         if not rules.listed:
             return self._json(rules, self._arguments)
         schema = self._tools.get(name, {})
-        return ListReader(
-            rules.listed, self._cursor, schema, self._arguments, self._stray, self._is_enforced
-        ).read()
+        shared = (self._cursor, schema, self._arguments, self._stray, self._is_enforced)
+        if isinstance(rules.listed, TagRules):
+            return TagReader(rules.listed, *shared).read()
+        return ListReader(rules.listed, *shared).read()
 
     def _json(self, rules: CallRules, emit: Emit) -> Reading[bool]:
         """Models also quote the whole object, or write "" or null where there is none."""

@@ -2,11 +2,12 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from enum import Enum, auto
 
 import regex
 
+from tokenwire_server.formats import schemas
 from tokenwire_server.formats.reading.cursor import Cursor, Emit, Exits, Reading, Rule
 from tokenwire_server.formats.reading.patterns import GAP, ahead
 
@@ -104,6 +105,16 @@ class Literals:
             return text
         rewritten = self._part.sub(_as_json, text)
         return rewritten if is_json(rewritten) else None
+
+    def as_typed_json(self, text: str, types: Collection[str]) -> str | None:
+        """For a text without quotes, its JSON if one of `types` allows it. None for a string."""
+        if (value := self.as_json(text)) is None:
+            return None
+        kind = schemas.narrowest_type_of(json.loads(value))
+        is_allowed = (kind != "string" and kind in types) or (
+            kind == "null" and "string" not in types
+        )
+        return value if is_allowed else None
 
 
 def _as_json(part: regex.Match[str]) -> str:

@@ -68,10 +68,12 @@ class Patterns:
     def rule(self, pattern: str, meaning: Any = None) -> Rule:
         return Rule(self.source(pattern), meaning, self.first(pattern))
 
-    def closer(self, pattern: str, meaning: Any = None, then: str = "") -> Rule:
+    def closer(
+        self, pattern: str, meaning: Any = None, then: str = "", capture: bool = False
+    ) -> Rule:
         """Ends a text. Only the pattern's own leading whitespace is kept out of that text."""
         space = leading_space(pattern)
-        source = f"(?:{re.escape(space)})?{self.source(pattern).removeprefix(GAP)}"
+        source = f"(?:{re.escape(space)})?{self.source(pattern, capture).removeprefix(GAP)}"
         return Rule(source + then, meaning, space[:1] + self.first(pattern))
 
     def space_after(self, pattern: str) -> list[Rule]:

@@ -25,6 +25,7 @@ _NOTHING_MORE = Rule(GAP + STOP)
 
 class _Mark(Enum):
     THOUGHT = auto()
+    NO_THOUGHT = auto()
     END_OF_TEXT = auto()
 
 
@@ -47,6 +48,8 @@ class TurnRules:
         self.section_starts = [rule for variant in calls for rule in variant.starts]
         if thought := syntax.thought:
             self.section_starts.append(patterns.rule(thought.opener, _Mark.THOUGHT))
+            if syntax.lone_closer and not syntax.wraps_sections:
+                self.section_starts.append(patterns.rule(thought.closer, _Mark.NO_THOUGHT))
             # After the first thought, an opener that a reader could see is the answer's text.
             is_hidden = markers.units(thought.opener)[0] in markers.special
             self.reopens_thoughts = syntax.wraps_sections or is_hidden
@@ -157,6 +160,8 @@ class TurnReader:
     def _may_start(self, found: Found) -> bool:
         if found.meaning is _Mark.THOUGHT:
             return self.phase is Phase.UNDECIDED or self._rules.reopens_thoughts
+        if found.meaning is _Mark.NO_THOUGHT:
+            return self.phase is Phase.UNDECIDED
         return self._calls.accepts(found)
 
     def _section(self, found: Found) -> Reading[None]:
@@ -169,6 +174,9 @@ class TurnReader:
         cursor.take(found)
         if found.meaning is _Mark.THOUGHT:
             yield from self._thought()
+        elif found.meaning is _Mark.NO_THOUGHT:
+            self.phase = Phase.THOUGHT
+            yield from cursor.skip_all(self._rules.padding)
         elif found.meaning is _Mark.END_OF_TEXT:
             self.phase = Phase.THOUGHT
         else:

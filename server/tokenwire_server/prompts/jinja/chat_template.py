@@ -43,7 +43,7 @@ class ChatTemplate:
     def __init__(self, source: str, named_tokens: Mapping[str, str], max_length: int) -> None:
         self.template = template = Template(source, max_length)
         self._named_tokens = named_tokens
-        dialect = find_dialect(self._writer, knows_developer="developer" in template.literals)
+        dialect = find_dialect(self._writer, "developer" in template.literals, source)
         self.write = write = self._writer(dialect)
         self._effort = effort = find_effort_mapping(write, template.variables, template.literals)
         self.history = HistoryFitter(write)

@@ -14,6 +14,7 @@ from tokenwire_server.chat.probes import (
     probe_question,
     probe_round,
 )
+from tokenwire_server.prompts.jinja.thought_blocks import ThoughtBlocks, find_thought_blocks
 from tokenwire_server.prompts.shaping.openai_dicts import openai_message
 
 _PROBE_TEXT = "probe-one"
@@ -31,6 +32,8 @@ class Dialect:
     """The roles whose content must be one."""
     needs_reasoning: bool = False
     """It refuses an assistant's message that has not even an empty thought."""
+    thought_blocks: ThoughtBlocks | None = None
+    """Set if it writes a thought only from a block of the content."""
     parsed_arguments: bool = True
     """A call's arguments are given as an object, not as JSON text."""
     null_beside_calls: bool = False
@@ -51,6 +54,8 @@ class Dialect:
             shaped["content"] = None
         if message.role == "developer" and not self.knows_developer:
             shaped["role"] = "system"
+        if self.thought_blocks and message.role == "assistant":
+            return self.thought_blocks.applied_to(shaped, message.reasoning)
         return shaped
 
     def tool(self, tool: Function) -> dict[str, Any]:
@@ -62,13 +67,17 @@ Writers = Callable[[Dialect], SampleRenderer[str]]
 """Gives the template's renderer for a dialect that is being tried."""
 
 
-def find_dialect(writers: Writers, knows_developer: bool) -> Dialect:
+def find_dialect(writers: Writers, knows_developer: bool, source: str) -> Dialect:
     """The order matters: each step's samples are rendered with what the earlier ones found."""
     dialect = _with_content(writers, Dialect(knows_developer), "user")
     dialect = _with_calls(writers, _with_reasoning(writers, dialect))
     for role in ("system", "developer", "assistant", "tool"):
         dialect = _with_content(writers, dialect, role)
-    return _with_tool_defaults(writers, dialect)
+    dialect = _with_tool_defaults(writers, dialect)
+    blocks = find_thought_blocks(
+        lambda form: writers(replace(dialect, thought_blocks=form)), source
+    )
+    return replace(dialect, thought_blocks=blocks)
 
 
 def _with_content(writers: Writers, dialect: Dialect, role: str) -> Dialect:

@@ -4,6 +4,8 @@ from typing import Any
 
 from tokenwire_server.chat.conversation import Message, Part, TextPart
 
+REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
+
 
 def openai_message(message: Message, *, parts: bool, parsed_arguments: bool) -> dict[str, Any]:
     """Without `parts`, the content is one string, joined by line breaks as vLLM joins it."""
@@ -14,7 +16,7 @@ def openai_message(message: Message, *, parts: bool, parsed_arguments: bool) -> 
     if message.call_id is not None:
         shaped["tool_call_id"] = message.call_id
     if message.reasoning is not None:
-        shaped |= dict.fromkeys(("reasoning_content", "reasoning", "thinking"), message.reasoning)
+        shaped |= dict.fromkeys(REASONING_FIELDS, message.reasoning)
     if message.calls:
         shaped["tool_calls"] = [
             {
