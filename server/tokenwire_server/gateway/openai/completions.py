@@ -1,8 +1,5 @@
 """Completion replies in OpenAI's shapes."""
 
-from collections import Counter
-from operator import attrgetter
-
 from tokenwire.v1.completion_pb2 import (
     CompletionChoice,
     CompletionChunk,
@@ -12,6 +9,7 @@ from tokenwire.v1.completion_pb2 import (
 from tokenwire.v1.generation_pb2 import TokenLogprob
 from tokenwire_server.gateway.http.json_output import Json, json_array
 from tokenwire_server.gateway.openai import shapes
+from tokenwire_server.gateway.openai.offsets import TextOffsets
 from tokenwire_server.gateway.openai.shapes import event
 from tokenwire_server.service.reply_parts import ReplyPart, completion_chunk, text_of
 
@@ -24,11 +22,12 @@ class CompletionWriter:
     ) -> None:
         """With `echo`, a prompt's scores go in `logprobs`. vLLM's own field lists them apart."""
         self._logprobs = request.sampling.HasField("logprobs")
-        self._echo = request.echo
+        self._request = request
         self._lists_prompt_logprobs = lists_prompt_logprobs
         self._include_usage = include_usage
         self._envelope: Json = {}
-        self._offsets: Counter[int] = Counter()
+        self._offsets: dict[int, TextOffsets] = {}
+        self._waiting: dict[int, list[TokenLogprob]] = {}  # Tokens whose text is still held back.
 
     def reply(self, response: CompletionResponse) -> Json:
         choices = [self._choice(choice) for choice in response.choices]
@@ -59,8 +58,7 @@ class CompletionWriter:
             **shapes.ending(source),
         }
         if self._logprobs:
-            tokens = [*(source.prompt_logprobs if self._echo else ()), *source.logprobs]
-            choice["logprobs"] = self._columns(source.index, tokens)
+            choice["logprobs"] = self._columns(source)
         if self._lists_prompt_logprobs and source.prompt_logprobs:
             choice["prompt_logprobs"] = shapes.prompt_logprobs(source.prompt_logprobs)
         for key in ("token_ids", "prompt_token_ids"):
@@ -68,24 +66,49 @@ class CompletionWriter:
                 choice[key] = json_array(ids)
         return choice
 
-    def _columns(self, index: int, tokens: list[TokenLogprob]) -> Json:
-        offsets = []
-        for token in tokens:
-            offsets.append(self._offsets[index])
-            # A character belongs to the token that has its first byte.
-            self._offsets[index] += sum(byte & 0xC0 != 0x80 for byte in token.piece)
+    def _columns(self, source: CompletionChoice | CompletionChunk) -> Json:
+        if source.index not in self._offsets:
+            self._offsets[source.index] = TextOffsets(self._request.sampling.stop)
+        offsets, text = self._offsets[source.index], source.text
+        echoed = list(source.prompt_logprobs) if self._request.echo else []
+        tokens = [*self._waiting.pop(source.index, ()), *echoed, *source.logprobs]
+        starts: list[int] = []
+        if echoed and (typed := self._typed_prompt(source.index)):
+            starts = offsets.place_prompt(typed, [token.piece for token in echoed])
+            text = text[len(typed) :]
+        pieces = [token.piece for token in tokens[len(starts) :]]
+        starts += offsets.place(text, pieces, is_last=bool(source.finish_reason))
+        tokens, self._waiting[source.index] = tokens[: len(starts)], tokens[len(starts) :]
         return {
-            "tokens": json_array(tokens, attrgetter("text")),
+            "tokens": json_array(tokens, _name),
             "token_logprobs": json_array(tokens, shapes.logprob),
-            "top_logprobs": json_array(tokens, _by_text),
-            "text_offset": json_array(offsets),
+            "top_logprobs": json_array(tokens, _by_name),
+            "text_offset": json_array(starts),
         }
 
+    def _typed_prompt(self, index: int) -> str:
+        """The echo of a choice, unless it may have been decoded from ids."""
+        request = self._request
+        if request.HasField("truncate_prompt_tokens"):
+            return ""
+        return request.prompts[index // (request.sampling.n or 1)].text
 
-def _by_text(token: TokenLogprob) -> Json | None:
+
+def _name(token: TokenLogprob) -> str:
+    """A token that is not whole characters is written as its bytes, so that no two look alike."""
+    if token.text.encode() == token.piece:
+        return token.text
+    return "bytes:" + "".join(f"\\x{byte:02x}" for byte in token.piece)
+
+
+def _by_name(token: TokenLogprob) -> Json | None:
+    """Two ids can have the same bytes. The chosen one keeps the name, or else the likelier."""
     if not token.HasField("logprob"):
         return None
+    owners = {_name(token): token.token_id}
     entries: Json = {}
     for other in (*token.top, token):
-        entries.setdefault(other.text, shapes.logprob(other))
+        if owners.setdefault(name := _name(other), other.token_id) != other.token_id:
+            name = f"token_id:{other.token_id}"
+        entries[name] = shapes.logprob(other)
     return entries
