@@ -1,4 +1,6 @@
-"""A tokenizer with one more id than its model, as Gemma 3 1B has."""
+"""Gemma's oddities: a tokenizer with one more id than its model, and suppressed tokens."""
+
+import json
 
 import pytest
 
@@ -10,17 +12,42 @@ from tokenwire import InvalidRequestError, UnsupportedError
 SIZE = files.SMALL_VOCABULARY + 1
 
 
+PROMPT = [5, 6, 7]
+# More than vLLM makes room for by itself, and one that the model lacks.
+SUPPRESSED = [*range(1000, SIZE - 1), SIZE + 50]
+
+
 @pytest.fixture(scope="module")
-def served(engine):
+def folder():
     content = {
         "tokenizer.json": files.small_tokenizer(["<eos>", "<image_soft_token>"]).to_str(),
         "tokenizer_config.json": {"eos_token": "<eos>"},
         "chat_template.jinja": "{{ messages[0].content }}",
     }
-    with real_server(
-        engine, checkpoints.tiny_llama(SIZE, content), "--max-model-len", "auto"
-    ) as server:
+    folder = checkpoints.tiny_llama(SIZE, content, initializer_range=0.2)
+    (folder / "generation_config.json").write_text(json.dumps({"suppress_tokens": SUPPRESSED}))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def served(engine, folder):
+    with real_server(engine, folder, "--max-model-len", "auto") as server:
         yield server
+
+
+def test_suppressed_tokens_are_never_sampled(folder, llm):
+    import torch
+    from transformers import LlamaForCausalLM
+
+    generate, prompt = LlamaForCausalLM.from_pretrained(folder).generate, torch.tensor([PROMPT])
+    expected = generate(prompt, max_new_tokens=4)[0, 3:].tolist()
+    assert expected != generate(prompt, max_new_tokens=4, suppress_tokens=[0])[0, 3:].tolist()
+    options = {"max_tokens": 4, "return_token_ids": True, "ignore_eos": True}
+    assert llm.complete(PROMPT, temperature=0, **options).token_ids == expected
+    pushed = llm.complete(PROMPT, logit_bias={3999: 100}, allowed_token_ids=[9, 3999], **options)
+    assert pushed.token_ids == [9] * 4
+    with pytest.raises(InvalidRequestError, match=r"allowed_token_ids.*suppress_tokens"):
+        llm.complete(PROMPT, allowed_token_ids=[3999])
 
 
 def test_only_a_prompt_with_the_extra_id_is_refused(llm):

@@ -216,9 +216,9 @@ def test_truncation_takes_an_image_whole_or_not_at_all(server, kept):
     server.client.chat(messages, truncate_prompt_tokens=kept)
     prompt = server.engine.jobs[-1].prompt
     cut = whole.count - len(prompt.ids)
-    assert prompt.ids == whole.token_ids[cut:]
-    assert cut in (max(whole.count - kept, 0), *(span.end for span in whole.image_spans))
-    left = [(span.start - cut, span.end - cut) for span in whole.image_spans if span.end > cut]
+    assert prompt.ids == [whole.token_ids[0], *whole.token_ids[cut + 1 :]]  # The BOS stays.
+    assert cut in (max(whole.count - kept, 0), *(span.end - 1 for span in whole.image_spans))
+    left = [(span.start - cut, span.end - cut) for span in whole.image_spans if span.start > cut]
     assert [(span.start, span.end) for span in prompt.spans] == left
     assert len(prompt.ids) <= kept
 

@@ -28,6 +28,8 @@ class Sampling:
     repetition_penalty: float = 1.0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     allowed_ids: Sequence[int] = ()
+    suppressed_ids: frozenset[int] = frozenset()
+    """Never sampled, whatever the other options say."""
     logprobs: int | None = None
     """How many of the likeliest tokens to score at each position. None gives no scores at all."""
     prompt_logprobs: int | None = None

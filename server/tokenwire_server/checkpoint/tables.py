@@ -31,7 +31,8 @@ def _mapped(table: Table) -> Any:
 
     try:
         if table.path.suffix == ".safetensors":
-            return safetensors.safe_open(table.path, "pt").get_slice(table.name)
+            file: Any = safetensors.safe_open(table.path, "pt")
+            return file.get_slice(table.name)
         is_zip = zipfile.is_zipfile(table.path)  # The oldest format cannot be mapped.
         return torch.load(table.path, "cpu", weights_only=True, mmap=is_zip)[table.name]
     except Exception as error:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tokenwire.errors import InternalError
 from tokenwire_server.chat.conversation import Function
@@ -12,7 +12,7 @@ from tokenwire_server.formats.format import Format
 from tokenwire_server.formats.reading.guessed_thought import GuessedThought
 from tokenwire_server.formats.stages import Stage, Start, ThinkingStage
 from tokenwire_server.output.reply import Delta, Finish, Reply
-from tokenwire_server.output.stops import StopMatcher
+from tokenwire_server.output.stops import SpecialStops, StopMatcher
 from tokenwire_server.tokenizers.base import Tokenizer
 
 
@@ -26,6 +26,7 @@ class OutputOptions:
     discard_output: bool = False
     """Only the prompt's scores are wanted, though an engine must generate one token."""
     stops: Sequence[str] = ()
+    special_stops: SpecialStops = field(default_factory=SpecialStops)
     requested_stop_ids: Collection[int] = ()
     """The stop ids that the request gave, without the model's end-of-sequence ids."""
     include_stop: bool = False
@@ -54,8 +55,9 @@ class Choice:
             context=job.prompt.ids if options.continues_text else (),
         ).push
         format, tools = options.format, options.tools
+        stops, longer = options.stops, options.special_stops.longer
         self._reply = reply = Reply(
-            StopMatcher(options.stops, options.include_stop) if options.stops else None,
+            StopMatcher(stops, options.include_stop, longer) if stops else None,
             format.new_call_id if format and tools else None,
             options.several_calls,
         )
@@ -91,7 +93,8 @@ class Choice:
         else:
             for token_id in step.token_ids:
                 if finish := self._add_token(token_id):
-                    stop = token_id if token_id in self._options.requested_stop_ids else None
+                    is_requested = token_id in self._options.requested_stop_ids
+                    stop = token_id if is_requested else self._stop_spelling(token_id)
                     break
         if finish:
             self._first_stage.finish(stopped=finish is Finish.STOP)
@@ -99,6 +102,8 @@ class Choice:
                 self.reasoning_tokens = 0
             if self._reply.stopped_by is not None:
                 finish, stop = Finish.STOP, self._reply.stopped_by
+            elif isinstance(stop, str) and self._options.include_stop:
+                self._reply.add_stop(stop)
             if finish is Finish.STOP and self._reply.call_count and not self._options.named_call:
                 finish = Finish.TOOL_CALLS
         count = self.generated - before
@@ -116,7 +121,7 @@ class Choice:
         self._reply.may_stop = self.generated > sampling.min_tokens
         if token_id >= self._vocab_size:
             self.unknown_tokens += 1
-        is_stop = token_id in sampling.stop_ids
+        is_stop = token_id in sampling.stop_ids or bool(self._stop_spelling(token_id))
         if not is_stop or (
             self._options.include_stop and token_id in self._options.requested_stop_ids
         ):
@@ -124,9 +129,16 @@ class Choice:
                 self._read(reader, token_id)
             else:
                 self._reply.feed(self._decode(token_id), token_id)
+        stand_in = self._options.special_stops.stand_ins.get(token_id)
+        if stand_in and not (reader and reader.thinking):
+            self._reply.feed(stand_in)
         if is_stop or self._reply.stopped_by is not None:
             return Finish.STOP
         return Finish.LENGTH if self.generated == sampling.max_tokens else None
+
+    def _stop_spelling(self, token_id: int) -> str | None:
+        """The stop string that spells this special token, once `min_tokens` lets it stop."""
+        return self._options.special_stops.whole.get(token_id) if self._reply.may_stop else None
 
     def _read(self, reader: ThinkingStage, token_id: int) -> None:
         was_thinking = reader.thinking

@@ -64,6 +64,10 @@ class Reply:
         if self._trimmer and not self.call_count and (rest := self._trimmer.take_end()):
             self._events.append(Text(rest))
 
+    def add_stop(self, stop: str) -> None:
+        """Ends the text with a stop string whose token no stage has read."""
+        self._events.append(Text(stop))
+
     def reasoning(self, text: str) -> None:
         if text:
             self._events.append(Reasoning(text))

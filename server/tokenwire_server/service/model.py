@@ -47,6 +47,8 @@ class ServedModel:
     renderer: Renderer | None
     task: Task = field(default_factory=Task)
     eos_ids: frozenset[int]
+    suppressed_ids: frozenset[int] = frozenset()
+    """The ids that the model must never generate."""
     defaults: SamplingParams
     format: Format
     images: ImagePlacer | None = None
@@ -59,7 +61,9 @@ class ServedModel:
     """The capabilities that the operator turned off, or that start-up found not to work."""
 
     def with_engine(self, engine: Generator | Pooler) -> Self:
-        return replace(self, task=task_for(engine, self.tokenizer))
+        # transformers skips an id that the model lacks. An engine would write past its logits.
+        suppressed = frozenset(i for i in self.suppressed_ids if 0 <= i < engine.vocab_size)
+        return replace(self, task=task_for(engine, self.tokenizer), suppressed_ids=suppressed)
 
     @property
     def engine(self) -> Engine | None:

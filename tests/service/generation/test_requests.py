@@ -11,6 +11,7 @@ from tests.support.examples import NOTE, PAY, user
 from tests.support.server import COMPLETIONS, HI, events, load
 from tokenwire import ContextLengthError, InternalError, UnsupportedError
 from tokenwire_server.chat.job import Score, Step
+from tokenwire_server.startup import StartupError
 
 SAME_NAME = {
     "temperature": 0.7, "top_p": 0.9, "top_k": 5, "min_p": 0.1, "seed": 2**60, "max_tokens": 3,
@@ -35,6 +36,27 @@ def job_for(request):
 def with_generation_config(**config):
     content = {path.name: path for path in files.qwen_folder().iterdir()}
     return files.new_folder(content | {"generation_config.json": config})
+
+
+@pytest.mark.parametrize(
+    ("config", "options", "named"),
+    [
+        ({"do_sample": False, "num_beams": 4}, {}, "num_beams: 4, do_sample: false"),
+        ({"bad_words_ids": [[7]], "min_length": 0}, {}, "applied: bad_words_ids: [[7]]."),
+        ({"max_length": 20}, {"max_model_len": 64}, "max_length: 20"),
+        ({"do_sample": False}, {"default_sampling": '{"temperature": 0}'}, None),
+        ({"num_beams": 4}, {"generation_config": "vllm"}, None),
+        ({"do_sample": True, "typical_p": 1.0, "top_k": 5, "suppress_tokens": [3]}, {}, None),
+    ],
+)
+def test_start_up_names_the_settings_that_it_does_not_apply(start, caplog, config, options, named):
+    start(with_generation_config(**config), **options)
+    assert named in caplog.text if named else "not applied" not in caplog.text
+
+
+def test_suppress_tokens_must_be_ids(start):
+    with pytest.raises(StartupError, match="suppress_tokens must be a list of token ids"):
+        start(with_generation_config(suppress_tokens=["<image>"]))
 
 
 def test_every_sampling_field_reaches_the_engine(server, job_for):

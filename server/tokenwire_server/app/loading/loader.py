@@ -1,9 +1,7 @@
 """Loads everything that a served model is made of, cheapest checks first."""
 
 import logging
-from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from tokenwire.errors import InvalidRequestError
@@ -14,13 +12,17 @@ from tokenwire.v1.tokenizer_pb2 import TokenizeChatRequest
 from tokenwire_server.app.loading import checks
 from tokenwire_server.app.loading.engines import EngineInputs, choose_engine
 from tokenwire_server.app.loading.formats import load_format
+from tokenwire_server.app.loading.generation_config import (
+    read_generation_config,
+    suppressed_ids,
+    warn_of_unapplied,
+)
 from tokenwire_server.app.loading.images import NoImagesError, load_placer
 from tokenwire_server.app.loading.renderers import describe_tokenizer, load_renderer
 from tokenwire_server.app.loading.sources import find_sources
 from tokenwire_server.app.loading.vllm_setup import VllmSetup, read_engine_flags
 from tokenwire_server.app.settings import ServeSettings
 from tokenwire_server.chat.capability import Capability, Missing
-from tokenwire_server.checkpoint import read_json
 from tokenwire_server.engines.vllm.shared import EngineClientSlot
 from tokenwire_server.prompts.renderer import Renderer
 from tokenwire_server.service import ServedModel
@@ -51,6 +53,9 @@ class _Loader:
         flags = read_engine_flags(engine_flags)
         backend = checks.named_backend(settings)
         self._sources = find_sources(settings, backend, weights=bool(self._engine.load))
+        self._generation_config = read_generation_config(
+            settings.generation_config, self._sources.checkpoint
+        )
         self._vllm = VllmSetup(settings, self._sources, flags)
 
     def load(self) -> ServedModel:
@@ -77,6 +82,7 @@ class _Loader:
             tokenizer=tokenizer,
             renderer=renderer,
             eos_ids=eos_ids,
+            suppressed_ids=suppressed_ids(self._generation_config),
             defaults=self._default_sampling(),
             format=format,
             template_defaults=checks.template_defaults(settings),
@@ -97,6 +103,8 @@ class _Loader:
         if why := model.missing.get(Capability.MARKER_PROTECTION):
             log.warning("Message text can forge control tokens: %s", why)
         model.description  # noqa: B018 (computed now, so that no call waits for it)
+        if not isinstance(model.task, PoolingTask):
+            warn_of_unapplied(self._generation_config, model.defaults, model.context_length)
         return model
 
     def _with_images(self, model: ServedModel) -> ServedModel:
@@ -134,25 +142,13 @@ class _Loader:
         return tokenizer
 
     def _default_sampling(self) -> SamplingParams:
-        values: dict[str, Any] = model_defaults(self._generation_config())
+        values: dict[str, Any] = model_defaults(self._generation_config)
         try:
             return default_sampling(values | checks.operator_sampling(self._settings))
         except InvalidRequestError as error:
             raise StartupError(
                 f"generation_config.json: {error}. Override it with --default-sampling."
             ) from None
-
-    def _generation_config(self) -> Mapping[str, Any]:
-        source = self._settings.generation_config
-        if source == "auto":
-            return self._sources.checkpoint.generation_config
-        if source == "vllm":
-            return {}
-        if not (path := Path(source).expanduser() / "generation_config.json").is_file():
-            raise StartupError(
-                f"--generation-config must be auto, vllm, or a folder; there is no {path}."
-            )
-        return read_json(path)
 
 
 def _disabled(settings: ServeSettings, renderer: Renderer | None) -> Missing:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tokenwire.errors import InvalidRequestError
+from tokenwire_server.app.loading.generation_config import read_generation_config, suppressed_ids
 from tokenwire_server.app.loading.sources import ModelSources
 from tokenwire_server.app.settings import ServeSettings, flag_of
 from tokenwire_server.engines.vllm import arguments as vllm_arguments
@@ -45,11 +46,13 @@ class VllmSetup(EngineSetup):
         files = ModelFiles(
             sources.checkpoint, sources.tokenizer_path, sources.backend, sources.traits
         )
+        config = read_generation_config(settings.generation_config, sources.checkpoint)
         options = EngineOptions(
             served_names=settings.names,
             dtype=settings.dtype,
             max_model_len=settings.max_model_len,
             generation_config=settings.generation_config,
+            suppressed_count=len(suppressed_ids(config)),
             text_only=settings.text_only,
             adapters=settings.adapters,
             may_update_weights=bool(settings.admin_key),

@@ -27,6 +27,7 @@ class Sampler:
         self._grammar = grammar
         # As in vLLM, `min_tokens` holds back an EOS even if it would not end the sequence.
         self._held_back = list(sampling.stop_ids | eos_ids)
+        self._suppressed = torch.tensor(list(sampling.suppressed_ids), dtype=torch.long)
         self._counts: Counter[int] = Counter()
         self.generated = 0
         self._random = torch.Generator()
@@ -63,6 +64,7 @@ class Sampler:
             logits[list(sampling.logit_bias)] += torch.tensor(list(sampling.logit_bias.values()))
         if self.generated < sampling.min_tokens:
             logits[self._held_back] = -math.inf
+        logits[self._suppressed] = -math.inf
         return logits
 
     def _penalize(self, logits: torch.Tensor) -> torch.Tensor:

@@ -62,6 +62,15 @@ def engine_arguments(values: Mapping[str, Any]) -> Any:
     return AsyncEngineArgs.from_cli_args(namespace)
 
 
+def make_room_for_bad_words(count: int) -> None:
+    """vLLM's sampler dies on more than these variables allow. Its processes inherit them."""
+    from vllm import envs
+
+    for name in ("VLLM_MAX_NUM_BAD_WORDS", "VLLM_MAX_BAD_WORDS_TOTAL_TOKENS"):
+        if count and count > getattr(envs, name, count):
+            os.environ[name] = str(count)
+
+
 def engine_config(arguments: Any, workers: int = 1, index: int = 0) -> Any:
     """For worker `index` of those that share the engine. The supervisor's index is -1."""
     from vllm.usage.usage_lib import UsageContext

@@ -30,6 +30,8 @@ def sampling_params(sampling: Sampling) -> Any:
         repetition_penalty=sampling.repetition_penalty,
         logit_bias=dict(sampling.logit_bias) or None,
         allowed_token_ids=list(sampling.allowed_ids) or None,
+        # vLLM's public field takes only texts. A bias would not do, as drafts rule biases out.
+        _bad_words_token_ids=[[token_id] for token_id in sampling.suppressed_ids] or None,
         logprobs=sampling.logprobs,
         prompt_logprobs=sampling.prompt_logprobs,
         structured_outputs=StructuredOutputsParams(grammar=sampling.grammar)

@@ -11,7 +11,11 @@ from tokenwire_server.checkpoint.adapters import AdapterChecker
 from tokenwire_server.checkpoint.updates import UpdateChecker
 from tokenwire_server.engines.base import Generator, Pooler
 from tokenwire_server.engines.vllm import releases
-from tokenwire_server.engines.vllm.arguments import engine_arguments, import_vllm
+from tokenwire_server.engines.vllm.arguments import (
+    engine_arguments,
+    import_vllm,
+    make_room_for_bad_words,
+)
 from tokenwire_server.engines.vllm.files import ModelFiles, file_values
 from tokenwire_server.engines.vllm.lora_arguments import lora_values
 from tokenwire_server.engines.vllm.shared import EngineClientSlot, SharedEngine
@@ -25,6 +29,8 @@ class EngineOptions:
     dtype: str
     max_model_len: int | None
     generation_config: str
+    suppressed_count: int
+    """How many ids every job will rule out."""
     text_only: bool
     adapters: Sequence[tuple[str, str]]
     """The name and the path of each LoRA adapter that is loaded at start-up."""
@@ -45,6 +51,7 @@ class EngineSetup:
     def values(self) -> dict[str, Any]:
         """The engine arguments, by name."""
         import_vllm()
+        make_room_for_bad_words(self._options.suppressed_count)
         options, has_vision = self._options, self._checkpoint.has_vision
         values = file_values(self._files, options.flags)
         values |= {

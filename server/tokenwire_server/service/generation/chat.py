@@ -16,6 +16,7 @@ from tokenwire_server.service.reply_parts import ReplyPart
 from tokenwire_server.service.requests import constraints
 from tokenwire_server.service.requests.conversation import ignored_hints, read_conversation, render
 from tokenwire_server.service.requests.output import joined, new_chat_id, start_from_prompt
+from tokenwire_server.service.requests.truncation import truncated_chat
 
 _PLACES_IN_A_CHUNK: dict[type, int] = {Reasoning: 1, Text: 2, CallStart: 3}
 
@@ -42,7 +43,10 @@ class ChatPlan(Plan):
         grammar = constraints.chat_grammar(model, request, conversation, output)
         if grammar:
             output.start = output.start._replace(is_enforced=True)
-        self._add_choices(sampling.truncated(prompt), "messages", grammar, output)
+        prompt = truncated_chat(prompt, sampling.prompt_limit(), conversation, model.tokenizer)
+        if self.token_reuse is not None:
+            self.token_reuse.kept[:] = prompt.kept
+        self._add_choices(prompt, "messages", grammar, output)
 
 
 class ChatEncoder(Encoder[ChatChunk]):

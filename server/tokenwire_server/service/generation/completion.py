@@ -1,6 +1,7 @@
 """What is particular to Complete: its prompts as texts or ids, and their echo."""
 
 import secrets
+from collections.abc import Sequence
 
 from tokenwire.errors import InvalidRequestError
 from tokenwire.v1 import completion_pb2
@@ -20,6 +21,7 @@ from tokenwire_server.service.reply_parts import ReplyPart, text_of
 from tokenwire_server.service.requests import constraints
 from tokenwire_server.service.requests.output import joined
 from tokenwire_server.service.requests.texts import EncodeOptions, blamed_on
+from tokenwire_server.service.requests.truncation import truncated
 from tokenwire_server.tokenizers import slicing
 from tokenwire_server.tokenizers.decoding import decode
 
@@ -54,12 +56,19 @@ class CompletionPlan(Plan):
         for position, prompt in enumerate(request.prompts):
             field = f"prompts[{position}]"
             whole = self._prompt_ids(prompt, field)
-            ids = self.sampling.truncated(Prompt(whole)).ids
+            ids = self._truncated(whole, is_text=not prompt.token_ids)
             self._add_choices(Prompt(ids), field, grammar, output)
             echo = prompt.text if request.echo else ""
             if request.echo and (prompt.token_ids or len(ids) < len(whole)):
                 echo = decode(tokenizer.decoder(skip_special=output.skip_special), ids)
             self.echoes.append(echo)
+
+    def _truncated(self, ids: list[int], is_text: bool) -> Sequence[int]:
+        """A text keeps what the tokenizer put around it. A caller's own ids are only sliced."""
+        tokenizer, limit = self.model.tokenizer, self.sampling.prompt_limit()
+        is_wrapped = limit and is_text and EncodeOptions.of(self.request, tokenizer).add_special
+        before, after = tokenizer.wrapping if is_wrapped else ([], [])
+        return truncated(Prompt(ids), limit, len(before), len(after)).ids
 
     def _prompt_ids(self, prompt: completion_pb2.Prompt, field: str) -> list[int]:
         request, tokenizer = self.request, self.model.tokenizer

@@ -17,6 +17,7 @@ from tokenwire_server.chat.prompt import Prompt
 from tokenwire_server.engines.base import Generator
 from tokenwire_server.intake.limits import LIMITS, check_count, check_ids, check_range
 from tokenwire_server.output.choice import OutputOptions
+from tokenwire_server.output.stops import SpecialStops
 from tokenwire_server.service.model import ServedModel, given_values
 
 _INT32_MAX = (1 << 31) - 1
@@ -111,14 +112,18 @@ class SamplingOptions:
             skip_special=params.skip_special_tokens,
             discard_output=params.max_tokens == 0,
             stops=list(params.stop),
+            special_stops=SpecialStops.of(
+                params.stop, self._model.tokenizer, params.skip_special_tokens
+            ),
             requested_stop_ids=frozenset(params.stop_token_ids),
             include_stop=params.include_stop_str_in_output,
         )
 
-    def truncated(self, prompt: Prompt) -> Prompt:
+    def prompt_limit(self) -> int | None:
+        """How many tokens the prompt is to be cut to, if the request asks for that."""
         request = self._request
         if not request.HasField("truncate_prompt_tokens"):
-            return prompt
+            return None
         kept, context = request.truncate_prompt_tokens, self._engine.context_length
         if kept == -1:
             # No cut could make room for a limit as long as the context. It is clamped or refused.
@@ -127,7 +132,7 @@ class SamplingOptions:
         elif not 0 < kept <= context:
             problem = f"must be -1, or from 1 to the context length of {context}, not {kept}"
             raise InvalidRequestError(problem, field="truncate_prompt_tokens")
-        return prompt.last(min(kept, context - 1))
+        return min(kept, context - 1)
 
     def jobs(
         self,
@@ -154,6 +159,7 @@ class SamplingOptions:
             repetition_penalty=params.repetition_penalty,
             logit_bias=dict(params.logit_bias),
             allowed_ids=list(params.allowed_token_ids),
+            suppressed_ids=self._model.suppressed_ids,
             logprobs=params.logprobs,
             prompt_logprobs=prompt_logprobs,
             grammar=grammar,
@@ -232,7 +238,10 @@ class SamplingOptions:
         for token_id, bias in params.logit_bias.items():
             check_range(bias, f"sampling.logit_bias[{token_id}]", -100, 100)
         check_range(params.logprobs or 0, "sampling.logprobs", 0, self._engine.max_logprobs)
-        allowed = set(params.allowed_token_ids)
+        allowed = set(params.allowed_token_ids) - self._model.suppressed_ids
+        if params.allowed_token_ids and not allowed:
+            problem = "has only ids that suppress_tokens in generation_config.json rules out"
+            raise InvalidRequestError(problem, field="sampling.allowed_token_ids")
         if params.min_tokens and allowed and allowed <= self._stop_ids | self._model.eos_ids:
             problem = "has only ids that end the sequence, which min_tokens forbids"
             raise InvalidRequestError(problem, field="sampling.allowed_token_ids")
