@@ -128,6 +128,7 @@ def _parameter(field: str, offer: Flag | Positional) -> Any:
     if isinstance(offer, Positional):
         envvar = variable if offer.reads_variable else None
         return typer.Argument(help=offer.help, envvar=envvar, show_envvar=False)
+    parse = offer.parse
     return typer.Option(
         flag_of(field),
         help=offer.help,
@@ -137,7 +138,7 @@ def _parameter(field: str, offer: Flag | Positional) -> Any:
         metavar=offer.metavar,
         min=offer.min,
         max=offer.max,
-        parser=offer.parse and (lambda text: _parse_value(offer.parse, text)),
+        parser=parse and (lambda text: _parse_value(parse, text)),
     )
 
 
