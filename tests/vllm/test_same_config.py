@@ -19,8 +19,6 @@ INTENDED = {
     "structured_outputs_config.backend": "Our grammars are llguidance's.",
     "structured_outputs_config.reasoning_parser": "The thinking block is part of our grammars.",
     "reasoning_config": "The same: the engine is given no reasoning parser.",
-    "model_config.revision": "We name the commit that was downloaded, so that nodes agree.",
-    "model_config.tokenizer_revision": "The same.",
     "load_format": "A named format is left as auto, which finds it too, and frees a draft model.",
     "config_format": "The same.",
     "tokenizer_mode": "The same.",
