@@ -3,9 +3,10 @@
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 
-from tokenwire_server.chat.probes import SampleRenderer
+from tokenwire_server.chat.probes import PROBE_TOOL, SampleRenderer, probe_question
 from tokenwire_server.formats.deriving.arguments import Body, derive_body
 from tokenwire_server.formats.deriving.check import misread_turn
+from tokenwire_server.formats.deriving.instructions import described_calls
 from tokenwire_server.formats.deriving.samples import (
     ONE,
     TEXT,
@@ -40,7 +41,17 @@ def detect(
     if not _shows_thoughts(samples):
         thinking = Samples(write, tokenizer, end_ids, effort="high")
         samples = thinking if _shows_thoughts(thinking) else samples
-    return _Detector(samples, source, tokenizer).detect()
+    thought, calls = _Detector(samples, source, tokenizer).detect()
+    if not calls.syntax.calls and not samples.written(turn("", ONE)):
+        calls = _described(write, tokenizer) or calls
+    return thought, calls
+
+
+def _described(write: SampleRenderer[str], tokenizer: Tokenizer) -> Finding | None:
+    if not (syntax := described_calls(write(probe_question()), PROBE_TOOL.name)):
+        return None
+    names = (name for name, make in TOOL_FORMATS.items() if make(tokenizer) == syntax)
+    return Finding(next(names, DERIVED), syntax, "the chat template describes these calls")
 
 
 def _shows_thoughts(samples: Samples) -> bool:
