@@ -35,5 +35,8 @@ def _nested(member, item, argument, between=""):
 _BY_KEY = ("<KEY>", "</KEY>")
 XML = _nested(_BY_KEY, ("<li>", "</li>"), _BY_KEY)
 XML_ON_LINES = _nested(
-    ('<field name="KEY">', "</field>"), ("<entry>", "</entry>"), ('<arg name="KEY">', "</arg>"), "\n"
+    ('<field name="KEY">', "</field>"),
+    ("<entry>", "</entry>"),
+    ('<arg name="KEY">', "</arg>"),
+    "\n",
 )
