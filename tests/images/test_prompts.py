@@ -158,7 +158,7 @@ def test_earlier_turns_keep_their_sampled_ids_beside_images():
 @pytest.mark.parametrize(
     ("name", "placeholder", "roles"),
     [
-        ("gemma3", "<start_of_image>", {"user"}),
+        ("gemma3", "<start_of_image>", {"user", "tool"}),  # A result becomes a user's turn.
         ("gemma4", "<|image|>", {"user"}),
         ("gemma4_v10", "<|image|>", {"user", "tool"}),
         ("inkling", "<|content_image|><|unused_200054|><|end_message|>", {"user"}),

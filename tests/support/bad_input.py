@@ -26,10 +26,7 @@ _CHATS = {
     "no content": ({"messages": [{"role": "user"}]}, "messages[0].content"),
     "numeric content": ({"messages": [user(7)]}, "messages[0].content"),
     "image": ({"messages": [user([_IMAGE])]}, "messages[0].parts[0]", "messages[0].content[0]"),
-    "result without id": (
-        {"messages": [{"role": "tool", "content": "ok"}]},
-        "messages[0].tool_call_id",
-    ),
+    "weight": ({"messages": [user("Hi") | {"weight": 2}]}, "messages[0].weight"),
     "30,000 messages": ({"messages": [result("k")] * 30_000}, "messages"),
     "prompt too long": ({"messages": [user("fog " * 20_000)]}, "messages"),
     "half an emoji in arguments": (

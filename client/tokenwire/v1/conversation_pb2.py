@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ftokenwire/v1/conversation.proto\x12\x0ctokenwire.v1\"\xcf\x02\n\x07Message\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x14\n\x07\x63ontent\x18\x02 \x01(\tH\x01\x88\x01\x01\x12(\n\x05parts\x18\x03 \x03(\x0b\x32\x19.tokenwire.v1.ContentPart\x12\x11\n\x04name\x18\x04 \x01(\tH\x02\x88\x01\x01\x12*\n\ntool_calls\x18\x05 \x03(\x0b\x32\x16.tokenwire.v1.ToolCall\x12\x19\n\x0ctool_call_id\x18\x06 \x01(\tH\x03\x88\x01\x01\x12\x16\n\treasoning\x18\x07 \x01(\tH\x04\x88\x01\x01\x12\x11\n\ttoken_ids\x18\x08 \x03(\x05\x12\x15\n\x0bstop_string\x18\t \x01(\tH\x00\x12\x17\n\rstop_token_id\x18\n \x01(\x05H\x00\x42\r\n\x0bstop_reasonB\n\n\x08_contentB\x07\n\x05_nameB\x0f\n\r_tool_call_idB\x0c\n\n_reasoning\"K\n\x0b\x43ontentPart\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12\x0f\n\x05image\x18\x02 \x01(\x0cH\x00\x12\x13\n\timage_url\x18\x03 \x01(\tH\x00\x42\x06\n\x04kind\"r\n\x04Tool\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x18\n\x0b\x64\x65scription\x18\x02 \x01(\tH\x00\x88\x01\x01\x12\x12\n\nparameters\x18\x03 \x01(\t\x12\x13\n\x06strict\x18\x04 \x01(\x08H\x01\x88\x01\x01\x42\x0e\n\x0c_descriptionB\t\n\x07_strict\"7\n\x08ToolCall\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x11\n\targuments\x18\x03 \x01(\t\"\xf2\x01\n\x0fTemplateOptions\x12\"\n\x15\x61\x64\x64_generation_prompt\x18\x01 \x01(\x08H\x00\x88\x01\x01\x12\x1e\n\x16\x63ontinue_final_message\x18\x02 \x01(\x08\x12\x0e\n\x06kwargs\x18\x03 \x01(\t\x12\x1d\n\x10reasoning_effort\x18\x04 \x01(\tH\x01\x88\x01\x01\x12 \n\x18reasoning_effort_is_hint\x18\x05 \x01(\x08\x12\x1b\n\x13require_token_reuse\x18\x06 \x01(\x08\x42\x18\n\x16_add_generation_promptB\x13\n\x11_reasoning_effort\"-\n\nTokenReuse\x12\x0c\n\x04kept\x18\x01 \x03(\x05\x12\x11\n\treencoded\x18\x02 \x03(\x05\x42\x36\n\x0ctokenwire.v1B\x0c\x43onversationZ\x18tokenwire/v1;tokenwirev1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ftokenwire/v1/conversation.proto\x12\x0ctokenwire.v1\"\xef\x02\n\x07Message\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x14\n\x07\x63ontent\x18\x02 \x01(\tH\x01\x88\x01\x01\x12(\n\x05parts\x18\x03 \x03(\x0b\x32\x19.tokenwire.v1.ContentPart\x12\x11\n\x04name\x18\x04 \x01(\tH\x02\x88\x01\x01\x12*\n\ntool_calls\x18\x05 \x03(\x0b\x32\x16.tokenwire.v1.ToolCall\x12\x19\n\x0ctool_call_id\x18\x06 \x01(\tH\x03\x88\x01\x01\x12\x16\n\treasoning\x18\x07 \x01(\tH\x04\x88\x01\x01\x12\x11\n\ttoken_ids\x18\x08 \x03(\x05\x12\x15\n\x0bstop_string\x18\t \x01(\tH\x00\x12\x17\n\rstop_token_id\x18\n \x01(\x05H\x00\x12\x13\n\x06weight\x18\x0b \x01(\x01H\x05\x88\x01\x01\x42\r\n\x0bstop_reasonB\n\n\x08_contentB\x07\n\x05_nameB\x0f\n\r_tool_call_idB\x0c\n\n_reasoningB\t\n\x07_weight\"K\n\x0b\x43ontentPart\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12\x0f\n\x05image\x18\x02 \x01(\x0cH\x00\x12\x13\n\timage_url\x18\x03 \x01(\tH\x00\x42\x06\n\x04kind\"r\n\x04Tool\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x18\n\x0b\x64\x65scription\x18\x02 \x01(\tH\x00\x88\x01\x01\x12\x12\n\nparameters\x18\x03 \x01(\t\x12\x13\n\x06strict\x18\x04 \x01(\x08H\x01\x88\x01\x01\x42\x0e\n\x0c_descriptionB\t\n\x07_strict\"7\n\x08ToolCall\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x11\n\targuments\x18\x03 \x01(\t\"\xf2\x01\n\x0fTemplateOptions\x12\"\n\x15\x61\x64\x64_generation_prompt\x18\x01 \x01(\x08H\x00\x88\x01\x01\x12\x1e\n\x16\x63ontinue_final_message\x18\x02 \x01(\x08\x12\x0e\n\x06kwargs\x18\x03 \x01(\t\x12\x1d\n\x10reasoning_effort\x18\x04 \x01(\tH\x01\x88\x01\x01\x12 \n\x18reasoning_effort_is_hint\x18\x05 \x01(\x08\x12\x1b\n\x13require_token_reuse\x18\x06 \x01(\x08\x42\x18\n\x16_add_generation_promptB\x13\n\x11_reasoning_effort\"-\n\nTokenReuse\x12\x0c\n\x04kept\x18\x01 \x03(\x05\x12\x11\n\treencoded\x18\x02 \x03(\x05\x42\x36\n\x0ctokenwire.v1B\x0c\x43onversationZ\x18tokenwire/v1;tokenwirev1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,15 +33,15 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\014tokenwire.v1B\014ConversationZ\030tokenwire/v1;tokenwirev1'
   _globals['_MESSAGE']._serialized_start=50
-  _globals['_MESSAGE']._serialized_end=385
-  _globals['_CONTENTPART']._serialized_start=387
-  _globals['_CONTENTPART']._serialized_end=462
-  _globals['_TOOL']._serialized_start=464
-  _globals['_TOOL']._serialized_end=578
-  _globals['_TOOLCALL']._serialized_start=580
-  _globals['_TOOLCALL']._serialized_end=635
-  _globals['_TEMPLATEOPTIONS']._serialized_start=638
-  _globals['_TEMPLATEOPTIONS']._serialized_end=880
-  _globals['_TOKENREUSE']._serialized_start=882
-  _globals['_TOKENREUSE']._serialized_end=927
+  _globals['_MESSAGE']._serialized_end=417
+  _globals['_CONTENTPART']._serialized_start=419
+  _globals['_CONTENTPART']._serialized_end=494
+  _globals['_TOOL']._serialized_start=496
+  _globals['_TOOL']._serialized_end=610
+  _globals['_TOOLCALL']._serialized_start=612
+  _globals['_TOOLCALL']._serialized_end=667
+  _globals['_TEMPLATEOPTIONS']._serialized_start=670
+  _globals['_TEMPLATEOPTIONS']._serialized_end=912
+  _globals['_TOKENREUSE']._serialized_start=914
+  _globals['_TOKENREUSE']._serialized_end=959
 # @@protoc_insertion_point(module_scope)

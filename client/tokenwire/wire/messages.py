@@ -1,5 +1,6 @@
 """OpenAI-style messages and tools to their proto messages."""
 
+import json
 from collections.abc import Mapping
 
 from tokenwire._replies import ChatReply
@@ -34,9 +35,15 @@ def fill_message(message: Message, fields: Fields) -> None:
         refuse_type(content, "a string or an array of parts", fields.path("content"))
     elif "refusal" in fields:
         message.content = fields.required_string("refusal")
-    for key in ("audio", "function_call"):
-        if data.get(key) is not None:
-            raise UnsupportedError("is not supported", field=fields.path(key))
+    if data.get("audio") is not None:
+        raise UnsupportedError("is not supported", field=fields.path("audio"))
+    # These two are OpenAI's older spelling of a call and its result, which have no ids.
+    if data.get("function_call") is not None:
+        _add_function(fields.object("function_call"), message.tool_calls.add())
+    if data["role"] == "function":
+        message.role = "tool"
+        if content is None:
+            message.content = ""
     if data.get("name") is not None:
         message.name = fields.required_string("name")
     if "tool_calls" in data:
@@ -48,6 +55,8 @@ def fill_message(message: Message, fields: Fields) -> None:
         reasoning = fields.string("reasoning") or fields.string("reasoning_content")
         if reasoning is not None:
             message.reasoning = reasoning
+    if data.get("weight") is not None:
+        message.weight = fields.number("weight") or 0
     if "token_ids" in data:
         _read_sampled_ids(fields, message)
 
@@ -116,9 +125,17 @@ def _add_call(value: object, path: str, message: Message) -> None:
         message.tool_calls.append(value)
         return
     fields = Fields(value, path)
-    function = function_of(fields)
     call = message.tool_calls.add()
     call.id = fields.string("id") or ""
+    if fields.data.get("type") == "custom":  # Such a tool takes one text.
+        custom = fields.require("custom").object("custom")
+        call.name = custom.required_string("name")
+        call.arguments = json.dumps({"input": custom.required_string("input")}, ensure_ascii=False)
+    else:
+        _add_function(function_of(fields), call)
+
+
+def _add_function(function: Fields, call: ToolCall) -> None:
     call.name = function.required_string("name")
     call.arguments = function.json_text("arguments") or ""
 

@@ -1,11 +1,13 @@
 """A conversation that the service has checked, as every renderer takes it."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 """The values of `reasoning_effort`, from the least to the most."""
+INSTRUCTION_ROLES = ("system", "developer")
 
 
 @dataclass(slots=True)
@@ -39,7 +41,19 @@ class Call:
     name: str
     arguments: dict[str, Any]
     arguments_text: str
-    """`arguments` as the caller wrote them."""
+    """`arguments` as JSON, and as the caller wrote them if that was an object."""
+
+    @classmethod
+    def unparsed(cls, id: str, name: str, text: str) -> "Call":
+        """A call whose arguments are no JSON object, as when the model was cut off.
+
+        Formats take only objects, so the text becomes the one argument.
+        """
+        arguments = {} if text.strip() in ("", "null") else {"unreadable_arguments": text}
+        return cls(id, name, arguments, json.dumps(arguments, ensure_ascii=False))
+
+
+CallsWriter = Callable[[Sequence[Call]], str]
 
 
 @dataclass(slots=True, weakref_slot=True)
@@ -58,6 +72,19 @@ class Message:
     """In an assistant message, the ids that the model sampled for it."""
     stop: str | int | None = None
     """The stop string or stop id that ended those ids, and that the content leaves out."""
+    is_trained_on: bool = True
+    """False leaves an assistant's message out of the mask."""
+    calls_writer: CallsWriter | None = None
+    """Set if the format cannot write these calls, so that they go into the text."""
+    origins: tuple[int, ...] = ()
+    """Where turns are to be found: the indexes of the caller's messages that this was made of."""
+
+    def with_calls_in_text(self) -> "Message":
+        """A renderer does this last, so that the writer's markers count as its own."""
+        if not self.calls_writer:
+            return self
+        text = "\n".join([*filter(None, self.texts), self.calls_writer(self.calls)])
+        return replace(self, content=text, calls=(), calls_writer=None)
 
     @property
     def texts(self) -> list[str]:
@@ -98,6 +125,8 @@ class Conversation:
     reasoning_effort: str | None = None
     requires_reuse: bool = False
     """Sampled ids that cannot be kept are an error."""
+    is_fitted: bool = False
+    """It is in the form that the renderer needs, which must not rearrange it again."""
 
     @property
     def images(self) -> list[Image]:

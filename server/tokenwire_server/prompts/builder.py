@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 from cachetools import LRUCache
 
@@ -15,9 +16,10 @@ from tokenwire_server.chat.probes import SampleRenderer
 from tokenwire_server.chat.prompt import Prompt
 from tokenwire_server.formats.format import Format
 from tokenwire_server.formats.stages import Phase
+from tokenwire_server.formats.writing import write_calls
 from tokenwire_server.prompts.renderer import RenderContext, Renderer
 from tokenwire_server.prompts.turns.delimiters import TurnDelimiters
-from tokenwire_server.prompts.turns.finder import TurnFinder, Turns
+from tokenwire_server.prompts.turns.finder import TurnFinder, by_origin
 from tokenwire_server.prompts.turns.landmarks import find_texts
 from tokenwire_server.prompts.turns.sampled_ids import IdSplicer
 from tokenwire_server.prompts.turns.spans import add_spans
@@ -36,6 +38,7 @@ class PromptBuilder:
         self._renderer = renderer
         self._tokenizer = tokenizer
         self._format = format
+        self._write_calls = partial(write_calls, format.syntax)
         self._eos_ids = eos_ids
         self._speller = speller = Speller(tokenizer)
         enders = [re.escape(speller[token_id]) for token_id in sorted(eos_ids & speller.controls)]
@@ -50,6 +53,7 @@ class PromptBuilder:
         self._lock = threading.Lock()
 
     def build(self, conversation: Conversation, context: RenderContext, with_spans: bool) -> Prompt:
+        context = context._replace(write_calls=self._write_calls)
         if conversation.continue_final:
             return self._build_continued(conversation, context, with_spans)
         return self._build(conversation, context, with_spans)
@@ -66,24 +70,33 @@ class PromptBuilder:
             return self._speller.spell(self._renderer.render(variant, context).ids)
 
         spelled = Spelled(self._speller, prompt.ids)
+        fitted = self._fitted(conversation, context)
         delimiters = self._delimiters_for(conversation, spell)
-        finder = TurnFinder(conversation, spelled.text, delimiters, self._eos)
-        texts, turns = None, None if with_spans else finder.by_headers()
-        if turns is None:
-            texts = find_texts(conversation, spelled.text, spell)
-            turns = None if texts is None else finder.between(texts)
-        if with_spans and (turns is None or _lacks_a_turn(conversation, turns)):
+        finder = TurnFinder(fitted, spelled.text, delimiters, self._eos)
+        texts, found = None, None if with_spans else finder.by_headers()
+        if found is None:
+            texts = find_texts(fitted, spelled.text, spell)
+            found = None if texts is None else finder.between(texts)
+        if with_spans and (found is None or finder.misses_a_turn(found)):
             raise UnsupportedError(
                 "the chat template does not show where this conversation's turns begin and end",
                 field="return_assistant_mask",
             )
+        turns = by_origin(found or {}, fitted.messages)
         splicer = IdSplicer(conversation, spelled, self._speller, self._format, self._eos_ids)
-        ids, kept = splicer.splice(turns or {}, with_ids)
+        ids, kept = splicer.splice(turns, with_ids)
         reencoded = [index for index in with_ids if index not in kept]
         prompt = replace(prompt, ids=ids, kept=list(kept), reencoded=reencoded)
-        if with_spans:
-            return add_spans(prompt, self._speller, len(messages), texts or {}, turns or {}, kept)
-        return prompt
+        if not with_spans:
+            return prompt
+        if [message.origins for message in fitted.messages] != [(n,) for n in range(len(messages))]:
+            texts = find_texts(conversation, spelled.text, spell)
+        return add_spans(prompt, self._speller, messages, texts or {}, turns, kept)
+
+    def _fitted(self, conversation: Conversation, context: RenderContext) -> Conversation:
+        """The messages that the format wrote, each with the caller's that it was made of."""
+        numbered = [replace(m, origins=(n,)) for n, m in enumerate(conversation.messages)]
+        return self._renderer.fit(replace(conversation, messages=numbered), context)
 
     def _build_continued(
         self, conversation: Conversation, context: RenderContext, with_spans: bool
@@ -125,7 +138,7 @@ class PromptBuilder:
         ids = [*prompt.ids, *tokenizer.encode_segments(segments, frozenset())]
         if with_spans:
             appended = range(len(prompt.ids), len(ids))
-            prompt.sampled = [*prompt.sampled, appended]
+            prompt.sampled = [*prompt.sampled, *[appended] * last.is_trained_on]
             prompt.message_spans = [*prompt.message_spans, appended]
         reencoded = [*prompt.reencoded, *([len(earlier)] if last.token_ids else [])]
         return replace(prompt, ids=ids, reencoded=reencoded)
@@ -144,8 +157,3 @@ class PromptBuilder:
                 with self._lock:
                     self._delimiters[key] = found
         return found
-
-
-def _lacks_a_turn(conversation: Conversation, turns: Turns) -> bool:
-    messages = conversation.messages
-    return any(not found and any(messages[index].texts) for index, found in turns.items())

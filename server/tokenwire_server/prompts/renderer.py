@@ -3,9 +3,10 @@
 from typing import NamedTuple, Protocol
 
 from tokenwire_server.chat.capability import Missing
-from tokenwire_server.chat.conversation import Conversation
+from tokenwire_server.chat.conversation import CallsWriter, Conversation
 from tokenwire_server.chat.probes import SampleRenderer
 from tokenwire_server.chat.prompt import Prompt
+from tokenwire_server.formats.writing import write_json_array
 from tokenwire_server.prompts.id_cache import IdCache
 from tokenwire_server.prompts.shaping.placeholders import Placeholder
 
@@ -19,6 +20,8 @@ class RenderContext(NamedTuple):
     """If set, a renderer may give up on a prompt that is far longer."""
     takes_packed_ids: bool = False
     """The prompt's ids may be an array of 32-bit numbers, which needs no Python object for each."""
+    write_calls: CallsWriter = write_json_array
+    """Writes past calls that the format cannot write itself. `PromptBuilder` sets it."""
 
 
 NO_CONTEXT = RenderContext()
@@ -45,6 +48,9 @@ class Renderer(Protocol):
     @property
     def missing(self) -> Missing:
         """Whichever of TOOLS, MARKER_PROTECTION and REASONING_EFFORT this renderer lacks."""
+
+    def fit(self, conversation: Conversation, context: RenderContext) -> Conversation:
+        """The conversation as `render` rearranges it, which gives the same prompt."""
 
     def render(self, conversation: Conversation, context: RenderContext = NO_CONTEXT) -> Prompt:
         """Returns the prompt, or raises InvalidRequestError. Called from several threads."""

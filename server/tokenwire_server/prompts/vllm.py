@@ -17,6 +17,7 @@ from tokenwire_server.chat.probes import (
     probe_question,
 )
 from tokenwire_server.chat.prompt import Prompt
+from tokenwire_server.prompts.history.fitter import HistoryFitter
 from tokenwire_server.prompts.id_cache import IdCache
 from tokenwire_server.prompts.jinja.renderer import RESERVED_VARIABLES, check_variables
 from tokenwire_server.prompts.overflow import check_fits
@@ -65,6 +66,7 @@ class VllmRenderer:
         self.missing: dict[Capability, str] = {}
         self.cache: IdCache | None = None
         self.write = SampleRenderer(self._text, "")
+        self._history = HistoryFitter(self.write)
         plain = self._write(Conversation([PROBE_USER]))
         if SampleRenderer(self._write, plain)(probe_question()) == plain:
             self.missing[Capability.TOOLS] = "the model's chat template does not show tools"
@@ -78,8 +80,12 @@ class VllmRenderer:
                 "vLLM's renderer reads markers in message text"
             )
 
+    def fit(self, conversation: Conversation, context: RenderContext) -> Conversation:
+        return self._history.fit(conversation, context.write_calls)
+
     def render(self, conversation: Conversation, context: RenderContext = NO_CONTEXT) -> Prompt:
         check_variables(conversation, RESERVED_VARIABLES)
+        conversation = self.fit(conversation, context)
         if self._protected:
             return self._protected.build(conversation, context, lambda chat: str(self._write(chat)))
         written = self._write(conversation)
@@ -120,6 +126,7 @@ class VllmRenderer:
         )
 
     def _message(self, message: Message) -> dict[str, Any]:
+        message = message.with_calls_in_text()
         shaped = openai_message(
             message, parts=isinstance(message.content, list), parsed_arguments=False
         )

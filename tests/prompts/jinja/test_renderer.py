@@ -83,7 +83,6 @@ def test_the_debug_log_has_what_was_learnt_about_a_template(caplog):
         "shows_tools: True",
         "dialect.parsed_arguments: True",
         "effort.switches: {}",
-        "repairs.for_answered_calls: one_call_to_a_turn",
     } <= set(caplog.text.splitlines())
 
 
@@ -151,8 +150,8 @@ def test_a_marker_split_over_parts_that_the_template_joins_stays_text():
     assert ids.count(model.tokenizer.eos_token_id) == 1
 
 
-@pytest.mark.parametrize("arguments", ['{"dir":"/srv/ol', "", "null", "[1]"])
-def test_a_broken_call_in_the_history_renders_with_no_arguments(arguments):
+@pytest.mark.parametrize("arguments", ["", "null"])
+def test_a_call_with_blank_arguments_has_none(arguments):
     def history(text):
         return [user("Hi"), assistant("", call("ls", text)), result("bad arguments")]
 

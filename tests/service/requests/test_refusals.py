@@ -97,14 +97,3 @@ def test_tokenize_chat_blames_the_flag_that_turned_chat_off(start):
 def test_a_model_without_a_template_names_both_ways_to_get_chat(start):
     with pytest.raises(InvalidRequestError, match=r"--chat-template.*--use-vllm-tokenizer"):
         start(files.hub_files(files.GPT2)).client.chat(HI)
-
-
-def test_a_history_of_unreadable_arguments_logs_one_warning(server, caplog):
-    call = {"id": "a", "type": "function", "function": {"name": "ping", "arguments": ""}}
-    turn = [
-        {"role": "assistant", "tool_calls": [call]},
-        {"role": "tool", "tool_call_id": "a", "content": "pong"},
-    ]
-    server.client.tokenize_chat([*HI, *turn * 500])
-    (warning,) = [record.message for record in caplog.records if record.levelname == "WARNING"]
-    assert warning.startswith("messages[1].tool_calls[0].arguments is not a JSON object")

@@ -8,10 +8,11 @@ from typing import Any
 from tokenwire.errors import InvalidRequestError
 from tokenwire_server.chat.conversation import Conversation, Part, TextPart
 from tokenwire_server.chat.probes import PROBE_TOOL, SampleRenderer, probe_question
+from tokenwire_server.prompts.history.fitter import HistoryFitter
 from tokenwire_server.prompts.jinja.dialect import Dialect, find_dialect
 from tokenwire_server.prompts.jinja.sandbox import Template
 from tokenwire_server.prompts.shaping.effort import EffortMapping, find_effort_mapping
-from tokenwire_server.prompts.shaping.repair import HistoryFitter, Repairs
+from tokenwire_server.prompts.shaping.schemas import ToolFitter
 
 _OPEN_END = "TOKENWIREOPENEND "  # The space shows whether the template trims the content.
 
@@ -24,18 +25,15 @@ class TemplateProfile:
     reads_effort: bool
     dialect: Dialect
     effort: EffortMapping
-    repairs: Repairs
 
     def __str__(self) -> str:
         facts: dict[str, Any] = {"shows_tools": self.shows_tools, "reads_effort": self.reads_effort}
-        for part in ("dialect", "effort", "repairs"):
+        for part in ("dialect", "effort"):
             facts |= {f"{part}.{name}": fact for name, fact in vars(getattr(self, part)).items()}
         return "\n".join(f"{name}: {_printable(fact)}" for name, fact in facts.items())
 
 
 def _printable(fact: Any) -> Any:
-    if callable(fact):
-        return fact.__name__.lstrip("_")
     return sorted(fact) if isinstance(fact, frozenset) else fact
 
 
@@ -47,12 +45,12 @@ class ChatTemplate:
         self.write = write = self._writer(dialect)
         self._effort = effort = find_effort_mapping(write, template.variables, template.literals)
         self.history = HistoryFitter(write)
+        self.tools = ToolFitter(write)
         self.profile = TemplateProfile(
             shows_tools=write.shows(probe_question(), PROBE_TOOL.name),
             reads_effort=not effort.variables.isdisjoint(template.variables),
             dialect=dialect,
             effort=effort,
-            repairs=self.history.repairs,
         )
 
     def render(self, conversation: Conversation) -> str:

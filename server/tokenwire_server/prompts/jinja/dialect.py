@@ -42,6 +42,7 @@ class Dialect:
     """Values for the optional fields of a tool that the template cannot do without."""
 
     def message(self, message: Message) -> dict[str, Any]:
+        message = message.with_calls_in_text()
         if self.needs_reasoning and message.role == "assistant" and message.reasoning is None:
             message = replace(message, reasoning="")
         as_parts = isinstance(message.content, list) and (

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from functools import cached_property, partial
 
 from tokenwire.errors import InvalidRequestError, UnsupportedError
@@ -91,11 +92,14 @@ class JinjaRenderer:
         context: RenderContext = NO_CONTEXT,
         for_images: bool = False,
     ) -> Prompt:
-        fitted, template = self.fit(conversation, for_images)
+        fitted, template = self.choose(conversation, context, for_images)
         return self.prompts.build(fitted, context, template.render)
 
-    def fit(
-        self, conversation: Conversation, for_images: bool = False
+    def fit(self, conversation: Conversation, context: RenderContext) -> Conversation:
+        return self.choose(conversation, context)[0]
+
+    def choose(
+        self, conversation: Conversation, context: RenderContext, for_images: bool = False
     ) -> tuple[Conversation, ChatTemplate]:
         """Checks the conversation, chooses its template, and rearranges it for that template."""
         chosen = self._for_text(conversation)
@@ -105,7 +109,10 @@ class JinjaRenderer:
                 problem = "cannot be sent with tools: the model's template for images shows none"
                 raise UnsupportedError(problem, field=images[0].field)
         check_variables(conversation, self._reserved)
-        return chosen.history.fit(conversation), chosen
+        if conversation.is_fitted:
+            return conversation, chosen
+        fitted = chosen.history.fit(conversation, context.write_calls)
+        return replace(fitted, tools=chosen.tools.fit(fitted.tools, context.cache_salt)), chosen
 
     def _for_text(self, conversation: Conversation) -> ChatTemplate:
         return self._with_tools if conversation.tools else self._plain

@@ -1,8 +1,6 @@
 """Encodes conversations with mistral-common, straight to ids."""
 
-import hashlib
 import re
-import string
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import replace
@@ -21,17 +19,16 @@ from tokenwire_server.chat.capability import Capability
 from tokenwire_server.chat.conversation import Conversation, Message, TextPart
 from tokenwire_server.chat.probes import PROBE_USER, SampleRenderer
 from tokenwire_server.chat.prompt import Prompt
+from tokenwire_server.prompts.history.fitter import HistoryFitter
+from tokenwire_server.prompts.history.joining import joined
 from tokenwire_server.prompts.mistral.patches import DEFERRED_IMAGE, CachingEncoder
 from tokenwire_server.prompts.renderer import NO_CONTEXT, RenderContext
-from tokenwire_server.prompts.shaping.effort import USUAL_VARIABLES
+from tokenwire_server.prompts.shaping.effort import USUAL_VARIABLES, nearest_level
 from tokenwire_server.prompts.shaping.placeholders import Placeholder, find_placeholder
-from tokenwire_server.prompts.shaping.repair import HistoryFitter
 from tokenwire_server.tokenizers.decoding import decode
 from tokenwire_server.tokenizers.mistral import MistralTokenizer
 
-_NATIVE_CALL_ID = re.compile(r"[a-zA-Z0-9]{9}")
 _NOT_IN_NAMES = re.compile(r"[^a-zA-Z0-9_-]")
-_ALPHANUMERICS = string.ascii_letters + string.digits
 _REFUSALS = (MistralCommonException, ValueError, AssertionError)
 
 
@@ -46,6 +43,7 @@ class MistralRenderer:
         self._encoder = CachingEncoder(tokenizer, cache_bytes)
         self.cache = self._encoder.cache
         self._tokenizer = tokenizer
+        self._efforts = {level: level for level in _listed_efforts(tokenizer)}
         self.write = SampleRenderer(self._text, "", _REFUSALS)
         self._history = HistoryFitter(self.write)
         self.missing: dict[Capability, str] = {}
@@ -55,6 +53,8 @@ class MistralRenderer:
             self.missing[Capability.REASONING_EFFORT] = (
                 f"it needs version 15 of Mistral's tokenizer, and this is {self._version}"
             )
+        elif not self._efforts:
+            self.missing[Capability.REASONING_EFFORT] = "the tokenizer's file lists no levels"
 
     @cached_property
     def placeholder(self) -> Placeholder | None:
@@ -62,10 +62,13 @@ class MistralRenderer:
             find_placeholder(self.render, self._tokenizer) if self._encoder.defers_images else None
         )
 
+    def fit(self, conversation: Conversation, context: RenderContext) -> Conversation:
+        return self._history.fit(conversation, context.write_calls)
+
     def render(self, conversation: Conversation, context: RenderContext = NO_CONTEXT) -> Prompt:
         self._check_options(conversation)
         try:
-            fitted = self._history.fit(conversation)
+            fitted = self.fit(conversation, context)
             return Prompt(self._encode(fitted, context), unplaced=fitted.images)
         except _REFUSALS as error:
             problem = f"Mistral's v{self._version} format does not allow this: {error}"
@@ -94,7 +97,10 @@ class MistralRenderer:
 
         So it gets the calls alone, and the text's ids are put where the model sampled them.
         """
-        messages = conversation.messages
+        messages = [message.with_calls_in_text() for message in conversation.messages]
+        if self._version < 7:
+            messages = _with_texts_beside_calls(messages)
+        conversation = replace(conversation, messages=messages)
         calling = [message for message in messages if message.calls]
         needs_splice = self._version < 7 and any(any(message.texts) for message in calling)
         # The library merges neighbouring turns, and then their calls could not be told apart.
@@ -115,18 +121,16 @@ class MistralRenderer:
 
     def _encode_natively(self, conversation: Conversation, context: RenderContext) -> list[int]:
         messages = conversation.messages
-        ids = _native_call_ids(messages) if self._version < 13 else {}
         names = {call.id: _native_name(call.name) for message in messages for call in message.calls}
         # An assistant turn with nothing in it is left out: the format has no way to write one.
         converted = [
-            self._message(message, ids, names)
-            for message in messages
-            if not self._is_empty(message)
+            self._message(message, names) for message in messages if not self._is_empty(message)
         ]
         if conversation.continue_final and not self._is_empty(messages[-1]):
             converted[-1].prefix = True
         tools = [tool_calls.Tool.from_openai(tool.as_openai_tool()) for tool in conversation.tools]
-        effort = conversation.reasoning_effort if self._version >= 15 else None
+        effort = conversation.reasoning_effort
+        effort = nearest_level(effort, self._efforts) if effort and self._efforts else None
         request: Any = ChatCompletionRequest(
             messages=converted,
             tools=tools or None,
@@ -138,7 +142,7 @@ class MistralRenderer:
         thought = self._thinks and message.reasoning
         return message.role == "assistant" and not (any(message.texts) or message.calls or thought)
 
-    def _message(self, message: Message, ids: dict[str, str], names: dict[str, str]) -> Any:
+    def _message(self, message: Message, names: dict[str, str]) -> Any:
         parts = [TextPart(message.content)] if isinstance(message.content, str) else message.content
         chunks: list[Any] = [
             TextChunk(text=part.text) if isinstance(part, TextPart) else DEFERRED_IMAGE
@@ -151,7 +155,7 @@ class MistralRenderer:
         if message.role == "tool":
             call_id = message.call_id or ""
             return native.ToolMessage(
-                content=content, tool_call_id=ids.get(call_id, call_id), name=names.get(call_id)
+                content=content, tool_call_id=call_id, name=names.get(call_id)
             )
         if message.role != "assistant":
             return native.SystemMessage(content=content)
@@ -159,7 +163,7 @@ class MistralRenderer:
             content = [ThinkChunk(thinking=message.reasoning), *chunks]
         calls = [
             tool_calls.ToolCall(
-                id=ids.get(call.id, call.id),
+                id=call.id,
                 function=tool_calls.FunctionCall(
                     name=_native_name(call.name), arguments=call.arguments_text
                 ),
@@ -174,7 +178,7 @@ class MistralRenderer:
         def refused(messages: Sequence[Message]) -> bool:
             try:
                 start = replace(conversation, messages=messages, continue_final=False)
-                self._encode(self._history.fit(start), context)
+                self._encode(self.fit(start, context), context)
             except (*_REFUSALS, InvalidRequestError):
                 return True
             return False
@@ -188,26 +192,23 @@ class MistralRenderer:
         return f"messages[{index}]"
 
 
-def _native_call_ids(messages: Sequence[Message]) -> dict[str, str]:
-    """Maps foreign call ids to nine alphanumerics, the same in every request that has them."""
-    seen = [call.id for message in messages for call in message.calls]
-    seen += [message.call_id for message in messages if message.call_id is not None]
-    taken = set(filter(_NATIVE_CALL_ID.fullmatch, seen))
-    mapping = {}
-    for call_id in dict.fromkeys(seen):
-        if not _NATIVE_CALL_ID.fullmatch(call_id):
-            fitted = _hash(call_id)
-            while fitted in taken:
-                fitted = _hash(fitted)
-            taken.add(fitted)
-            mapping[call_id] = fitted
-    return mapping
+def _with_texts_beside_calls(messages: Sequence[Message]) -> list[Message]:
+    """The library merges a turn with the assistant's texts before it, and would then refuse it."""
+    merged: list[Message] = []
+    for message in messages:
+        texts: list[Message] = []
+        while message.calls and merged and merged[-1].role == "assistant" and not merged[-1].calls:
+            texts.append(merged.pop())
+        merged.append(joined([*reversed(texts), message], like=message) if texts else message)
+    return merged
+
+
+def _listed_efforts(tokenizer: MistralTokenizer) -> list[str]:
+    settings = tokenizer.reference.instruct_tokenizer.tokenizer.model_settings_builder
+    effort = settings and settings.reasoning_effort
+    return [ReasoningEffort(level).value for level in effort.values] if effort else []
 
 
 def _native_name(name: str) -> str:
     """A model may call a name that the format forbids. Refusing it would block the conversation."""
     return _NOT_IN_NAMES.sub("_", name)[:64]
-
-
-def _hash(text: str) -> str:
-    return "".join(_ALPHANUMERICS[byte % 62] for byte in hashlib.sha256(text.encode()).digest()[:9])

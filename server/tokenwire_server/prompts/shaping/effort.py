@@ -38,7 +38,7 @@ class EffortMapping:
     def variables_for(self, effort: str) -> dict[str, Any]:
         variables = usual_variables(effort)
         variables |= {name: values[effort != "none"] for name, values in self.switches.items()}
-        variables |= {name: _nearest(effort, levels) for name, levels in self.levels.items()}
+        variables |= {name: nearest_level(effort, levels) for name, levels in self.levels.items()}
         for name, level in self.flags.items():
             variables[name] = 0 < EFFORTS.index(effort) <= EFFORTS.index(level)
         return variables
@@ -90,7 +90,7 @@ def _levels(
     return {_SPELLINGS[word]: word for word in known}
 
 
-def _nearest(effort: str, levels: Mapping[str, str]) -> str:
+def nearest_level(effort: str, levels: Mapping[str, str]) -> str:
     """Of two that are equally near, the higher. Only "none" itself turns thinking off."""
 
     def distance(level: str) -> tuple[bool, int, int]:

@@ -119,6 +119,7 @@ class Mask:
             calls,
             message.call_id and self._data(message.call_id),
             message.reasoning and self._data(message.reasoning, trusted),
+            calls_writer=message.calls_writer,
         )
 
     def _data(self, value: Any, trusted: bool = False, whole: bool = False) -> Any:

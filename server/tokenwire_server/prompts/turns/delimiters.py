@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from functools import reduce
 from itertools import chain
 from os.path import commonprefix
 from typing import NamedTuple
@@ -15,11 +16,9 @@ _TEXT = "probe-text"
 _ANSWER = Message("assistant", "Yes")
 _CALLING = Message("assistant", "", calls=[PROBE_CALL])
 _RESULT = Message("tool", _TEXT, call_id=PROBE_CALL.id)
-_BEFORE_A_TURN = {
-    "user": [Message("user", _TEXT)],
-    "tool": [PROBE_USER, _CALLING, _RESULT],
-    "system": [PROBE_USER, _ANSWER, Message("system", _TEXT)],
-}
+_QUESTION = [Message("user", _TEXT)]
+_ANSWERED = [PROBE_USER, _CALLING, _RESULT]
+_NOTE = Message("system", _TEXT)
 _HALF_A_MARKER = re.compile(rb"(\xfe[^\xff]*|<[^<>\s]*)\Z")
 _LAST_MARKER = re.compile(rb"(\xfe[^\xff]+\xff|</?[^<>\s\xfe]+>)\s*\Z")
 
@@ -38,8 +37,10 @@ class TurnDelimiters:
     Attributes:
         openings: By the role of the message before the turn.
         header: A turn's own header, for where no message comes before it.
+        bare: That header as an opening.
         closers: What ends a turn of text. Not all need be end-of-sequence tokens.
         is_closed: False if a turn is ended only by the next message's header.
+        call_opener: What stands between a turn's header and the name in its call, or nothing.
         call_closer: What ends a turn with calls, or nothing.
         user_header: What follows a turn, up to the next user's text.
     """
@@ -56,50 +57,66 @@ class TurnDelimiters:
             options, messages=(), tools=[PROBE_TOOL] if options.tools else [], continue_final=False
         )
         self._thought_markers = thought_markers
-        self.openings = {
-            role: opening
-            for role, messages in _BEFORE_A_TURN.items()
-            if (opening := self._opening(messages)) is not None
-        }
+        first = self._opening(_QUESTION)
         answered = [PROBE_USER, Message("assistant", _TEXT)]
-        after_user = self._tail(_BEFORE_A_TURN["user"], prompted=False) or b""
+        after_user = self._tail(_QUESTION, prompted=False) or b""
         last = self._tail(answered, prompted=False) or b""
         earlier = self._tail([*answered, Message("user", "probe-end")]) or b""
         earlier = earlier.partition(b"probe-end")[0]
-        header = self.openings.get("user", Opening(b"", b"")).header
+        header, prompted = first or (b"", b"")
         self.header = header.removeprefix(_shared(header, _from_first_control(after_user))).lstrip()
         if header and after_user.endswith(header):  # Some templates always open the next turn.
             self.header = CONTROL.sub(b"", header, 1).lstrip() if last.endswith(header) else b""
+        self.bare = Opening(self.header, self.header + prompted[len(header) :])
         closer = _shared(last.removesuffix(self.header), earlier).strip()
         firsts = [found[0] for text in (last, earlier) if (found := CONTROL.search(text))]
         self.closers = [closer] if closer else firsts
         self.is_closed = bool(last.strip())
         self.user_header = earlier
-        self.call_closer = self._call_closer()
+        self.call_opener, self.call_closer = self._call_opener(header), self._call_closer()
+        openings = {"user": first, "tool": self._opening(_ANSWERED, self.header)}
+        # An instruction that had to be repaired is no longer one when turns are looked for.
+        self._options = replace(self._options, is_fitted=True)
+        notes = ([PROBE_USER, _ANSWER, _NOTE], [PROBE_USER, _NOTE], [_NOTE])
+        after_notes = (self._opening(messages, self.header) for messages in notes)
+        openings["system"] = next(filter(None, after_notes), None)
+        self.openings = {role: opening for role, opening in openings.items() if opening}
         del self._spell, self._options  # This object is cached, and they hold a caller's text.
 
     @property
     def size(self) -> int:
         """The bytes that it keeps. A template may write a caller's variables into any of them."""
-        texts = (self.header, self.user_header, self.call_closer, *self.closers)
+        texts = (self.header, self.user_header, self.call_opener, self.call_closer, *self.closers)
         return sum(map(len, chain(texts, *self.openings.values())))
 
-    def _opening(self, messages: Sequence[Message]) -> Opening | None:
+    def _opening(self, messages: Sequence[Message], bare: bytes = b"") -> Opening | None:
         prompted, earlier = self._tail(messages), self._tail([*messages, _ANSWER, PROBE_USER])
-        if prompted is None or earlier is None:
+        if earlier is None or b"Yes" not in earlier:
             return None
+        if prompted is None:  # The format does not ask the model there, but shows a past turn.
+            prompted = earlier.partition(b"Yes")[0].rstrip(b" ")
         thinking = self._tail([*messages, replace(_ANSWER, reasoning="Hm")], prompted=False)
-        header = _shared(_shared(prompted, earlier), thinking or prompted)
+        tails = [prompted, earlier, thinking or prompted]
+        header = reduce(_shared, tails)
+        if bare not in header and bare in prompted and bare in earlier.partition(b"Yes")[0]:
+            # The message is closed in another way once it is no longer the last.
+            tails = [tail[max(tail.find(bare), 0) :] for tail in tails]
+            prompted, header = tails[0], reduce(_shared, tails)
         for marker in self._thought_markers:
             header = header.partition(marker)[0]
         # Before the first control token there may be data, such as the id of a call.
         start = max(header.find(OPEN), 0)
         return Opening(header[start:], prompted[start:])
 
+    def _call_opener(self, header: bytes) -> bytes:
+        text = self._tail([*_QUESTION, _CALLING, replace(_RESULT, content="Done")]) or b""
+        opener, found, _ = text.partition(PROBE_CALL.name.encode())
+        return (opener.partition(header)[2] if header else opener) if found else b""
+
     def _call_closer(self) -> bytes:
         value = PROBE_CALL.arguments["key"]
         last = self._tail([PROBE_USER, _CALLING], prompted=False, after=value) or b""
-        answered = self._tail(_BEFORE_A_TURN["tool"], after=value) or b""
+        answered = self._tail(_ANSWERED, after=value) or b""
         found = _LAST_MARKER.search(_shared(last.removesuffix(self.header), answered))
         return found[1] if found else b""
 

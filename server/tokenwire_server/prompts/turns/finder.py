@@ -1,7 +1,7 @@
 """Finds the assistant's turns in a prompt: from where the model would start to where it stops."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import NamedTuple
@@ -11,6 +11,9 @@ from tokenwire_server.prompts.turns.delimiters import Opening, TurnDelimiters
 from tokenwire_server.prompts.turns.spelling import OPEN
 
 _SPACE = re.compile(rb"\s*")
+_WORD = re.compile(r"[a-zA-Z0-9]{1,32}")
+_PLAIN_END = re.compile(r"[>\]\n]")
+_MARKER_START = re.compile(re.escape(OPEN) + rb"|<")
 _NO_HEADER = Opening(b"", b"")
 
 
@@ -89,21 +92,37 @@ class TurnFinder:
         anchors = [_Anchor(range(0), "", 0), *self._anchors(texts)]
         anchors.append(_Anchor(range(len(self._prompt), 0), "", len(self._assistants)))
         for before, after in pairwise(anchors):
+            start, limit = before.text.stop, after.text.start
             indexes = self._assistants[before.turns_before : after.turns_before]
-            if indexes:
-                found = list(self._turns_in(before, after.text.start, indexes))
-                turns |= _assign(found, indexes)
-            elif before.role == after.role == "tool" and before.turns_before:
-                # Where a turn holds one call, each later call stands between two results.
-                index = self._assistants[before.turns_before - 1]
-                names = {call.name.encode() for call in self._messages[index].calls}
-                turns.setdefault(index, []).extend(
-                    turn
-                    for turn in self._turns_in(before, after.text.start, [index])
-                    if turn.closer_start < turn.end
-                    and any(name in self._prompt[turn.start : turn.end] for name in names)
-                )
+            opening = self._delimiters.openings.get(before.role)
+            last = None
+            if before.role == "tool" and before.turns_before:
+                calling = self._assistants[before.turns_before - 1]
+                if last := self._moved_text(calling, turns, start, limit, bool(indexes)):
+                    turns[calling].append(last)
+            for index in indexes:
+                more_follow = index != indexes[-1]
+                if last:
+                    turn = self._next_turn(last, limit, index, more_follow)
+                else:
+                    turn = self._first_turn(opening, start, limit, index, more_follow)
+                if turn:
+                    turn.is_shared = turn is last
+                    turns[index], last = [turn], turn
         return turns
+
+    def misses_a_turn(self, turns: Turns) -> bool:
+        """Whether something that the assistant wrote may lie outside the turns that were found."""
+        for index in self._assistants:
+            message, found = self._messages[index], turns.get(index, [])
+            if not found and (message.calls or any(map(str.strip, message.texts))):
+                return True
+            if not all(self._has(found, word) for word in _call_words(message)):
+                return True
+            # A template may escape a text, so only one that stands elsewhere counts as missed.
+            if (end := _text_end(message)) and not self._has(found, end) and end in self._prompt:
+                return True
+        return False
 
     def _anchors(self, texts: Mapping[int, range]) -> list[_Anchor]:
         """In the prompt's order. A system message that was moved counts as part of the next one."""
@@ -121,45 +140,77 @@ class TurnFinder:
             anchors.append(_Anchor(texts[index], role, counts[following]))
         return anchors[::-1]
 
-    def _turns_in(self, before: _Anchor, limit: int, indexes: Sequence[int]) -> Iterator[Turn]:
-        delimiters = self._delimiters
-        bare = Opening(delimiters.header, delimiters.header)
-        if user := delimiters.openings.get("user"):
-            bare = Opening(delimiters.header, delimiters.header + user.prompted[len(user.header) :])
-        opening = delimiters.openings.get(before.role, bare)
-        start, several = before.text.stop, len(indexes) > 1
-        turn = None
-        if opening is not bare:
-            turn = self._turn(opening, start, limit, indexes[0], several)
+    def _moved_text(
+        self, calling: int, turns: Turns, start: int, limit: int, more_follow: bool
+    ) -> Turn | None:
+        """Some formats write the text beside a call after the call's results, with no header."""
+        message = self._messages[calling]
+        text = "\n".join(message.texts).strip().encode()
+        if not text or not turns.get(calling) or self._has(turns[calling], _text_end(message)):
+            return None
+        if (found := self._prompt.find(text, start, limit)) < 0:
+            return None
+        end = found + len(text)
+        closer = self._closer(Message("assistant", ""), end, limit, more_follow)
+        if self._prompt[end : closer.start].strip():  # The next message goes on from there.
+            closer = range(end, end)
+        return Turn(found, found, closer.start, closer.stop, is_as_prompted=False)
+
+    def _first_turn(
+        self, opening: Opening | None, start: int, limit: int, index: int, more_follow: bool
+    ) -> Turn | None:
+        """The turn that follows another speaker's text, whose role has this `opening`."""
+        turn = self._turn(opening, start, limit, index, more_follow) if opening else None
+        bare = self._delimiters.bare
         if bare.header and (not turn or self._prompt.startswith(bare.header, turn.start)):
-            turn = self._turn(bare, turn.start if turn else start, limit, indexes[0], several)
-        if not turn and (text := self._opening_text(indexes[0])):  # A greeting may have no header.
-            start = self._prompt.find(text, start, limit)
-            turn = self._turn(_NO_HEADER, start, limit, indexes[0], several) if start >= 0 else None
-        count = 1
-        while turn:
-            yield turn
-            is_expected = count < len(indexes)
-            index = indexes[min(count, len(indexes) - 1)]
-            count += 1
-            more_follow = count < len(indexes)
-            start = _SPACE.match(self._prompt, turn.end, limit).end()  # type: ignore[union-attr]
-            turn = self._turn(_NO_HEADER, start, limit, index, more_follow)
-            if bare.header and (
-                self._prompt.startswith(bare.header, start) or not self._shows_text(turn, index)
-            ):
-                turn = self._turn(bare, start, limit, index, more_follow)
-            # What is left may be just the header of a user, or of the turn that is to be sampled.
-            if turn and turn.closer_start == turn.end and not (is_expected and bare.header):
-                return
-
-    def _opening_text(self, index: int) -> bytes:
+            turn = self._turn(bare, turn.start if turn else start, limit, index, more_follow)
         message = self._messages[index]
-        return b"" if message.reasoning else "".join(message.texts[:1]).strip().encode()
+        if self._shows(turn, message):
+            return turn
+        headed = self._turn(bare, start, limit, index, more_follow) if bare.header else None
+        if self._shows(headed, message):
+            return headed
+        found = self._start_without_header(message, start, limit)
+        if found < 0 or self._find_thought(message, start, limit) >= 0:
+            return turn
+        return self._turn(_NO_HEADER, found, limit, index, more_follow)
 
-    def _shows_text(self, turn: Turn | None, index: int) -> bool:
-        text = "".join(self._messages[index].texts).strip().encode()
-        return bool(turn and text and text in self._prompt[turn.start : turn.end])
+    def _start_without_header(self, message: Message, start: int, limit: int) -> int:
+        """Where its text or its calls begin, or -1. Some formats omit a header by mistake."""
+        beginnings = ["".join(message.texts[:1]).strip().encode()]
+        if message.calls:
+            opener, name = self._delimiters.call_opener, message.calls[0].name.encode()
+            beginnings += [opener[mark.start() :] + name for mark in _MARKER_START.finditer(opener)]
+        places = (self._prompt.find(text, start, limit) for text in beginnings if text)
+        return min((place for place in places if place >= 0), default=-1)
+
+    def _find_thought(self, message: Message, start: int, limit: int) -> int:
+        thought = (message.reasoning or "").strip().encode()
+        return self._prompt.find(thought, start, limit) if thought else -1
+
+    def _next_turn(self, last: Turn, limit: int, index: int, more_follow: bool) -> Turn | None:
+        """The turn that follows another of the assistant's, or that one if they were joined."""
+        bare, message = self._delimiters.bare, self._messages[index]
+        start = _SPACE.match(self._prompt, last.end, limit).end()  # type: ignore[union-attr]
+        headed = self._turn(bare, start, limit, index, more_follow) if bare.header else None
+        if headed and self._prompt.startswith(bare.header, start):
+            return headed
+        if not (message.calls or _text_end(message)):
+            return None
+        options = [headed, last]
+        finders = (self._start_without_header, self._find_thought)
+        begins_later = any(find(message, start, limit) >= 0 for find in finders)
+        if begins_later or not self._shows(last, message):
+            options.insert(0, self._turn(_NO_HEADER, start, limit, index, more_follow))
+        return next((turn for turn in options if self._shows(turn, message)), headed)
+
+    def _shows(self, turn: Turn | None, message: Message) -> bool:
+        """Whether the turn has the message's calls, or else the end of its text."""
+        words = _call_words(message) or [_text_end(message)]
+        return turn is not None and all(self._has([turn], word) for word in words)
+
+    def _has(self, turns: Sequence[Turn], text: bytes) -> bool:
+        return any(self._prompt.find(text, turn.start, turn.end) >= 0 for turn in turns)
 
     def _turn(
         self, opening: Opening, low: int, limit: int, index: int, more_follow: bool = False
@@ -178,6 +229,9 @@ class TurnFinder:
     def _closer(self, message: Message, start: int, limit: int, more_follow: bool) -> range:
         """A model stops at its first end-of-sequence token, but a history may have none there."""
         prompt, delimiters = self._prompt, self._delimiters
+        if more_follow and (thought := self._find_thought(message, start, limit)) >= 0:
+            # A thought may be closed just as a turn is.
+            start = max(start, prompt.find(_text_end(message), thought, limit))
         ends_at_header = more_follow and delimiters.header and not delimiters.is_closed
         if ends_at_header and (end := prompt.find(delimiters.header, start, limit)) >= 0:
             return range(end, end)
@@ -200,9 +254,23 @@ class TurnFinder:
         return range(end, end)
 
 
-def _assign(found: list[Turn], indexes: Sequence[int]) -> Turns:
-    if len(found) == len(indexes):
-        return {index: [turn] for index, turn in zip(indexes, found, strict=True)}
-    for turn in found:
-        turn.is_shared = len(indexes) > 1
-    return dict.fromkeys(indexes, found)
+def by_origin(turns: Turns, fitted: Sequence[Message]) -> Turns:
+    """From the turns of the fitted messages, those of the caller's."""
+    regrouped: Turns = {}
+    for index, found in turns.items():
+        for origin in (origins := fitted[index].origins):
+            regrouped.setdefault(origin, []).extend(found)
+        for turn in found:
+            turn.is_shared |= len(origins) > 1
+    return regrouped
+
+
+def _text_end(message: Message) -> bytes:
+    """A template may cut a thought off a text's start, and a marker in it may become a token."""
+    return _PLAIN_END.split("".join(message.texts[-1:]).strip()[-64:])[-1].strip().encode()
+
+
+def _call_words(message: Message) -> list[bytes]:
+    """A word of each call's name. A format may change the characters between the words."""
+    words = {max(_WORD.findall(call.name), key=len, default="") for call in message.calls}
+    return [word.encode() for word in words]

@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from tokenwire_server.chat.conversation import Conversation, Message
+from tokenwire_server.chat.conversation import Call, Conversation, Message
 from tokenwire_server.formats.format import Format
 from tokenwire_server.formats.stages import Recorder, Stage
 from tokenwire_server.prompts.turns.finder import Turn, Turns
@@ -167,8 +167,8 @@ def _says(read: Recorder, message: Message) -> bool:
 
 
 def _arguments(text: str) -> Any:
-    """As in a conversation, arguments that are broken or cut off count as none."""
+    """As a conversation has them, also if they are broken or cut off."""
     with suppress(ValueError, RecursionError):
         if isinstance(value := json.loads(text), dict):
             return value
-    return {}
+    return Call.unparsed("", "", text).arguments

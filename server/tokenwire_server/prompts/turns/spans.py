@@ -1,10 +1,12 @@
 """The positions of each message in a prompt, and of the ids that the model would have sampled."""
 
 from bisect import bisect_right
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate
 
+from tokenwire.errors import UnsupportedError
+from tokenwire_server.chat.conversation import Message
 from tokenwire_server.chat.prompt import Prompt
 from tokenwire_server.prompts.turns.finder import Turns
 from tokenwire_server.prompts.turns.sampled_ids import Kept
@@ -14,7 +16,7 @@ from tokenwire_server.prompts.turns.spelling import Spelled, Speller
 def add_spans(
     prompt: Prompt,
     speller: Speller,
-    message_count: int,
+    messages: Sequence[Message],
     texts: Mapping[int, range],
     turns: Turns,
     kept: Mapping[int, Kept],
@@ -22,14 +24,21 @@ def add_spans(
     """`texts` and `turns` are offsets in the prompt as it was before the `kept` ids went in."""
     positions = _Positions(Spelled(speller, prompt.ids), kept.values(), speller)
     pieces = {index: [positions.of(text.start, text.stop)] for index, text in texts.items()}
-    sampled, previous = [place.positions for place in kept.values()], None
+    sampled = [place.positions for n, place in kept.items() if messages[n].is_trained_on]
+    is_marked: dict[int, bool] = {}  # By a turn's start, since messages may share a turn.
     for index, group in turns.items():
-        if group is not previous:  # Messages that the template merged share one list.
-            found, previous = [positions.of(turn.start, turn.end) for turn in group], group
-            sampled += [] if index in kept and not group[0].is_shared else found
+        is_trained_on = messages[index].is_trained_on
+        found = [positions.of(turn.start, turn.end) for turn in group]
+        for turn, place in zip(group, found, strict=True):
+            if is_marked.get(turn.start, is_trained_on) != is_trained_on:
+                problem = "differs from that of a message with which the format joins this one"
+                raise UnsupportedError(problem, field=f"messages[{index}].weight")
+            is_new = turn.start not in is_marked and (turn.is_shared or index not in kept)
+            sampled += [place] * (is_new and is_trained_on)
+            is_marked[turn.start] = is_trained_on
         pieces[index] = [kept[index].positions] if index in kept else found
     spans, end = [], 0
-    for index in range(message_count):  # A message that is not shown gets an empty span.
+    for index in range(len(messages)):  # A message that is not shown gets an empty span.
         parts = pieces.get(index) or [range(end, end)]
         spans.append(range(parts[0].start, end := parts[-1].stop))
     return replace(prompt, sampled=sampled, message_spans=spans)

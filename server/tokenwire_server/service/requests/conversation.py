@@ -1,6 +1,5 @@
 """Checks a request's messages and tools, and renders them, for every RPC that takes a chat."""
 
-import logging
 from collections.abc import Sequence
 
 from tokenwire.errors import InvalidRequestError
@@ -21,8 +20,6 @@ from tokenwire_server.intake.limits import LIMITS
 from tokenwire_server.prompts.renderer import RenderContext
 from tokenwire_server.service.model import ServedModel
 from tokenwire_server.service.requests.images import ConversationRequest, ImagePart, read_image
-
-log = logging.getLogger(__name__)
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _EFFORT_FIELD = "template_options.reasoning_effort"
@@ -133,28 +130,16 @@ def _apply_defaults(model: ServedModel, conversation: Conversation) -> None:
 
 
 def _messages(model: ServedModel, messages: list[pb.Message], cache_salt: str) -> list[Message]:
-    unreadable: list[str] = []
-
     def read(message: pb.Message, index: int) -> Message:
-        return _message(model, message, index, cache_salt, unreadable)
+        return _message(model, message, index, cache_salt)
 
     # The cache's references are weak, so it only costs time unless the renderer keeps messages.
     if model.renderer and model.renderer.keeps_messages and len(messages) >= _WORTH_CACHING:
-        found = model.known_messages.read(messages, cache_salt, read)
-    else:
-        found = [read(message, index) for index, message in enumerate(messages)]
-    if unreadable:
-        others = f", as are those of {len(unreadable) - 1} more calls" if unreadable[1:] else ""
-        log.warning(
-            "%s.arguments is not a JSON object, and is rendered as {}%s", unreadable[0], others
-        )
-    return found
+        return model.known_messages.read(messages, cache_salt, read)
+    return [read(message, index) for index, message in enumerate(messages)]
 
 
-def _message(
-    model: ServedModel, message: pb.Message, index: int, cache_salt: str, unreadable: list[str]
-) -> Message:
-    """Adds to `unreadable` the path of each call whose arguments are not a JSON object."""
+def _message(model: ServedModel, message: pb.Message, index: int, cache_salt: str) -> Message:
     # Listing the fields that are set is much quicker than asking the message for each field.
     given = {field.name: value for field, value in message.ListFields()}
     path, role = f"messages[{index}]", given.get("role", "")
@@ -164,8 +149,8 @@ def _message(
         if key in _ONLY_FOR and _ONLY_FOR[key] != role and given[key]:
             problem = f"is only for {_ONLY_FOR[key]} messages"
             raise InvalidRequestError(problem, field=f"{path}.{key}")
-    if role == "tool" and "tool_call_id" not in given:
-        raise InvalidRequestError("is required in a tool message", field=f"{path}.tool_call_id")
+    if (weight := given.get("weight", 1)) not in (0, 1):
+        raise InvalidRequestError(f"must be 0 or 1, not {weight}", field=f"{path}.weight")
     if token_ids := given.get("token_ids", ()):
         limits.check_count(token_ids, f"{path}.token_ids", LIMITS.max_values)
         limits.check_ids(token_ids, f"{path}.token_ids", model.id_limit)
@@ -175,10 +160,10 @@ def _message(
     elif "content" not in given and role != "assistant":
         raise InvalidRequestError("is required", field=f"{path}.content")
     name, reasoning = given.get("name") or None, given.get("reasoning") or None
-    calls = _calls(given["tool_calls"], index, unreadable) if "tool_calls" in given else ()
-    call_id = given["tool_call_id"] if role == "tool" else None
+    calls = _calls(given["tool_calls"], index) if "tool_calls" in given else ()
+    call_id = given.get("tool_call_id", "") if role == "tool" else None
     stop = given.get("stop_string", given.get("stop_token_id"))
-    return Message(role, content, name, calls, call_id, reasoning, token_ids[:], stop)
+    return Message(role, content, name, calls, call_id, reasoning, token_ids[:], stop, bool(weight))
 
 
 def _parts(model: ServedModel, message: pb.Message, index: int, cache_salt: str) -> list[Part]:
@@ -194,15 +179,13 @@ def _parts(model: ServedModel, message: pb.Message, index: int, cache_salt: str)
     ]
 
 
-def _calls(calls: Sequence[pb.ToolCall], index: int, unreadable: list[str]) -> list[Call]:
+def _calls(calls: Sequence[pb.ToolCall], index: int) -> list[Call]:
     path = f"messages[{index}].tool_calls"
     limits.check_count(calls, path, LIMITS.max_tools)
-    return [
-        _call(call, f"{path}[{position}]", unreadable) for position, call in enumerate(calls[:])
-    ]
+    return [_call(call, f"{path}[{position}]") for position, call in enumerate(calls[:])]
 
 
-def _call(call: pb.ToolCall, path: str, unreadable: list[str]) -> Call:
+def _call(call: pb.ToolCall, path: str) -> Call:
     if not call.name:
         raise InvalidRequestError("is required", field=f"{path}.name")
     try:
@@ -212,8 +195,7 @@ def _call(call: pb.ToolCall, path: str, unreadable: list[str]) -> Call:
     if isinstance(arguments, dict):
         return Call(call.id, call.name, arguments, call.arguments)
     # The model wrote this call. Refusing it would block every later turn of the conversation.
-    unreadable.append(path)
-    return Call(call.id, call.name, {}, "{}")
+    return Call.unparsed(call.id, call.name, call.arguments)
 
 
 def _function(tool: pb.Tool, path: str) -> Function:

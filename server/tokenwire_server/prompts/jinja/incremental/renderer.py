@@ -34,6 +34,7 @@ class IncrementalRenderer:
         self.cache = whole.cache
         self.effort_variables = whole.effort_variables
         self.write = whole.write
+        self.fit = whole.fit
         self.missing = whole.missing
         self.hits = 0
         self._whole = whole
@@ -53,7 +54,7 @@ class IncrementalRenderer:
         return self._whole.placeholder
 
     def render(self, conversation: Conversation, context: RenderContext = NO_CONTEXT) -> Prompt:
-        conversation, chosen = self._whole.fit(conversation)
+        conversation, chosen = self._whole.choose(conversation, context)
         ids, must_check = None, False
         if _is_worth_remembering(conversation) and (template := self._resumable.get(chosen)):
             old = self._find(conversation, context, template)
