@@ -17,7 +17,7 @@ CORE_JOBS := $(CORE_TESTS:tests/%=test-core-%)
 # How many parts of `test-all` run at once. Each takes one core, and up to 8 GB.
 JOBS ?= 2
 FUZZ_MINUTES ?= 20
-FUZZ_TESTS ?= tests/fuzz tests/gateway tests/output tests/prompts/turns
+FUZZ_TESTS ?= tests/fuzz tests/gateway tests/output tests/prompts
 TEST_INPUTS := .tools/uv/.installed pyproject.toml requirements/test.txt requirements/templates.txt
 BESIDE_VLLM := -e '.[server]' -r requirements/torch.txt -r requirements/test.txt
 

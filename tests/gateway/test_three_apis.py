@@ -1,14 +1,18 @@
 """What holds for Chat Completions, Responses and Messages alike."""
 
+import json
+from itertools import pairwise
+
 import pytest
 from anthropic.types import Message
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from openai.types.responses import Response
 
 from tests.support import files
 from tests.support.apis import ARGUMENTS, ASK, CALLING, ask, ignored, text_block
 from tests.support.examples import PAY, assistant, call, mutate, result, user
+from tests.support.histories import histories
 from tests.support.scripted import HANG
 from tests.support.server import CHAT, HI, MESSAGES, RESPONSES, events
 from tokenwire.errors import InternalError
@@ -55,6 +59,71 @@ def test_the_same_conversation_gives_the_same_prompt(start, template):
         response = ask(server, path, **fields)
         assert (response.status_code, ignored(response)) == (200, set()), response.text
         assert list(server.engine.jobs[-1].prompt.ids) == expected, path
+
+
+def as_items(message):
+    if message["role"] == "tool":
+        output = {"call_id": message["tool_call_id"], "output": message["content"]}
+        return [{"type": "function_call_output", **output}]
+    items = []
+    if thought := message.get("reasoning"):
+        content = [text_block(thought, "reasoning_text")]
+        items.append({"type": "reasoning", "summary": [], "content": content})
+    if message["content"] is not None:
+        items.append({"role": message["role"], "content": message["content"]})
+    for made in message.get("tool_calls", ()):
+        items.append({"type": "function_call", "call_id": made["id"], **made["function"]})
+    return items
+
+
+def as_blocks(message):
+    if message["role"] == "tool":
+        done = {"tool_use_id": message["tool_call_id"], "content": message["content"]}
+        return user([{"type": "tool_result", **done}])
+    if message["role"] != "assistant":
+        return message
+    blocks = []
+    if thought := message.get("reasoning"):
+        blocks.append({"type": "thinking", "thinking": thought, "signature": "theirs"})
+    if message["content"] is not None:
+        blocks.append(text_block(message["content"]))
+    for made in message.get("tool_calls", ()):
+        name, arguments = made["function"]["name"], json.loads(made["function"]["arguments"])
+        blocks.append({"type": "tool_use", "id": made["id"], "name": name, "input": arguments})
+    return assistant(blocks)
+
+
+def fits_every_api(messages):
+    """Two of the APIs need ids, and Responses cannot tell where an assistant's message ends."""
+    roles = [message["role"] for message in messages]
+    return (
+        all(message.get("tool_call_id", "given") for message in messages)
+        and not any(isinstance(message["content"], list) for message in messages)
+        and ("assistant", "assistant") not in pairwise(roles)
+    )
+
+
+@pytest.mark.parametrize("template", ["qwen3_6", "gptoss", "gemma4", "llama3_1", "gemma3"])
+def test_every_history_gives_the_same_prompt(start, template):
+    server = start(files.folder_for_template(files.trl_templates()[template]))
+    server.say("Done.")
+
+    @settings(max_examples=settings().max_examples // 3)
+    @given(histories().filter(fits_every_api))
+    def check(history):
+        # Messages has no role for a developer.
+        chat = [m | {"role": m["role"].replace("developer", "system")} for m in history]
+        expected = server.client.tokenize_chat(chat).token_ids
+        for path, fields in {
+            CHAT: {"messages": chat},
+            RESPONSES: {"input": [item for message in chat for item in as_items(message)]},
+            MESSAGES: {"messages": list(map(as_blocks, chat)), "max_tokens": 9},
+        }.items():
+            response = server.post(path, **fields)
+            assert response.status_code == 200, response.text
+            assert list(server.engine.jobs[-1].prompt.ids) == expected, path
+
+    check()
 
 
 def test_the_service_gets_the_messages_as_they_were_sent(server, monkeypatch):

@@ -20,7 +20,7 @@ def pytest_collection_modifyitems(items):
 
     def template_of(item):
         name = getattr(item, "callspec", None) and item.callspec.params.get("name")
-        return name if name in files.trl_templates() else ""
+        return name if name in files.all_templates() else ""
 
     places = [n for n, item in enumerate(items) if Path(__file__).parent in item.path.parents]
     for place, item in zip(

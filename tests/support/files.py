@@ -11,6 +11,7 @@ from pathlib import Path
 import tokenizers
 
 from harness import hub
+from tests.support.llama_cpp_templates import llama_cpp_templates
 
 GPT2, T5 = "openai-community/gpt2", "google-t5/t5-small"
 BERT, XLMR = "google-bert/bert-base-uncased", "FacebookAI/xlm-roberta-base"
@@ -31,7 +32,7 @@ _TEKKEN_SPECIAL_TOKENS = [
 # Tags in which templates of real models write control tokens.
 _MARKER = re.compile(
     r"<[|｜][^<>\s'\"]+?[|｜]?>|<[a-z_]+\|>|</?(?:s|bos|eos|sop)>|<(?:start|end)_of_\w+>"
-    r"|<\|[a-z_]+>|<\|\"\|>|\[gMASK\]|\[/?INST\]"
+    r"|<\|[a-z_]+>|<\|\"\|>|\[gMASK\]|\[/?[A-Z][A-Z_]{3,}\]"
 )
 _PLAIN_MARKERS = [
     f"<{slash}{name}>"
@@ -57,6 +58,7 @@ def new_folder(files=None):
 @cache
 def hub_files(name):
     patterns = ["config.json", "generation_config.json", "token*.json", "special*.json", "*.model"]
+    patterns.append("chat_template.jinja")
     return hub.snapshot(name, patterns)
 
 
@@ -64,6 +66,14 @@ def hub_files(name):
 def trl_templates():
     paths = [file for file in distribution("trl").files if file.suffix == ".jinja"]
     return {path.stem: path.read_text() for path in sorted(paths)}
+
+
+@cache
+def all_templates():
+    """trl's, and those of llama.cpp's that differ from them."""
+    known = set(trl_templates().values())
+    others = {name: text for name, text in llama_cpp_templates().items() if text not in known}
+    return trl_templates() | dict(sorted(others.items()))
 
 
 @cache

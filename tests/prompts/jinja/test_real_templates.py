@@ -24,23 +24,11 @@ CHATS = {
 }
 # These loop over content parts and lose or reject a plain string, so they are given parts.
 NEED_PARTS = ("idefics", "llava_next", "smolvlm")
-# Under transformers, these leave the call of TOOL_ROUND out.
-LOSE_THE_CALL = {
-    name + variant
-    for name in (
-        "lfm2",
-        "lfm2_v3",
-        "deepseek_r1_distill",
-        "deepseek_r1_distill_v2",
-        "deepseekv3_v3",
-    )
-    for variant in ("", "_training")
-}
 every_template = pytest.mark.parametrize("name", files.trl_templates())
 
 
 def folder(name):
-    return files.folder_for_template(files.trl_templates()[name])
+    return files.folder_for_template(files.all_templates()[name])
 
 
 @lru_cache(1)
@@ -49,7 +37,7 @@ def reference(name):
         tokenizer_file=str(folder(name) / "tokenizer.json"),
         bos_token="<bos>",
         eos_token="<|im_end|>",
-        chat_template=files.trl_templates()[name],
+        chat_template=files.all_templates()[name],
     )
 
 
@@ -79,11 +67,10 @@ def test_prompts_are_those_of_transformers(name):
                 prompt_ids(model, messages, **options)
             options = {}
             expected = reference_text(name, messages, options)
-        # Where the template loses or refuses a text, test_repair.py says what must happen instead.
+        # Where the template loses or refuses a text, tests/prompts/history says what must happen.
         if label == "history" and SYSTEM["content"] not in (expected or ""):
             continue
-        if label == "tool round" and name in LOSE_THE_CALL:
-            assert expected.count("Zürich") == 1
+        if label == "tool round" and (expected or "").count("Zürich") < 2:
             assert spelled(model, prompt_ids(model, messages, **options)).count("Zürich") == 2
             continue
         if expected is None:
