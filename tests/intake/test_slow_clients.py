@@ -6,6 +6,7 @@ import threading
 import time
 from contextlib import ExitStack, contextmanager, suppress
 from http.client import HTTPResponse
+from itertools import chain, repeat
 from unittest.mock import patch
 
 import grpc
@@ -71,6 +72,22 @@ def test_a_client_that_stops_reading_holds_a_bounded_backlog(start, unread):
         assert_idle(server)
         assert "its reader fell 4 MiB behind" in read()
     assert server.metric("tokenwire_calls_total", status="ABORTED") == 1
+
+
+def test_steps_that_nobody_reads_share_parts(start, unread):
+    """A part for each token takes far more memory than is counted for it."""
+    server, sizes, add = flooding(start, chain(FLOOD, repeat([6]))), [], slow_readers.Backlog.add
+    server.engine.script_pace = 0.001
+
+    def note(backlog, part, is_sent_next):
+        if part.details.logprobs and part.details.logprobs[0].token_id == 6:
+            sizes.append(len(part.details.logprobs))
+        add(backlog, part, is_sent_next)
+
+    with patch.object(slow_readers.Backlog, "add", note), unread(server, **SCORED):
+        wait_for(lambda: len(sizes) >= 60, "the backlog to grow")
+    assert sum(sizes[40:60]) > 60
+    assert_idle(server)
 
 
 def test_a_client_that_stays_away_is_cut_off(start, unread):

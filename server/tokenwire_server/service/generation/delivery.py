@@ -104,6 +104,10 @@ class Delivery(Generic[Chunk]):
         if wake_up and (backlog.parts or self._has_read_all):
             self._wake_up = None
             wake_up.set_result(None)
+        if not run.ready:
+            # Until the next check, steps merge. A part for each token would take twice the memory
+            # that is counted for it, and freeing so many would hold up the event loop for seconds.
+            self._fills_backlog = False
         self.schedule()
 
     def _read_one(self, task_is_idle: bool) -> bool:
