@@ -41,7 +41,6 @@ class VllmEngine(VllmCore):
         patches.remember_eos_id(self._llm)
         patches.skip_id_check_of_long_prompts(self._llm)
         self.takes_packed_ids = patches.pack_prompts_faster()
-        patches.count_token_gaps_together(self._llm)
         patches.skip_grammar_check()
         patches.put_new_calls_first(self._llm)
         self._can_bypass = patches.can_bypass_collector(config)

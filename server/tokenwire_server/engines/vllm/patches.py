@@ -6,9 +6,7 @@ Each is made only on a release that it is known to fit. On any other, vLLM runs 
 import inspect
 import logging
 from array import array
-from bisect import bisect_left
-from collections import Counter
-from functools import cache, partial
+from functools import cache
 from importlib import import_module
 from typing import Any
 
@@ -64,28 +62,6 @@ def _with_packed_prompt(request: Any) -> Any:
     if not isinstance(ids, array):
         return request
     return msgspec.structs.replace(request, prompt_token_ids=np.frombuffer(ids, np.int32))
-
-
-def count_token_gaps_together(llm: Any) -> None:
-    """vLLM takes two locks to put each token's delay in a histogram. This batches equal ones."""
-    for logger in getattr(llm.logger_manager, "stat_loggers", ()):
-        if hasattr(logger, "histogram_inter_token_latency") and is_supported_release():
-            logger.record = partial(_record, logger.record, logger.histogram_inter_token_latency)
-
-
-def _record(
-    record: Any, histograms: Any, scheduler_stats: Any, iteration_stats: Any, **named: Any
-) -> None:
-    if not iteration_stats or not (gaps := iteration_stats.inter_token_latencies_iter):
-        record(scheduler_stats, iteration_stats, **named)
-        return
-    histogram = histograms[named["engine_idx"]]
-    for seconds, count in Counter(gaps).items():
-        histogram._sum.inc(seconds * count)
-        histogram._buckets[bisect_left(histogram._upper_bounds, seconds)].inc(count)
-    iteration_stats.inter_token_latencies_iter = []
-    record(scheduler_stats, iteration_stats, **named)
-    iteration_stats.inter_token_latencies_iter = gaps  # An operator's own logger may come next.
 
 
 def skip_grammar_check() -> None:
