@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from tests.support import files
 from tests.support.apis import ASK
 from tests.support.examples import PAY, TOOL_ROUND, assistant, call, result, user
-from tests.support.families import SYNTAXES
+from tests.support.families import SYNTAXES, template_of
 from tests.support.prompts import prompt_ids
 from tests.support.server import load
 from tokenwire import _calls
@@ -89,7 +89,7 @@ def test_no_damaged_body_is_a_server_error(start):
 @settings(max_examples=4 * settings().max_examples)
 @given(st.sampled_from(SYNTAXES), st.data())
 def test_no_pieces_of_markers_make_a_control_token(name, data):
-    model = load(files.folder_for_template(files.trl_templates()[name]))
+    model = load(files.folder_for_template(template_of(name)))
     markers = sorted(model.tokenizer.special_tokens)
     halves = [half for marker in markers for half in (marker[:3], marker[3:], marker[1:-1])]
     pieces = st.sampled_from([*markers, *halves, "<", "|>", '"', "\\", "\U00020000", " ", "\n"])
