@@ -37,9 +37,14 @@ def is_whole(text, messages):
     )
 
 
+def has_tools(text, tools):
+    return all(entry["function"]["description"] in text for entry in tools or ())
+
+
 def check_all_reaches_the_model(name, messages, tools):
     text = text_of(name, messages, tools=tools)
     assert is_whole(text, messages), text
+    assert has_tools(text, tools), text
 
 
 def check_ids_are_the_references(name, messages, tools):
@@ -48,7 +53,10 @@ def check_ids_are_the_references(name, messages, tools):
     if any(isinstance(message["content"], list) for message in messages):
         return
     # No word shows where an empty message went, and Mistral's formats refuse most of them.
-    if user("") in messages or (assistant("") in messages and "mistral" in name.lower()):
+    first = next((message for message in messages if not words(message, "s")), None)
+    if user("") in messages or first == assistant(""):
+        return
+    if assistant("") in messages and "mistral" in name.lower():
         return
     if not all(made["id"] for made in calls) or messages != in_reading_order(messages):
         return
@@ -69,11 +77,11 @@ def check_ids_are_the_references(name, messages, tools):
         if m["role"] != "system" or not words(messages[:n], "uacr")
     ]
     if spoken != messages:
-        first = words(messages, "uacr")[0]
+        word = words(messages, "uacr")[0]
         without = spelled(model, reference_ids(name, spoken, tools) or [])
-        if text.partition(first)[0] != without.partition(first)[0]:
+        if text.partition(word)[0] != without.partition(word)[0]:
             return
-    if is_whole(text, messages):
+    if is_whole(text, messages) and has_tools(text, tools):
         assert text_of(name, messages, tools=tools) == text
         assert prompt_ids(model, messages, tools=tools) == expected
 

@@ -223,6 +223,27 @@ def test_text_beside_a_call_keeps_the_turns_alternating():
     assert "[INST]Hi[/INST]Brest first.<|im_end|>[INST][/INST][TOOL_CALLS]" in text
 
 
+def test_added_turns_do_not_make_a_template_repeat_the_tools():
+    second = [assistant("Cork next.", note("Cork")), LOW]
+    assert text_of(NEMO, [*ROUNDS[:3], *second], tools=[NOTE]).count("[AVAILABLE_TOOLS]") == 1
+
+
+@pytest.mark.parametrize("name", ["mistral-v3", "mistral-v13"])
+def test_calls_after_an_empty_greeting_are_accepted(name):
+    history = [*ROUNDS[3:5], *ROUNDS[1:3], user("So?")]
+    assert text_of(name, [assistant(""), *history]) == text_of(name, history)
+
+
+def test_mistral_is_asked_for_a_turn_when_a_remark_comes_last():
+    text = text_of("mistral-v3", [*ASKED, assistant("Hm."), HIGH, LOW])
+    assert text.endswith("[/TOOL_RESULTS] Hm.</s>[INST][/INST]")
+
+
+@pytest.mark.parametrize("name", ["mistral-v13", "mistral-v3", NEMO])
+def test_tools_are_declared_though_no_user_speaks(name):
+    assert "[AVAILABLE_TOOLS]" in text_of(name, [system("Work."), *TIDES[1:]], tools=[NOTE])
+
+
 def test_ids_that_each_turn_counts_anew_do_not_mix_up_the_names_of_results():
     rounds = [(assistant(None, call(name, {}, "call_0")), result("1", "call_0")) for name in "ab"]
     text = text_of("upstage-Solar-Open-100B", [user("Hi"), *rounds[0], *rounds[1]])

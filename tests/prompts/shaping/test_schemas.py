@@ -63,6 +63,11 @@ def test_what_a_template_cannot_write_is_still_said():
     assert text_of("gptoss", [user("Hi")], tools=TOOLS[:1]).partition("}) => any")[0] in text
 
 
+def test_a_nested_property_does_not_pass_for_a_parameter_that_is_left_out():
+    odd = tool("tide", porta=True, portb={"type": "object", "properties": {"a": ODD[0]}})
+    assert "porta" in text_of("meetkai-functionary-medium-v3.2", [user("Hi")], tools=[odd])
+
+
 def test_a_list_of_types_reaches_a_template_that_looks_each_type_up():
     text = text_of(HERMES_3, [user("Hi")], tools=[tool("tide", port=ODD[1])])
     assert json.dumps({"type": "string", "description": json.dumps(ODD[1])}) in text

@@ -36,7 +36,7 @@ class OpeningFitter:
         for opener in openers[: 1 if rest[:1] == ("user",) else None]:
             for arrange in (_as_given, _joined, _joined_as_system, _before_the_question):
                 messages = arrange(instructions, [*opener, *others])
-                if self._trials.shows(messages):
+                if self._trials.shows(messages) and self._trials.keeps_tools(messages):
                     return opener, arrange
         return [], _as_given  # The fault is elsewhere, and the format's refusal will say where.
 
@@ -47,11 +47,17 @@ def _outline(rest: Sequence[Message]) -> Outline:
         return ()
     if (first := rest[0]).role == "user":
         return ("user",)
-    is_calling = first.calls and not first.calls_writer
+    # Some formats leave out an answer with no text, and then the calls after it come first.
+    spoken = next((m for m in rest if m.role != "assistant" or m.calls or _has_text(m)), first)
+    is_calling = spoken.calls and not spoken.calls_writer
     start = (CALLS, RESULT, "assistant") if is_calling else (first.role,)
     if any(message.role == "user" for message in rest):
         return (*start, "user")
     return start[:2]
+
+
+def _has_text(message: Message) -> bool:
+    return any(map(str.strip, message.texts))
 
 
 def _ending(rest: Sequence[Message]) -> Outline:

@@ -102,16 +102,17 @@ class RoleFitter:
             runs[-1].append(message)
             return _CALLING if kind == CALLS else place.context
         if step in (_Step.AFTER_EMPTY_TURN, _Step.JOIN):
-            runs.append([self._empty_turn_before(kind)])
+            runs.append([self._empty_turn_before(kind, len(runs))])
         if step is _Step.AS_SYSTEM:
             kind, message = "system", replace(message, role="system")
         runs.append([message])
         return _after(place.context, kind)
 
-    def _empty_turn_before(self, kind: str) -> Message:
+    def _empty_turn_before(self, kind: str, position: int) -> Message:
         if kind == "user":
             return Message("assistant", self._trials.empty_answer)
-        return Message("user", "")
+        # Some templates write the tools before each message that equals the last question.
+        return Message("user", "", name=None if self._trials.shows_names else f"turn{position}")
 
     def _refuses_stray(self, place: _Place) -> bool:
         """Whether the format has a role for results, but not for one that answers no call."""
@@ -133,7 +134,7 @@ class RoleFitter:
         if step is _Step.JOIN:
             messages = [*earlier[:-1], joined([earlier[-1], message], like=earlier[-1])]
         elif step is _Step.AFTER_EMPTY_TURN:
-            messages = [*earlier, self._empty_turn_before(kind), message]
+            messages = [*earlier, self._empty_turn_before(kind, 0), message]
         else:
             role = "system" if step is _Step.AS_SYSTEM else message.role
             messages = [*earlier, replace(message, role=role)]

@@ -63,6 +63,11 @@ class Trials:
         text = self.text(messages)
         return bool(text) and all(part in text for part in labels_of(messages))
 
+    def keeps_tools(self, messages: Sequence[Message]) -> bool:
+        """Some formats declare the tools only in a user's turn."""
+        declared = PROBE_TOOL.description or ""
+        return declared in self.text(messages) or declared not in self.text([PROBE_USER])
+
     def shows_in_order(self, messages: Sequence[Message]) -> bool:
         """A leading instruction may stand anywhere."""
         if not (text := self.text(messages)):
@@ -78,6 +83,10 @@ class Trials:
             self.text([PROBE_USER, Message("assistant", text), PROBE_USER]) for text in ("", " ")
         )
         return " " if blank and not empty else ""
+
+    @cached_property
+    def shows_names(self) -> bool:
+        return self.text([replace(PROBE_USER, name="probe")]) != self.text([PROBE_USER])
 
     def start_alike(self, first: Sequence[Message], second: Sequence[Message], last: str) -> bool:
         """Whether the two prompts are the same up to the label `last`."""

@@ -63,7 +63,12 @@ class MistralRenderer:
         )
 
     def fit(self, conversation: Conversation, context: RenderContext) -> Conversation:
-        return self._history.fit(conversation, context.write_calls)
+        fitted = self._history.fit(conversation, context.write_calls)
+        is_asking = fitted.add_generation_prompt and conversation.messages[-1].role != "assistant"
+        if is_asking and fitted.messages[-1].role == "assistant":
+            # A remark before a result now comes last, and only a user's turn can ask for more.
+            return replace(fitted, messages=[*fitted.messages, Message("user", "")])
+        return fitted
 
     def render(self, conversation: Conversation, context: RenderContext = NO_CONTEXT) -> Prompt:
         self._check_options(conversation)

@@ -69,11 +69,14 @@ class ToolFitter:
         if not (text := self._text(tool)):
             return False
         schema = tool.parameters or {}
-        renamed = self._text(replace(tool, parameters=_renamed(schema))) if schema else text
         # Keys may be sorted or escaped, so only the lengths and the suffixes are compared.
-        suffixes = renamed.count(_SUFFIX) - text.count(_SUFFIX)
-        is_as_long = len(renamed) - suffixes * len(_SUFFIX) <= len(text)
-        return is_as_long and suffixes >= len(_properties(schema))
+        for is_deep in (False, True) if schema else ():
+            renamed = self._text(replace(tool, parameters=_renamed(schema, is_deep)))
+            suffixes = renamed.count(_SUFFIX) - text.count(_SUFFIX)
+            is_longer = len(renamed) - suffixes * len(_SUFFIX) > len(text)
+            if is_longer or suffixes < len(_properties(schema)):
+                return False
+        return True
 
     def _text(self, tool: Function) -> str:
         return self._write(probe_question(tool))
@@ -84,13 +87,16 @@ def _properties(schema: dict[str, Any]) -> dict[str, Any]:
     return found if isinstance(found, dict) else {}
 
 
-def _renamed(schema: Any) -> Any:
+def _renamed(schema: Any, is_deep: bool = True) -> Any:
     """The schema with a suffix on the name of each property, so that none is a keyword."""
     if not isinstance(schema, dict):
         return schema
     changed = dict(schema)
     if properties := _properties(schema):
-        changed["properties"] = {k + _SUFFIX: _renamed(value) for k, value in properties.items()}
+        changed["properties"] = {
+            key + _SUFFIX: _renamed(value) if is_deep else value
+            for key, value in properties.items()
+        }
     if isinstance(required := schema.get("required"), list):
         changed["required"] = [f"{name}{_SUFFIX}" for name in required]
     if "items" in schema:
