@@ -14,6 +14,8 @@ def sample(logits: torch.Tensor, params: Any, generated: int, grammar_mask: Any)
         logits[token_id] += bias
     if generated < params.min_tokens:
         logits[list(params.all_stop_token_ids)] = -torch.inf
+    for (token_id,) in params.bad_words_token_ids or ():  # The server sends only single ids.
+        logits[token_id] = -torch.inf
     if params.allowed_token_ids:
         is_allowed = torch.isin(torch.arange(len(logits)), torch.tensor(params.allowed_token_ids))
         logits[~is_allowed] = -torch.inf
