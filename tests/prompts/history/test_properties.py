@@ -81,6 +81,13 @@ def check_ids_are_the_references(name, messages, tools):
         without = spelled(model, reference_ids(name, spoken, tools) or [])
         if text.partition(word)[0] != without.partition(word)[0]:
             return
+    for end, (before, message) in enumerate(pairwise(messages), 1):
+        if (before["role"], message["role"]) == ("tool", "system"):
+            start, noted = (reference_ids(name, messages[:n], tools) for n in (end, end + 1))
+            if start and not spelled(model, noted or []).startswith(
+                start_of(spelled(model, start))
+            ):
+                return
     if is_whole(text, messages) and has_tools(text, tools):
         assert text_of(name, messages, tools=tools) == text
         assert prompt_ids(model, messages, tools=tools) == expected

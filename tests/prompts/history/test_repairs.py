@@ -244,6 +244,17 @@ def test_tools_are_declared_though_no_user_speaks(name):
     assert "[AVAILABLE_TOOLS]" in text_of(name, [system("Work."), *TIDES[1:]], tools=[NOTE])
 
 
+def test_an_answer_after_calls_that_no_user_asked_for_keeps_the_turns_alternating():
+    text = text_of(NEMO, [*TIDES[1:], assistant("Done.")], add_generation_prompt=False)
+    assert text.startswith("<bos>[INST][/INST][TOOL_CALLS]")
+
+
+def test_an_instruction_after_a_result_leaves_the_tool_loop_as_it_was():
+    history = [user("1"), assistant(None, note("a")), answer("2", "a")]
+    start = text_of("deepseekv4_1_flash_1017", history).partition("2</tool_result>")[0]
+    assert text_of("deepseekv4_1_flash_1017", [*history, system("B")]).startswith(start)
+
+
 def test_ids_that_each_turn_counts_anew_do_not_mix_up_the_names_of_results():
     rounds = [(assistant(None, call(name, {}, "call_0")), result("1", "call_0")) for name in "ab"]
     text = text_of("upstage-Solar-Open-100B", [user("Hi"), *rounds[0], *rounds[1]])

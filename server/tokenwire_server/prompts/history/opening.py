@@ -53,7 +53,8 @@ def _outline(rest: Sequence[Message]) -> Outline:
     start = (CALLS, RESULT, "assistant") if is_calling else (first.role,)
     if any(message.role == "user" for message in rest):
         return (*start, "user")
-    return start[:2]
+    is_answered = any(m.role == "assistant" and not m.calls for m in rest[1:])
+    return start if is_answered else start[:2]
 
 
 def _has_text(message: Message) -> bool:
