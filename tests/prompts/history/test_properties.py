@@ -58,7 +58,9 @@ def check_ids_are_the_references(name, messages, tools):
         return
     if assistant("") in messages and "mistral" in name.lower():
         return
-    if not all(made["id"] for made in calls) or messages != in_reading_order(messages):
+    if len({made["id"] for made in calls} - {None}) < len(calls):
+        return
+    if messages != in_reading_order(messages):
         return
     messages = [m | {"role": m["role"].replace("developer", "system")} for m in messages]
     if name.startswith(("mistral-", "Apertus", "mistralai-Ministral")):

@@ -259,6 +259,11 @@ def test_ids_that_each_turn_counts_anew_do_not_mix_up_the_names_of_results():
     rounds = [(assistant(None, call(name, {}, "call_0")), result("1", "call_0")) for name in "ab"]
     text = text_of("upstage-Solar-Open-100B", [user("Hi"), *rounds[0], *rounds[1]])
     assert re.findall(r"<\|tool_response:name\|>(\w+)", text) == ["a", "b"]
+    # Where they do no harm, they stay.
+    history = [user("Hi"), *rounds[0], *rounds[1]]
+    assert prompt_ids(model_of("mistral-v13"), history) == reference_ids(
+        "mistral-v13", history, None
+    )
 
 
 def marked(name, messages, **options):
