@@ -235,8 +235,9 @@ def test_calls_after_an_empty_greeting_are_accepted(name):
 
 
 def test_mistral_is_asked_for_a_turn_when_a_remark_comes_last():
-    text = text_of("mistral-v3", [*ASKED, assistant("Hm."), HIGH, LOW])
-    assert text.endswith("[/TOOL_RESULTS] Hm.</s>[INST][/INST]")
+    history = [*ASKED, assistant("Hm."), HIGH, LOW]
+    assert text_of("mistral-v3", history).endswith("[/TOOL_RESULTS] Hm.</s>[INST][/INST]")
+    assert "Brest" in text_of("mistral-v2", history)  # That turn makes the round an old one.
 
 
 @pytest.mark.parametrize("name", ["mistral-v13", "mistral-v3", NEMO])

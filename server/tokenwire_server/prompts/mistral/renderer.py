@@ -67,7 +67,8 @@ class MistralRenderer:
         is_asking = fitted.add_generation_prompt and conversation.messages[-1].role != "assistant"
         if is_asking and fitted.messages[-1].role == "assistant":
             # A remark before a result now comes last, and only a user's turn can ask for more.
-            return replace(fitted, messages=[*fitted.messages, Message("user", "")])
+            asked = replace(conversation, messages=[*conversation.messages, Message("user", "")])
+            return self._history.fit(asked, context.write_calls)
         return fitted
 
     def render(self, conversation: Conversation, context: RenderContext = NO_CONTEXT) -> Prompt:
