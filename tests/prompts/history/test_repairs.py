@@ -256,6 +256,11 @@ def test_an_instruction_after_a_result_leaves_the_tool_loop_as_it_was():
     assert text_of("deepseekv4_1_flash_1017", [*history, system("B")]).startswith(start)
 
 
+def test_instructions_that_a_template_counts_as_turns_are_joined():
+    history = [*TIDES, system("A"), system("B"), user("So?")]
+    assert "A\n\nB[/SYSTEM_PROMPT]" in text_of("Mistral-Small-3.2-24B-Instruct-2506", history)
+
+
 def test_ids_that_each_turn_counts_anew_do_not_mix_up_the_names_of_results():
     rounds = [(assistant(None, call(name, {}, "call_0")), result("1", "call_0")) for name in "ab"]
     text = text_of("upstage-Solar-Open-100B", [user("Hi"), *rounds[0], *rounds[1]])

@@ -139,7 +139,7 @@ class RoleFitter:
             role = "system" if step is _Step.AS_SYSTEM else message.role
             messages = [*earlier, replace(message, role=role)]
         outlines = _ENDINGS.get(kind, _USUAL_ENDINGS)
-        if place.user_follows and step is not _Step.JOIN:
+        if place.user_follows and (step is not _Step.JOIN or context[-1] in INSTRUCTION_ROLES):
             outlines = [_QUESTION, (*_ANSWER, "user")]
         if CALLS in (*context, kind) and not self._trials.shows(sample(_OLD_ROUND)):
             outlines = outlines[:1]  # Such a round becomes text once it is old.
@@ -187,7 +187,8 @@ def _steps_to_try(context: Outline, kind: str) -> Iterator[_Step]:
         if context[-1] == ("assistant" if kind == CALLS else kind):
             yield _Step.JOIN
         yield _Step.AFTER_EMPTY_TURN
-    if context[-1] in (RESULT, "tool") and kind not in ("assistant", CALLS):
+    are_instructions = context[-1] in INSTRUCTION_ROLES and kind in INSTRUCTION_ROLES
+    if are_instructions or (context[-1] in (RESULT, "tool") and kind not in ("assistant", CALLS)):
         yield _Step.JOIN
 
 
