@@ -80,7 +80,8 @@ class AdapterFiles:
 
     @property
     def stacks_experts(self) -> bool:
-        return any(map(experts.is_stacked, _matrices(self.weights)))
+        entries = read_tensor_entries(self.weights)
+        return any(map(experts.is_stacked, _matrices(self.weights, entries)))
 
     def copied_to(self, folder: Path) -> "AdapterFiles":
         (folder / _CONFIG).write_text(
@@ -104,7 +105,8 @@ class AdapterChecker:
     def check(self, files: AdapterFiles, support: AdapterSupport) -> int:
         """Returns the adapter's highest rank, or raises StartupError with what is wrong."""
         _check_config(files.config, support)
-        ranks, matrices = set(), _matrices(files.weights)
+        entries = read_tensor_entries(files.weights)
+        ranks, matrices = set(), _matrices(files.weights, entries)
         for name, (down, up) in matrices.items():
             prefix, module = split_wrappers(name)
             self._check_is_applied(module, support)
@@ -126,7 +128,6 @@ class AdapterChecker:
             )
         if (rank := max(stated)) > support.max_rank:
             raise StartupError(f"Its rank is {rank}, and --max-lora-rank is {support.max_rank}.")
-        entries = read_tensor_entries(files.weights)
         if saved := {name: entry for name, entry in entries.items() if is_saved_table(name)}:
             self._tables.check(files.weights, saved)
         return int(rank)
@@ -281,10 +282,10 @@ def _check_config(config: Mapping[str, Any], support: AdapterSupport) -> None:
         )
 
 
-def _matrices(path: Path) -> dict[str, experts.Pair]:
+def _matrices(path: Path, entries: Mapping[str, TensorEntry]) -> dict[str, experts.Pair]:
     """The shapes of each module's two matrices."""
     found: dict[str, dict[str, tuple[int, ...]]] = {}
-    for name, entry in read_tensor_entries(path).items():
+    for name, entry in entries.items():
         if is_saved_table(name):
             continue
         if not (match := _MATRIX.fullmatch(name)):
