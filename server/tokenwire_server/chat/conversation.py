@@ -94,6 +94,11 @@ class Message:
         return [part.text for part in content if isinstance(part, TextPart)]
 
     @property
+    def has_text(self) -> bool:
+        """White space does not count."""
+        return any(map(str.strip, self.texts))
+
+    @property
     def images(self) -> list[Image]:
         content = self.content
         return [] if isinstance(content, str) else [p for p in content if isinstance(p, Image)]

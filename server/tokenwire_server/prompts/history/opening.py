@@ -48,17 +48,13 @@ def _outline(rest: Sequence[Message]) -> Outline:
     if (first := rest[0]).role == "user":
         return ("user",)
     # Some formats leave out an answer with no text, and then the calls after it come first.
-    spoken = next((m for m in rest if m.role != "assistant" or m.calls or _has_text(m)), first)
+    spoken = next((m for m in rest if m.role != "assistant" or m.calls or m.has_text), first)
     is_calling = spoken.calls and not spoken.calls_writer
     start = (CALLS, RESULT, "assistant") if is_calling else (first.role,)
     if any(message.role == "user" for message in rest):
         return (*start, "user")
     is_answered = any(m.role == "assistant" and not m.calls for m in rest[1:])
     return start if is_answered else start[:2]
-
-
-def _has_text(message: Message) -> bool:
-    return any(map(str.strip, message.texts))
 
 
 def _ending(rest: Sequence[Message]) -> Outline:

@@ -115,7 +115,7 @@ class TurnFinder:
         """Whether something that the assistant wrote may lie outside the turns that were found."""
         for index in self._assistants:
             message, found = self._messages[index], turns.get(index, [])
-            if not found and (message.calls or any(map(str.strip, message.texts))):
+            if not found and (message.calls or message.has_text):
                 return True
             if not all(self._has(found, word) for word in _call_words(message)):
                 return True
