@@ -43,7 +43,7 @@ class VllmEngine(VllmCore):
         self.takes_packed_ids = patches.pack_prompts_faster()
         patches.skip_grammar_check()
         patches.put_new_calls_first(self._llm)
-        self._can_bypass = patches.can_bypass_collector(config)
+        self._shortcut = patches.Shortcut.of(self._llm, config)
         limit = config.model_config.max_logprobs
         self.max_logprobs: int = limit if limit >= 0 else self.vocab_size
         self.batch_size: int = (
@@ -103,7 +103,7 @@ class VllmEngine(VllmCore):
 
     async def _relay(self, request_id: str, collector: Any, job: Job, outbox: Outbox) -> None:
         """Moves a request's outputs from vLLM's collector to the outbox, until the last."""
-        may_bypass = self._can_bypass and job.sampling.logprobs is None
+        shortcut = self._shortcut if job.sampling.logprobs is None else None
         may_resend = bool(job.prompt.spans)
         try:
             while True:
@@ -121,9 +121,11 @@ class VllmEngine(VllmCore):
                     outbox.put(failure_of(delta.finish_reason))
                     return
                 # The collector is empty at this moment, so later ids cannot overtake any.
-                if may_bypass and delta.token_ids:
-                    patches.bypass_collector(self._llm, collector.request_id, outbox)
-                    may_bypass = False
+                if shortcut and delta.token_ids:
+                    shortcut.outboxes[collector.request_id] = outbox
         except Exception as error:
             outbox.put(translate_error(error))
             self._abort(request_id)  # If the error is ours, vLLM still runs the request.
+        finally:
+            if shortcut:
+                shortcut.outboxes.pop(collector.request_id, None)

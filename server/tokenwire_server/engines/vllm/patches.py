@@ -8,6 +8,7 @@ import logging
 from array import array
 from functools import cache
 from importlib import import_module
+from types import SimpleNamespace
 from typing import Any
 
 import msgspec
@@ -23,7 +24,7 @@ log = logging.getLogger(__name__)
 
 _LONG_PROMPT = 1024  # For fewer ids, a second check costs next to nothing.
 _LARGE_BATCH = 128
-_EXPECTED_PARAMETERS = ["self", "new_token_ids", "pooling_output", "finish_reason"]
+_TAKEN = SimpleNamespace(request_id=None)  # vLLM skips the output of a request that it lacks.
 
 
 def remember_eos_id(llm: Any) -> None:
@@ -95,40 +96,43 @@ def put_new_calls_first(llm: Any) -> None:
         llm.engine_core.get_output_async = read_when_calls_are_in
 
 
-def can_bypass_collector(config: Any) -> bool:
-    """Whether `bypass_collector` is safe. If not, every output takes vLLM's slower path."""
-    if config.scheduler_config.stream_interval > 1:  # The operator wants vLLM to gather tokens.
-        return False
-    if is_supported_release():
-        from vllm.v1.engine.output_processor import RequestState
+class Shortcut:
+    """Sends the tokens in the middle of a reply straight to their outbox.
 
-        method = getattr(RequestState, "make_request_output", None)
-        if method and list(inspect.signature(method).parameters)[:4] == _EXPECTED_PARAMETERS:
-            return True
-    log.warning(
-        "Streaming costs more CPU on vLLM %s, whose outputs are new to us", vllm.__version__
-    )
-    return False
-
-
-def bypass_collector(llm: Any, request_id: str, outbox: Outbox) -> None:
-    """Sends a request's ids straight to the outbox. Its last output still goes to the collector.
-
-    For each token, vLLM would build two output objects and wake a task to read them.
+    For each, vLLM would run its detokenizer's and its scores' bookkeeping, build two output
+    objects, and wake a task to read them. Its metrics still count every token.
     """
-    state = llm.output_processor.request_states.get(request_id)
 
-    def make_output(
-        new_token_ids: Any, pooling_output: Any, finish_reason: Any, *rest: Any, **named: Any
-    ) -> Any:
-        if finish_reason is not None:
-            del state.make_request_output
-            return state.make_request_output(
-                new_token_ids, pooling_output, finish_reason, *rest, **named
-            )
-        if new_token_ids:
-            outbox.put(Step(new_token_ids))
+    def __init__(self, processor: Any) -> None:
+        self.outboxes: dict[str, Outbox] = {}
+        """By vLLM's id, for the requests that take the shortcut. A last output never does."""
+        self._processor = processor
+        self._process_others = processor.process_outputs
+        processor.process_outputs = self._process
+
+    @classmethod
+    def of(cls, llm: Any, config: Any) -> "Shortcut | None":
+        """None if it is not safe. Every output then takes vLLM's slower path."""
+        if config.scheduler_config.stream_interval > 1:  # The operator wants vLLM to gather tokens.
+            return None
+        processor = llm.output_processor
+        count = getattr(processor, "_update_stats_from_output", None)
+        if is_supported_release() and count and len(inspect.signature(count).parameters) == 4:
+            return cls(processor)
+        log.warning(
+            "Streaming costs more CPU on vLLM %s, whose outputs are new to us", vllm.__version__
+        )
         return None
 
-    if state:
-        state.make_request_output = make_output
+    def _process(self, outputs: list[Any], timestamp: float, stats: Any, **named: Any) -> Any:
+        outboxes, states = self.outboxes, self._processor.request_states
+        count = self._processor._update_stats_from_output
+        others = [_TAKEN] * len(outputs)  # vLLM finds an output's scores by its position.
+        for position, output in enumerate(outputs):
+            outbox, state = outboxes.get(output.request_id), states.get(output.request_id)
+            if outbox and state and output.finish_reason is None and output.new_token_ids:
+                count(state, output, timestamp, stats)
+                outbox.put(Step(output.new_token_ids))
+            else:
+                others[position] = output
+        return self._process_others(others, timestamp, stats, **named)
