@@ -1,6 +1,7 @@
 """Calls that must wait: for a place on the engine, for memory, or for a thread."""
 
 import asyncio
+import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -14,7 +15,7 @@ from harness.processes import wait_for
 from tests.support.commands import scripted_server
 from tests.support.examples import user
 from tests.support.scripted import HANG
-from tests.support.server import HI, assert_idle, run
+from tests.support.server import HI, assert_idle, begun, run
 from tokenwire import (
     DeadlineExceededError,
     OverloadedError,
@@ -245,3 +246,21 @@ def test_any_calls_all_end_and_leave_nothing_behind(calls):
     threads.close()
     assert (budget.used, budget.held_while_waiting.total) == (0, 0)
     assert not any([budget.queue, budget.replying, threads._slots[Pool.HUGE].taken.total])
+
+
+@pytest.mark.parametrize("limit", [None, 50])
+def test_a_call_with_thousands_of_choices_goes_in_batches_and_lets_others_in(start, limit):
+    server = start(max_sequences=limit)
+    server.engine.pace, server.engine.waits_for_reader, most = 0.1, False, 0
+    prompts = [[5, number] for number in range(limit * 2 if limit else 400)]
+    stream = server.client.complete_stream(prompts, n=8, max_tokens=2)
+    whole = begun(stream)
+    (other,) = server.client.chat_many([HI], max_tokens=1)
+    assert other.finish_reason == "length"
+    assert not whole.done()
+    while not whole.done():
+        most = max(most, server.service.admission.submitted)
+        time.sleep(0.01)
+    assert 0 < most <= (limit or 1024)
+    assert whole.result().usage.completion_tokens == len(prompts) * 8 * 2
+    assert_idle(server)

@@ -477,3 +477,239 @@ class ToolCallDelta(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ToolCallDelta: _TypeAlias = ToolCallDelta  # noqa: Y015
+
+@_typing.final
+class ChatManyRequest(_message.Message):
+    """Calls to start and to cancel, in that order."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CALLS_FIELD_NUMBER: _builtins.int
+    CANCEL_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def calls(self) -> _containers.RepeatedCompositeFieldContainer[Global___ChatCall]:
+        """New calls."""
+
+    @_builtins.property
+    def cancel(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The ids of calls to cancel. An id that is not open is skipped, as its call may just have ended."""
+
+    def __init__(
+        self,
+        *,
+        calls: _abc.Iterable[Global___ChatCall] | None = ...,
+        cancel: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["calls", b"calls", "cancel", b"cancel"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ChatManyRequest: _TypeAlias = ChatManyRequest  # noqa: Y015
+
+@_typing.final
+class ChatCall(_message.Message):
+    """One call on a ChatMany stream."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    REQUEST_FIELD_NUMBER: _builtins.int
+    WHOLE_REPLY_FIELD_NUMBER: _builtins.int
+    TIMEOUT_FIELD_NUMBER: _builtins.int
+    FAIL_WHEN_FULL_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    TRACEPARENT_FIELD_NUMBER: _builtins.int
+    id: _builtins.int
+    """The caller's own name for the call. It is free again after the call's last event."""
+    whole_reply: _builtins.bool
+    """Send one `response`, as Chat does. Default: send each `chunk`, as ChatStream does."""
+    timeout: _builtins.float
+    """Seconds that the call may take, from when the server reads it. Default: no limit."""
+    fail_when_full: _builtins.bool
+    """Fail with RESOURCE_EXHAUSTED if the server's queue is full, as Chat does. Default: wait for
+    room. While calls wait, the server reads up to 32 MiB ahead for cancellations, and no further.
+    """
+    request_id: _builtins.str
+    """What the metadata `x-request-id` is to other calls. Default: the server makes one."""
+    traceparent: _builtins.str
+    """The W3C trace context of this call. Default: that of the stream."""
+    @_builtins.property
+    def request(self) -> Global___ChatRequest:
+        """The conversation to answer."""
+
+    def __init__(
+        self,
+        *,
+        id: _builtins.int | None = ...,
+        request: Global___ChatRequest | None = ...,
+        whole_reply: _builtins.bool | None = ...,
+        timeout: _builtins.float | None = ...,
+        fail_when_full: _builtins.bool | None = ...,
+        request_id: _builtins.str | None = ...,
+        traceparent: _builtins.str | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_timeout", b"_timeout", "request", b"request", "timeout", b"timeout"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_timeout", b"_timeout", "fail_when_full", b"fail_when_full", "id", b"id", "request", b"request", "request_id", b"request_id", "timeout", b"timeout", "traceparent", b"traceparent", "whole_reply", b"whole_reply"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__timeout: _TypeAlias = _typing.Literal["timeout"]  # noqa: Y015
+    _WhichOneofArgType__timeout: _TypeAlias = _typing.Literal["_timeout", b"_timeout"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__timeout) -> _WhichOneofReturnType__timeout | None: ...
+
+Global___ChatCall: _TypeAlias = ChatCall  # noqa: Y015
+
+@_typing.final
+class ChatManyResponse(_message.Message):
+    """All that has happened on a ChatMany stream since its last message."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    EVENTS_FIELD_NUMBER: _builtins.int
+    WORKER_ID_FIELD_NUMBER: _builtins.int
+    IS_CLOSING_FIELD_NUMBER: _builtins.int
+    worker_id: _builtins.str
+    """A random name of the process that answers, by which a caller can tell whether two streams have
+    reached the same one. Only in the first message, which is sent at once.
+    """
+    is_closing: _builtins.bool
+    """The server has turned unready, so new calls should go on another stream. Open calls go on."""
+    @_builtins.property
+    def events(self) -> _containers.RepeatedCompositeFieldContainer[Global___ChatEvent]:
+        """Each call's events are in order. Those of several calls take at most 1 MiB together."""
+
+    def __init__(
+        self,
+        *,
+        events: _abc.Iterable[Global___ChatEvent] | None = ...,
+        worker_id: _builtins.str | None = ...,
+        is_closing: _builtins.bool | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["events", b"events", "is_closing", b"is_closing", "worker_id", b"worker_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ChatManyResponse: _TypeAlias = ChatManyResponse  # noqa: Y015
+
+@_typing.final
+class ChatEvent(_message.Message):
+    """News of one call."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    CHUNK_FIELD_NUMBER: _builtins.int
+    RESPONSE_FIELD_NUMBER: _builtins.int
+    ERROR_FIELD_NUMBER: _builtins.int
+    IS_LAST_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    id: _builtins.int
+    """The call's `id`."""
+    is_last: _builtins.bool
+    """The call has ended. Every error ends it, but that of a second call with the same `id`."""
+    request_id: _builtins.str
+    """The id that the call has in the server's log. Only in its last event."""
+    @_builtins.property
+    def chunk(self) -> Global___ChatChunk:
+        """More of a streamed reply."""
+
+    @_builtins.property
+    def response(self) -> Global___ChatResponse:
+        """The reply of a call that set `whole_reply`."""
+
+    @_builtins.property
+    def error(self) -> Global___CallError:
+        """The call has failed, or was cancelled."""
+
+    def __init__(
+        self,
+        *,
+        id: _builtins.int | None = ...,
+        chunk: Global___ChatChunk | None = ...,
+        response: Global___ChatResponse | None = ...,
+        error: Global___CallError | None = ...,
+        is_last: _builtins.bool | None = ...,
+        request_id: _builtins.str | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "error", b"error", "kind", b"kind", "response", b"response"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "error", b"error", "id", b"id", "is_last", b"is_last", "kind", b"kind", "request_id", b"request_id", "response", b"response"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["chunk", "response", "error"]  # noqa: Y015
+    _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
+
+Global___ChatEvent: _TypeAlias = ChatEvent  # noqa: Y015
+
+@_typing.final
+class CallError(_message.Message):
+    """What the status and its details would say, had the call been made alone."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class NumbersEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str | None = ...,
+            value: _builtins.int | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    STATUS_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    PROBLEM_FIELD_NUMBER: _builtins.int
+    FIELD_FIELD_NUMBER: _builtins.int
+    NUMBERS_FIELD_NUMBER: _builtins.int
+    RETRY_AFTER_FIELD_NUMBER: _builtins.int
+    NOT_STARTED_FIELD_NUMBER: _builtins.int
+    status: _builtins.str
+    """The name of the gRPC status, such as "INVALID_ARGUMENT"."""
+    reason: _builtins.str
+    """A stable name for the kind of error, such as "CONTEXT_LENGTH_EXCEEDED"."""
+    problem: _builtins.str
+    """What is wrong, for people to read."""
+    field: _builtins.str
+    """The request field at fault, such as "messages[2].role". Empty if there is none."""
+    retry_after: _builtins.float
+    """Seconds to wait before trying again, if the server says."""
+    not_started: _builtins.bool
+    """The server is shutting down and has not started the call, which can go elsewhere at once."""
+    @_builtins.property
+    def numbers(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """The figures that `problem` mentions, by name."""
+
+    def __init__(
+        self,
+        *,
+        status: _builtins.str | None = ...,
+        reason: _builtins.str | None = ...,
+        problem: _builtins.str | None = ...,
+        field: _builtins.str | None = ...,
+        numbers: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        retry_after: _builtins.float | None = ...,
+        not_started: _builtins.bool | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_retry_after", b"_retry_after", "retry_after", b"retry_after"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_retry_after", b"_retry_after", "field", b"field", "not_started", b"not_started", "numbers", b"numbers", "problem", b"problem", "reason", b"reason", "retry_after", b"retry_after", "status", b"status"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__retry_after: _TypeAlias = _typing.Literal["retry_after"]  # noqa: Y015
+    _WhichOneofArgType__retry_after: _TypeAlias = _typing.Literal["_retry_after", b"_retry_after"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__retry_after) -> _WhichOneofReturnType__retry_after | None: ...
+
+Global___CallError: _TypeAlias = CallError  # noqa: Y015

@@ -45,6 +45,11 @@ class ChatServiceStub(object):
                 request_serializer=tokenwire_dot_v1_dot_chat__pb2.ChatRequest.SerializeToString,
                 response_deserializer=tokenwire_dot_v1_dot_chat__pb2.ChatChunk.FromString,
                 _registered_method=True)
+        self.ChatMany = channel.stream_stream(
+                '/tokenwire.v1.ChatService/ChatMany',
+                request_serializer=tokenwire_dot_v1_dot_chat__pb2.ChatManyRequest.SerializeToString,
+                response_deserializer=tokenwire_dot_v1_dot_chat__pb2.ChatManyResponse.FromString,
+                _registered_method=True)
 
 
 class ChatServiceServicer(object):
@@ -65,6 +70,16 @@ class ChatServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ChatMany(self, request_iterator, context):
+        """Carries many calls of Chat and ChatStream, whose output shares messages. That costs both ends a
+        fraction of the CPU. Each call gives what it would alone, and fails alone. The stream's key
+        and other metadata hold for all. It ends once the caller has closed its side and every call
+        has ended. Cancelling it cancels them all.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ChatServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -77,6 +92,11 @@ def add_ChatServiceServicer_to_server(servicer, server):
                     servicer.ChatStream,
                     request_deserializer=tokenwire_dot_v1_dot_chat__pb2.ChatRequest.FromString,
                     response_serializer=tokenwire_dot_v1_dot_chat__pb2.ChatChunk.SerializeToString,
+            ),
+            'ChatMany': grpc.stream_stream_rpc_method_handler(
+                    servicer.ChatMany,
+                    request_deserializer=tokenwire_dot_v1_dot_chat__pb2.ChatManyRequest.FromString,
+                    response_serializer=tokenwire_dot_v1_dot_chat__pb2.ChatManyResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -134,6 +154,33 @@ class ChatService(object):
             '/tokenwire.v1.ChatService/ChatStream',
             tokenwire_dot_v1_dot_chat__pb2.ChatRequest.SerializeToString,
             tokenwire_dot_v1_dot_chat__pb2.ChatChunk.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ChatMany(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/tokenwire.v1.ChatService/ChatMany',
+            tokenwire_dot_v1_dot_chat__pb2.ChatManyRequest.SerializeToString,
+            tokenwire_dot_v1_dot_chat__pb2.ChatManyResponse.FromString,
             options,
             channel_credentials,
             insecure,

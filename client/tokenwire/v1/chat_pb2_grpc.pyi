@@ -37,6 +37,12 @@ class ChatServiceStub:
     """Returns the whole reply: the chunks of ChatStream, folded into one message."""
     ChatStream: _grpc.UnaryStreamMultiCallable[_chat_pb2.ChatRequest, _chat_pb2.ChatChunk]
     """Streams the reply as it is generated. Cancelling the call stops the generation."""
+    ChatMany: _grpc.StreamStreamMultiCallable[_chat_pb2.ChatManyRequest, _chat_pb2.ChatManyResponse]
+    """Carries many calls of Chat and ChatStream, whose output shares messages. That costs both ends a
+    fraction of the CPU. Each call gives what it would alone, and fails alone. The stream's key
+    and other metadata hold for all. It ends once the caller has closed its side and every call
+    has ended. Cancelling it cancels them all.
+    """
 
 @_typing.type_check_only
 class ChatServiceAsyncStub(ChatServiceStub):
@@ -47,6 +53,12 @@ class ChatServiceAsyncStub(ChatServiceStub):
     """Returns the whole reply: the chunks of ChatStream, folded into one message."""
     ChatStream: _aio.UnaryStreamMultiCallable[_chat_pb2.ChatRequest, _chat_pb2.ChatChunk]  # type: ignore[assignment]
     """Streams the reply as it is generated. Cancelling the call stops the generation."""
+    ChatMany: _aio.StreamStreamMultiCallable[_chat_pb2.ChatManyRequest, _chat_pb2.ChatManyResponse]  # type: ignore[assignment]
+    """Carries many calls of Chat and ChatStream, whose output shares messages. That costs both ends a
+    fraction of the CPU. Each call gives what it would alone, and fails alone. The stream's key
+    and other metadata hold for all. It ends once the caller has closed its side and every call
+    has ended. Cancelling it cancels them all.
+    """
 
 class ChatServiceServicer(metaclass=_abc_1.ABCMeta):
     """Generates the assistant's next turn in a conversation."""
@@ -66,5 +78,17 @@ class ChatServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_chat_pb2.ChatChunk], _abc.AsyncIterator[_chat_pb2.ChatChunk]]:
         """Streams the reply as it is generated. Cancelling the call stops the generation."""
+
+    @_abc_1.abstractmethod
+    def ChatMany(
+        self,
+        request_iterator: _MaybeAsyncIterator[_chat_pb2.ChatManyRequest],
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_chat_pb2.ChatManyResponse], _abc.AsyncIterator[_chat_pb2.ChatManyResponse]]:
+        """Carries many calls of Chat and ChatStream, whose output shares messages. That costs both ends a
+        fraction of the CPU. Each call gives what it would alone, and fails alone. The stream's key
+        and other metadata hold for all. It ends once the caller has closed its side and every call
+        has ended. Cancelling it cancels them all.
+        """
 
 def add_ChatServiceServicer_to_server(servicer: ChatServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

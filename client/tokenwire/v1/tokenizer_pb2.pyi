@@ -367,6 +367,54 @@ class TokenizeChatResponse(_message.Message):
 Global___TokenizeChatResponse: _TypeAlias = TokenizeChatResponse  # noqa: Y015
 
 @_typing.final
+class TokenizeChatBatchRequest(_message.Message):
+    """Conversations to turn into prompts."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CHATS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def chats(self) -> _containers.RepeatedCompositeFieldContainer[Global___TokenizeChatRequest]:
+        """At least one. If one is refused, the whole call is."""
+
+    def __init__(
+        self,
+        *,
+        chats: _abc.Iterable[Global___TokenizeChatRequest] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chats", b"chats"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TokenizeChatBatchRequest: _TypeAlias = TokenizeChatBatchRequest  # noqa: Y015
+
+@_typing.final
+class TokenizeChatBatchResponse(_message.Message):
+    """The prompts of a batch of conversations."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RESULTS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def results(self) -> _containers.RepeatedCompositeFieldContainer[Global___TokenizeChatResponse]:
+        """One for each conversation, in order."""
+
+    def __init__(
+        self,
+        *,
+        results: _abc.Iterable[Global___TokenizeChatResponse] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["results", b"results"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TokenizeChatBatchResponse: _TypeAlias = TokenizeChatBatchResponse  # noqa: Y015
+
+@_typing.final
 class DetokenizeChatRequest(_message.Message):
     """The ids of a reply, and the conversation that it answers."""
 

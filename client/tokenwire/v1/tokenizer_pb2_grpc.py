@@ -46,6 +46,11 @@ class TokenizerServiceStub(object):
                 request_serializer=tokenwire_dot_v1_dot_tokenizer__pb2.TokenizeChatRequest.SerializeToString,
                 response_deserializer=tokenwire_dot_v1_dot_tokenizer__pb2.TokenizeChatResponse.FromString,
                 _registered_method=True)
+        self.TokenizeChatBatch = channel.unary_unary(
+                '/tokenwire.v1.TokenizerService/TokenizeChatBatch',
+                request_serializer=tokenwire_dot_v1_dot_tokenizer__pb2.TokenizeChatBatchRequest.SerializeToString,
+                response_deserializer=tokenwire_dot_v1_dot_tokenizer__pb2.TokenizeChatBatchResponse.FromString,
+                _registered_method=True)
         self.Detokenize = channel.unary_unary(
                 '/tokenwire.v1.TokenizerService/Detokenize',
                 request_serializer=tokenwire_dot_v1_dot_tokenizer__pb2.DetokenizeRequest.SerializeToString,
@@ -76,6 +81,13 @@ class TokenizerServiceServicer(object):
 
     def TokenizeChat(self, request, context):
         """Returns exactly the prompt that ChatService would use for a conversation.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def TokenizeChatBatch(self, request, context):
+        """Does TokenizeChat for each conversation of a batch, such as a part of a data set.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -116,6 +128,11 @@ def add_TokenizerServiceServicer_to_server(servicer, server):
                     servicer.TokenizeChat,
                     request_deserializer=tokenwire_dot_v1_dot_tokenizer__pb2.TokenizeChatRequest.FromString,
                     response_serializer=tokenwire_dot_v1_dot_tokenizer__pb2.TokenizeChatResponse.SerializeToString,
+            ),
+            'TokenizeChatBatch': grpc.unary_unary_rpc_method_handler(
+                    servicer.TokenizeChatBatch,
+                    request_deserializer=tokenwire_dot_v1_dot_tokenizer__pb2.TokenizeChatBatchRequest.FromString,
+                    response_serializer=tokenwire_dot_v1_dot_tokenizer__pb2.TokenizeChatBatchResponse.SerializeToString,
             ),
             'Detokenize': grpc.unary_unary_rpc_method_handler(
                     servicer.Detokenize,
@@ -188,6 +205,33 @@ class TokenizerService(object):
             '/tokenwire.v1.TokenizerService/TokenizeChat',
             tokenwire_dot_v1_dot_tokenizer__pb2.TokenizeChatRequest.SerializeToString,
             tokenwire_dot_v1_dot_tokenizer__pb2.TokenizeChatResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def TokenizeChatBatch(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tokenwire.v1.TokenizerService/TokenizeChatBatch',
+            tokenwire_dot_v1_dot_tokenizer__pb2.TokenizeChatBatchRequest.SerializeToString,
+            tokenwire_dot_v1_dot_tokenizer__pb2.TokenizeChatBatchResponse.FromString,
             options,
             channel_credentials,
             insecure,

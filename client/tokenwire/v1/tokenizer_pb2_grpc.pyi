@@ -38,6 +38,8 @@ class TokenizerServiceStub:
     """Tokenizes a batch of texts."""
     TokenizeChat: _grpc.UnaryUnaryMultiCallable[_tokenizer_pb2.TokenizeChatRequest, _tokenizer_pb2.TokenizeChatResponse]
     """Returns exactly the prompt that ChatService would use for a conversation."""
+    TokenizeChatBatch: _grpc.UnaryUnaryMultiCallable[_tokenizer_pb2.TokenizeChatBatchRequest, _tokenizer_pb2.TokenizeChatBatchResponse]
+    """Does TokenizeChat for each conversation of a batch, such as a part of a data set."""
     Detokenize: _grpc.UnaryUnaryMultiCallable[_tokenizer_pb2.DetokenizeRequest, _tokenizer_pb2.DetokenizeResponse]
     """Decodes a batch of id sequences. Bytes that are not UTF-8 become U+FFFD."""
     DetokenizeChat: _grpc.UnaryUnaryMultiCallable[_tokenizer_pb2.DetokenizeChatRequest, _chat_pb2.ChatResponse]
@@ -58,6 +60,8 @@ class TokenizerServiceAsyncStub(TokenizerServiceStub):
     """Tokenizes a batch of texts."""
     TokenizeChat: _aio.UnaryUnaryMultiCallable[_tokenizer_pb2.TokenizeChatRequest, _tokenizer_pb2.TokenizeChatResponse]  # type: ignore[assignment]
     """Returns exactly the prompt that ChatService would use for a conversation."""
+    TokenizeChatBatch: _aio.UnaryUnaryMultiCallable[_tokenizer_pb2.TokenizeChatBatchRequest, _tokenizer_pb2.TokenizeChatBatchResponse]  # type: ignore[assignment]
+    """Does TokenizeChat for each conversation of a batch, such as a part of a data set."""
     Detokenize: _aio.UnaryUnaryMultiCallable[_tokenizer_pb2.DetokenizeRequest, _tokenizer_pb2.DetokenizeResponse]  # type: ignore[assignment]
     """Decodes a batch of id sequences. Bytes that are not UTF-8 become U+FFFD."""
     DetokenizeChat: _aio.UnaryUnaryMultiCallable[_tokenizer_pb2.DetokenizeChatRequest, _chat_pb2.ChatResponse]  # type: ignore[assignment]
@@ -87,6 +91,14 @@ class TokenizerServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_tokenizer_pb2.TokenizeChatResponse, _abc.Awaitable[_tokenizer_pb2.TokenizeChatResponse]]:
         """Returns exactly the prompt that ChatService would use for a conversation."""
+
+    @_abc_1.abstractmethod
+    def TokenizeChatBatch(
+        self,
+        request: _tokenizer_pb2.TokenizeChatBatchRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_tokenizer_pb2.TokenizeChatBatchResponse, _abc.Awaitable[_tokenizer_pb2.TokenizeChatBatchResponse]]:
+        """Does TokenizeChat for each conversation of a batch, such as a part of a data set."""
 
     @_abc_1.abstractmethod
     def Detokenize(

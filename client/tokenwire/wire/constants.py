@@ -5,6 +5,8 @@ from typing import Literal
 from tokenwire.v1 import generation_pb2
 
 MAX_REQUEST_BYTES = 32 << 20
+SHARED_MESSAGE_BYTES = 1 << 20
+"""The most that several calls put in one message. By default, gRPC's clients refuse 4 MiB."""
 
 FinishName = Literal["stop", "length", "tool_calls"]
 FINISH_NAMES: dict[int, FinishName] = {

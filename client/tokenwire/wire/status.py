@@ -7,9 +7,11 @@ from google.rpc import error_details_pb2 as details
 from google.rpc import status_pb2
 
 from tokenwire import errors
+from tokenwire.v1.chat_pb2 import CallError
 
 DETAILS_KEY = "grpc-status-details-bin"
 _DOMAIN = "tokenwire"
+_INT64_MAX = (1 << 63) - 1
 
 # Where classes share a code, the first stands for a status that carries no details.
 _CODES: dict[type[errors.TokenwireError], grpc.StatusCode] = {
@@ -59,6 +61,31 @@ def to_status(error: errors.TokenwireError) -> status_pb2.Status:
         retry.retry_delay.FromMilliseconds(round(error.retry_after * 1000))
         status.details.add().Pack(retry)
     return status
+
+
+def to_call_error(error: errors.TokenwireError) -> CallError:
+    return CallError(
+        status=code_of(error).name,
+        reason=error.reason,
+        problem=error.problem,
+        field=error.field,
+        numbers={name: min(max(n, -_INT64_MAX), _INT64_MAX) for name, n in error.numbers.items()},
+        retry_after=error.retry_after,
+    )
+
+
+def as_rpc_error(sent: CallError, request_id: str = "") -> grpc.RpcError:
+    """What gRPC would have raised for the call, had it not been on a shared stream."""
+    code = grpc.StatusCode[sent.status]
+    error = (_BY_REASON.get(sent.reason) or _BY_CODE[code])(
+        sent.problem,
+        field=sent.field,
+        numbers=sent.numbers,
+        retry_after=sent.retry_after if sent.HasField("retry_after") else None,
+    )
+    details = to_status(error).SerializeToString()
+    trailers = grpc.aio.Metadata(("x-request-id", request_id), (DETAILS_KEY, details))
+    return grpc.aio.AioRpcError(code, grpc.aio.Metadata(), trailers, str(error))
 
 
 def from_rpc_error(failure: grpc.RpcError) -> errors.TokenwireError:

@@ -22,3 +22,8 @@ class Caller:
     request_id: str = field(default_factory=request_id_for)
     traceparent: str | None = None
     memory: CallMemory = field(default_factory=CallMemory)
+
+    def for_call(self, request_id: str, traceparent: str, memory: CallMemory) -> "Caller":
+        """The caller of one of the calls that this caller's stream carries."""
+        trace = traceparent or self.traceparent
+        return Caller(self.authorization, request_id_for(request_id), trace, memory)

@@ -14,7 +14,7 @@ LIMITS = Limits(
     max_messages=10_000,
     max_tools=1024,
     max_batch_size=4096,
-    max_choices=128,
+    max_choices=32_768,
     max_stop_strings=64,
     max_stop_string_length=1024,
     # Past 128 stop ids with the model's own, or 1024 biases or allowed ids, vLLM's sampler dies.

@@ -26,6 +26,7 @@ from tokenwire_server.intake.memory import costs
 from tokenwire_server.intake.memory.budget import Budget
 from tokenwire_server.intake.memory.leases import CallMemory
 from tokenwire_server.pacing import pacer
+from tokenwire_server.rpc.chat_many import serve_many
 from tokenwire_server.rpc.receiving import parse, receive
 from tokenwire_server.service import Service
 from tokenwire_server.service.reply_parts import ReplyPart, chat_chunk, completion_chunk
@@ -72,6 +73,10 @@ def status_of(error: TokenwireError, caller: Caller) -> tuple[grpc.StatusCode, s
 def _bind(service: Service, method: MethodDescriptor) -> "grpc.RpcMethodHandler[Any, Any]":
     needs_admin_key = method.containing_service.name == "AdminService"
     name = re.sub(r"\B([A-Z])", r"_\1", method.name).lower()
+    if name == "chat_many":
+        return grpc.stream_stream_rpc_method_handler(
+            _with_status(service, lambda _, context, caller: serve_many(service, context, caller))
+        )
     if method.output_type.name == "EngineState":
         name = "control_engine"
     call = getattr(service.admin if needs_admin_key else service, name)

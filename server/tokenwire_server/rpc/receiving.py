@@ -22,7 +22,7 @@ from tokenwire_server.pacing import pacer
 
 _CHECK_SECONDS, _SURELY_SMALL_SECONDS = 1.0, 0.005
 _TIMEOUTS_FOR_A_MESSAGE = 5  # As long as the largest request needs on a slow line.
-_SCANNED_FROM = 256 << 10
+SCANNED_FROM = 256 << 10
 
 
 class _Arrival:
@@ -101,7 +101,7 @@ async def parse(kind: Any, data: bytes, memory: CallMemory) -> Any:
     size = memory.message_size = len(data)
     memory.request.raise_now(costs.parsed_request(size))
     try:
-        if size > _SCANNED_FROM:
+        if size > SCANNED_FROM:
             values = await asyncio.to_thread(protobuf_cost, kind.DESCRIPTOR, data)
             await memory.request.raise_to(costs.parsed_request(size, values))
         return await parse_in_turn(size, partial(kind.FromString, data))

@@ -14,7 +14,7 @@ from tokenwire_server.service.requests.fetching import Fetcher
 from tokenwire_server.service.requests.images import ConversationRequest, has_few_parts, image_parts
 
 _Result = TypeVar("_Result")
-_MANY_MESSAGES = 1000
+_MANY_MESSAGES, _MANY_CHOICES = 1000, 128
 
 
 class Preparer:
@@ -42,12 +42,15 @@ class Preparer:
         *,
         context_length: int | None,
         needs_grammar: bool,
+        choice_count: int,
     ) -> int:
         """Runs the task that prepares a generation. Returns the bytes of the request's images."""
         memory.begin_prompts()
         size, images = await self._fetch_and_measure(model, request, memory)
         cost = costs.prompting(size, images, probably_exceeds_context(size, context_length))
-        pool = Pool.SLOW_PER_BYTE if needs_grammar else _pool(request, size, images)
+        cost += costs.choices(choice_count)
+        is_slow = needs_grammar or choice_count > _MANY_CHOICES
+        pool = Pool.SLOW_PER_BYTE if is_slow else _pool(request, size, images)
         await self.threads.run(pool, task, memory.preparation, cost)
         return images
 

@@ -69,8 +69,13 @@ def text_of(events: Sequence[Event]) -> str:
 
 def chat_chunk(part: ReplyPart[ChatChunk]) -> ChatChunk:
     """Uses up the part's `details`."""
-    chunk = ChatChunk() if part.details is None else part.details
-    chunk.index = part.index
+    return with_events(ChatChunk() if part.details is None else part.details, part)
+
+
+def with_events(chunk: ChatChunk, part: ReplyPart[ChatChunk]) -> ChatChunk:
+    """Writes into the chunk all of the part but its `details`."""
+    if part.index:
+        chunk.index = part.index
     for event in part.events:
         if type(event) is Text:
             chunk.text += event.text

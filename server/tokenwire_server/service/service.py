@@ -1,6 +1,7 @@
 """The RPCs, with proto messages in and out. Every call is opened by `_open`."""
 
 import asyncio
+import secrets
 from collections.abc import AsyncGenerator, AsyncIterable, Callable, Collection, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -47,6 +48,7 @@ from tokenwire_server.service.state.lifecycle import Lifecycle, State
 from tokenwire_server.service.state.open_call import OpenCall
 from tokenwire_server.service.state.shared import SharedState
 from tokenwire_server.service.tasks import GenerateTask
+from tokenwire_server.service.tokenizer.chat_batch import tokenize_chat_batch
 from tokenwire_server.service.tokenizer.detokenize_chat import detokenize_chat
 from tokenwire_server.service.tokenizer.tokenize import (
     TextStream,
@@ -60,8 +62,6 @@ from tokenwire_server.telemetry.tracing import Tracer
 
 _Response = TypeVar("_Response")
 _Plan = TypeVar("_Plan", bound=Plan)
-# A stall may be no more than a kernel being compiled, so calls that still arrive are queued.
-_TAKING_CALLS = (State.READY, State.LEAVING, State.STALLED, State.INCOMPLETE)
 
 
 class Service:
@@ -79,6 +79,7 @@ class Service:
         workers: WorkerGroup = SINGLE_WORKER,
     ) -> None:
         self.workers = workers
+        self.worker_id = secrets.token_hex(8)
         workers.join(self)
         gate = Gate()
         self.budget = budget or Budget()
@@ -92,7 +93,7 @@ class Service:
         self._preparer = Preparer(media_domains)
         self.client_timeout = client_timeout
         self.budget.report_to(self.metrics)
-        admission = Admission(max_sequences, self.metrics, workers)
+        self.admission = admission = Admission(max_sequences, self.metrics, workers)
         self._shared = SharedState(admission, gate, self.lifecycle, self.metrics)
         self._generations = Generations(self._shared, self._preparer, client_timeout)
         self.admin = LocalAdmin(self.adapters, workers, self._open_as_admin, self._admin_model)
@@ -104,7 +105,7 @@ class Service:
         """From here on, closing the service stops its engine. Calls wait for the state READY."""
         self.model = model
         if isinstance(model.task, GenerateTask):
-            self._shared.admission.fit_to(model.task.engine.batch_size)
+            self.admission.fit_to(model.task.engine.batch_size)
         self.admin.attach(model, self._shared)
         if engine := model.engine:
             engine.begin()
@@ -194,6 +195,14 @@ class Service:
     ) -> pb.TokenizeChatResponse:
         return await self._unary("TokenizeChat", request, caller, tokenize_chat)
 
+    async def tokenize_chat_batch(
+        self, request: pb.TokenizeChatBatchRequest, caller: Caller
+    ) -> pb.TokenizeChatBatchResponse:
+        with self._open("TokenizeChatBatch", caller):
+            self._model_for(caller)
+            model_for = partial(self._model_for, caller)
+            return await tokenize_chat_batch(request, model_for, self._preparer, caller.memory)
+
     async def detokenize(
         self, request: pb.DetokenizeRequest, caller: Caller
     ) -> pb.DetokenizeResponse:
@@ -265,7 +274,7 @@ class Service:
         return model
 
     def _ready_model(self) -> ServedModel:
-        if self.model is None or self.lifecycle.state not in _TAKING_CALLS:
+        if self.model is None or not self.lifecycle.takes_calls:
             raise UnavailableError(self.lifecycle.state.value)
         return self.model
 

@@ -23,6 +23,7 @@ _CODES: dict[type[errors.TokenwireError], str] = {
 _RENAMES = (
     (r"^template_options\.kwargs", "chat_template_kwargs"),
     (r"^(sampling|template_options)\.", ""),
+    (r"^return_running_usage", "stream_options.continuous_usage_stats"),
     (r"^texts\[0\]", "prompt"),
     (r"^return_assistant_mask", "return_assistant_tokens_mask"),
     (r"^sequences\[0\]\.token_ids", "tokens"),

@@ -50,6 +50,12 @@ class Budget:
     def used(self) -> int:
         return self.reserved.total
 
+    @property
+    def is_crowded(self) -> bool:
+        """Whether calls that can stay outside the queue should, to leave room for the others."""
+        quarter = self.capacity // 4
+        return self.held_while_waiting.total > quarter or self.used > 3 * quarter
+
     def report_to(self, metrics: HttpMetrics) -> None:
         metrics.gauge(
             "memory_reserved_bytes", "Reserved by open calls.", lambda: self.reserved.local
@@ -69,8 +75,9 @@ class Budget:
 class Reservation:
     """One call's part of the budget, which is the sum of its leases. One waits at a time."""
 
-    def __init__(self, budget: Budget) -> None:
+    def __init__(self, budget: Budget, waits_when_full: bool = False) -> None:
         self.budget = budget
+        self.waits_when_full = waits_when_full
         self.size = 0
         self.priority = 0
         self.is_closed = False
@@ -78,6 +85,10 @@ class Reservation:
         self._number = next(_numbers)
         self._has_waited = False
         self._held = 0
+
+    @property
+    def is_replying(self) -> bool:
+        return self._stage is Stage.REPLYING
 
     def enter(self, stage: Stage) -> None:
         self._stage = stage
@@ -150,7 +161,7 @@ class Reservation:
 
     def _check_room_to_wait(self, more: int, ceiling: int) -> None:
         """Only a call's first wait can be refused, so that none loses its place later."""
-        if self._has_waited or self._stage is Stage.REPLYING:
+        if self._has_waited or self.waits_when_full or self._stage is Stage.REPLYING:
             return
         self._has_waited = True
         budget, held = self.budget, self.budget.held_while_waiting.total

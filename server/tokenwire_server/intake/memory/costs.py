@@ -16,6 +16,8 @@ from tokenwire_server.engines.base import MAX_MERGED_SCORES
 
 CALL = 32 << 10
 """Any open call: its tasks, its buffers and its record."""
+HELD_CALL = 512
+"""A call that waits on its stream, beside the bytes of its request."""
 ID_IN_A_REPLY = 28  # Protobuf's arrays keep their smaller selves as they grow.
 DECODED_BYTE = 6
 JSON_REPLY_BYTE = 12
@@ -35,6 +37,7 @@ _OVERLONG_CHAT_BYTE = 12
 _FILE_BYTE = 4
 _ID_IN_A_PROMPT = 48
 _TOKEN, _SCORE, _SCORE_SENT, _PROMPT_SCORE = 100, 130, 180, 600
+_CHOICE = 4 << 10
 _REPORT = 4 << 10
 _PART, _PART_BYTE = 1024, 6
 # Tokens. With no limit from the caller, all the rest of a long context is too much to reserve.
@@ -87,6 +90,11 @@ def prompting(size: int, image_size: int = 0, probably_exceeds_context: bool = F
     return (size - image_size) * per_byte + image_size * _FILE_BYTE
 
 
+def choices(count: int) -> int:
+    """The job and the reader of each choice but the first, which `CALL` covers."""
+    return (count - 1) * _CHOICE
+
+
 def pooling(size: int, values: int) -> int:
     return 6 * size + values * _VECTOR_VALUE
 
@@ -108,6 +116,7 @@ class ReplyCost:
         prompt_scores = 0 if sampling.prompt_logprobs is None else 1 + sampling.prompt_logprobs
         prompt_token = _ID_IN_A_PROMPT + n * (8 + prompt_scores * _PROMPT_SCORE)
         self.prompts = image_size + prompt_token * sum(len(job.prompt.ids) for job in jobs[::n])
+        self.prompts += choices(len(jobs))
         self._kept_token = (_TOKEN + scores * _SCORE) * is_kept
         self._sent_token = self._kept_token + scores * _SCORE_SENT * is_kept
         self.unread_report = _REPORT + scores * _SCORE * MAX_MERGED_SCORES

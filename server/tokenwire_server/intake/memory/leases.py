@@ -64,8 +64,9 @@ class CallMemory:
 
     __slots__ = ("_total", "message_size", "preparation", "reply", "request")
 
-    def __init__(self, budget: Budget = _UNLIMITED) -> None:
-        self._total = total = Reservation(budget)
+    def __init__(self, budget: Budget = _UNLIMITED, waits_when_full: bool = False) -> None:
+        """`waits_when_full`: a full queue does not refuse it, as its stream bounds such calls."""
+        self._total = total = Reservation(budget, waits_when_full)
         self.request = Lease(total)
         """The call itself, and its request: as bytes, as values, and what is fetched for it."""
         self.preparation = Lease(total)
@@ -75,6 +76,15 @@ class CallMemory:
         self.message_size: int | None = None
         """The bytes of the latest request, if it arrived as a protobuf message."""
 
+    @property
+    def waits_when_full(self) -> bool:
+        return self._total.waits_when_full
+
+    @property
+    def has_begun_reply(self) -> bool:
+        """Until then, nothing of the call has reached the engine."""
+        return self._total.is_replying
+
     def size_of(self, request: Message) -> int:
         """Protobuf measures a message by serialising it, which for a large one stalls the loop."""
         return request.ByteSize() if self.message_size is None else self.message_size
@@ -83,6 +93,10 @@ class CallMemory:
         """Waits for places on the engine. The priority also holds for the call's later waits."""
         self._total.priority = priority
         await self._total.add(0, places, count)
+
+    def for_another_wait(self) -> "CallMemory":
+        """For a running call to queue with again. It holds nothing, and starts at the back."""
+        return CallMemory(self._total.budget, waits_when_full=True)
 
     def give_back_places(self, places: Slots, count: int) -> None:
         self._total.give_back(0, places, count)

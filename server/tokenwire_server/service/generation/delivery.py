@@ -108,7 +108,8 @@ class Delivery(Generic[Chunk]):
             # Until the next check, steps merge. A part for each token would take twice the memory
             # that is counted for it, and freeing so many would hold up the event loop for seconds.
             self._fills_backlog = False
-        self.schedule()
+        else:
+            self.schedule()
 
     def _read_one(self, task_is_idle: bool) -> bool:
         """Says whether the next report may follow at once: this one was cheap, and is sent."""
@@ -121,7 +122,8 @@ class Delivery(Generic[Chunk]):
             if not (is_next and not part.prompt_scores and self._sink.try_write(part)):
                 backlog.add(part, is_next)
                 may_go_on = False
-        self._has_read_all = not self._run.has_jobs
+        if news[0].finish:
+            self._has_read_all = not self._run.has_jobs
         return may_go_on
 
     def _fail(self, failure: TokenwireError) -> None:

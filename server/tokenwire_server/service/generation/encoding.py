@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 from typing import Any, Generic
 
+from tokenwire.errors import InvalidRequestError
 from tokenwire.v1.generation_pb2 import TokenLogprob
 from tokenwire_server.chat.job import Score
 from tokenwire_server.output.reply import Delta
 from tokenwire_server.service.generation.plan import Plan
 from tokenwire_server.service.reply_parts import Chunk, ReplyPart
 from tokenwire_server.service.requests.output import FINISH_REASONS
+from tokenwire_server.service.state.admission import CHOICES_AT_ONCE
 from tokenwire_server.work import stop_if_abandoned
 
 
@@ -23,6 +25,9 @@ class Encoder(Generic[Chunk]):
         self._plan = plan
         self._returns_ids = plan.request.return_token_ids
         self._reports_usage = plan.request.return_running_usage
+        if self._reports_usage and repeats_usage and plan.choice_count > CHOICES_AT_ONCE:
+            problem = f"is only for up to {CHOICES_AT_ONCE} choices, as each chunk adds them all up"
+            raise InvalidRequestError(problem, field="return_running_usage")
         self._unfinished = plan.choice_count
         self._has_begun = False
         self._first_version = ""

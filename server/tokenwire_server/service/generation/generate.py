@@ -31,11 +31,11 @@ class Generations:
         memory, threads = call.caller.memory, self._preparer.threads
         with self._shared.admission.admit(plan.choice_count, memory) as places:
             with call.queue_wait:
-                await places.take(plan.request.priority)
+                first_batch = await places.take(plan.request.priority)
                 cost = await self._prepare(plan, memory, sink.keeps_reply)
             with EngineRun(plan, call, places, self._shared) as run:
                 delivery = Delivery(run, encoder, sink, call, self._scheduler, self._client_timeout)
-                await run.start(delivery.schedule)
+                await run.start(first_batch, delivery.schedule)
                 with self._monitor.running(
                     lambda now: delivery.check_reader_and_memory(cost, plan.generated, now)
                 ):
@@ -54,6 +54,7 @@ class Generations:
             plan.prepare,
             context_length=plan.sampling.context_length,
             needs_grammar=plan.needs_grammar,
+            choice_count=plan.choice_count,
         )
         jobs = [choice.job for choice in plan.choices]
         has_limit = plan.request.sampling.HasField("max_tokens")

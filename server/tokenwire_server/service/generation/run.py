@@ -1,5 +1,6 @@
 """A plan's choices on the engine: submits their jobs, and reads their steps as deltas."""
 
+import asyncio
 import time
 from collections import deque
 from collections.abc import Callable
@@ -39,7 +40,9 @@ class EngineRun:
         self._jobs: dict[int, _RunningJob] = {}
         self.ready: deque[int] = deque()
         """The choices that have unread reports, longest waiting first."""
-        self.is_submitting = True
+        self.is_submitting = False
+        self._unsubmitted = deque(plan.choices)
+        self._submitting_rest: asyncio.Task[None] | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -57,34 +60,58 @@ class EngineRun:
 
     @property
     def has_jobs(self) -> bool:
-        return bool(self._jobs)
+        return bool(self._jobs or self._unsubmitted)
 
     @property
     def unread_reports(self) -> int:
         return sum(len(job.outbox.unread) for job in self._jobs.values()) if self.ready else 0
 
-    async def start(self, on_ready: Callable[[], None]) -> None:
-        """Waits out any pause. `on_ready` is called whenever a choice is added to `ready`."""
+    async def start(self, count: int, on_ready: Callable[[], None]) -> None:
+        """Submits `count` choices, which have places. The others follow as they get theirs.
+
+        `on_ready` is called whenever a choice is added to `ready`.
+        """
 
         def on_report(index: int) -> None:
             self.ready.append(index)
             on_ready()
 
-        plan, gate = self._plan, self._shared.gate
         with self._call.engine_wait:
-            await gate.enter(self)
-            self._places.note_submitted()
-            for choice in plan.choices:
+            await self._submit(count, on_report)
+        if self._unsubmitted:
+            self._submitting_rest = asyncio.create_task(self._submit_rest(on_report))
+
+    async def _submit_rest(self, on_report: Callable[[int], None]) -> None:
+        try:
+            while self._unsubmitted:
+                await asyncio.sleep(0)
+                await self._submit(await self._places.take(self._plan.request.priority), on_report)
+        except Exception as error:
+            self.abort(self._call.public(error))
+
+    async def _submit(self, count: int, on_report: Callable[[int], None]) -> None:
+        """Waits out any pause."""
+        plan, gate = self._plan, self._shared.gate
+        await gate.enter(self)
+        self._places.note_submitted()
+        self.is_submitting = True
+        try:
+            for _ in range(count):
+                choice = self._unsubmitted[0]
                 outbox = Outbox(partial(on_report, choice.index), plan.sampling.stream_interval)
                 choice.job.cache_salt = gate.salt_for(choice.job.cache_salt)
                 abort = await plan.engine.start(choice.job, outbox)
                 self._jobs[choice.index] = _RunningJob(choice, outbox, abort, gate.state.version)
-        self.is_submitting = False
+                self._unsubmitted.popleft()
+                if outbox.unread:  # A report that came before this line may have been passed over.
+                    on_report(choice.index)
+        finally:
+            self.is_submitting = False
 
     def read(self) -> tuple[Delta, str] | None:
         """Takes one report of the first choice in `ready`. A step gives a delta and its version."""
         index = self.ready.popleft()
-        if not (job := self._jobs.get(index)):
+        if not (job := self._jobs.get(index)) or not job.outbox.unread:
             return None
         report = job.outbox.unread.pop(0)
         if job.outbox.unread:
@@ -105,8 +132,11 @@ class EngineRun:
         delta = job.choice.feed(report)
         if delta.finish:
             self._jobs.pop(index).abort()
-            if not self._jobs:
-                self.stop()
+            self._places.release_one()
+            if not self.has_jobs:
+                self.ready.clear()
+            elif not (self._jobs or self.is_submitting):  # A pause need not wait for the rest.
+                shared.gate.running.discard(self)
         return delta, job.weights_version
 
     def note_weights(self, version: str) -> None:
@@ -115,12 +145,15 @@ class EngineRun:
 
     def abort(self, failure: TokenwireError) -> None:
         """Ends the jobs at once. A slow reader gets the parts in its backlog, then the failure."""
-        if self._jobs:
+        if self.has_jobs:
             self._call.engine_wait.interrupt(failure)
             self.stop()
 
     def stop(self) -> None:
         """Frees the engine and the queue, which need not wait for the reader."""
+        if self._submitting_rest:
+            self._submitting_rest.cancel()
+        self._unsubmitted.clear()
         while self._jobs:
             self._jobs.popitem()[1].abort()
         self.ready.clear()

@@ -11,8 +11,6 @@ from tokenwire_server.service.pooling.plan import PoolingPlan, Response
 from tokenwire_server.service.state.open_call import OpenCall
 from tokenwire_server.service.state.shared import SharedState
 
-# Enough to fill an engine's batches. More would only make other calls wait behind this one.
-_MAX_AT_ONCE = 128
 _MOST_VECTORS_ON_THE_LOOP = 8
 
 
@@ -21,7 +19,7 @@ async def pool(
 ) -> Response:
     """`size` is that of the request, in bytes."""
     admission, memory = shared.admission, call.caller.memory
-    at_once = min(plan.size, _MAX_AT_ONCE, admission.max_sequences or _MAX_AT_ONCE)
+    at_once = min(plan.size, admission.most_at_once)
     with admission.admit(at_once, memory) as places:
         call.fields["prompt_tokens"] = 0
         cost = costs.pooling(size, plan.size * plan.pooler.dimensions)

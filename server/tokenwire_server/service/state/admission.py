@@ -1,14 +1,19 @@
-"""Counts the choices that are queued or generating, and lets a bounded number on to the engine."""
+"""Counts the choices that are queued or generating, and lets a bounded number on to the engine.
+
+A call with many choices goes a batch at a time, and queues anew for each, so that it holds up no
+other call for long.
+"""
 
 from typing import Self
 
-from tokenwire.errors import InvalidRequestError, OverloadedError
+from tokenwire.errors import OverloadedError
 from tokenwire_server.intake.memory.leases import CallMemory
 from tokenwire_server.intake.memory.queue import Slots
 from tokenwire_server.intake.workers import SINGLE_WORKER, Count, WorkerGroup
 from tokenwire_server.telemetry.metrics import Metrics
 
 _FEWEST_PLACES = 1024
+CHOICES_AT_ONCE = 128
 
 
 class Admission:
@@ -16,24 +21,23 @@ class Admission:
         self, max_sequences: int | None, metrics: Metrics, workers: WorkerGroup = SINGLE_WORKER
     ) -> None:
         """Without `max_sequences`, only the memory budget bounds the queue."""
-        self.max_sequences = max_sequences
         self.places = Slots(_FEWEST_PLACES, workers.shared_count(Count.PLACES))
         """A choice needs one to have its prompt made and to be given to the engine."""
-        self.admitted = workers.shared_count(Count.SEQUENCES)
-        self.submitted = self.started = 0
-        """How many of the admitted choices the engine has, and how many have had a token."""
+        self.room = None
+        """With `max_sequences`, a choice needs one of these to wait for a place."""
+        if max_sequences:
+            self.room = Slots(max_sequences, workers.shared_count(Count.SEQUENCES))
+        self.most_at_once = min(CHOICES_AT_ONCE, max_sequences or CHOICES_AT_ONCE)
+        self.open = self.submitted = self.started = 0
+        """The unfinished choices, those that the engine has, and those that have had a token."""
+        metrics.gauge("sequences", "Choices that are queued or generating.", lambda: self.open)
         metrics.gauge(
-            "sequences", "Choices that are queued or generating.", lambda: self.admitted.local
-        )
-        metrics.gauge(
-            "queued_sequences",
-            "Choices that have no token yet.",
-            lambda: self.admitted.local - self.started,
+            "queued_sequences", "Choices that have no token yet.", lambda: self.open - self.started
         )
         metrics.gauge(
             "unsubmitted_sequences",
             "Choices that the engine has not been given yet.",
-            lambda: self.admitted.local - self.submitted,
+            lambda: self.open - self.submitted,
         )
 
     def fit_to(self, batch_size: int) -> None:
@@ -41,53 +45,76 @@ class Admission:
         self.places.size = max(_FEWEST_PLACES, 2 * batch_size)
 
     def admit(self, count: int, memory: CallMemory) -> "Places":
-        if not (limit := self.max_sequences):
-            self.admitted.local += count
-        elif count > limit:
-            raise InvalidRequestError(
-                f"times the prompts is {count}, and the server runs {limit} at most",
-                field="sampling.n",
-                numbers={"value": count, "limit": limit},
-            )
-        elif not self.admitted.try_add(count, limit):
-            raise OverloadedError(
-                f"the server is full: {self.admitted.total} of {limit} sequences in use",
-                numbers={"limit": limit},
-                retry_after=1,
-            )
-        return Places(self, count, memory)
+        admitted = 0
+        if (room := self.room) and not memory.waits_when_full:
+            admitted = min(count, self.most_at_once)
+            if not room.taken.try_add(admitted, room.size):
+                raise OverloadedError(
+                    f"the server is full: {room.taken.total} of {room.size} sequences in use",
+                    numbers={"limit": room.size},
+                    retry_after=1,
+                )
+        self.open += count
+        return Places(self, count, admitted, memory)
 
 
 class Places:
-    """One admitted call's choices. Leaving the `with` block frees their places at the latest."""
+    """One call's choices. Leaving the `with` block frees their places at the latest."""
 
-    def __init__(self, admission: Admission, count: int, memory: CallMemory) -> None:
+    def __init__(self, admission: Admission, count: int, admitted: int, memory: CallMemory) -> None:
         self._admission = admission
         self._memory = memory
-        self.count = count
+        self._open = count
+        self._admitted = admitted
         self._taken = self._submitted = self._started = 0
+        self._has_taken_any = False
 
-    async def take(self, priority: int) -> None:
-        """Waits in the queue. A lower priority goes first, and then whoever came first."""
-        await self._memory.take_places(self._admission.places, self.count, priority)
-        self._taken = self.count
+    async def take(self, priority: int) -> int:
+        """Waits in the queue for the next batch of choices, and returns its size.
+
+        A lower priority goes first, and then whoever came first.
+        """
+        admission = self._admission
+        memory = self._memory.for_another_wait() if self._has_taken_any else self._memory
+        count = min(self._open - self._taken, admission.most_at_once)
+        if admission.room and self._admitted == self._taken:
+            await memory.take_places(admission.room, count, priority)
+            self._admitted += count
+        await memory.take_places(admission.places, count, priority)
+        self._taken += count
+        self._has_taken_any = True
+        return count
 
     def note_submitted(self) -> None:
-        self._admission.submitted += self.count - self._submitted
-        self._submitted = self.count
+        self._admission.submitted += self._taken - self._submitted
+        self._submitted = self._taken
 
     def note_first_token(self) -> None:
         self._started += 1
         self._admission.started += 1
 
+    def release_one(self) -> None:
+        """For a choice that has finished."""
+        self._give_back(1, min(self._admitted, 1), 1, 1, 1)
+
     def release(self) -> None:
+        if self._open:
+            self._give_back(self._open, self._admitted, self._taken, self._submitted, self._started)
+
+    def _give_back(
+        self, count: int, admitted: int, taken: int, submitted: int, started: int
+    ) -> None:
         admission = self._admission
-        admission.admitted.local -= self.count
-        admission.submitted -= self._submitted
-        admission.started -= self._started
-        if self._taken:
-            self._memory.give_back_places(admission.places, self._taken)
-        self.count = self._taken = self._submitted = self._started = 0
+        self._open, admission.open = self._open - count, admission.open - count
+        self._submitted -= submitted
+        admission.submitted -= submitted
+        self._started -= started
+        admission.started -= started
+        self._admitted -= admitted
+        self._taken -= taken
+        if admission.room:
+            admission.room.taken.local -= admitted
+        self._memory.give_back_places(admission.places, taken)
 
     def __enter__(self) -> Self:
         return self

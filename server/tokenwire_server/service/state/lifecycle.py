@@ -32,6 +32,10 @@ class State(Enum):
     DEAD = "the engine has failed"
 
 
+# A stall may be no more than a kernel being compiled, so calls that still arrive are queued.
+_TAKING_CALLS = (State.READY, State.LEAVING, State.STALLED, State.INCOMPLETE)
+
+
 class Lifecycle:
     def __init__(self, gate: Gate, workers: WorkerGroup, unsent_replies: Sized) -> None:
         self._gate = gate
@@ -51,6 +55,10 @@ class Lifecycle:
         self._changed.set()
         self._changed = asyncio.Event()
 
+    @property
+    def takes_calls(self) -> bool:
+        return self.state in _TAKING_CALLS
+
     def follow_gate(self) -> None:
         """The server is unready for as long as its gate refuses generations."""
         if self._gate.state.failure and self.state in (State.READY, State.STALLED):
@@ -68,6 +76,9 @@ class Lifecycle:
             self.enter(State.LEAVING)
             await asyncio.sleep(delay)
         self.enter(State.DRAINING)
+        for call in self.calls:  # A batch's queue could outlast any grace, so it is handed back.
+            if call.caller.memory.waits_when_full and call.queue_wait.is_waiting:
+                call.queue_wait.interrupt(UnavailableError(self.state.value))
         await until_empty(self.calls, self._unsent_replies, seconds=grace)
         await self.fail_calls()
 
