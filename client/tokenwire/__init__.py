@@ -2,6 +2,7 @@
 
 from tokenwire._admin import Admin, AsyncAdmin
 from tokenwire._async_client import AsyncClient
+from tokenwire._chunks import ChatChunk, CompletionChunk
 from tokenwire._client import Client
 from tokenwire._replies import ChatReply, CompletionReply, EmbedReply, ParsedReply, RerankReply
 from tokenwire._streams import AsyncStream, Stream
@@ -20,6 +21,7 @@ from tokenwire.errors import (
     UnavailableError,
     UnsupportedError,
 )
+from tokenwire.options import History, MessageDict
 
 __all__ = [
     "AbortedError",
@@ -28,14 +30,18 @@ __all__ = [
     "AsyncClient",
     "AsyncStream",
     "AuthenticationError",
+    "ChatChunk",
     "ChatReply",
     "Client",
+    "CompletionChunk",
     "CompletionReply",
     "ContextLengthError",
     "DeadlineExceededError",
     "EmbedReply",
+    "History",
     "InternalError",
     "InvalidRequestError",
+    "MessageDict",
     "ModelNotFoundError",
     "OverloadedError",
     "ParseError",

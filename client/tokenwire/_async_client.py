@@ -1,21 +1,22 @@
 """The asyncio client."""
 
 import asyncio
-from collections.abc import Mapping, Sequence
+from collections.abc import AsyncGenerator, AsyncIterable, Iterable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, Self, Unpack, overload
 
 import grpc.aio
 
-from tokenwire import _batches
+from tokenwire import _batches, _many
 from tokenwire import _calls as calls
 from tokenwire import options as o
 from tokenwire._calls import PreparedCall, Prompts, Result
+from tokenwire._chunks import ChatChunk, CompletionChunk
 from tokenwire._connection import Connection
 from tokenwire._replies import ChatReply, CompletionReply, EmbedReply, ParsedReply, RerankReply
 from tokenwire._streams import AsyncStream
-from tokenwire.v1.chat_pb2 import ChatChunk
-from tokenwire.v1.completion_pb2 import CompletionChunk
+from tokenwire.errors import TokenwireError
 from tokenwire.v1.model_pb2 import ListedModel, Model
 from tokenwire.v1.tokenizer_pb2 import Tokenization
 
@@ -43,12 +44,7 @@ class AsyncConnection(Connection[grpc.aio.Channel]):
         await self.close()
 
     async def _unary(self, call: PreparedCall[Result]) -> Result:
-        attempts = self._attempts(call)
-        while True:
-            try:
-                return call.read(await attempts.send())
-            except grpc.RpcError as failure:
-                await asyncio.sleep(attempts.pause_after(failure))
+        return call.read(await self._attempts(call).response())
 
 
 class AsyncClient(AsyncConnection):
@@ -62,7 +58,25 @@ class AsyncClient(AsyncConnection):
         self, messages: o.Messages, **options: Unpack[o.ChatOptions]
     ) -> AsyncStream[ChatChunk, ChatReply]:
         """Streams the assistant's next turn."""
-        return self._stream(calls.chat_stream(messages, options))
+        call = calls.chat_stream(messages, options)
+        return AsyncStream(self._attempts(call, is_stream=True), ChatChunk, call.read)
+
+    def chat_many(
+        self,
+        conversations: Iterable[o.ChatItem] | AsyncIterable[o.ChatItem],
+        *,
+        concurrency: int = _many.CONCURRENCY,
+        **options: Unpack[o.ChatOptions],
+    ) -> AsyncGenerator[ChatReply | TokenwireError, None]:
+        """Answers many conversations at once, and yields each one's reply or error, in order.
+
+        An item is a list of messages, or a dict with `messages` and options of its own. Items are
+        read as there is room, and `concurrency` run at once. Leaving the loop cancels the rest.
+        """
+        _many.check_arguments(conversations, concurrency, options)
+        batch = self._new_multiplexer(waits_when_full=True)
+        answer = partial(self._answer_in_batch, batch)
+        return _many.in_order_async(conversations, concurrency, options, answer, batch.close)
 
     @overload
     async def parse(
@@ -75,20 +89,21 @@ class AsyncClient(AsyncConnection):
     async def parse(
         self, messages: o.Messages, schema: Any, **options: Unpack[o.ChatOptions]
     ) -> ParsedReply[Any]:
-        """Forces the answer to fit a pydantic model or a JSON schema, and reads it."""
+        """Forces the answer to fit a JSON schema or a type, such as a dataclass, and reads it."""
         return await self._unary(calls.parse(messages, schema, options))
 
     async def complete(
         self, prompt: Prompts, **options: Unpack[o.CompletionOptions]
     ) -> CompletionReply:
-        """Continues a text or a list of ids, or a batch of either."""
-        return await self._unary(calls.complete(prompt, options))
+        """Continues a text or a list of ids, or many of either, which go in several calls."""
+        return await self._in_batches(_batches.complete(prompt, options))
 
     def complete_stream(
         self, prompt: Prompts, **options: Unpack[o.CompletionOptions]
     ) -> AsyncStream[CompletionChunk, CompletionReply]:
         """Streams the continuation of a text or a list of ids, or of a batch of either."""
-        return self._stream(calls.complete_stream(prompt, options))
+        call = calls.complete_stream(prompt, options)
+        return AsyncStream(self._attempts(call, is_stream=True), CompletionChunk, call.read)
 
     async def tokenize(self, text: str, **options: Unpack[o.TokenizeOptions]) -> Tokenization:
         """Returns a text's tokens."""
@@ -97,14 +112,20 @@ class AsyncClient(AsyncConnection):
     async def tokenize_batch(
         self, texts: Sequence[str], **options: Unpack[o.TokenizeOptions]
     ) -> list[Tokenization]:
-        """Returns the tokens of several texts, in one call."""
-        return await self._unary(calls.tokenize_batch(texts, options))
+        """Returns the tokens of several texts. A long list goes in several calls."""
+        return await self._in_batches(_batches.tokenize(texts, options))
 
     async def tokenize_chat(
         self, messages: o.Messages, **options: Unpack[o.TokenizeChatOptions]
     ) -> Tokenization:
         """Returns exactly the prompt that `chat` would use."""
         return await self._unary(calls.tokenize_chat(messages, options))
+
+    async def tokenize_chat_batch(
+        self, conversations: Iterable[o.ChatItem], **options: Unpack[o.TokenizeChatOptions]
+    ) -> list[Tokenization]:
+        """Does `tokenize_chat` for items as `chat_many` takes them, in a few calls."""
+        return await self._in_batches(_batches.tokenize_chats(conversations, options, self._model))
 
     async def count(self, text: str, **options: Unpack[o.EncodeOptions]) -> int:
         """Returns how many tokens a text takes."""
@@ -153,6 +174,3 @@ class AsyncClient(AsyncConnection):
             with _batches.counting_from(first):
                 responses[first] = await self._unary(call)
         return batches.join(responses)
-
-    def _stream(self, call: PreparedCall[Result]) -> AsyncStream[Any, Result]:
-        return AsyncStream(self._attempts(call, is_stream=True), call.read)

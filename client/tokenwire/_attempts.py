@@ -4,6 +4,7 @@ gRPC's own retry policy is not used. With it, a blocking stream whose last try f
 server never ends, not even at its deadline (seen in grpcio 1.86).
 """
 
+import asyncio
 import random
 import time
 from collections.abc import Callable
@@ -38,6 +39,14 @@ class Attempts:
 
     def send(self) -> Any:
         return self._send(timeout=self._time_left())
+
+    async def response(self) -> Any:
+        """For a unary call that can be awaited."""
+        while True:
+            try:
+                return await self.send()
+            except grpc.RpcError as failure:
+                await asyncio.sleep(self.pause_after(failure))
 
     def pause_after(self, failure: grpc.RpcError, gave_output: bool = False) -> float:
         """Returns the seconds until the next try, or raises the typed error if there is none."""

@@ -1,25 +1,35 @@
-"""`embed` and `rerank` as several calls, whose replies are joined. There is no I/O here."""
+"""The methods whose long list goes in several calls, and the joining of their replies. No I/O."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from tokenwire import options
-from tokenwire._calls import Options, PreparedCall, Prompts, Result, checked_fields
-from tokenwire._replies import EmbedReply, RerankReply
+from tokenwire._calls import (
+    Options,
+    PreparedCall,
+    Prompts,
+    Result,
+    chat_item,
+    checked_fields,
+    tokenize_chat,
+)
+from tokenwire._replies import CompletionReply, EmbedReply, RerankReply
 from tokenwire.errors import TokenwireError
+from tokenwire.v1.completion_pb2 import CompletionResponse
 from tokenwire.v1.embedding_pb2 import EmbedResponse, RankedDocument, RerankResponse
-from tokenwire.v1.generation_pb2 import Usage
-from tokenwire.wire import retrieval
-from tokenwire.wire.fields import as_list, as_string
+from tokenwire.v1.generation_pb2 import Usage, WeightsChange
+from tokenwire.v1.tokenizer_pb2 import Tokenization, TokenizeChatBatchRequest
+from tokenwire.wire import requests, retrieval
+from tokenwire.wire.fields import Fields, as_list, as_string
 from tokenwire.wire.requests import read_prompts
 
 _Item = TypeVar("_Item")
 _MAX_ITEMS = 1024
 _MAX_BYTES = 4 << 20
-_INDEXED = re.compile(r"^(inputs|documents)\[(\d+)\]")
+_INDEXED = re.compile(r"^(inputs|documents|texts|prompts|chats)\[(\d+)\]")
 
 
 @dataclass(frozen=True)
@@ -42,6 +52,64 @@ def counting_from(first: int) -> Iterator[None]:
         raise
 
 
+def complete(prompt: Prompts, given: Options) -> Batches[CompletionReply]:
+    body, calls = checked_fields(given, options.CompletionOptions, prompt=prompt), {}
+    prompts, n = read_prompts(body, "prompt"), max(body.integer("n") or 1, 1)
+    # An empty list is sent too, for the server to refuse.
+    for first, batch in [*_split(prompts, lambda prompt: prompt.ByteSize(), n)] or [(0, [])]:
+        request = requests.completion_request(Fields({**body.data, "prompt": []}))
+        request.prompts.extend(batch)
+        calls[first] = PreparedCall("completion", "Complete", request, given, _unchanged)
+
+    def join(responses: dict[int, CompletionResponse]) -> CompletionReply:
+        whole, *others = responses.values()
+        for response in others:
+            for choice in response.choices:
+                choice.index = len(whole.choices)
+                if response.weights_version != whole.weights_version:
+                    _begin_with_version(choice, response.weights_version)
+                whole.choices.append(choice)
+            for field, count in response.usage.ListFields():
+                setattr(whole.usage, field.name, getattr(whole.usage, field.name) + count)
+        return CompletionReply(whole)
+
+    return Batches(calls, join)
+
+
+def _begin_with_version(choice: Any, version: str) -> None:
+    if not choice.weights_changes or choice.weights_changes[0].token_index:
+        choice.weights_changes.insert(0, WeightsChange(weights_version=version))
+
+
+def tokenize(texts: Sequence[str], given: Options) -> Batches[list[Tokenization]]:
+    body, calls = checked_fields(given, options.TokenizeOptions), {}
+    for first, batch in _split(_texts(texts, "texts"), lambda text: len(text.encode())):
+        request = requests.tokenize_request(body, batch)
+        calls[first] = PreparedCall("tokenizer", "Tokenize", request, given, _unchanged)
+    return Batches(calls, lambda parts: [item for part in parts.values() for item in part.results])
+
+
+def tokenize_chats(
+    conversations: Iterable[options.ChatItem], given: Options, model: str
+) -> Batches[list[Tokenization]]:
+    """`model` is for the conversations that name none."""
+    checked_fields(given, options.TokenizeChatOptions)
+    chats, calls = [], {}
+    for index, item in enumerate(conversations):
+        try:
+            chats.append(chat := chat_item(tokenize_chat, item, given).request)
+        except TokenwireError as error:
+            error.field = f"chats[{index}].{error.field}".rstrip(".")
+            raise
+        chat.model = chat.model or model
+    for first, batch in _split(chats, lambda chat: chat.ByteSize()):
+        request = TokenizeChatBatchRequest(chats=batch)
+        calls[first] = PreparedCall("tokenizer", "TokenizeChatBatch", request, given, _unchanged)
+    return Batches(
+        calls, lambda parts: [item.result for part in parts.values() for item in part.results]
+    )
+
+
 def embed(inputs: Prompts, given: Options) -> Batches[EmbedReply]:
     body, calls = checked_fields(given, options.EmbedOptions, inputs=inputs), {}
     for first, batch in _split(read_prompts(body, "inputs"), lambda prompt: prompt.ByteSize()):
@@ -59,10 +127,7 @@ def embed(inputs: Prompts, given: Options) -> Batches[EmbedReply]:
 
 def rerank(query: str, documents: Sequence[str], given: Options) -> Batches[RerankReply]:
     body, calls = checked_fields(given, options.RerankOptions, query=query), {}
-    texts = [
-        as_string(text, f"documents[{n}]") for n, text in enumerate(as_list(documents, "documents"))
-    ]
-    for first, batch in _split(texts, lambda text: len(text.encode())):
+    for first, batch in _split(_texts(documents, "documents"), lambda text: len(text.encode())):
         request = retrieval.rerank_request(body)
         request.documents.extend(batch)
         if (limit := body.integer("max_document_tokens")) is not None:
@@ -82,13 +147,18 @@ def rerank(query: str, documents: Sequence[str], given: Options) -> Batches[Rera
     return Batches(calls, join)
 
 
+def _texts(texts: Sequence[str], field: str) -> list[str]:
+    return [as_string(text, f"{field}[{n}]") for n, text in enumerate(as_list(texts, field))]
+
+
 def _split(
-    items: list[_Item], size_of: Callable[[_Item], int]
+    items: list[_Item], size_of: Callable[[_Item], int], weight: int = 1
 ) -> Iterator[tuple[int, list[_Item]]]:
-    first = size = 0
+    """`weight` is how many items each one counts as."""
+    most, first, size = _MAX_ITEMS // weight, 0, 0
     for index, item in enumerate(items):
         item_size = size_of(item)
-        if index > first and (index - first == _MAX_ITEMS or size + item_size > _MAX_BYTES):
+        if index > first and (index - first >= most or size + item_size > _MAX_BYTES):
             yield first, items[first:index]
             first, size = index, 0
         size += item_size

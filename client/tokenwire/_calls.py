@@ -1,18 +1,19 @@
 """Each client method as a request and the reading of its response, with no I/O."""
 
-import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from tokenwire import options
 from tokenwire._replies import ChatReply, CompletionReply, ParsedReply
+from tokenwire._schemas import schema_and_reader
+from tokenwire._settings import checked_metadata, checked_timeout
 from tokenwire.errors import InvalidRequestError, ParseError
 from tokenwire.v1.chat_pb2 import ChatResponse
 from tokenwire.v1.model_pb2 import GetModelRequest, ListedModel, ListModelsRequest, Model
 from tokenwire.v1.tokenizer_pb2 import DetokenizeRequest, Tokenization, TokenSequence
 from tokenwire.wire import requests
-from tokenwire.wire.fields import Fields, as_list, as_string, as_token_ids
+from tokenwire.wire.fields import Fields, as_string, as_token_ids
 from tokenwire.wire.fold import fold_chat, fold_completion
 
 Result = TypeVar("Result")
@@ -43,6 +44,25 @@ def chat(messages: options.Messages, given: Options) -> PreparedCall[ChatReply]:
     return PreparedCall("chat", "Chat", request, given, ChatReply)
 
 
+def chat_item(
+    prepare: Callable[[options.Messages, Options], PreparedCall[Result]],
+    item: options.ChatItem,
+    shared: Options,
+) -> PreparedCall[Result]:
+    """One of many conversations. Whatever is wrong with it is an InvalidRequestError."""
+    if not isinstance(item, Mapping):
+        return prepare(item, shared)
+    given = {**shared, **{key: value for key, value in item.items() if value is not None}}
+    messages = Fields(given).require("messages").data["messages"]
+    del given["messages"]
+    try:
+        checked_metadata(given.get("metadata"))
+        checked_timeout(given.get("timeout"))
+        return prepare(messages, given)
+    except (TypeError, ValueError) as error:
+        raise InvalidRequestError(str(error)) from None
+
+
 def chat_stream(messages: options.Messages, given: Options) -> PreparedCall[ChatReply]:
     request = chat(messages, given).request
     return PreparedCall(
@@ -57,21 +77,16 @@ def parse(
         raise InvalidRequestError(
             "cannot be given to parse(), which sets it", field="response_format"
         )
-    if isinstance(schema, Mapping):
-        load = json.loads
-    else:
-        schema, load = schema.model_json_schema(), schema.model_validate_json
-        # pydantic would drop other fields, but a model that may write them can go on for ever.
-        for part in (schema, *schema.get("$defs", {}).values()):
-            if "properties" in part:
-                part.setdefault("additionalProperties", False)
+    schema, load = schema_and_reader(schema)
 
     def read(response: ChatResponse) -> ParsedReply[Any]:
-        reply = ChatReply(response)
+        return ParsedReply(response, list(map(value_of, ChatReply(response).choices)))
+
+    def value_of(reply: ChatReply) -> Any:
         if reply.finish_reason == "length":
             raise ParseError(f"the reply was cut off after {reply.usage.completion_tokens} tokens")
         try:
-            return ParsedReply(response, load(reply.text))
+            return load(reply.text)
         except ValueError as error:
             raise ParseError(f"the reply does not fit the schema: {error}") from error
 
@@ -79,53 +94,39 @@ def parse(
     return PreparedCall("chat", "Chat", request, given, read)
 
 
-def complete(prompt: Prompts, given: Options) -> PreparedCall[CompletionReply]:
-    request = requests.completion_request(
-        checked_fields(given, options.CompletionOptions, prompt=prompt)
-    )
-    return PreparedCall("completion", "Complete", request, given, CompletionReply)
-
-
 def complete_stream(prompt: Prompts, given: Options) -> PreparedCall[CompletionReply]:
     def read(chunks: Any) -> CompletionReply:
         return CompletionReply(fold_completion(chunks))
 
-    return PreparedCall(
-        "completion", "CompleteStream", complete(prompt, given).request, given, read
-    )
+    body = checked_fields(given, options.CompletionOptions, prompt=prompt)
+    request = requests.completion_request(body)
+    return PreparedCall("completion", "CompleteStream", request, given, read)
 
 
 def _tokenize(
-    texts: Sequence[str], body: Fields, read: Callable[[Sequence[Tokenization]], Result]
+    text: str, body: Fields, read: Callable[[Tokenization], Result]
 ) -> PreparedCall[Result]:
-    checked = [as_string(text, f"texts[{i}]") for i, text in enumerate(as_list(texts, "texts"))]
-    request = requests.tokenize_request(body, checked)
+    request = requests.tokenize_request(body, [as_string(text, "texts[0]")])
     return PreparedCall(
-        "tokenizer", "Tokenize", request, body.data, lambda reply: read(reply.results)
+        "tokenizer", "Tokenize", request, body.data, lambda reply: read(reply.results[0])
     )
 
 
 def tokenize(text: str, given: Options) -> PreparedCall[Tokenization]:
-    return _tokenize(
-        [text], checked_fields(given, options.TokenizeOptions), lambda results: results[0]
-    )
-
-
-def tokenize_batch(texts: Sequence[str], given: Options) -> PreparedCall[list[Tokenization]]:
-    return _tokenize(texts, checked_fields(given, options.TokenizeOptions), list)
+    return _tokenize(text, checked_fields(given, options.TokenizeOptions), lambda result: result)
 
 
 def count(text: str, given: Options) -> PreparedCall[int]:
     body = checked_fields(given, options.EncodeOptions, count_only=True)
-    return _tokenize([text], body, lambda results: results[0].count)
+    return _tokenize(text, body, lambda result: result.count)
 
 
 def truncate(text: str, max_tokens: int, given: Options) -> PreparedCall[str]:
-    def read(results: Sequence[Tokenization]) -> str:
-        return results[0].truncated_text if results[0].HasField("truncated_text") else text
+    def read(result: Tokenization) -> str:
+        return result.truncated_text if result.HasField("truncated_text") else text
 
     body = checked_fields(given, options.EncodeOptions, count_only=True, max_tokens=max_tokens)
-    return _tokenize([text], body, read)
+    return _tokenize(text, body, read)
 
 
 def tokenize_chat(messages: options.Messages, given: Options) -> PreparedCall[Tokenization]:

@@ -24,6 +24,7 @@ from tokenwire.v1 import (
     tokenizer_pb2_grpc,
 )
 from tokenwire.wire.constants import WORKER_COUNT_KEY, WORKER_KEY
+from tokenwire.wire.multiplex import Multiplexer
 
 _SECONDS_BETWEEN_CHECKS = 10  # A connection that is made anew may reach another worker.
 _MAX_CHANNELS_PER_WORKER = 16
@@ -52,6 +53,8 @@ class PooledChannel:
 class ChannelPool:
     def __init__(self, open_channel: Callable[[], Any], count: int | Literal["auto"]) -> None:
         self.all = [PooledChannel(open_channel()) for _ in range(1 if count == "auto" else count)]
+        self.multiplexer: Multiplexer | None = None
+        """The shared streams on these channels, once a call has asked for them."""
         self._open_channel = open_channel
         self._may_grow = count == "auto"
         self._lock = threading.RLock()  # A blocking channel's callbacks run on gRPC's threads.

@@ -1,20 +1,21 @@
 """The blocking client."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Generator, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any, Self, Unpack, overload
 
 import grpc
 
-from tokenwire import _batches
+from tokenwire import _batches, _many
 from tokenwire import _calls as calls
 from tokenwire import options as o
 from tokenwire._calls import PreparedCall, Prompts, Result
+from tokenwire._chunks import ChatChunk, CompletionChunk
 from tokenwire._connection import Connection
 from tokenwire._replies import ChatReply, CompletionReply, EmbedReply, ParsedReply, RerankReply
 from tokenwire._streams import Stream
-from tokenwire.v1.chat_pb2 import ChatChunk
-from tokenwire.v1.completion_pb2 import CompletionChunk
+from tokenwire.errors import TokenwireError
 from tokenwire.v1.model_pb2 import ListedModel, Model
 from tokenwire.v1.tokenizer_pb2 import Tokenization
 
@@ -53,7 +54,25 @@ class Client(BlockingConnection):
         self, messages: o.Messages, **options: Unpack[o.ChatOptions]
     ) -> Stream[ChatChunk, ChatReply]:
         """Streams the assistant's next turn."""
-        return self._stream(calls.chat_stream(messages, options))
+        call = calls.chat_stream(messages, options)
+        return Stream(self._attempts(call, is_stream=True), ChatChunk, call.read)
+
+    def chat_many(
+        self,
+        conversations: Iterable[o.ChatItem],
+        *,
+        concurrency: int = _many.CONCURRENCY,
+        **options: Unpack[o.ChatOptions],
+    ) -> Generator[ChatReply | TokenwireError, None, None]:
+        """Answers many conversations at once, and yields each one's reply or error, in order.
+
+        An item is a list of messages, or a dict with `messages` and options of its own. Items are
+        read as there is room, and `concurrency` run at once. Leaving the loop cancels the rest.
+        """
+        _many.check_arguments(conversations, concurrency, options)
+        batch = self._new_multiplexer(waits_when_full=True)
+        answer = partial(self._answer_in_batch, batch)
+        return _many.in_order(conversations, concurrency, options, answer, batch.close)
 
     @overload
     def parse(
@@ -66,18 +85,19 @@ class Client(BlockingConnection):
     def parse(
         self, messages: o.Messages, schema: Any, **options: Unpack[o.ChatOptions]
     ) -> ParsedReply[Any]:
-        """Forces the answer to fit a pydantic model or a JSON schema, and reads it."""
+        """Forces the answer to fit a JSON schema or a type, such as a dataclass, and reads it."""
         return self._unary(calls.parse(messages, schema, options))
 
     def complete(self, prompt: Prompts, **options: Unpack[o.CompletionOptions]) -> CompletionReply:
-        """Continues a text or a list of ids, or a batch of either."""
-        return self._unary(calls.complete(prompt, options))
+        """Continues a text or a list of ids, or many of either, which go in several calls."""
+        return self._in_batches(_batches.complete(prompt, options))
 
     def complete_stream(
         self, prompt: Prompts, **options: Unpack[o.CompletionOptions]
     ) -> Stream[CompletionChunk, CompletionReply]:
         """Streams the continuation of a text or a list of ids, or of a batch of either."""
-        return self._stream(calls.complete_stream(prompt, options))
+        call = calls.complete_stream(prompt, options)
+        return Stream(self._attempts(call, is_stream=True), CompletionChunk, call.read)
 
     def tokenize(self, text: str, **options: Unpack[o.TokenizeOptions]) -> Tokenization:
         """Returns a text's tokens."""
@@ -86,14 +106,20 @@ class Client(BlockingConnection):
     def tokenize_batch(
         self, texts: Sequence[str], **options: Unpack[o.TokenizeOptions]
     ) -> list[Tokenization]:
-        """Returns the tokens of several texts, in one call."""
-        return self._unary(calls.tokenize_batch(texts, options))
+        """Returns the tokens of several texts. A long list goes in several calls."""
+        return self._in_batches(_batches.tokenize(texts, options))
 
     def tokenize_chat(
         self, messages: o.Messages, **options: Unpack[o.TokenizeChatOptions]
     ) -> Tokenization:
         """Returns exactly the prompt that `chat` would use."""
         return self._unary(calls.tokenize_chat(messages, options))
+
+    def tokenize_chat_batch(
+        self, conversations: Iterable[o.ChatItem], **options: Unpack[o.TokenizeChatOptions]
+    ) -> list[Tokenization]:
+        """Does `tokenize_chat` for items as `chat_many` takes them, in a few calls."""
+        return self._in_batches(_batches.tokenize_chats(conversations, options, self._model))
 
     def count(self, text: str, **options: Unpack[o.EncodeOptions]) -> int:
         """Returns how many tokens a text takes."""
@@ -140,6 +166,3 @@ class Client(BlockingConnection):
             with _batches.counting_from(first):
                 responses[first] = self._unary(call)
         return batches.join(responses)
-
-    def _stream(self, call: PreparedCall[Result]) -> Stream[Any, Result]:
-        return Stream(self._attempts(call, is_stream=True), call.read)

@@ -14,10 +14,12 @@ import grpc
 import grpc.aio
 
 from tokenwire._attempts import Attempts
-from tokenwire._calls import PreparedCall
+from tokenwire._calls import PreparedCall, Result
 from tokenwire._channels import ChannelPool, Stubs
-from tokenwire._settings import authorization, checked_metadata, checked_timeout
+from tokenwire._loop_thread import AwaitableStream, result_of
+from tokenwire._settings import authorization, checked_metadata, checked_target, checked_timeout
 from tokenwire.wire.constants import MAX_REQUEST_BYTES
+from tokenwire.wire.multiplex import PER_CALL_METADATA, Multiplexer
 
 # Replies can be far larger than their requests: pieces, offsets and logprobs for every token.
 MAX_RESPONSE_BYTES = 1 << 30
@@ -64,12 +66,14 @@ class Connection(Generic[_Channel]):
         timeout: float | Literal["auto"] | None = "auto",
         max_retries: int = 2,
         connections: int | Literal["auto"] = 1,
+        multiplex: bool = False,
     ) -> None:
         """Connects on first use.
 
         Args:
-            target: HOST:PORT, or any gRPC target. Calls take turns among the healthy servers
-                of a name with several addresses, or of "ipv4:10.0.0.1:50051,10.0.0.2:50051".
+            target: HOST:PORT, also after http:// or https://, or any gRPC target. Calls take turns
+                among the healthy servers of a name with several addresses, or of
+                "ipv4:10.0.0.1:50051,10.0.0.2:50051".
             model: Use this model or adapter, and fail if it is not served. Default: the server's.
             api_key: Sent as a bearer token with every call, without the white space around it.
             credentials: For TLS, as from `grpc.ssl_channel_credentials`. Default: plain text.
@@ -80,7 +84,13 @@ class Connection(Generic[_Channel]):
                 A call is never repeated once it has given output.
             connections: How many to open to each server. One reaches only one of a server's
                 --workers. "auto" opens as many as it takes to reach all of them.
+            multiplex: Put `chat` and `chat_stream` calls on shared streams, which costs both
+                ends far less CPU when many are open. Only for AsyncClient.
         """
+        if multiplex and self._grpc is not grpc.aio:
+            raise TypeError("multiplex is only for AsyncClient; a Client has chat_many")
+        target, self._uses_tls = checked_target(target)
+        self._multiplexes = multiplex
         if connections != "auto" and connections < 1:
             raise ValueError(f"connections must be 1 or more, not {connections}")
         if max_retries < 0:
@@ -147,8 +157,9 @@ class Connection(Generic[_Channel]):
         for other in list(self._pools):
             if other.process == owner.process and other.loop and other.loop.is_closed():
                 self._pools.pop(other, None)
-        if self._credentials:
-            opener = partial(self._grpc.secure_channel, self._target, self._credentials)
+        if self._credentials or self._uses_tls:
+            credentials = self._credentials or grpc.ssl_channel_credentials()
+            opener = partial(self._grpc.secure_channel, self._target, credentials)
         else:
             opener = partial(self._grpc.insecure_channel, self._target)
         # If threads race to here, all get the same pool. The others have not connected yet.
@@ -165,19 +176,48 @@ class Connection(Generic[_Channel]):
             for channel in pool.channels_to_close()
         ]
 
-    def _attempts(self, call: PreparedCall[Any], is_stream: bool = False) -> Attempts:
-        if hasattr(call.request, "model"):
-            call.request.model = call.options.get("model") or self._model
-        metadata = self.metadata + checked_metadata(call.options.get("metadata"))
-        given = call.options.get("timeout")
-        timeout = self._timeout if given is None else checked_timeout(given)
+    def _new_multiplexer(self, *, waits_when_full: bool) -> Multiplexer:
         pool = self._connection()
 
+        def open_rpc(metadata: Any) -> Any:
+            method = pool.next().stubs.chat.ChatMany
+            if self._grpc is grpc.aio:
+                return method(metadata=metadata)
+            return AwaitableStream(method, metadata)
+
+        return Multiplexer(open_rpc, waits_when_full=waits_when_full)
+
+    async def _answer_in_batch(self, batch: Multiplexer, call: PreparedCall[Result]) -> Result:
+        return call.read(await self._attempts(call, batch=batch).response())
+
+    def _attempts(
+        self, call: PreparedCall[Any], is_stream: bool = False, batch: Multiplexer | None = None
+    ) -> Attempts:
+        """The tries of a call that is part of a `batch` can be awaited, on either client."""
+        if hasattr(call.request, "model"):
+            call.request.model = call.options.get("model") or self._model
+        more = checked_metadata(call.options.get("metadata"))
+        metadata = self.metadata + more
+        given = call.options.get("timeout")
+        timeout = self._timeout if given is None else checked_timeout(given)
+        pool, shared = self._connection(), batch
+        if self._multiplexes and call.service == "chat" and not batch:
+            shared = pool.multiplexer or self._new_multiplexer(waits_when_full=False)
+            pool.multiplexer = shared
+        if any(key not in PER_CALL_METADATA for key, _ in more):  # A proxy may route by it.
+            shared = None
+
         def send(timeout: float | None) -> Any:
+            if shared:
+                return shared.start(call.request, metadata, timeout, whole_reply=not is_stream)
             method = getattr(getattr(pool.next().stubs, call.service), call.method)
+            if batch and self._grpc is not grpc.aio:
+                return result_of(method.future(call.request, metadata=metadata, timeout=timeout))
             return method(call.request, metadata=metadata, timeout=timeout)
 
         max_silence = None
-        if timeout == "auto":
+        if timeout == "auto" and batch:  # Its calls wait for each other, for however long.
+            timeout = None
+        elif timeout == "auto":
             timeout, max_silence = (None, AUTO_TIMEOUT) if is_stream else (AUTO_TIMEOUT, None)
         return Attempts(send, self._target, timeout, self._max_retries, max_silence)

@@ -1,8 +1,7 @@
-"""Whole replies, with shortcuts to their first choice."""
+"""Whole replies. Each stands for one choice, the first unless it was taken from `choices`."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Any, Generic, NoReturn, Self, TypeVar
 
 from tokenwire.v1 import generation_pb2
 from tokenwire.v1.chat_pb2 import ChatResponse
@@ -16,21 +15,29 @@ _Item = TypeVar("_Item")
 _Parsed = TypeVar("_Parsed")
 
 
-@dataclass(frozen=True)
 class _Reply(Generic[_Response]):
-    response: _Response
-    """The proto message, with every choice and field."""
+    def __init__(self, response: _Response, index: int = 0) -> None:
+        self.response: _Response = response
+        """The proto message, with every choice and field."""
+        self.index = index
+        """Which of the response's choices this is."""
+
+    @property
+    def choices(self) -> list[Self]:
+        """A reply for each choice: the `n` of the first prompt, then those of the next."""
+        return [self._at(index) for index in range(len(self.response.choices))]
 
     @property
     def finish_reason(self) -> FinishName:
-        return FINISH_NAMES[self.response.choices[0].finish_reason]
+        return FINISH_NAMES[self.response.choices[self.index].finish_reason]
 
     @property
     def logprobs(self) -> Sequence[generation_pb2.TokenLogprob]:
-        return self.response.choices[0].logprobs
+        return self.response.choices[self.index].logprobs
 
     @property
     def usage(self) -> generation_pb2.Usage:
+        """Of the whole call."""
         return self.response.usage
 
     @property
@@ -41,15 +48,28 @@ class _Reply(Generic[_Response]):
     @property
     def weights_changes(self) -> Sequence[generation_pb2.WeightsChange]:
         """Where later weights took over. Empty unless the reply spans an update."""
-        return self.response.choices[0].weights_changes
+        return self.response.choices[self.index].weights_changes
+
+    def _at(self, index: int) -> Self:
+        return type(self)(self.response, index)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.response, self.index)
 
 
-class ChatReply(_Reply[ChatResponse]):
-    """The assistant's turn. Append it to the conversation as it is."""
+class ChatReply(_Reply[ChatResponse], dict[str, Any]):
+    """The assistant's turn. Append it to the conversation as it is.
+
+    It is also that message as a read-only dict in OpenAI's shape, so a history saves as JSON.
+    """
+
+    def __init__(self, response: ChatResponse, index: int = 0) -> None:
+        super().__init__(response, index)
+        dict.__init__(self, self.to_dict())
 
     @property
     def message(self) -> Message:
-        return self.response.choices[0].message
+        return self.response.choices[self.index].message
 
     @property
     def text(self) -> str:
@@ -73,12 +93,43 @@ class ChatReply(_Reply[ChatResponse]):
         """The exact prompt. Empty unless the call set `return_token_ids`."""
         return list(self.response.prompt_token_ids)
 
+    def to_dict(self) -> dict[str, Any]:
+        """The message as a plain dict, which gives the same prompt as the reply does."""
+        data: dict[str, Any] = {"role": "assistant", "content": None}
+        for field, value in self.message.ListFields():
+            if field.name == "tool_calls":
+                data["tool_calls"] = list(map(_call_as_dict, value))
+            elif field.containing_oneof and field.containing_oneof.name == "stop_reason":
+                data["stop_reason"] = value
+            else:
+                data[field.name] = value[:] if field.name == "token_ids" else value
+        return data
 
-@dataclass(frozen=True)
+    def _refuse_change(self, *_: Any, **__: Any) -> NoReturn:
+        raise TypeError("a reply cannot be changed; change a copy from its to_dict()")
+
+    __setitem__ = __delitem__ = __ior__ = _refuse_change
+    clear = pop = popitem = setdefault = update = _refuse_change
+
+
+def _call_as_dict(call: ToolCall) -> dict[str, Any]:
+    function = {"name": call.name, "arguments": call.arguments}
+    return {"id": call.id, "type": "function", "function": function}
+
+
 class ParsedReply(ChatReply, Generic[_Parsed]):
     """A reply whose text was read as JSON."""
 
-    parsed: _Parsed
+    def __init__(self, response: ChatResponse, values: Sequence[_Parsed], index: int = 0) -> None:
+        super().__init__(response, index)
+        self._values = values
+        self.parsed = values[index]
+
+    def _at(self, index: int) -> Self:
+        return type(self)(self.response, self._values, index)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.response, self._values, self.index)
 
 
 class CompletionReply(_Reply[CompletionResponse]):
@@ -86,12 +137,18 @@ class CompletionReply(_Reply[CompletionResponse]):
 
     @property
     def text(self) -> str:
-        return self.response.choices[0].text
+        return self.response.choices[self.index].text
 
     @property
     def token_ids(self) -> list[int]:
         """The sampled ids. Empty unless the call set `return_token_ids`."""
-        return list(self.response.choices[0].token_ids)
+        return list(self.response.choices[self.index].token_ids)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, CompletionReply) and vars(self) == vars(other)
+
+    def __repr__(self) -> str:
+        return f"CompletionReply(text={self.text!r}, finish_reason={self.finish_reason!r})"
 
 
 class _Results(list[_Item]):

@@ -4,14 +4,30 @@ import re
 from collections.abc import Mapping
 from numbers import Real
 from typing import Any, Literal
+from urllib.parse import urlsplit
 
 Metadata = tuple[tuple[str, Any], ...]
 Timeout = float | Literal["auto"] | None
 
 _KEY = re.compile(r"[0-9A-Za-z_.-]+")
+_USES_TLS = {"http": False, "grpc": False, "https": True, "grpcs": True}
 _VALUE = re.compile(r"[ -~]*")
 # About 30 years. gRPC counts a deadline in 64 bits of nanoseconds, and a later one wraps around.
 _LONGEST_TIMEOUT = 1e9
+
+
+def checked_target(target: str) -> tuple[str, bool]:
+    """Takes a URL too. Returns gRPC's target, and whether the URL asks for TLS."""
+    scheme = target.partition("://")[0].lower()
+    if scheme == target.lower() or scheme not in _USES_TLS:
+        return target, False
+    url, uses_tls = urlsplit(target), _USES_TLS[scheme]
+    if url.path.strip("/") or url.query or "@" in url.netloc or not url.hostname:
+        raise ValueError(
+            "target must be only the host and the gRPC port, such as 'localhost:50051'; "
+            "a URL with a path such as /v1 is for an HTTP client"
+        )
+    return url.netloc if url.port else f"{url.netloc}:{443 if uses_tls else 80}", uses_tls
 
 
 def checked_metadata(metadata: Mapping[str, str] | None) -> Metadata:

@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import closing
-from typing import Generic, Self, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 import grpc
 
@@ -18,12 +18,16 @@ _NOT_READABLE = "the stream has been read, or was left before its end"
 
 
 class _BaseStream(Generic[Chunk, Reply]):
-    def __init__(self, attempts: Attempts, fold: Callable[[list[Chunk]], Reply]) -> None:
+    def __init__(
+        self, attempts: Attempts, wrap: Callable[[Any], Chunk], fold: Callable[[list[Any]], Reply]
+    ) -> None:
+        """`wrap` and `fold` take the chunks as proto messages."""
+        self._wrap = wrap
         self._attempts = attempts
         self._rpc = attempts.send()
         self._silence = SilenceLimit(attempts.max_silence)
         self._fold = fold
-        self._chunks: list[Chunk] = []
+        self._chunks: list[Any] = []
         self._complete = False
         self._begun = False
         self._closed = False
@@ -70,7 +74,7 @@ class Stream(_BaseStream[Chunk, Reply]):
                     for chunk in self._rpc:
                         silence.waiting_since = None
                         self._chunks.append(chunk)
-                        yield chunk
+                        yield self._wrap(chunk)
                         silence.waiting_since = time.monotonic()
                     self._complete = True
                 except grpc.RpcError as failure:
@@ -105,7 +109,7 @@ class AsyncStream(_BaseStream[Chunk, Reply]):
                         async for chunk in self._rpc:
                             silence.waiting_since = None
                             self._chunks.append(chunk)
-                            yield chunk
+                            yield self._wrap(chunk)
                             silence.waiting_since = time.monotonic()
                         self._complete = True
                     except grpc.RpcError as failure:

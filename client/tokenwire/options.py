@@ -3,20 +3,23 @@
 One that is left out, or None, takes the server's default. The protos describe each in full.
 """
 
-from collections.abc import Mapping, Sequence
-from typing import Any, Literal, TypedDict
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, Required, TypedDict
 
 from tokenwire._replies import ChatReply
 from tokenwire.v1.conversation_pb2 import Message, Tool
 
 __all__ = [
     "CallOptions",
+    "ChatItem",
     "ChatOptions",
     "CompletionOptions",
     "DetokenizeChatOptions",
     "DetokenizeOptions",
     "EmbedOptions",
     "EncodeOptions",
+    "History",
+    "MessageDict",
     "Messages",
     "ModelOptions",
     "RerankOptions",
@@ -24,7 +27,26 @@ __all__ = [
     "TokenizeOptions",
 ]
 
+
+class MessageDict(TypedDict, total=False):
+    """A message in OpenAI's shape, whose keys a type checker can check."""
+
+    role: Required[Literal["system", "developer", "user", "assistant", "tool"]]
+    content: str | Sequence[Any] | None
+    name: str | None
+    tool_calls: Sequence[Any] | None
+    tool_call_id: str | None
+    reasoning: str | None
+    token_ids: Sequence[int] | None
+    stop_reason: str | int | None
+    weight: float | None
+
+
+History = list[MessageDict | Message | ChatReply]
+"""The type for a conversation that grows."""
 Messages = Sequence[Mapping[str, Any] | Message | ChatReply]
+ChatItem = Messages | Mapping[str, Any]
+"""One of many conversations: its messages, or a dict with `messages` and options of its own."""
 
 
 class CallOptions(TypedDict, total=False):
@@ -40,7 +62,7 @@ class ModelOptions(CallOptions, total=False):
 
 
 class _Conversation(ModelOptions, total=False):
-    tools: Sequence[Mapping[str, Any] | Tool] | None
+    tools: Sequence[Mapping[str, Any] | Tool | Callable[..., Any]] | None
     add_generation_prompt: bool | None
     continue_final_message: bool | None
     chat_template_kwargs: Mapping[str, Any] | None
@@ -60,6 +82,7 @@ class _Generation(CallOptions, total=False):
     repetition_penalty: float | None
     logit_bias: Mapping[int, float] | None
     max_tokens: int | None
+    max_completion_tokens: int | None
     min_tokens: int | None
     stop: str | Sequence[str] | None
     stop_token_ids: Sequence[int] | None

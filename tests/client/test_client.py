@@ -4,6 +4,7 @@ import inspect
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import grpc
 import pytest
@@ -35,7 +36,9 @@ class Blocking:
         return lambda *arguments, **options: run(getattr(self._client, name)(*arguments, **options))
 
 
-@pytest.fixture(params=[Client, Blocking], ids=["sync", "async"])
+@pytest.fixture(
+    params=[Client, Blocking, partial(Blocking, multiplex=True)], ids=["sync", "async", "shared"]
+)
 def connect(request):
     clients = []
 
@@ -197,7 +200,10 @@ def test_any_status_from_a_proxy_is_a_typed_error_with_its_cause(connect, code):
     def refuse(request, context):
         context.abort(code, "said the proxy")
 
-    methods = {"Chat": grpc.unary_unary_rpc_method_handler(refuse)}
+    methods = {
+        "Chat": grpc.unary_unary_rpc_method_handler(refuse),
+        "ChatMany": grpc.stream_stream_rpc_method_handler(refuse),
+    }
     handler = grpc.method_handlers_generic_handler("tokenwire.v1.ChatService", methods)
     proxy = grpc.server(ThreadPoolExecutor(1), [handler])
     port = proxy.add_insecure_port("127.0.0.1:0")

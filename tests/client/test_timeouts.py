@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from functools import partial
 
 import pytest
 
@@ -36,7 +37,7 @@ def read_async(target, max_tokens, first_pause=0, **options):
     return run(read())
 
 
-@pytest.fixture(params=[read_blocking, read_async])
+@pytest.fixture(params=[read_blocking, read_async, partial(read_async, multiplex=True)])
 def read(request):
     return request.param
 

@@ -10,7 +10,7 @@ from harness.processes import ROOT, Endpoint, Process, free_port, wait_for
 from tests.support import files, programs
 from tests.support.commands import scripted_server
 from tests.support.server import HI
-from tokenwire import Client, TokenwireError
+from tokenwire import ChatReply, Client, TokenwireError
 
 WORKERS = 8
 
@@ -108,3 +108,28 @@ def test_a_header_keeps_a_conversation_on_one_replica(replicas):
                 llm.chat(HI, max_tokens=1, metadata={"x-conversation-id": f"chat-{conversation}"})
             chosen.add(served(replicas[0]) - before)
     assert chosen == {0, 4}
+
+
+def test_shared_streams_spread_their_calls_and_lose_none_to_a_drain(llm, replicas):
+    stop = threading.Event()
+
+    def items():
+        while not stop.is_set():
+            yield HI
+
+    with ThreadPoolExecutor(1) as pool:
+        results = pool.submit(list, llm.chat_many(items(), max_tokens=10, concurrency=32))
+        try:
+            for replica in replicas:
+                serve_more(replica)
+            before = list(map(served, replicas))
+            for _ in range(4):
+                serve_more(replicas[0])
+            first, second = (served(one) - old for one, old in zip(replicas, before, strict=True))
+            assert 0.5 < first / second < 2
+            replicas[0].popen.terminate()
+            assert replicas[0].popen.wait(30) == 0
+            serve_more(replicas[1])
+        finally:
+            stop.set()
+    assert {type(result) for result in results.result()} == {ChatReply}

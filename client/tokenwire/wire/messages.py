@@ -2,12 +2,22 @@
 
 import json
 from collections.abc import Mapping
+from difflib import get_close_matches
 
 from tokenwire._replies import ChatReply
+from tokenwire._schemas import tool_of
 from tokenwire.errors import InvalidRequestError, UnsupportedError
 from tokenwire.v1.conversation_pb2 import ContentPart, Message, Tool, ToolCall
 from tokenwire.wire.fields import HALF_A_CHARACTER, Fields, as_string, refuse_type
 from tokenwire.wire.images import image_part, is_image
+
+MESSAGE_KEYS = frozenset(
+    {
+        *("role", "content", "name", "refusal", "tool_calls", "tool_call_id"),
+        *("reasoning", "reasoning_content", "token_ids", "stop_reason"),
+    }
+)
+_KNOWN_KEYS = MESSAGE_KEYS | {"weight", "audio", "function_call", "annotations"}
 
 
 def read_message(value: object, path: str) -> Message:
@@ -15,8 +25,18 @@ def read_message(value: object, path: str) -> Message:
         return value.message
     if isinstance(value, Message):
         return value
-    fill_message(message := Message(), Fields(value, path))
+    if not _KNOWN_KEYS.issuperset((fields := Fields(value, path)).data):
+        _refuse_misspelt_keys(fields)
+    fill_message(message := Message(), fields)
     return message
+
+
+def _refuse_misspelt_keys(fields: Fields) -> None:
+    """Other keys pass, as programs keep their own notes in messages."""
+    absent = _KNOWN_KEYS - fields.data.keys()
+    for key in map(str, fields.data.keys() - _KNOWN_KEYS):
+        for meant in get_close_matches(key[:40], absent, 1, cutoff=0.85):
+            raise InvalidRequestError(f"is not a key; is {meant!r} meant?", field=fields.path(key))
 
 
 def fill_message(message: Message, fields: Fields) -> None:
@@ -64,6 +84,8 @@ def fill_message(message: Message, fields: Fields) -> None:
 def read_tool(value: object, path: str) -> Tool:
     if isinstance(value, Tool):
         return value
+    if callable(value):
+        return tool_of(value, path)
     function = function_of(Fields(value, path))
     return Tool(
         name=function.string("name"),

@@ -8,8 +8,7 @@ from typing import Any
 
 from rich.console import Console
 
-from tokenwire import ChatReply, Client, InvalidRequestError
-from tokenwire.v1.chat_pb2 import ChatChunk
+from tokenwire import ChatChunk, ChatReply, Client, InvalidRequestError
 from tokenwire_server.checkpoint.files import parse_json, read_bytes, read_text
 from tokenwire_server.cli.settings import ChatSettings
 from tokenwire_server.cli.terminal import connected, printable

@@ -4,7 +4,7 @@ The modules here are what the APIs share. Each API is a folder with a table of r
 """
 
 from tokenwire_server.gateway.app import Gateway
-from tokenwire_server.gateway.backend import RemoteBackend
+from tokenwire_server.gateway.remote import RemoteBackend
 from tokenwire_server.gateway.responses import open_store
 
 __all__ = ["Gateway", "RemoteBackend", "open_store"]

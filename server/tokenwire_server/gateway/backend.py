@@ -1,34 +1,15 @@
-"""What the gateway calls: the service in the same process, or a server over the Python client."""
+"""What the gateway calls: the service in the same process, or a server through `remote`."""
 
-import asyncio
-import hashlib
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from typing import Any, Protocol
+from typing import Protocol
 
-import grpc
-from cachetools import TTLCache
-from google.protobuf.message import Message
-from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
-from grpc_health.v1.health_pb2_grpc import HealthStub
-
-from tokenwire import AsyncAdmin, AsyncClient
-from tokenwire.errors import InvalidRequestError, TokenwireError, UnavailableError
 from tokenwire.v1 import tokenizer_pb2 as pb
-from tokenwire.v1.admin_pb2 import TransferWeightsRequest
 from tokenwire.v1.chat_pb2 import ChatChunk, ChatRequest, ChatResponse
 from tokenwire.v1.completion_pb2 import CompletionChunk, CompletionRequest, CompletionResponse
 from tokenwire.v1.embedding_pb2 import EmbedRequest, EmbedResponse, RerankRequest, RerankResponse
 from tokenwire.v1.model_pb2 import GetModelRequest, ListModelsRequest, ListModelsResponse, Model
-from tokenwire.wire.status import from_rpc_error
 from tokenwire_server.intake.caller import Caller
-from tokenwire_server.service import State
-from tokenwire_server.service.admin.rpcs import Admin, method_of
-from tokenwire_server.service.reply_parts import Sink, part_of
-from tokenwire_server.telemetry.exposition import exposition
-from tokenwire_server.telemetry.metrics import HttpMetrics
-
-_Scope = Callable[[], AbstractContextManager[None]]
+from tokenwire_server.service.admin.rpcs import Admin
+from tokenwire_server.service.reply_parts import Sink
 
 
 class Backend(Protocol):
@@ -75,136 +56,3 @@ class Backend(Protocol):
     async def complete_stream(
         self, request: CompletionRequest, caller: Caller, sink: Sink[CompletionChunk]
     ) -> None: ...
-
-
-class RemoteBackend:
-    """Forwards the caller's own key, so the gateway holds no secret and grants nothing."""
-
-    def __init__(self, client: AsyncClient, admin: AsyncAdmin, metrics: HttpMetrics) -> None:
-        def on_any_worker(service: str, method: str) -> Any:
-            def call(request: Any, metadata: Any) -> Any:
-                return getattr(getattr(client.stubs, service), method)(request, metadata=metadata)
-
-            return call
-
-        self._health: Any = HealthStub(client.channel)
-        self.state = State.READY
-        self._metrics = metrics
-        self._generations = 0
-        self._uploaders: TTLCache[tuple[bytes, bool], bool] = TTLCache(1024, ttl=600)
-        self.get_model = _unary(on_any_worker("model", "GetModel"))
-        self.list_models = _unary(on_any_worker("model", "ListModels"))
-        self.admin = _RemoteAdmin(admin.stubs.admin)  # It also reaches an unready server.
-        self.embed = _unary(on_any_worker("embedding", "Embed"), self._generation)
-        self.rerank = _unary(on_any_worker("embedding", "Rerank"), self._generation)
-        self.tokenize = _unary(on_any_worker("tokenizer", "Tokenize"))
-        self.tokenize_chat = _unary(on_any_worker("tokenizer", "TokenizeChat"))
-        self.detokenize = _unary(on_any_worker("tokenizer", "Detokenize"))
-        self.chat = _unary(on_any_worker("chat", "Chat"), self._generation)
-        self.chat_stream = _streaming(on_any_worker("chat", "ChatStream"), self._generation)
-        self.complete = _unary(on_any_worker("completion", "Complete"), self._generation)
-        self.complete_stream = _streaming(
-            on_any_worker("completion", "CompleteStream"), self._generation
-        )
-
-    def authorize(self, caller: Caller) -> None:
-        """Only the server knows the keys. It checks each call that is forwarded."""
-        if self.state is State.DRAINING:
-            raise UnavailableError(self.state.value)
-
-    def authorize_admin(self, caller: Caller) -> None:
-        """A drain takes admin calls, since paused calls cannot finish without them."""
-
-    async def open_generations(self) -> int:
-        return self._generations
-
-    async def exposition(self) -> bytes:
-        """The gateway's own metrics. The server has a route for its own."""
-        return await asyncio.to_thread(lambda: exposition([self._metrics.snapshot()]))
-
-    async def confirm_key(self, caller: Caller) -> None:
-        await self.get_model(GetModelRequest(), caller)
-
-    async def confirm_uploader(self, caller: Caller, needs_admin_key: bool) -> None:
-        """A key that was right is remembered. The call itself is still checked by the server."""
-        key = hashlib.sha256((caller.authorization or "").encode()).digest(), needs_admin_key
-        if key in self._uploaders:
-            return
-        if not needs_admin_key:
-            await self.confirm_key(caller)
-        else:
-            with suppress(InvalidRequestError):  # It names no step, but its key is checked first.
-                await self.admin.control_engine(TransferWeightsRequest(), caller)
-        self._uploaders[key] = True
-
-    async def health(self) -> tuple[bool, bool]:
-        try:
-            response = await self._health.Check(HealthCheckRequest(), timeout=2)
-        except grpc.RpcError:
-            return True, False
-        return True, response.status == HealthCheckResponse.SERVING and self.state is State.READY
-
-    @contextmanager
-    def _generation(self) -> Iterator[None]:
-        self._generations += 1
-        try:
-            yield
-        finally:
-            self._generations -= 1
-
-
-class _RemoteAdmin:
-    def __init__(self, stub: Any) -> None:
-        self._stub = stub
-
-    async def _forward(self, request: Message, caller: Caller) -> Any:
-        return await _unary(getattr(self._stub, method_of(request)))(request, caller)
-
-    load_adapter = unload_adapter = control_engine = _forward
-
-
-def _metadata(caller: Caller) -> list[tuple[str, str]]:
-    values = {
-        "authorization": caller.authorization,
-        "x-request-id": caller.request_id,
-        "traceparent": caller.traceparent,
-    }
-    # gRPC takes only printable ASCII, and nothing else could be a valid value anyway.
-    return [
-        (key, text)
-        for key, text in values.items()
-        if text and text.isascii() and text.isprintable()
-    ]
-
-
-def _translate(failure: grpc.RpcError) -> TokenwireError:
-    error = from_rpc_error(failure)
-    if failure.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
-        return UnavailableError("the model server is unavailable")  # gRPC's text has its address.
-    return error
-
-
-def _unary(method: Any, during: _Scope = nullcontext) -> Any:
-    async def call(request: Any, caller: Caller) -> Any:
-        try:
-            with during():
-                return await method(request, metadata=_metadata(caller))
-        except grpc.RpcError as failure:
-            raise _translate(failure) from None
-
-    return call
-
-
-def _streaming(method: Any, during: _Scope) -> Any:
-    async def call(request: Any, caller: Caller, sink: Sink[Any]) -> None:
-        rpc = method(request, metadata=_metadata(caller))
-        try:
-            with during():
-                async for chunk in rpc:
-                    await sink.write(part_of(chunk))
-        except grpc.RpcError as failure:
-            raise _translate(failure) from None
-        finally:
-            rpc.cancel()
-
-    return call

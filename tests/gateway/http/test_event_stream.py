@@ -10,7 +10,7 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from harness.processes import Tokenwire
+from harness.processes import Tokenwire, wait_for
 from tests.support import files
 from tests.support.apis import ASK
 from tests.support.examples import texts
@@ -113,3 +113,14 @@ def test_a_stop_string_ends_coarse_chunks_at_the_same_text(server):
     server.say("one two three four five six seven")
     reply = server.client.chat_stream(HI, stop=[" five"], stream_interval=3).reply()
     assert (reply.text, reply.finish_reason) == ("one two three four", "stop")
+
+
+def test_a_stalled_reader_of_a_separate_gateway_holds_up_no_other_and_is_cut_off(server):
+    server.engine.tokens_per_step, server.engine.waits_for_reader = 8, False
+    body = {"messages": HI, "stream": True, "logprobs": True, "top_logprobs": 20, "n": 4}
+    with (
+        Tokenwire("gateway", "--target", server.target, "--client-timeout", 0.5) as gateway,
+        httpx.stream("POST", gateway.url + CHAT, json=body),
+    ):
+        assert httpx.post(gateway.url + CHAT, json={"messages": HI, "max_tokens": 9}).is_success
+        wait_for(lambda: server.metric("tokenwire_calls_total", status="CANCELLED"), "the cut")

@@ -34,7 +34,7 @@ async def _serve(settings: GatewaySettings, announce: Callable[[str], None]) -> 
         tracer = stack.enter_context(open_tracer(settings))
         metrics, budget = HttpMetrics(), new_budget(settings)
         budget.report_to(metrics)
-        backend = RemoteBackend(client, admin, metrics)
+        backend = RemoteBackend(client, admin, metrics, settings.client_timeout)
         loop.check_grpc_patch()
         app = Gateway(
             backend, metrics, tracer, store, budget=budget, client_timeout=settings.client_timeout

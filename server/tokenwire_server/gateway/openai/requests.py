@@ -18,7 +18,7 @@ from tokenwire.v1.tokenizer_pb2 import (
 )
 from tokenwire.wire import requests
 from tokenwire.wire.fields import Fields, as_list
-from tokenwire.wire.messages import fill_message
+from tokenwire.wire.messages import MESSAGE_KEYS, fill_message
 from tokenwire_server.gateway.http.ignored import Ignored, refuse_unsupported
 
 # Fields of OpenAI's and vLLM's that would change the answer, each with the value that would not.
@@ -58,10 +58,7 @@ _READ_BY_CHAT = {
 }
 _TOKENIZING = {"model", "prompt", "add_special_tokens", "parse_special_tokens"}
 _READ_BY_COMPLETIONS = {*_READ_BY_BOTH, *_TOKENIZING, "echo", "suffix"}
-_READ_IN_MESSAGES = {
-    *("role", "content", "name", "refusal", "tool_calls", "tool_call_id"),
-    *("reasoning", "reasoning_content", "token_ids", "stop_reason", "prefix"),
-}
+_READ_IN_MESSAGES = MESSAGE_KEYS | {"prefix"}
 _MASK = "return_assistant_tokens_mask"
 _DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's, for /v1/completions alone.
 
