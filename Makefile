@@ -208,6 +208,7 @@ bench-gpu: install-gpu
 
 bench-burst: install-vllm-frontend
 	.venv-vllm-latest/bin/python -m benchmarks.burst
+	.venv-vllm-latest/bin/python -m benchmarks.batch
 
 bench-memory: install
 	.venv/bin/python -m benchmarks.memory

@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 import grpc
 import msgspec
 
+from tokenwire import AsyncClient
 from tokenwire.v1.chat_pb2 import ChatChunk, ChatRequest
 from tokenwire.wire.messages import read_message, read_tool
 
@@ -34,8 +35,8 @@ class Result:
 
 
 class Client(Protocol):
-    def prepare(self, messages: Messages, max_tokens: int, tools: Tools = ()) -> bytes: ...
-    async def stream(self, request: bytes) -> Result: ...
+    def prepare(self, messages: Messages, max_tokens: int, tools: Tools = ()) -> Any: ...
+    async def stream(self, request: Any) -> Result: ...
     async def close(self) -> None: ...
 
 
@@ -169,7 +170,48 @@ class GrpcClient:
         await self._channel.close()
 
 
-async def run_all(client: Client, requests: list[bytes], concurrency: int) -> list[Result]:
+class MultiplexedClient:
+    """The Python client on shared streams. Unlike the others, it builds each request as it goes."""
+
+    def __init__(self, target: str, multiplex: bool = True) -> None:
+        self._llm = AsyncClient(target, multiplex=multiplex)
+
+    def prepare(self, messages: Messages, max_tokens: int, tools: Tools = ()) -> Any:
+        return {
+            "messages": messages,
+            "tools": [read_tool({"function": tool}, "tools") for tool in tools],
+            "max_tokens": max_tokens,
+            "temperature": 0,
+            "ignore_eos": True,
+        }
+
+    async def stream(self, request: Any) -> Result:
+        result = Result()
+        async for chunk in self._llm.chat_stream(**request):
+            result.add(chunk.reasoning)
+            result.add(chunk.text)
+            for call in chunk.tool_calls:
+                result.add(call.arguments)
+        result.tokens = chunk.usage.completion_tokens
+        return result
+
+    async def close(self) -> None:
+        await self._llm.close()
+
+
+class ChatManyClient(MultiplexedClient):
+    async def run_all(self, requests: list[Any], concurrency: int) -> list[Result]:
+        results = []
+        async for reply in self._llm.chat_many(requests, concurrency=concurrency):
+            if isinstance(reply, Exception):
+                raise reply
+            results.append(Result(texts=[reply.text], tokens=reply.usage.completion_tokens))
+        return results
+
+
+async def run_all(client: Client, requests: list[Any], concurrency: int) -> list[Result]:
+    if isinstance(client, ChatManyClient):
+        return await client.run_all(requests, concurrency)
     remaining = iter(requests)
 
     async def worker() -> list[Result]:

@@ -17,9 +17,11 @@ from importlib.metadata import distribution
 from pathlib import Path
 
 from benchmarks.clients import (
+    ChatManyClient,
     Client,
     GrpcClient,
     MessagesClient,
+    MultiplexedClient,
     ResponsesClient,
     RestClient,
     Result,
@@ -41,11 +43,14 @@ Figures = dict[str, float]
 Transports = dict[str, Callable[[], Client]]
 RUST_GRPC, BARE_REST, BARE_GRPC = "vllm-rs gRPC", "bare uvicorn", "bare grpc.aio"
 RESPONSES, MESSAGES = "tokenwire Responses", "tokenwire Messages"
+SHARED, UNSHARED, MANY = "tokenwire multiplexed", "tokenwire Python client", "tokenwire chat_many"
 # The loads of the transports that do not run them all. The first three render no chat, and the
-# other two are only compared with Chat Completions.
+# next two are only compared with Chat Completions.
 _ONLY_ON = {
     **dict.fromkeys((RUST_GRPC, BARE_REST, BARE_GRPC), ("stream64",)),
     **dict.fromkeys((RESPONSES, MESSAGES), ("stream64", "tools")),
+    UNSHARED: ("stream64", "short"),
+    MANY: ("short",),
 }
 PARSERS = ("--tool-call-parser", "hermes", "--reasoning-parser", "qwen3")
 
@@ -84,6 +89,9 @@ def _transports(ours: Tokenwire, model: str) -> Transports:
     return {
         "tokenwire REST": partial(RestClient, ours.url, model),
         "tokenwire gRPC": partial(GrpcClient, ours.target),
+        SHARED: partial(MultiplexedClient, ours.target),
+        UNSHARED: partial(MultiplexedClient, ours.target, multiplex=False),
+        MANY: partial(ChatManyClient, ours.target),
         RESPONSES: partial(ResponsesClient, ours.url, model),
         MESSAGES: partial(MessagesClient, ours.url, model),
     }
@@ -92,13 +100,14 @@ def _transports(ours: Tokenwire, model: str) -> Transports:
 async def measure(process: Process, make_client: Callable[[], Client], load: Load) -> Figures:
     client, length = make_client(), load.tokens or len(load.setup.reply_ids)
 
-    def requests(count: int, tokens: int) -> list[bytes]:
+    def requests(count: int, tokens: int) -> list[object]:
         return [client.prepare(next(load.chats), tokens, load.setup.tools) for _ in range(count)]
 
     await run_all(client, requests(load.concurrency, min(length, 5)), load.concurrency)
     batch = requests(load.requests, length)
-    cpu, started = process.cpu_seconds(), time.monotonic()
+    cpu, started, client_cpu = process.cpu_seconds(), time.monotonic(), time.process_time()
     results = await asyncio.wait_for(run_all(client, batch, load.concurrency), 300)
+    client_cpu = time.process_time() - client_cpu
     seconds, cpu = time.monotonic() - started, process.cpu_seconds() - cpu
     await client.close()
     expected = load.setup.expected_text(length)
@@ -110,6 +119,7 @@ async def measure(process: Process, make_client: Callable[[], Client], load: Loa
     tokens = sum(result.tokens for result in results)
     return {
         "cpu_us_per_token": cpu / tokens * 1e6,
+        "client_cpu_us_per_token": client_cpu / tokens * 1e6,
         "tokens_per_s": tokens / seconds,
         **latencies(results),
         "memory_mb": process.memory_mb(),
@@ -135,6 +145,7 @@ def main() -> None:
     parser.add_argument("--runs", type=int, default=5)
     parser.add_argument("--servers", nargs="+", default=["tokenwire", "vllm", "vllm-rs", "bare"])
     parser.add_argument("--loads", nargs="+", default=list(LOADS), choices=LOADS)
+    parser.add_argument("--transports", nargs="+", help="Only those with one of these words.")
     parser.add_argument("--output", type=Path, default=Path("build/frontends.json"))
     args = parser.parse_args()
     runs: dict[str, dict[str, list[Figures]]] = {load: {} for load in args.loads}
@@ -145,7 +156,8 @@ def main() -> None:
             continue
         with front_end(server, setup) as (process, transports):
             for load, name in itertools.product(loads, transports):
-                if load in _ONLY_ON.get(name, LOADS):
+                is_wanted = any(word in name for word in args.transports or [name])
+                if is_wanted and load in _ONLY_ON.get(name, LOADS):
                     figures = loop.run(measure(process, transports[name], LOADS[load]))
                     runs[load].setdefault(name, []).append(figures)
                     rounded = {key: round(value) for key, value in figures.items()}

@@ -1,6 +1,8 @@
 """The manual keeps up with the code."""
 
 import re
+import subprocess
+import sys
 from dataclasses import fields
 from unittest.mock import patch
 
@@ -19,9 +21,9 @@ from tokenwire_server.formats import registry
 
 def test_every_option_is_described():
     kinds = [ServeSettings, GatewaySettings, settings.ChatSettings, settings.InfoSettings]
-    kinds += [settings.TokenizeSettings, settings.DetokenizeSettings]
+    kinds += [settings.TokenizeSettings, settings.DetokenizeSettings, settings.BatchSettings]
     names = {field.name for kind in kinds for field in fields(kind)}
-    options = set(map(flag_of, names - {"model", "text", "ids"}))
+    options = set(map(flag_of, names - {"model", "text", "ids", "input"}))
     pages = (ROOT / "docs/configuration.md", ROOT / "docs/terminal.md")
     described = re.findall(r"--[a-z-]+", "".join(page.read_text() for page in pages))
     assert len(options) > 30
@@ -59,3 +61,14 @@ def test_the_recipe_for_a_format_works():
     assert model.facts.tool_call_parser == "granite"
     calls = [("note", {"s": "é"}), ("ping", {})]
     assert parsed_calls(read(model, [written(model, calls=calls)], tool_choice="required")) == calls
+
+
+def test_the_clients_examples_pass_mypy_and_a_misspelt_key_does_not(tmp_path):
+    names = "README.md:python", "client.md:python", "batches.md#from-python:python"
+    programs = dict(zip("abc", map(example, names), strict=True))
+    programs["d"] = programs["b"].replace('"content": "Another."', '"contnet": "Another."')
+    for name, code in programs.items():
+        (tmp_path / f"{name}.py").write_text(code)
+    command = [sys.executable, "-m", "mypy", "--strict", "--follow-imports", "silent", "."]
+    printed = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout
+    assert set(re.findall(r"(?m)^(\w+).py:\d+: error", printed)) == {"d"}, printed

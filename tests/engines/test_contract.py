@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 
 from harness.processes import SMOLLM2, Tokenwire, wait_for
 from tests.support import bad_input, parity
-from tests.support.commands import real_server
+from tests.support.commands import real_server, tokenwire
 from tests.support.examples import user
 from tests.support.programs import grpcurl
 from tests.support.server import HI
@@ -46,6 +46,21 @@ def answers(request, served):
 @pytest.mark.parametrize("name", RECORDED)
 def test_the_answer_is_vllms(answers, name):
     assert answers[name] == parity.expected(RECORDED[name]["expect"])
+
+
+def test_a_batch_job_gives_the_answers_of_single_calls(served, llm, tmp_path):
+    chats = [[user(f"What is {number} plus 1?")] for number in range(4)]
+    with (source := tmp_path / "in").open("w") as file:
+        for number, chat in enumerate(chats):
+            body = {"messages": chat, **GREEDY}
+            line = {"custom_id": str(number), "url": "/v1/chat/completions", "body": body}
+            print(json.dumps(line), file=file)
+    done = tokenwire("batch", source, "-o", output := tmp_path / "out", "--target", served.target)
+    assert done.returncode == 0, done.stderr
+    bodies = [json.loads(text)["response"]["body"] for text in output.read_text().splitlines()]
+    expected = [llm.chat(chat, **GREEDY).token_ids for chat in chats]
+    assert [body["choices"][0]["token_ids"] for body in bodies] == expected
+    assert [reply.token_ids for reply in llm.chat_many(chats, **GREEDY)] == expected
 
 
 @pytest.mark.parametrize("options", [{}, {"repetition_penalty": 1.5}])

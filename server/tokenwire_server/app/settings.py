@@ -21,6 +21,7 @@ class Flag:
     max: float | None = None
     parse: Callable[[str], object] | None = None
     """Reads the value, or raises ValueError. Without it, the field's type decides."""
+    short: str | None = None
 
 
 def flag_of(field: str) -> str:

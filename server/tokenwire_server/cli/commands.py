@@ -29,6 +29,7 @@ _COMMANDS: dict[str, tuple[type, str]] = {
     "serve": (ServeSettings, "servers"),
     "gateway": (GatewaySettings, "servers"),
     "chat": (settings.ChatSettings, "chat"),
+    "batch": (settings.BatchSettings, "batch"),
     "tokenize": (settings.TokenizeSettings, "tokens"),
     "detokenize": (settings.DetokenizeSettings, "tokens"),
     "info": (settings.InfoSettings, "info"),
@@ -130,7 +131,7 @@ def _parameter(field: str, offer: Flag | Positional) -> Any:
         return typer.Argument(help=offer.help, envvar=envvar, show_envvar=False)
     parse = offer.parse
     return typer.Option(
-        flag_of(field),
+        *filter(None, (flag_of(field), offer.short)),
         help=offer.help,
         envvar=variable,
         show_envvar=False,

@@ -60,3 +60,15 @@ class InfoSettings(ClientSettings):
     """Describe the served model."""
 
     json: Json = False
+
+
+@dataclass(kw_only=True)
+class BatchSettings(ClientSettings):
+    """Run a file in OpenAI's batch format. Run it again to do only what is missing."""
+
+    input: Annotated[Path, Positional("A JSONL file with a request on each line.")]
+    output: Annotated[Path, Flag("The JSONL file for the results.", metavar="FILE", short="-o")]
+    concurrency: Annotated[int, Flag("How many requests to keep open.", min=1)] = 1024
+    wait: Annotated[
+        float, Flag("Seconds to wait for a server that has gone to come back.", min=0)
+    ] = 1800

@@ -1,6 +1,7 @@
 """Embed and Rerank through the client and the SDKs, on the torch engine."""
 
 import base64
+import json
 from concurrent.futures import ThreadPoolExecutor
 from unittest.mock import patch
 
@@ -16,6 +17,7 @@ from langchain_openai import OpenAIEmbeddings
 from harness.processes import MINILM, Tokenwire, wait_for
 from tests.support import files
 from tests.support.apis import ignored
+from tests.support.commands import tokenwire
 from tests.support.examples import texts
 from tests.support.retrieval import MARCO, QUERY, TEXTS, folder_of, recorded
 from tests.support.server import HI, run
@@ -223,6 +225,13 @@ def test_keys_the_queue_and_a_drain_apply(guarded):
         run(service.lifecycle.drain(0, 0))
         assert isinstance(long.exception(), UnavailableError)
     assert guarded.model.engine.active_jobs == 0
+
+
+def test_a_batch_job_embeds(embedder, tmp_path):
+    line = {"custom_id": "a", "url": "/v1/embeddings", "body": {"input": TEXTS[0]}}
+    (source := tmp_path / "in").write_text(json.dumps(line))
+    tokenwire("batch", source, "-o", output := tmp_path / "out", "--target", embedder.target)
+    assert_recorded([json.loads(output.read_text())["response"]["body"]["data"][0]["embedding"]])
 
 
 def test_a_separate_gateway_forwards_both(embedder):
