@@ -20,7 +20,7 @@ from tokenwire._replies import CompletionReply, EmbedReply, RerankReply
 from tokenwire.errors import TokenwireError
 from tokenwire.v1.completion_pb2 import CompletionResponse
 from tokenwire.v1.embedding_pb2 import EmbedResponse, RankedDocument, RerankResponse
-from tokenwire.v1.generation_pb2 import Usage, WeightsChange
+from tokenwire.v1.generation_pb2 import WeightsChange
 from tokenwire.v1.tokenizer_pb2 import Tokenization, TokenizeChatBatchRequest
 from tokenwire.wire import requests, retrieval
 from tokenwire.wire.fields import Fields, as_list, as_string
@@ -59,6 +59,8 @@ def complete(prompt: Prompts, given: Options) -> Batches[CompletionReply]:
     for first, batch in [*_split(prompts, lambda prompt: prompt.ByteSize(), n)] or [(0, [])]:
         request = requests.completion_request(Fields({**body.data, "prompt": []}))
         request.prompts.extend(batch)
+        if first:  # It is for the first prompt alone.
+            request.ClearField("kv_transfer_params")
         calls[first] = PreparedCall("completion", "Complete", request, given, _unchanged)
 
     def join(responses: dict[int, CompletionResponse]) -> CompletionReply:
@@ -120,7 +122,7 @@ def embed(inputs: Prompts, given: Options) -> Batches[EmbedReply]:
     def join(responses: dict[int, EmbedResponse]) -> EmbedReply:
         embeddings = [item for response in responses.values() for item in response.embeddings]
         cut = {index: item.cut_tokens for index, item in enumerate(embeddings) if item.cut_tokens}
-        return EmbedReply([item.values[:] for item in embeddings], _usage(responses), cut)
+        return EmbedReply([item.values[:] for item in embeddings], responses.values(), cut)
 
     return Batches(calls, join)
 
@@ -142,7 +144,7 @@ def rerank(query: str, documents: Sequence[str], given: Options) -> Batches[Rera
             ]
             cut |= {first + index: count for index, count in response.cut_tokens.items()}
         results.sort(key=lambda ranked: (-ranked.score, ranked.index))
-        return RerankReply(results[: body.integer("top_n")], _usage(responses), cut)
+        return RerankReply(results[: body.integer("top_n")], responses.values(), cut)
 
     return Batches(calls, join)
 
@@ -164,11 +166,6 @@ def _split(
         size += item_size
     if items:
         yield first, items[first:]
-
-
-def _usage(responses: dict[int, Any]) -> Usage:
-    count = sum(response.usage.prompt_tokens for response in responses.values())
-    return Usage(prompt_tokens=count, total_tokens=count)
 
 
 def _unchanged(response: Any) -> Any:

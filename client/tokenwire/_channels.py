@@ -9,6 +9,7 @@ import asyncio
 import itertools
 import threading
 import time
+import zlib
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Literal
@@ -69,11 +70,13 @@ class ChannelPool:
             self._may_grow = False
             return [pooled.channel for pooled in self.all]
 
-    def next(self) -> PooledChannel:
+    def next(self, session_id: str = "") -> PooledChannel:
         if (self._may_grow or len(self.all) > 1) and (now := time.monotonic()) >= self._next_check:
             self._next_check = now + _SECONDS_BETWEEN_CHECKS
             for pooled in self.all[:]:
                 self._ask_for_worker(pooled)
+        if session_id:  # So it also stays on one worker, whose own cache has its history.
+            return self.all[zlib.crc32(session_id.encode()) % len(self.all)]
         groups = self._by_worker
         return next(groups[next(self._call_numbers) % len(groups)])
 

@@ -17,8 +17,14 @@ from tokenwire._attempts import Attempts
 from tokenwire._calls import PreparedCall, Result
 from tokenwire._channels import ChannelPool, Stubs
 from tokenwire._loop_thread import AwaitableStream, result_of
-from tokenwire._settings import authorization, checked_metadata, checked_target, checked_timeout
-from tokenwire.wire.constants import MAX_REQUEST_BYTES
+from tokenwire._settings import (
+    authorization,
+    checked_metadata,
+    checked_session,
+    checked_target,
+    checked_timeout,
+)
+from tokenwire.wire.constants import MAX_REQUEST_BYTES, SESSION_KEY
 from tokenwire.wire.multiplex import PER_CALL_METADATA, Multiplexer
 
 # Replies can be far larger than their requests: pieces, offsets and logprobs for every token.
@@ -34,6 +40,12 @@ _BALANCING = {
     "loadBalancingConfig": [{"round_robin": {}}],
     "healthCheckConfig": {"serviceName": ""},
 }
+_BY_SESSION = {
+    **_BALANCING,
+    "loadBalancingConfig": [{"ring_hash_experimental": {"requestHashHeader": SESSION_KEY}}],
+}
+# Older releases of gRPC fail every call to such a ring unless this is set.
+_RING_HASH_SWITCH = "GRPC_EXPERIMENTAL_RING_HASH_SET_REQUEST_HASH_KEY"
 _OPTIONS = {
     "grpc.max_send_message_length": MAX_REQUEST_BYTES,
     "grpc.max_receive_message_length": MAX_RESPONSE_BYTES,
@@ -49,6 +61,8 @@ class _Owner(NamedTuple):
 
     process: int
     loop: asyncio.AbstractEventLoop | None
+    is_for_sessions: bool
+    """Such channels choose a replica by a hash, where the others take turns."""
 
 
 class Connection(Generic[_Channel]):
@@ -99,7 +113,6 @@ class Connection(Generic[_Channel]):
         options: list[tuple[str, Any]] = [
             *_OPTIONS.items(),
             ("grpc.enable_retries", int(self._grpc is grpc.aio)),
-            ("grpc.service_config", json.dumps(self._service_config)),
         ]
         if _LOOPBACK.fullmatch(target):  # Through a proxy, loopback is the proxy's machine.
             options.append(("grpc.enable_http_proxy", 0))
@@ -146,13 +159,13 @@ class Connection(Generic[_Channel]):
         """The generated stubs, on the next connection in rotation."""
         return self._connection().next().stubs
 
-    def _connection(self) -> ChannelPool:
+    def _connection(self, is_for_sessions: bool = False) -> ChannelPool:
         """The channels of this process and, for asyncio, of the running event loop."""
         loop = None
         if self._grpc is grpc.aio:
             with suppress(RuntimeError):
                 loop = asyncio.get_running_loop()
-        if pool := self._pools.get(owner := _Owner(os.getpid(), loop)):
+        if pool := self._pools.get(owner := _Owner(os.getpid(), loop, is_for_sessions)):
             return pool
         for other in list(self._pools):
             if other.process == owner.process and other.loop and other.loop.is_closed():
@@ -162,13 +175,18 @@ class Connection(Generic[_Channel]):
             opener = partial(self._grpc.secure_channel, self._target, credentials)
         else:
             opener = partial(self._grpc.insecure_channel, self._target)
+        config = self._service_config
+        if is_for_sessions and os.environ.setdefault(_RING_HASH_SWITCH, "true") == "true":
+            config = config and _BY_SESSION
+        options = [*self._options, ("grpc.service_config", json.dumps(config))]
         # If threads race to here, all get the same pool. The others have not connected yet.
-        fresh = ChannelPool(partial(opener, self._options), self._connections)
+        fresh = ChannelPool(partial(opener, options), self._connections)
         return self._pools.setdefault(owner, fresh)
 
     def _channels_to_close(self) -> list[tuple[Any, asyncio.AbstractEventLoop | None]]:
         """Each channel of this process, with its event loop."""
-        self._connection()  # A client that was never used must refuse later calls too.
+        for is_for_sessions in (False, True):  # One that was never used must refuse calls too.
+            self._connection(is_for_sessions)
         return [
             (channel, owner.loop)
             for owner, pool in self._pools.copy().items()
@@ -197,20 +215,22 @@ class Connection(Generic[_Channel]):
         if hasattr(call.request, "model"):
             call.request.model = call.options.get("model") or self._model
         more = checked_metadata(call.options.get("metadata"))
+        if session := checked_session(call.options.get("session_id")):
+            more += ((SESSION_KEY, session),)
         metadata = self.metadata + more
         given = call.options.get("timeout")
         timeout = self._timeout if given is None else checked_timeout(given)
-        pool, shared = self._connection(), batch
-        if self._multiplexes and call.service == "chat" and not batch:
+        pool, shared = self._connection(bool(session)), batch
+        if any(key not in PER_CALL_METADATA for key, _ in more):  # A balancer may route by it.
+            shared = None
+        elif self._multiplexes and call.service == "chat" and not batch:
             shared = pool.multiplexer or self._new_multiplexer(waits_when_full=False)
             pool.multiplexer = shared
-        if any(key not in PER_CALL_METADATA for key, _ in more):  # A proxy may route by it.
-            shared = None
 
         def send(timeout: float | None) -> Any:
             if shared:
                 return shared.start(call.request, metadata, timeout, whole_reply=not is_stream)
-            method = getattr(getattr(pool.next().stubs, call.service), call.method)
+            method = getattr(getattr(pool.next(session).stubs, call.service), call.method)
             if batch and self._grpc is not grpc.aio:
                 return result_of(method.future(call.request, metadata=metadata, timeout=timeout))
             return method(call.request, metadata=metadata, timeout=timeout)
@@ -220,4 +240,6 @@ class Connection(Generic[_Channel]):
             timeout = None
         elif timeout == "auto":
             timeout, max_silence = (None, AUTO_TIMEOUT) if is_stream else (AUTO_TIMEOUT, None)
-        return Attempts(send, self._target, timeout, self._max_retries, max_silence)
+        # A server that refuses a decode frees the prefill's cache, so no second try could use it.
+        retries = 0 if call.options.get("kv_transfer_params") else self._max_retries
+        return Attempts(send, self._target, timeout, retries, max_silence)

@@ -1,6 +1,7 @@
 """Whole replies. Each stands for one choice, the first unless it was taken from `choices`."""
 
-from collections.abc import Sequence
+import json
+from collections.abc import Iterable, Sequence
 from typing import Any, Generic, NoReturn, Self, TypeVar
 
 from tokenwire.v1 import generation_pb2
@@ -49,6 +50,16 @@ class _Reply(Generic[_Response]):
     def weights_changes(self) -> Sequence[generation_pb2.WeightsChange]:
         """Where later weights took over. Empty unless the reply spans an update."""
         return self.response.choices[self.index].weights_changes
+
+    @property
+    def routed_experts(self) -> bytes:
+        """A file for `numpy.load`. Empty unless the call set `return_routed_experts`."""
+        return self.response.choices[self.index].routed_experts
+
+    @property
+    def kv_transfer_params(self) -> dict[str, Any] | None:
+        """From a prefill server, what to send to the decode server."""
+        return json.loads(self.response.kv_transfer_params or "null")  # type: ignore[no-any-return]
 
     def _at(self, index: int) -> Self:
         return type(self)(self.response, index)
@@ -153,10 +164,14 @@ class CompletionReply(_Reply[CompletionResponse]):
 
 class _Results(list[_Item]):
     def __init__(
-        self, items: list[_Item], usage: generation_pb2.Usage, cut_tokens: dict[int, int]
+        self, items: list[_Item], responses: Iterable[Any], cut_tokens: dict[int, int]
     ) -> None:
         super().__init__(items)
-        self.usage = usage
+        count, self.weights_version = 0, ""
+        for response in responses:
+            count += response.usage.prompt_tokens
+            self.weights_version = response.weights_version
+        self.usage = generation_pb2.Usage(prompt_tokens=count, total_tokens=count)
         self.cut_tokens = cut_tokens
         """For the index of each input that was truncated, how many tokens it lost."""
 

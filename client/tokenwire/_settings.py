@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from numbers import Real
 from typing import Any, Literal
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlsplit
 
 Metadata = tuple[tuple[str, Any], ...]
 Timeout = float | Literal["auto"] | None
@@ -57,6 +57,11 @@ def authorization(api_key: str | None) -> dict[str, str]:
     if not _is_printable(key):
         raise ValueError("api_key must be made of printable ASCII characters")
     return {"authorization": f"Bearer {key}"} if key else {}
+
+
+def checked_session(session_id: object) -> str:
+    """The id as a header can carry it, or an empty string."""
+    return "" if session_id is None else quote(str(session_id), safe=":/=+@", errors="replace")
 
 
 def checked_timeout(timeout: object) -> Timeout:

@@ -54,6 +54,8 @@ class CallOptions(TypedDict, total=False):
     """Seconds for the whole call, in place of the client's."""
     metadata: Mapping[str, str] | None
     """gRPC metadata to send as well as the client's."""
+    session_id: str | None
+    """Calls with the same id go to the same replica, for as long as it is healthy."""
 
 
 class ModelOptions(CallOptions, total=False):
@@ -99,6 +101,10 @@ class _Generation(CallOptions, total=False):
     priority: int | None
     cache_salt: str | None
     stream_interval: int | None
+    logprob_token_ids: Sequence[int] | None
+    return_sampling_mask: bool | None
+    return_routed_experts: bool | None
+    kv_transfer_params: Mapping[str, Any] | None
 
 
 class _TokenDetails(TypedDict, total=False):

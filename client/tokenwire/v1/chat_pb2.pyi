@@ -43,6 +43,7 @@ class ChatRequest(_message.Message):
     CLAMP_MAX_TOKENS_FIELD_NUMBER: _builtins.int
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     STREAM_INTERVAL_FIELD_NUMBER: _builtins.int
+    KV_TRANSFER_PARAMS_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """The name of the served model, or of one of its adapters. Default: the model itself."""
     return_token_ids: _builtins.bool
@@ -74,6 +75,11 @@ class ChatRequest(_message.Message):
     """Gather this many tokens of a choice into each chunk but its first and last, which costs both
     ends less CPU. A chunk is sent in any case at 256 tokens, or at 32 with logprobs. Default: 0,
     send each token as it comes.
+    """
+    kv_transfer_params: _builtins.str
+    """For split prefill and decode: the JSON text of the object that the engine's KV connector reads.
+    It holds for the first choice. With `do_remote_decode`, each choice gets one token. Needs a
+    server with --kv-transfer-config. Default: none.
     """
     @_builtins.property
     def messages(self) -> _containers.RepeatedCompositeFieldContainer[_conversation_pb2.Message]:
@@ -118,10 +124,11 @@ class ChatRequest(_message.Message):
         clamp_max_tokens: _builtins.bool | None = ...,
         prompt_logprobs: _builtins.int | None = ...,
         stream_interval: _builtins.int | None = ...,
+        kv_transfer_params: _builtins.str | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_parallel_tool_calls", b"_parallel_tool_calls", "_prompt_logprobs", b"_prompt_logprobs", "_truncate_prompt_tokens", b"_truncate_prompt_tokens", "output_format", b"output_format", "parallel_tool_calls", b"parallel_tool_calls", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "template_options", b"template_options", "tool_choice", b"tool_choice", "truncate_prompt_tokens", b"truncate_prompt_tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_parallel_tool_calls", b"_parallel_tool_calls", "_prompt_logprobs", b"_prompt_logprobs", "_truncate_prompt_tokens", b"_truncate_prompt_tokens", "cache_salt", b"cache_salt", "clamp_max_tokens", b"clamp_max_tokens", "messages", b"messages", "model", b"model", "output_format", b"output_format", "parallel_tool_calls", b"parallel_tool_calls", "priority", b"priority", "prompt_logprobs", b"prompt_logprobs", "return_running_usage", b"return_running_usage", "return_token_ids", b"return_token_ids", "sampling", b"sampling", "stream_interval", b"stream_interval", "template_options", b"template_options", "tool_choice", b"tool_choice", "tools", b"tools", "truncate_prompt_tokens", b"truncate_prompt_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_parallel_tool_calls", b"_parallel_tool_calls", "_prompt_logprobs", b"_prompt_logprobs", "_truncate_prompt_tokens", b"_truncate_prompt_tokens", "cache_salt", b"cache_salt", "clamp_max_tokens", b"clamp_max_tokens", "kv_transfer_params", b"kv_transfer_params", "messages", b"messages", "model", b"model", "output_format", b"output_format", "parallel_tool_calls", b"parallel_tool_calls", "priority", b"priority", "prompt_logprobs", b"prompt_logprobs", "return_running_usage", b"return_running_usage", "return_token_ids", b"return_token_ids", "sampling", b"sampling", "stream_interval", b"stream_interval", "template_options", b"template_options", "tool_choice", b"tool_choice", "tools", b"tools", "truncate_prompt_tokens", b"truncate_prompt_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__parallel_tool_calls: _TypeAlias = _typing.Literal["parallel_tool_calls"]  # noqa: Y015
     _WhichOneofArgType__parallel_tool_calls: _TypeAlias = _typing.Literal["_parallel_tool_calls", b"_parallel_tool_calls"]  # noqa: Y015
@@ -216,12 +223,15 @@ class ChatResponse(_message.Message):
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     IGNORED_FIELD_NUMBER: _builtins.int
     WEIGHTS_VERSION_FIELD_NUMBER: _builtins.int
+    KV_TRANSFER_PARAMS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Identifies this reply."""
     model: _builtins.str
     """The name of the model or adapter that answered."""
     weights_version: _builtins.str
     """The version of the weights that gave the first token. Empty from DetokenizeChat."""
+    kv_transfer_params: _builtins.str
+    """What a decode server needs to take over this prompt's cache, as JSON text."""
     @_builtins.property
     def choices(self) -> _containers.RepeatedCompositeFieldContainer[Global___ChatChoice]:
         """One for each of `sampling.n`, in order."""
@@ -258,10 +268,11 @@ class ChatResponse(_message.Message):
         prompt_logprobs: _abc.Iterable[_generation_pb2.TokenLogprob] | None = ...,
         ignored: _abc.Iterable[_builtins.str] | None = ...,
         weights_version: _builtins.str | None = ...,
+        kv_transfer_params: _builtins.str | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["token_reuse", b"token_reuse", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["choices", b"choices", "id", b"id", "ignored", b"ignored", "model", b"model", "prompt_logprobs", b"prompt_logprobs", "prompt_token_ids", b"prompt_token_ids", "token_reuse", b"token_reuse", "usage", b"usage", "weights_version", b"weights_version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["choices", b"choices", "id", b"id", "ignored", b"ignored", "kv_transfer_params", b"kv_transfer_params", "model", b"model", "prompt_logprobs", b"prompt_logprobs", "prompt_token_ids", b"prompt_token_ids", "token_reuse", b"token_reuse", "usage", b"usage", "weights_version", b"weights_version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -280,6 +291,7 @@ class ChatChoice(_message.Message):
     STOP_TOKEN_ID_FIELD_NUMBER: _builtins.int
     LOGPROBS_FIELD_NUMBER: _builtins.int
     WEIGHTS_CHANGES_FIELD_NUMBER: _builtins.int
+    ROUTED_EXPERTS_FIELD_NUMBER: _builtins.int
     index: _builtins.int
     """Which choice this is, from 0."""
     finish_reason: _generation_pb2.FinishReason.ValueType
@@ -288,6 +300,10 @@ class ChatChoice(_message.Message):
     """An entry of `sampling.stop`."""
     stop_token_id: _builtins.int
     """An entry of `sampling.stop_token_ids`."""
+    routed_experts: _builtins.bytes
+    """If the request set `sampling.return_routed_experts`, a NumPy .npy file with the experts of each
+    token in each layer, from the prompt's first token on.
+    """
     @_builtins.property
     def message(self) -> _conversation_pb2.Message:
         """The assistant's turn, ready to append to the conversation."""
@@ -310,10 +326,11 @@ class ChatChoice(_message.Message):
         stop_token_id: _builtins.int | None = ...,
         logprobs: _abc.Iterable[_generation_pb2.TokenLogprob] | None = ...,
         weights_changes: _abc.Iterable[_generation_pb2.WeightsChange] | None = ...,
+        routed_experts: _builtins.bytes | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["message", b"message", "stop_reason", b"stop_reason", "stop_string", b"stop_string", "stop_token_id", b"stop_token_id"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["finish_reason", b"finish_reason", "index", b"index", "logprobs", b"logprobs", "message", b"message", "stop_reason", b"stop_reason", "stop_string", b"stop_string", "stop_token_id", b"stop_token_id", "weights_changes", b"weights_changes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["finish_reason", b"finish_reason", "index", b"index", "logprobs", b"logprobs", "message", b"message", "routed_experts", b"routed_experts", "stop_reason", b"stop_reason", "stop_string", b"stop_string", "stop_token_id", b"stop_token_id", "weights_changes", b"weights_changes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_stop_reason: _TypeAlias = _typing.Literal["stop_string", "stop_token_id"]  # noqa: Y015
     _WhichOneofArgType_stop_reason: _TypeAlias = _typing.Literal["stop_reason", b"stop_reason"]  # noqa: Y015
@@ -349,6 +366,8 @@ class ChatChunk(_message.Message):
     IGNORED_FIELD_NUMBER: _builtins.int
     WEIGHTS_VERSION_FIELD_NUMBER: _builtins.int
     WEIGHTS_CHANGES_FIELD_NUMBER: _builtins.int
+    KV_TRANSFER_PARAMS_FIELD_NUMBER: _builtins.int
+    ROUTED_EXPERTS_FIELD_NUMBER: _builtins.int
     index: _builtins.int
     """Which choice this continues, from 0."""
     text: _builtins.str
@@ -367,6 +386,14 @@ class ChatChunk(_message.Message):
     """The name of the model or adapter that answered. Only in the first chunk of the stream."""
     weights_version: _builtins.str
     """The version of the weights that gave the first token. Only in the first chunk."""
+    kv_transfer_params: _builtins.str
+    """What a decode server needs to take over this prompt's cache, as JSON text.
+    Only in the first choice's last chunk.
+    """
+    routed_experts: _builtins.bytes
+    """If the request set `sampling.return_routed_experts`, a NumPy .npy file with the experts of each
+    token in each layer, from the prompt's first token on. Only in a last chunk.
+    """
     @_builtins.property
     def tool_calls(self) -> _containers.RepeatedCompositeFieldContainer[Global___ToolCallDelta]:
         """More of the tool calls."""
@@ -429,10 +456,12 @@ class ChatChunk(_message.Message):
         ignored: _abc.Iterable[_builtins.str] | None = ...,
         weights_version: _builtins.str | None = ...,
         weights_changes: _abc.Iterable[_generation_pb2.WeightsChange] | None = ...,
+        kv_transfer_params: _builtins.str | None = ...,
+        routed_experts: _builtins.bytes | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["running_usage", b"running_usage", "stop_reason", b"stop_reason", "stop_string", b"stop_string", "stop_token_id", b"stop_token_id", "token_reuse", b"token_reuse", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["finish_reason", b"finish_reason", "id", b"id", "ignored", b"ignored", "index", b"index", "logprobs", b"logprobs", "model", b"model", "prompt_logprobs", b"prompt_logprobs", "prompt_token_ids", b"prompt_token_ids", "reasoning", b"reasoning", "running_usage", b"running_usage", "stop_reason", b"stop_reason", "stop_string", b"stop_string", "stop_token_id", b"stop_token_id", "text", b"text", "token_ids", b"token_ids", "token_reuse", b"token_reuse", "tool_calls", b"tool_calls", "usage", b"usage", "weights_changes", b"weights_changes", "weights_version", b"weights_version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["finish_reason", b"finish_reason", "id", b"id", "ignored", b"ignored", "index", b"index", "kv_transfer_params", b"kv_transfer_params", "logprobs", b"logprobs", "model", b"model", "prompt_logprobs", b"prompt_logprobs", "prompt_token_ids", b"prompt_token_ids", "reasoning", b"reasoning", "routed_experts", b"routed_experts", "running_usage", b"running_usage", "stop_reason", b"stop_reason", "stop_string", b"stop_string", "stop_token_id", b"stop_token_id", "text", b"text", "token_ids", b"token_ids", "token_reuse", b"token_reuse", "tool_calls", b"tool_calls", "usage", b"usage", "weights_changes", b"weights_changes", "weights_version", b"weights_version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_stop_reason: _TypeAlias = _typing.Literal["stop_string", "stop_token_id"]  # noqa: Y015
     _WhichOneofArgType_stop_reason: _TypeAlias = _typing.Literal["stop_reason", b"stop_reason"]  # noqa: Y015

@@ -40,6 +40,7 @@ class CompletionRequest(_message.Message):
     RETURN_RUNNING_USAGE_FIELD_NUMBER: _builtins.int
     SUFFIX_FIELD_NUMBER: _builtins.int
     STREAM_INTERVAL_FIELD_NUMBER: _builtins.int
+    KV_TRANSFER_PARAMS_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """The name of the served model, or of one of its adapters. Default: the model itself."""
     return_token_ids: _builtins.bool
@@ -77,6 +78,11 @@ class CompletionRequest(_message.Message):
     ends less CPU. A chunk is sent in any case at 256 tokens, or at 32 with logprobs. Default: 0,
     send each token as it comes.
     """
+    kv_transfer_params: _builtins.str
+    """For split prefill and decode: the JSON text of the object that the engine's KV connector reads.
+    It holds for the first choice. With `do_remote_decode`, each choice gets one token. Needs a
+    server with --kv-transfer-config. Default: none.
+    """
     @_builtins.property
     def prompts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Prompt]:
         """At least one prompt. Each is continued on its own."""
@@ -109,10 +115,11 @@ class CompletionRequest(_message.Message):
         return_running_usage: _builtins.bool | None = ...,
         suffix: _builtins.str | None = ...,
         stream_interval: _builtins.int | None = ...,
+        kv_transfer_params: _builtins.str | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "_parse_special_tokens", b"_parse_special_tokens", "_prompt_logprobs", b"_prompt_logprobs", "_suffix", b"_suffix", "_truncate_prompt_tokens", b"_truncate_prompt_tokens", "add_special_tokens", b"add_special_tokens", "output_format", b"output_format", "parse_special_tokens", b"parse_special_tokens", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "suffix", b"suffix", "truncate_prompt_tokens", b"truncate_prompt_tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "_parse_special_tokens", b"_parse_special_tokens", "_prompt_logprobs", b"_prompt_logprobs", "_suffix", b"_suffix", "_truncate_prompt_tokens", b"_truncate_prompt_tokens", "add_special_tokens", b"add_special_tokens", "cache_salt", b"cache_salt", "echo", b"echo", "model", b"model", "output_format", b"output_format", "parse_special_tokens", b"parse_special_tokens", "priority", b"priority", "prompt_logprobs", b"prompt_logprobs", "prompts", b"prompts", "return_running_usage", b"return_running_usage", "return_token_ids", b"return_token_ids", "sampling", b"sampling", "stream_interval", b"stream_interval", "suffix", b"suffix", "truncate_prompt_tokens", b"truncate_prompt_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "_parse_special_tokens", b"_parse_special_tokens", "_prompt_logprobs", b"_prompt_logprobs", "_suffix", b"_suffix", "_truncate_prompt_tokens", b"_truncate_prompt_tokens", "add_special_tokens", b"add_special_tokens", "cache_salt", b"cache_salt", "echo", b"echo", "kv_transfer_params", b"kv_transfer_params", "model", b"model", "output_format", b"output_format", "parse_special_tokens", b"parse_special_tokens", "priority", b"priority", "prompt_logprobs", b"prompt_logprobs", "prompts", b"prompts", "return_running_usage", b"return_running_usage", "return_token_ids", b"return_token_ids", "sampling", b"sampling", "stream_interval", b"stream_interval", "suffix", b"suffix", "truncate_prompt_tokens", b"truncate_prompt_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__add_special_tokens: _TypeAlias = _typing.Literal["add_special_tokens"]  # noqa: Y015
     _WhichOneofArgType__add_special_tokens: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens"]  # noqa: Y015
@@ -145,6 +152,7 @@ class Prompt(_message.Message):
 
     TEXT_FIELD_NUMBER: _builtins.int
     TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    IMAGES_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     """Text to tokenize."""
     @_builtins.property
@@ -153,15 +161,22 @@ class Prompt(_message.Message):
         text starts with that character.
         """
 
+    @_builtins.property
+    def images(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """For a completion of `token_ids`, the files of the images whose tokens they hold, in order. The
+        ids must have each image as the model's processor writes it. Default: none.
+        """
+
     def __init__(
         self,
         *,
         text: _builtins.str | None = ...,
         token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        images: _abc.Iterable[_builtins.bytes] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_text", b"_text", "text", b"text"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_text", b"_text", "text", b"text", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_text", b"_text", "images", b"images", "text", b"text", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__text: _TypeAlias = _typing.Literal["text"]  # noqa: Y015
     _WhichOneofArgType__text: _TypeAlias = _typing.Literal["_text", b"_text"]  # noqa: Y015
@@ -180,12 +195,15 @@ class CompletionResponse(_message.Message):
     CHOICES_FIELD_NUMBER: _builtins.int
     USAGE_FIELD_NUMBER: _builtins.int
     WEIGHTS_VERSION_FIELD_NUMBER: _builtins.int
+    KV_TRANSFER_PARAMS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Identifies this result."""
     model: _builtins.str
     """The name of the model or adapter that answered."""
     weights_version: _builtins.str
     """The version of the weights that gave the first token."""
+    kv_transfer_params: _builtins.str
+    """What a decode server needs to take over this prompt's cache, as JSON text."""
     @_builtins.property
     def choices(self) -> _containers.RepeatedCompositeFieldContainer[Global___CompletionChoice]:
         """The `sampling.n` choices of the first prompt, then those of the second, and so on."""
@@ -202,10 +220,11 @@ class CompletionResponse(_message.Message):
         choices: _abc.Iterable[Global___CompletionChoice] | None = ...,
         usage: _generation_pb2.Usage | None = ...,
         weights_version: _builtins.str | None = ...,
+        kv_transfer_params: _builtins.str | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["choices", b"choices", "id", b"id", "model", b"model", "usage", b"usage", "weights_version", b"weights_version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["choices", b"choices", "id", b"id", "kv_transfer_params", b"kv_transfer_params", "model", b"model", "usage", b"usage", "weights_version", b"weights_version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -227,6 +246,7 @@ class CompletionChoice(_message.Message):
     PROMPT_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     WEIGHTS_CHANGES_FIELD_NUMBER: _builtins.int
+    ROUTED_EXPERTS_FIELD_NUMBER: _builtins.int
     index: _builtins.int
     """Which choice this is, from 0: the prompt's position times `sampling.n`, plus the choice's."""
     text: _builtins.str
@@ -237,6 +257,10 @@ class CompletionChoice(_message.Message):
     """An entry of `sampling.stop`."""
     stop_token_id: _builtins.int
     """An entry of `sampling.stop_token_ids`."""
+    routed_experts: _builtins.bytes
+    """If the request set `sampling.return_routed_experts`, a NumPy .npy file with the experts of each
+    token in each layer, from the prompt's first token on.
+    """
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The generated ids, if the request set `return_token_ids`."""
@@ -270,10 +294,11 @@ class CompletionChoice(_message.Message):
         prompt_token_ids: _abc.Iterable[_builtins.int] | None = ...,
         prompt_logprobs: _abc.Iterable[_generation_pb2.TokenLogprob] | None = ...,
         weights_changes: _abc.Iterable[_generation_pb2.WeightsChange] | None = ...,
+        routed_experts: _builtins.bytes | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["stop_reason", b"stop_reason", "stop_string", b"stop_string", "stop_token_id", b"stop_token_id"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["finish_reason", b"finish_reason", "index", b"index", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "prompt_token_ids", b"prompt_token_ids", "stop_reason", b"stop_reason", "stop_string", b"stop_string", "stop_token_id", b"stop_token_id", "text", b"text", "token_ids", b"token_ids", "weights_changes", b"weights_changes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["finish_reason", b"finish_reason", "index", b"index", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "prompt_token_ids", b"prompt_token_ids", "routed_experts", b"routed_experts", "stop_reason", b"stop_reason", "stop_string", b"stop_string", "stop_token_id", b"stop_token_id", "text", b"text", "token_ids", b"token_ids", "weights_changes", b"weights_changes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_stop_reason: _TypeAlias = _typing.Literal["stop_string", "stop_token_id"]  # noqa: Y015
     _WhichOneofArgType_stop_reason: _TypeAlias = _typing.Literal["stop_reason", b"stop_reason"]  # noqa: Y015
@@ -302,6 +327,8 @@ class CompletionChunk(_message.Message):
     RUNNING_USAGE_FIELD_NUMBER: _builtins.int
     WEIGHTS_VERSION_FIELD_NUMBER: _builtins.int
     WEIGHTS_CHANGES_FIELD_NUMBER: _builtins.int
+    KV_TRANSFER_PARAMS_FIELD_NUMBER: _builtins.int
+    ROUTED_EXPERTS_FIELD_NUMBER: _builtins.int
     index: _builtins.int
     """Which choice this continues, numbered as in CompletionChoice."""
     text: _builtins.str
@@ -318,6 +345,14 @@ class CompletionChunk(_message.Message):
     """The name of the model or adapter that answered. Only in the first chunk of the stream."""
     weights_version: _builtins.str
     """The version of the weights that gave the first token. Only in the first chunk."""
+    kv_transfer_params: _builtins.str
+    """What a decode server needs to take over this prompt's cache, as JSON text.
+    Only in the first choice's last chunk.
+    """
+    routed_experts: _builtins.bytes
+    """If the request set `sampling.return_routed_experts`, a NumPy .npy file with the experts of each
+    token in each layer, from the prompt's first token on. Only in a last chunk.
+    """
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The new ids, if the request set `return_token_ids`. They may run ahead of the text."""
@@ -364,10 +399,12 @@ class CompletionChunk(_message.Message):
         running_usage: _generation_pb2.Usage | None = ...,
         weights_version: _builtins.str | None = ...,
         weights_changes: _abc.Iterable[_generation_pb2.WeightsChange] | None = ...,
+        kv_transfer_params: _builtins.str | None = ...,
+        routed_experts: _builtins.bytes | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["running_usage", b"running_usage", "stop_reason", b"stop_reason", "stop_string", b"stop_string", "stop_token_id", b"stop_token_id", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["finish_reason", b"finish_reason", "id", b"id", "index", b"index", "logprobs", b"logprobs", "model", b"model", "prompt_logprobs", b"prompt_logprobs", "prompt_token_ids", b"prompt_token_ids", "running_usage", b"running_usage", "stop_reason", b"stop_reason", "stop_string", b"stop_string", "stop_token_id", b"stop_token_id", "text", b"text", "token_ids", b"token_ids", "usage", b"usage", "weights_changes", b"weights_changes", "weights_version", b"weights_version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["finish_reason", b"finish_reason", "id", b"id", "index", b"index", "kv_transfer_params", b"kv_transfer_params", "logprobs", b"logprobs", "model", b"model", "prompt_logprobs", b"prompt_logprobs", "prompt_token_ids", b"prompt_token_ids", "routed_experts", b"routed_experts", "running_usage", b"running_usage", "stop_reason", b"stop_reason", "stop_string", b"stop_string", "stop_token_id", b"stop_token_id", "text", b"text", "token_ids", b"token_ids", "usage", b"usage", "weights_changes", b"weights_changes", "weights_version", b"weights_version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_stop_reason: _TypeAlias = _typing.Literal["stop_string", "stop_token_id"]  # noqa: Y015
     _WhichOneofArgType_stop_reason: _TypeAlias = _typing.Literal["stop_reason", b"stop_reason"]  # noqa: Y015

@@ -26,7 +26,7 @@ from tokenwire.v1 import completion_pb2 as tokenwire_dot_v1_dot_completion__pb2
 from tokenwire.v1 import generation_pb2 as tokenwire_dot_v1_dot_generation__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ctokenwire/v1/embedding.proto\x12\x0ctokenwire.v1\x1a\x1dtokenwire/v1/completion.proto\x1a\x1dtokenwire/v1/generation.proto\"\xad\x02\n\x0c\x45mbedRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12$\n\x06inputs\x18\x02 \x03(\x0b\x32\x14.tokenwire.v1.Prompt\x12\x17\n\ndimensions\x18\x03 \x01(\x05H\x00\x88\x01\x01\x12\x18\n\x0bprompt_name\x18\x04 \x01(\tH\x01\x88\x01\x01\x12\x10\n\x08truncate\x18\x05 \x01(\x08\x12\x17\n\nmax_tokens\x18\x06 \x01(\x05H\x02\x88\x01\x01\x12\x1f\n\x12\x61\x64\x64_special_tokens\x18\x07 \x01(\x08H\x03\x88\x01\x01\x12\x10\n\x08priority\x18\x08 \x01(\x05\x12\x12\n\ncache_salt\x18\t \x01(\tB\r\n\x0b_dimensionsB\x0e\n\x0c_prompt_nameB\r\n\x0b_max_tokensB\x15\n\x13_add_special_tokens\"o\n\rEmbedResponse\x12\r\n\x05model\x18\x01 \x01(\t\x12+\n\nembeddings\x18\x02 \x03(\x0b\x32\x17.tokenwire.v1.Embedding\x12\"\n\x05usage\x18\x03 \x01(\x0b\x32\x13.tokenwire.v1.Usage\"/\n\tEmbedding\x12\x0e\n\x06values\x18\x01 \x03(\x02\x12\x12\n\ncut_tokens\x18\x02 \x01(\x05\"\xf8\x01\n\rRerankRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\r\n\x05query\x18\x02 \x01(\t\x12\x11\n\tdocuments\x18\x03 \x03(\t\x12\x12\n\x05top_n\x18\x04 \x01(\x05H\x00\x88\x01\x01\x12\x10\n\x08truncate\x18\x05 \x01(\x08\x12\x17\n\nmax_tokens\x18\x06 \x01(\x05H\x01\x88\x01\x01\x12 \n\x13max_document_tokens\x18\x07 \x01(\x05H\x02\x88\x01\x01\x12\x10\n\x08priority\x18\x08 \x01(\x05\x12\x12\n\ncache_salt\x18\t \x01(\tB\x08\n\x06_top_nB\r\n\x0b_max_tokensB\x16\n\x14_max_document_tokens\"\xe5\x01\n\x0eRerankResponse\x12\r\n\x05model\x18\x01 \x01(\t\x12-\n\x07results\x18\x02 \x03(\x0b\x32\x1c.tokenwire.v1.RankedDocument\x12\"\n\x05usage\x18\x03 \x01(\x0b\x32\x13.tokenwire.v1.Usage\x12?\n\ncut_tokens\x18\x04 \x03(\x0b\x32+.tokenwire.v1.RerankResponse.CutTokensEntry\x1a\x30\n\x0e\x43utTokensEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x05:\x02\x38\x01\".\n\x0eRankedDocument\x12\r\n\x05index\x18\x01 \x01(\x05\x12\r\n\x05score\x18\x02 \x01(\x02\x32\x99\x01\n\x10\x45mbeddingService\x12@\n\x05\x45mbed\x12\x1a.tokenwire.v1.EmbedRequest\x1a\x1b.tokenwire.v1.EmbedResponse\x12\x43\n\x06Rerank\x12\x1b.tokenwire.v1.RerankRequest\x1a\x1c.tokenwire.v1.RerankResponseB=\n\x0ctokenwire.v1B\x13\x45mbeddingOuterClassZ\x18tokenwire/v1;tokenwirev1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ctokenwire/v1/embedding.proto\x12\x0ctokenwire.v1\x1a\x1dtokenwire/v1/completion.proto\x1a\x1dtokenwire/v1/generation.proto\"\xad\x02\n\x0c\x45mbedRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12$\n\x06inputs\x18\x02 \x03(\x0b\x32\x14.tokenwire.v1.Prompt\x12\x17\n\ndimensions\x18\x03 \x01(\x05H\x00\x88\x01\x01\x12\x18\n\x0bprompt_name\x18\x04 \x01(\tH\x01\x88\x01\x01\x12\x10\n\x08truncate\x18\x05 \x01(\x08\x12\x17\n\nmax_tokens\x18\x06 \x01(\x05H\x02\x88\x01\x01\x12\x1f\n\x12\x61\x64\x64_special_tokens\x18\x07 \x01(\x08H\x03\x88\x01\x01\x12\x10\n\x08priority\x18\x08 \x01(\x05\x12\x12\n\ncache_salt\x18\t \x01(\tB\r\n\x0b_dimensionsB\x0e\n\x0c_prompt_nameB\r\n\x0b_max_tokensB\x15\n\x13_add_special_tokens\"\x88\x01\n\rEmbedResponse\x12\r\n\x05model\x18\x01 \x01(\t\x12+\n\nembeddings\x18\x02 \x03(\x0b\x32\x17.tokenwire.v1.Embedding\x12\"\n\x05usage\x18\x03 \x01(\x0b\x32\x13.tokenwire.v1.Usage\x12\x17\n\x0fweights_version\x18\x04 \x01(\t\"/\n\tEmbedding\x12\x0e\n\x06values\x18\x01 \x03(\x02\x12\x12\n\ncut_tokens\x18\x02 \x01(\x05\"\xf8\x01\n\rRerankRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\r\n\x05query\x18\x02 \x01(\t\x12\x11\n\tdocuments\x18\x03 \x03(\t\x12\x12\n\x05top_n\x18\x04 \x01(\x05H\x00\x88\x01\x01\x12\x10\n\x08truncate\x18\x05 \x01(\x08\x12\x17\n\nmax_tokens\x18\x06 \x01(\x05H\x01\x88\x01\x01\x12 \n\x13max_document_tokens\x18\x07 \x01(\x05H\x02\x88\x01\x01\x12\x10\n\x08priority\x18\x08 \x01(\x05\x12\x12\n\ncache_salt\x18\t \x01(\tB\x08\n\x06_top_nB\r\n\x0b_max_tokensB\x16\n\x14_max_document_tokens\"\xfe\x01\n\x0eRerankResponse\x12\r\n\x05model\x18\x01 \x01(\t\x12-\n\x07results\x18\x02 \x03(\x0b\x32\x1c.tokenwire.v1.RankedDocument\x12\"\n\x05usage\x18\x03 \x01(\x0b\x32\x13.tokenwire.v1.Usage\x12?\n\ncut_tokens\x18\x04 \x03(\x0b\x32+.tokenwire.v1.RerankResponse.CutTokensEntry\x12\x17\n\x0fweights_version\x18\x05 \x01(\t\x1a\x30\n\x0e\x43utTokensEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x05:\x02\x38\x01\".\n\x0eRankedDocument\x12\r\n\x05index\x18\x01 \x01(\x05\x12\r\n\x05score\x18\x02 \x01(\x02\x32\x99\x01\n\x10\x45mbeddingService\x12@\n\x05\x45mbed\x12\x1a.tokenwire.v1.EmbedRequest\x1a\x1b.tokenwire.v1.EmbedResponse\x12\x43\n\x06Rerank\x12\x1b.tokenwire.v1.RerankRequest\x1a\x1c.tokenwire.v1.RerankResponseB=\n\x0ctokenwire.v1B\x13\x45mbeddingOuterClassZ\x18tokenwire/v1;tokenwirev1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -38,18 +38,18 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_RERANKRESPONSE_CUTTOKENSENTRY']._serialized_options = b'8\001'
   _globals['_EMBEDREQUEST']._serialized_start=109
   _globals['_EMBEDREQUEST']._serialized_end=410
-  _globals['_EMBEDRESPONSE']._serialized_start=412
-  _globals['_EMBEDRESPONSE']._serialized_end=523
-  _globals['_EMBEDDING']._serialized_start=525
-  _globals['_EMBEDDING']._serialized_end=572
-  _globals['_RERANKREQUEST']._serialized_start=575
-  _globals['_RERANKREQUEST']._serialized_end=823
-  _globals['_RERANKRESPONSE']._serialized_start=826
-  _globals['_RERANKRESPONSE']._serialized_end=1055
-  _globals['_RERANKRESPONSE_CUTTOKENSENTRY']._serialized_start=1007
-  _globals['_RERANKRESPONSE_CUTTOKENSENTRY']._serialized_end=1055
-  _globals['_RANKEDDOCUMENT']._serialized_start=1057
-  _globals['_RANKEDDOCUMENT']._serialized_end=1103
-  _globals['_EMBEDDINGSERVICE']._serialized_start=1106
-  _globals['_EMBEDDINGSERVICE']._serialized_end=1259
+  _globals['_EMBEDRESPONSE']._serialized_start=413
+  _globals['_EMBEDRESPONSE']._serialized_end=549
+  _globals['_EMBEDDING']._serialized_start=551
+  _globals['_EMBEDDING']._serialized_end=598
+  _globals['_RERANKREQUEST']._serialized_start=601
+  _globals['_RERANKREQUEST']._serialized_end=849
+  _globals['_RERANKRESPONSE']._serialized_start=852
+  _globals['_RERANKRESPONSE']._serialized_end=1106
+  _globals['_RERANKRESPONSE_CUTTOKENSENTRY']._serialized_start=1058
+  _globals['_RERANKRESPONSE_CUTTOKENSENTRY']._serialized_end=1106
+  _globals['_RANKEDDOCUMENT']._serialized_start=1108
+  _globals['_RANKEDDOCUMENT']._serialized_end=1154
+  _globals['_EMBEDDINGSERVICE']._serialized_start=1157
+  _globals['_EMBEDDINGSERVICE']._serialized_end=1310
 # @@protoc_insertion_point(module_scope)

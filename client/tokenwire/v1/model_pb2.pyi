@@ -139,6 +139,10 @@ class Model(_message.Message):
     PARENT_FIELD_NUMBER: _builtins.int
     WEIGHTS_VERSION_FIELD_NUMBER: _builtins.int
     PAUSE_REASON_FIELD_NUMBER: _builtins.int
+    SERVER_VERSION_FIELD_NUMBER: _builtins.int
+    COMMIT_FIELD_NUMBER: _builtins.int
+    ENGINE_INFO_FIELD_NUMBER: _builtins.int
+    TEAM_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The name that requests use, and that replies carry."""
     engine: _builtins.str
@@ -171,6 +175,12 @@ class Model(_message.Message):
     """
     pause_reason: _builtins.str
     """Why the engine does not generate at the moment, for people to read. Empty if it does."""
+    server_version: _builtins.str
+    """The release of Tokenwire that answers."""
+    commit: _builtins.str
+    """The hub's commit that the model was loaded from. Empty for a folder that is no hub snapshot."""
+    team: _builtins.str
+    """The name that the operator gave the caller's key. Empty if it has none."""
     @_builtins.property
     def tokenizer(self) -> Global___TokenizerInfo:
         """The tokenizer."""
@@ -199,6 +209,10 @@ class Model(_message.Message):
     def pooling(self) -> Global___PoolingInfo:
         """How a model that embeds or reranks makes its result. Unset for any other."""
 
+    @_builtins.property
+    def engine_info(self) -> Global___EngineInfo:
+        """How the engine runs. Unset on a server that only tokenizes."""
+
     def __init__(
         self,
         *,
@@ -223,16 +237,94 @@ class Model(_message.Message):
         parent: _builtins.str | None = ...,
         weights_version: _builtins.str | None = ...,
         pause_reason: _builtins.str | None = ...,
+        server_version: _builtins.str | None = ...,
+        commit: _builtins.str | None = ...,
+        engine_info: Global___EngineInfo | None = ...,
+        team: _builtins.str | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_context_length", b"_context_length", "context_length", b"context_length", "default_sampling", b"default_sampling", "limits", b"limits", "pooling", b"pooling", "tokenizer", b"tokenizer"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_context_length", b"_context_length", "context_length", b"context_length", "default_sampling", b"default_sampling", "engine_info", b"engine_info", "limits", b"limits", "pooling", b"pooling", "tokenizer", b"tokenizer"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_context_length", b"_context_length", "capabilities", b"capabilities", "checkpoint_format", b"checkpoint_format", "checkpoint_format_reason", b"checkpoint_format_reason", "context_length", b"context_length", "default_sampling", b"default_sampling", "engine", b"engine", "eos_token_ids", b"eos_token_ids", "limits", b"limits", "name", b"name", "other_names", b"other_names", "parent", b"parent", "pause_reason", b"pause_reason", "pooling", b"pooling", "reasoning_parser", b"reasoning_parser", "reasoning_parser_reason", b"reasoning_parser_reason", "reply_syntax", b"reply_syntax", "task", b"task", "tokenizer", b"tokenizer", "tool_call_parser", b"tool_call_parser", "tool_call_parser_reason", b"tool_call_parser_reason", "weights_version", b"weights_version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_context_length", b"_context_length", "capabilities", b"capabilities", "checkpoint_format", b"checkpoint_format", "checkpoint_format_reason", b"checkpoint_format_reason", "commit", b"commit", "context_length", b"context_length", "default_sampling", b"default_sampling", "engine", b"engine", "engine_info", b"engine_info", "eos_token_ids", b"eos_token_ids", "limits", b"limits", "name", b"name", "other_names", b"other_names", "parent", b"parent", "pause_reason", b"pause_reason", "pooling", b"pooling", "reasoning_parser", b"reasoning_parser", "reasoning_parser_reason", b"reasoning_parser_reason", "reply_syntax", b"reply_syntax", "server_version", b"server_version", "task", b"task", "team", b"team", "tokenizer", b"tokenizer", "tool_call_parser", b"tool_call_parser", "tool_call_parser_reason", b"tool_call_parser_reason", "weights_version", b"weights_version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__context_length: _TypeAlias = _typing.Literal["context_length"]  # noqa: Y015
     _WhichOneofArgType__context_length: _TypeAlias = _typing.Literal["_context_length", b"_context_length"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__context_length) -> _WhichOneofReturnType__context_length | None: ...
 
 Global___Model: _TypeAlias = Model  # noqa: Y015
+
+@_typing.final
+class EngineInfo(_message.Message):
+    """What routers and trainers need to know of an engine."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    VERSION_FIELD_NUMBER: _builtins.int
+    DTYPE_FIELD_NUMBER: _builtins.int
+    LOGPROBS_MODE_FIELD_NUMBER: _builtins.int
+    WORLD_SIZE_FIELD_NUMBER: _builtins.int
+    TENSOR_PARALLEL_SIZE_FIELD_NUMBER: _builtins.int
+    DATA_PARALLEL_SIZE_FIELD_NUMBER: _builtins.int
+    MAX_LORAS_FIELD_NUMBER: _builtins.int
+    MAX_LORA_RANK_FIELD_NUMBER: _builtins.int
+    MAX_CPU_LORAS_FIELD_NUMBER: _builtins.int
+    WEIGHT_TRANSFER_BACKEND_FIELD_NUMBER: _builtins.int
+    PRESERVED_PARAMETERS_FIELD_NUMBER: _builtins.int
+    KV_EVENT_SOURCES_FIELD_NUMBER: _builtins.int
+    IS_ASLEEP_FIELD_NUMBER: _builtins.int
+    version: _builtins.str
+    """The release of its library: vLLM's or torch's."""
+    dtype: _builtins.str
+    """The type of the weights, such as "bfloat16"."""
+    logprobs_mode: _builtins.str
+    """What generated tokens' scores are: "raw_logprobs", before any sampling option, or
+    "processed_logprobs", after all of them. With vLLM also "raw_logits" or "processed_logits".
+    """
+    world_size: _builtins.int
+    """The processes that hold weights, over all data-parallel ranks."""
+    tensor_parallel_size: _builtins.int
+    """How many of them share each layer."""
+    data_parallel_size: _builtins.int
+    """How many copies of the model there are."""
+    max_loras: _builtins.int
+    """How many adapters one batch can have. 0 if adapters are not served."""
+    max_lora_rank: _builtins.int
+    """The highest rank of an adapter."""
+    max_cpu_loras: _builtins.int
+    """How many adapters the engine keeps in memory."""
+    weight_transfer_backend: _builtins.str
+    """The backend for transfers of weights. Empty if there is none."""
+    kv_event_sources: _builtins.str
+    """Where each data-parallel rank publishes its KV events, as the JSON text that vLLM gives."""
+    is_asleep: _builtins.bool
+    """Whether the engine's memory is given up at the moment."""
+    @_builtins.property
+    def preserved_parameters(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The patterns of the tensors that a transfer leaves out."""
+
+    def __init__(
+        self,
+        *,
+        version: _builtins.str | None = ...,
+        dtype: _builtins.str | None = ...,
+        logprobs_mode: _builtins.str | None = ...,
+        world_size: _builtins.int | None = ...,
+        tensor_parallel_size: _builtins.int | None = ...,
+        data_parallel_size: _builtins.int | None = ...,
+        max_loras: _builtins.int | None = ...,
+        max_lora_rank: _builtins.int | None = ...,
+        max_cpu_loras: _builtins.int | None = ...,
+        weight_transfer_backend: _builtins.str | None = ...,
+        preserved_parameters: _abc.Iterable[_builtins.str] | None = ...,
+        kv_event_sources: _builtins.str | None = ...,
+        is_asleep: _builtins.bool | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data_parallel_size", b"data_parallel_size", "dtype", b"dtype", "is_asleep", b"is_asleep", "kv_event_sources", b"kv_event_sources", "logprobs_mode", b"logprobs_mode", "max_cpu_loras", b"max_cpu_loras", "max_lora_rank", b"max_lora_rank", "max_loras", b"max_loras", "preserved_parameters", b"preserved_parameters", "tensor_parallel_size", b"tensor_parallel_size", "version", b"version", "weight_transfer_backend", b"weight_transfer_backend", "world_size", b"world_size"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___EngineInfo: _TypeAlias = EngineInfo  # noqa: Y015
 
 @_typing.final
 class PoolingInfo(_message.Message):
@@ -409,6 +501,7 @@ class Limits(_message.Message):
     MAX_IMAGES_FIELD_NUMBER: _builtins.int
     MAX_VALUES_FIELD_NUMBER: _builtins.int
     MAX_OBJECTS_FIELD_NUMBER: _builtins.int
+    MAX_LOGPROB_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     max_request_bytes: _builtins.int
     """Bytes in one gRPC message or REST body, and characters in one rendered prompt."""
     max_messages: _builtins.int
@@ -441,6 +534,8 @@ class Limits(_message.Message):
     """Values in one JSON document, and ids in one message or reply that is sent back."""
     max_objects: _builtins.int
     """Objects and arrays in one JSON document, and fields in one request over gRPC."""
+    max_logprob_token_ids: _builtins.int
+    """Entries in `sampling.logprob_token_ids`."""
     def __init__(
         self,
         *,
@@ -460,10 +555,11 @@ class Limits(_message.Message):
         max_images: _builtins.int | None = ...,
         max_values: _builtins.int | None = ...,
         max_objects: _builtins.int | None = ...,
+        max_logprob_token_ids: _builtins.int | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_batch_size", b"max_batch_size", "max_choices", b"max_choices", "max_image_bytes", b"max_image_bytes", "max_image_pixels", b"max_image_pixels", "max_images", b"max_images", "max_json_depth", b"max_json_depth", "max_logprobs", b"max_logprobs", "max_messages", b"max_messages", "max_objects", b"max_objects", "max_request_bytes", b"max_request_bytes", "max_stop_string_length", b"max_stop_string_length", "max_stop_strings", b"max_stop_strings", "max_stop_token_ids", b"max_stop_token_ids", "max_token_rules", b"max_token_rules", "max_tools", b"max_tools", "max_values", b"max_values"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_batch_size", b"max_batch_size", "max_choices", b"max_choices", "max_image_bytes", b"max_image_bytes", "max_image_pixels", b"max_image_pixels", "max_images", b"max_images", "max_json_depth", b"max_json_depth", "max_logprob_token_ids", b"max_logprob_token_ids", "max_logprobs", b"max_logprobs", "max_messages", b"max_messages", "max_objects", b"max_objects", "max_request_bytes", b"max_request_bytes", "max_stop_string_length", b"max_stop_string_length", "max_stop_strings", b"max_stop_strings", "max_stop_token_ids", b"max_stop_token_ids", "max_token_rules", b"max_token_rules", "max_tools", b"max_tools", "max_values", b"max_values"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -481,8 +577,8 @@ class Capability(_message.Message):
     name: _builtins.str
     """"chat", "completions", "tokenize_chat", "tools", "auto_tool_choice", "structured_output",
     "priority", "offsets", "marker_protection", "reasoning_effort", "fill_in_the_middle",
-    "images", "adapters", "embed", "rerank", "update_weights", "transfer_weights", "sleep" or
-    "pause". Later releases may add more.
+    "images", "adapters", "embed", "rerank", "update_weights", "transfer_weights", "sleep",
+    "pause", "kv_transfer", "sampling_mask" or "routed_experts". Later releases may add more.
     """
     supported: _builtins.bool
     """Whether this server can do it."""

@@ -23,10 +23,11 @@ _sym_db = _symbol_database.Default()
 
 
 from tokenwire.v1 import chat_pb2 as tokenwire_dot_v1_dot_chat__pb2
+from tokenwire.v1 import completion_pb2 as tokenwire_dot_v1_dot_completion__pb2
 from tokenwire.v1 import conversation_pb2 as tokenwire_dot_v1_dot_conversation__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ctokenwire/v1/tokenizer.proto\x12\x0ctokenwire.v1\x1a\x17tokenwire/v1/chat.proto\x1a\x1ftokenwire/v1/conversation.proto\"\xa8\x02\n\x0fTokenizeRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\r\n\x05texts\x18\x02 \x03(\t\x12\x1f\n\x12\x61\x64\x64_special_tokens\x18\x03 \x01(\x08H\x00\x88\x01\x01\x12!\n\x14parse_special_tokens\x18\x04 \x01(\x08H\x01\x88\x01\x01\x12\x17\n\nmax_tokens\x18\x05 \x01(\x05H\x02\x88\x01\x01\x12\x12\n\ncount_only\x18\x06 \x01(\x08\x12\x15\n\rreturn_pieces\x18\x07 \x01(\x08\x12\x18\n\x10return_spellings\x18\x08 \x01(\x08\x12\x16\n\x0ereturn_offsets\x18\t \x01(\x08\x42\x15\n\x13_add_special_tokensB\x17\n\x15_parse_special_tokensB\r\n\x0b_max_tokens\"o\n\x10TokenizeResponse\x12+\n\x07results\x18\x01 \x03(\x0b\x32\x1a.tokenwire.v1.Tokenization\x12\x1b\n\x0e\x63ontext_length\x18\x02 \x01(\x05H\x00\x88\x01\x01\x42\x11\n\x0f_context_length\"\xa7\x02\n\x0cTokenization\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12\r\n\x05\x63ount\x18\x02 \x01(\x05\x12\x0e\n\x06pieces\x18\x03 \x03(\x0c\x12\x11\n\tspellings\x18\x04 \x03(\t\x12\x15\n\rstart_offsets\x18\x05 \x03(\x05\x12\x13\n\x0b\x65nd_offsets\x18\x06 \x03(\x05\x12\x1b\n\x0etruncated_text\x18\x07 \x01(\tH\x00\x88\x01\x01\x12,\n\x0bimage_spans\x18\x08 \x03(\x0b\x32\x17.tokenwire.v1.ImageSpan\x12\x16\n\x0e\x61ssistant_mask\x18\t \x03(\x08\x12\x30\n\rmessage_spans\x18\n \x03(\x0b\x32\x19.tokenwire.v1.MessageSpanB\x11\n\x0f_truncated_text\")\n\x0bMessageSpan\x12\r\n\x05start\x18\x01 \x01(\x05\x12\x0b\n\x03\x65nd\x18\x02 \x01(\x05\"R\n\tImageSpan\x12\x15\n\rmessage_index\x18\x01 \x01(\x05\x12\x12\n\npart_index\x18\x02 \x01(\x05\x12\r\n\x05start\x18\x03 \x01(\x05\x12\x0b\n\x03\x65nd\x18\x04 \x01(\x05\"\xa1\x02\n\x13TokenizeChatRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\'\n\x08messages\x18\x02 \x03(\x0b\x32\x15.tokenwire.v1.Message\x12!\n\x05tools\x18\x03 \x03(\x0b\x32\x12.tokenwire.v1.Tool\x12\x37\n\x10template_options\x18\x04 \x01(\x0b\x32\x1d.tokenwire.v1.TemplateOptions\x12\x12\n\ncount_only\x18\x05 \x01(\x08\x12\x15\n\rreturn_pieces\x18\x06 \x01(\x08\x12\x18\n\x10return_spellings\x18\x07 \x01(\x08\x12\x1d\n\x15return_assistant_mask\x18\x08 \x01(\x08\x12\x12\n\ncache_salt\x18\t \x01(\t\"\xb2\x01\n\x14TokenizeChatResponse\x12*\n\x06result\x18\x01 \x01(\x0b\x32\x1a.tokenwire.v1.Tokenization\x12-\n\x0btoken_reuse\x18\x02 \x01(\x0b\x32\x18.tokenwire.v1.TokenReuse\x12\x1b\n\x0e\x63ontext_length\x18\x03 \x01(\x05H\x00\x88\x01\x01\x12\x0f\n\x07ignored\x18\x04 \x03(\tB\x11\n\x0f_context_length\"L\n\x18TokenizeChatBatchRequest\x12\x30\n\x05\x63hats\x18\x01 \x03(\x0b\x32!.tokenwire.v1.TokenizeChatRequest\"P\n\x19TokenizeChatBatchResponse\x12\x33\n\x07results\x18\x01 \x03(\x0b\x32\".tokenwire.v1.TokenizeChatResponse\"\xec\x01\n\x15\x44\x65tokenizeChatRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\'\n\x08messages\x18\x02 \x03(\x0b\x32\x15.tokenwire.v1.Message\x12!\n\x05tools\x18\x03 \x03(\x0b\x32\x12.tokenwire.v1.Tool\x12\x37\n\x10template_options\x18\x04 \x01(\x0b\x32\x1d.tokenwire.v1.TemplateOptions\x12\x11\n\ttoken_ids\x18\x05 \x03(\x05\x12\x18\n\x10return_token_ids\x18\x06 \x01(\x08\x12\x12\n\ncache_salt\x18\x07 \x01(\t\"\x8c\x01\n\x11\x44\x65tokenizeRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12.\n\tsequences\x18\x02 \x03(\x0b\x32\x1b.tokenwire.v1.TokenSequence\x12 \n\x13skip_special_tokens\x18\x03 \x01(\x08H\x00\x88\x01\x01\x42\x16\n\x14_skip_special_tokens\"=\n\rTokenSequence\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12\x19\n\x11\x63ontext_token_ids\x18\x02 \x03(\x05\"#\n\x12\x44\x65tokenizeResponse\x12\r\n\x05texts\x18\x01 \x03(\t\"\x90\x01\n\x17\x44\x65tokenizeStreamRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12\x19\n\x11\x63ontext_token_ids\x18\x03 \x03(\x05\x12 \n\x13skip_special_tokens\x18\x04 \x01(\x08H\x00\x88\x01\x01\x42\x16\n\x14_skip_special_tokens\"(\n\x18\x44\x65tokenizeStreamResponse\x12\x0c\n\x04text\x18\x01 \x01(\t2\xa5\x04\n\x10TokenizerService\x12I\n\x08Tokenize\x12\x1d.tokenwire.v1.TokenizeRequest\x1a\x1e.tokenwire.v1.TokenizeResponse\x12U\n\x0cTokenizeChat\x12!.tokenwire.v1.TokenizeChatRequest\x1a\".tokenwire.v1.TokenizeChatResponse\x12\x64\n\x11TokenizeChatBatch\x12&.tokenwire.v1.TokenizeChatBatchRequest\x1a\'.tokenwire.v1.TokenizeChatBatchResponse\x12O\n\nDetokenize\x12\x1f.tokenwire.v1.DetokenizeRequest\x1a .tokenwire.v1.DetokenizeResponse\x12Q\n\x0e\x44\x65tokenizeChat\x12#.tokenwire.v1.DetokenizeChatRequest\x1a\x1a.tokenwire.v1.ChatResponse\x12\x65\n\x10\x44\x65tokenizeStream\x12%.tokenwire.v1.DetokenizeStreamRequest\x1a&.tokenwire.v1.DetokenizeStreamResponse(\x01\x30\x01\x42\x33\n\x0ctokenwire.v1B\tTokenizerZ\x18tokenwire/v1;tokenwirev1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ctokenwire/v1/tokenizer.proto\x12\x0ctokenwire.v1\x1a\x17tokenwire/v1/chat.proto\x1a\x1dtokenwire/v1/completion.proto\x1a\x1ftokenwire/v1/conversation.proto\"\xa8\x02\n\x0fTokenizeRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\r\n\x05texts\x18\x02 \x03(\t\x12\x1f\n\x12\x61\x64\x64_special_tokens\x18\x03 \x01(\x08H\x00\x88\x01\x01\x12!\n\x14parse_special_tokens\x18\x04 \x01(\x08H\x01\x88\x01\x01\x12\x17\n\nmax_tokens\x18\x05 \x01(\x05H\x02\x88\x01\x01\x12\x12\n\ncount_only\x18\x06 \x01(\x08\x12\x15\n\rreturn_pieces\x18\x07 \x01(\x08\x12\x18\n\x10return_spellings\x18\x08 \x01(\x08\x12\x16\n\x0ereturn_offsets\x18\t \x01(\x08\x42\x15\n\x13_add_special_tokensB\x17\n\x15_parse_special_tokensB\r\n\x0b_max_tokens\"o\n\x10TokenizeResponse\x12+\n\x07results\x18\x01 \x03(\x0b\x32\x1a.tokenwire.v1.Tokenization\x12\x1b\n\x0e\x63ontext_length\x18\x02 \x01(\x05H\x00\x88\x01\x01\x42\x11\n\x0f_context_length\"\xa7\x02\n\x0cTokenization\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12\r\n\x05\x63ount\x18\x02 \x01(\x05\x12\x0e\n\x06pieces\x18\x03 \x03(\x0c\x12\x11\n\tspellings\x18\x04 \x03(\t\x12\x15\n\rstart_offsets\x18\x05 \x03(\x05\x12\x13\n\x0b\x65nd_offsets\x18\x06 \x03(\x05\x12\x1b\n\x0etruncated_text\x18\x07 \x01(\tH\x00\x88\x01\x01\x12,\n\x0bimage_spans\x18\x08 \x03(\x0b\x32\x17.tokenwire.v1.ImageSpan\x12\x16\n\x0e\x61ssistant_mask\x18\t \x03(\x08\x12\x30\n\rmessage_spans\x18\n \x03(\x0b\x32\x19.tokenwire.v1.MessageSpanB\x11\n\x0f_truncated_text\")\n\x0bMessageSpan\x12\r\n\x05start\x18\x01 \x01(\x05\x12\x0b\n\x03\x65nd\x18\x02 \x01(\x05\"R\n\tImageSpan\x12\x15\n\rmessage_index\x18\x01 \x01(\x05\x12\x12\n\npart_index\x18\x02 \x01(\x05\x12\r\n\x05start\x18\x03 \x01(\x05\x12\x0b\n\x03\x65nd\x18\x04 \x01(\x05\"\xa1\x02\n\x13TokenizeChatRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\'\n\x08messages\x18\x02 \x03(\x0b\x32\x15.tokenwire.v1.Message\x12!\n\x05tools\x18\x03 \x03(\x0b\x32\x12.tokenwire.v1.Tool\x12\x37\n\x10template_options\x18\x04 \x01(\x0b\x32\x1d.tokenwire.v1.TemplateOptions\x12\x12\n\ncount_only\x18\x05 \x01(\x08\x12\x15\n\rreturn_pieces\x18\x06 \x01(\x08\x12\x18\n\x10return_spellings\x18\x07 \x01(\x08\x12\x1d\n\x15return_assistant_mask\x18\x08 \x01(\x08\x12\x12\n\ncache_salt\x18\t \x01(\t\"\xb2\x01\n\x14TokenizeChatResponse\x12*\n\x06result\x18\x01 \x01(\x0b\x32\x1a.tokenwire.v1.Tokenization\x12-\n\x0btoken_reuse\x18\x02 \x01(\x0b\x32\x18.tokenwire.v1.TokenReuse\x12\x1b\n\x0e\x63ontext_length\x18\x03 \x01(\x05H\x00\x88\x01\x01\x12\x0f\n\x07ignored\x18\x04 \x03(\tB\x11\n\x0f_context_length\"L\n\x18TokenizeChatBatchRequest\x12\x30\n\x05\x63hats\x18\x01 \x03(\x0b\x32!.tokenwire.v1.TokenizeChatRequest\"P\n\x19TokenizeChatBatchResponse\x12\x33\n\x07results\x18\x01 \x03(\x0b\x32\".tokenwire.v1.TokenizeChatResponse\"n\n\x0eRenderResponse\x12-\n\x07prompts\x18\x01 \x03(\x0b\x32\x1c.tokenwire.v1.RenderedPrompt\x12-\n\x0btoken_reuse\x18\x02 \x01(\x0b\x32\x18.tokenwire.v1.TokenReuse\"P\n\x0eRenderedPrompt\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12+\n\x06images\x18\x02 \x03(\x0b\x32\x1b.tokenwire.v1.RenderedImage\"g\n\rRenderedImage\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x0e\n\x06offset\x18\x02 \x01(\x05\x12\x0e\n\x06length\x18\x03 \x01(\x05\x12\x15\n\rmessage_index\x18\x04 \x01(\x05\x12\x12\n\npart_index\x18\x05 \x01(\x05\"\xec\x01\n\x15\x44\x65tokenizeChatRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\'\n\x08messages\x18\x02 \x03(\x0b\x32\x15.tokenwire.v1.Message\x12!\n\x05tools\x18\x03 \x03(\x0b\x32\x12.tokenwire.v1.Tool\x12\x37\n\x10template_options\x18\x04 \x01(\x0b\x32\x1d.tokenwire.v1.TemplateOptions\x12\x11\n\ttoken_ids\x18\x05 \x03(\x05\x12\x18\n\x10return_token_ids\x18\x06 \x01(\x08\x12\x12\n\ncache_salt\x18\x07 \x01(\t\"\x8c\x01\n\x11\x44\x65tokenizeRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12.\n\tsequences\x18\x02 \x03(\x0b\x32\x1b.tokenwire.v1.TokenSequence\x12 \n\x13skip_special_tokens\x18\x03 \x01(\x08H\x00\x88\x01\x01\x42\x16\n\x14_skip_special_tokens\"=\n\rTokenSequence\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12\x19\n\x11\x63ontext_token_ids\x18\x02 \x03(\x05\"#\n\x12\x44\x65tokenizeResponse\x12\r\n\x05texts\x18\x01 \x03(\t\"\x90\x01\n\x17\x44\x65tokenizeStreamRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12\x19\n\x11\x63ontext_token_ids\x18\x03 \x03(\x05\x12 \n\x13skip_special_tokens\x18\x04 \x01(\x08H\x00\x88\x01\x01\x42\x16\n\x14_skip_special_tokens\"(\n\x18\x44\x65tokenizeStreamResponse\x12\x0c\n\x04text\x18\x01 \x01(\t2\xbf\x05\n\x10TokenizerService\x12I\n\x08Tokenize\x12\x1d.tokenwire.v1.TokenizeRequest\x1a\x1e.tokenwire.v1.TokenizeResponse\x12U\n\x0cTokenizeChat\x12!.tokenwire.v1.TokenizeChatRequest\x1a\".tokenwire.v1.TokenizeChatResponse\x12\x64\n\x11TokenizeChatBatch\x12&.tokenwire.v1.TokenizeChatBatchRequest\x1a\'.tokenwire.v1.TokenizeChatBatchResponse\x12\x45\n\nRenderChat\x12\x19.tokenwire.v1.ChatRequest\x1a\x1c.tokenwire.v1.RenderResponse\x12Q\n\x10RenderCompletion\x12\x1f.tokenwire.v1.CompletionRequest\x1a\x1c.tokenwire.v1.RenderResponse\x12O\n\nDetokenize\x12\x1f.tokenwire.v1.DetokenizeRequest\x1a .tokenwire.v1.DetokenizeResponse\x12Q\n\x0e\x44\x65tokenizeChat\x12#.tokenwire.v1.DetokenizeChatRequest\x1a\x1a.tokenwire.v1.ChatResponse\x12\x65\n\x10\x44\x65tokenizeStream\x12%.tokenwire.v1.DetokenizeStreamRequest\x1a&.tokenwire.v1.DetokenizeStreamResponse(\x01\x30\x01\x42\x33\n\x0ctokenwire.v1B\tTokenizerZ\x18tokenwire/v1;tokenwirev1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,36 +35,42 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'tokenwire.v1.tokenizer_pb2'
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\014tokenwire.v1B\tTokenizerZ\030tokenwire/v1;tokenwirev1'
-  _globals['_TOKENIZEREQUEST']._serialized_start=105
-  _globals['_TOKENIZEREQUEST']._serialized_end=401
-  _globals['_TOKENIZERESPONSE']._serialized_start=403
-  _globals['_TOKENIZERESPONSE']._serialized_end=514
-  _globals['_TOKENIZATION']._serialized_start=517
-  _globals['_TOKENIZATION']._serialized_end=812
-  _globals['_MESSAGESPAN']._serialized_start=814
-  _globals['_MESSAGESPAN']._serialized_end=855
-  _globals['_IMAGESPAN']._serialized_start=857
-  _globals['_IMAGESPAN']._serialized_end=939
-  _globals['_TOKENIZECHATREQUEST']._serialized_start=942
-  _globals['_TOKENIZECHATREQUEST']._serialized_end=1231
-  _globals['_TOKENIZECHATRESPONSE']._serialized_start=1234
-  _globals['_TOKENIZECHATRESPONSE']._serialized_end=1412
-  _globals['_TOKENIZECHATBATCHREQUEST']._serialized_start=1414
-  _globals['_TOKENIZECHATBATCHREQUEST']._serialized_end=1490
-  _globals['_TOKENIZECHATBATCHRESPONSE']._serialized_start=1492
-  _globals['_TOKENIZECHATBATCHRESPONSE']._serialized_end=1572
-  _globals['_DETOKENIZECHATREQUEST']._serialized_start=1575
-  _globals['_DETOKENIZECHATREQUEST']._serialized_end=1811
-  _globals['_DETOKENIZEREQUEST']._serialized_start=1814
-  _globals['_DETOKENIZEREQUEST']._serialized_end=1954
-  _globals['_TOKENSEQUENCE']._serialized_start=1956
-  _globals['_TOKENSEQUENCE']._serialized_end=2017
-  _globals['_DETOKENIZERESPONSE']._serialized_start=2019
-  _globals['_DETOKENIZERESPONSE']._serialized_end=2054
-  _globals['_DETOKENIZESTREAMREQUEST']._serialized_start=2057
-  _globals['_DETOKENIZESTREAMREQUEST']._serialized_end=2201
-  _globals['_DETOKENIZESTREAMRESPONSE']._serialized_start=2203
-  _globals['_DETOKENIZESTREAMRESPONSE']._serialized_end=2243
-  _globals['_TOKENIZERSERVICE']._serialized_start=2246
-  _globals['_TOKENIZERSERVICE']._serialized_end=2795
+  _globals['_TOKENIZEREQUEST']._serialized_start=136
+  _globals['_TOKENIZEREQUEST']._serialized_end=432
+  _globals['_TOKENIZERESPONSE']._serialized_start=434
+  _globals['_TOKENIZERESPONSE']._serialized_end=545
+  _globals['_TOKENIZATION']._serialized_start=548
+  _globals['_TOKENIZATION']._serialized_end=843
+  _globals['_MESSAGESPAN']._serialized_start=845
+  _globals['_MESSAGESPAN']._serialized_end=886
+  _globals['_IMAGESPAN']._serialized_start=888
+  _globals['_IMAGESPAN']._serialized_end=970
+  _globals['_TOKENIZECHATREQUEST']._serialized_start=973
+  _globals['_TOKENIZECHATREQUEST']._serialized_end=1262
+  _globals['_TOKENIZECHATRESPONSE']._serialized_start=1265
+  _globals['_TOKENIZECHATRESPONSE']._serialized_end=1443
+  _globals['_TOKENIZECHATBATCHREQUEST']._serialized_start=1445
+  _globals['_TOKENIZECHATBATCHREQUEST']._serialized_end=1521
+  _globals['_TOKENIZECHATBATCHRESPONSE']._serialized_start=1523
+  _globals['_TOKENIZECHATBATCHRESPONSE']._serialized_end=1603
+  _globals['_RENDERRESPONSE']._serialized_start=1605
+  _globals['_RENDERRESPONSE']._serialized_end=1715
+  _globals['_RENDEREDPROMPT']._serialized_start=1717
+  _globals['_RENDEREDPROMPT']._serialized_end=1797
+  _globals['_RENDEREDIMAGE']._serialized_start=1799
+  _globals['_RENDEREDIMAGE']._serialized_end=1902
+  _globals['_DETOKENIZECHATREQUEST']._serialized_start=1905
+  _globals['_DETOKENIZECHATREQUEST']._serialized_end=2141
+  _globals['_DETOKENIZEREQUEST']._serialized_start=2144
+  _globals['_DETOKENIZEREQUEST']._serialized_end=2284
+  _globals['_TOKENSEQUENCE']._serialized_start=2286
+  _globals['_TOKENSEQUENCE']._serialized_end=2347
+  _globals['_DETOKENIZERESPONSE']._serialized_start=2349
+  _globals['_DETOKENIZERESPONSE']._serialized_end=2384
+  _globals['_DETOKENIZESTREAMREQUEST']._serialized_start=2387
+  _globals['_DETOKENIZESTREAMREQUEST']._serialized_end=2531
+  _globals['_DETOKENIZESTREAMRESPONSE']._serialized_start=2533
+  _globals['_DETOKENIZESTREAMRESPONSE']._serialized_end=2573
+  _globals['_TOKENIZERSERVICE']._serialized_start=2576
+  _globals['_TOKENIZERSERVICE']._serialized_end=3279
 # @@protoc_insertion_point(module_scope)

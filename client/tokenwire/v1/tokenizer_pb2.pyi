@@ -415,6 +415,104 @@ class TokenizeChatBatchResponse(_message.Message):
 Global___TokenizeChatBatchResponse: _TypeAlias = TokenizeChatBatchResponse  # noqa: Y015
 
 @_typing.final
+class RenderResponse(_message.Message):
+    """The prompts of a request to generate."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PROMPTS_FIELD_NUMBER: _builtins.int
+    TOKEN_REUSE_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def prompts(self) -> _containers.RepeatedCompositeFieldContainer[Global___RenderedPrompt]:
+        """One for a chat, and one for each prompt of a completion."""
+
+    @_builtins.property
+    def token_reuse(self) -> _conversation_pb2.TokenReuse:
+        """Set if any message of the request carried `token_ids`."""
+
+    def __init__(
+        self,
+        *,
+        prompts: _abc.Iterable[Global___RenderedPrompt] | None = ...,
+        token_reuse: _conversation_pb2.TokenReuse | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["token_reuse", b"token_reuse"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["prompts", b"prompts", "token_reuse", b"token_reuse"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RenderResponse: _TypeAlias = RenderResponse  # noqa: Y015
+
+@_typing.final
+class RenderedPrompt(_message.Message):
+    """A prompt as the engine gets it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    IMAGES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The ids."""
+
+    @_builtins.property
+    def images(self) -> _containers.RepeatedCompositeFieldContainer[Global___RenderedImage]:
+        """The images, in the order of the prompt."""
+
+    def __init__(
+        self,
+        *,
+        token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        images: _abc.Iterable[Global___RenderedImage] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["images", b"images", "token_ids", b"token_ids"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RenderedPrompt: _TypeAlias = RenderedPrompt  # noqa: Y015
+
+@_typing.final
+class RenderedImage(_message.Message):
+    """An image as the engine's cache knows it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KEY_FIELD_NUMBER: _builtins.int
+    OFFSET_FIELD_NUMBER: _builtins.int
+    LENGTH_FIELD_NUMBER: _builtins.int
+    MESSAGE_INDEX_FIELD_NUMBER: _builtins.int
+    PART_INDEX_FIELD_NUMBER: _builtins.int
+    key: _builtins.str
+    """Its name in KV events."""
+    offset: _builtins.int
+    """The position of the first token that its features replace, from 0."""
+    length: _builtins.int
+    """How many tokens there are from that one to the last that they replace."""
+    message_index: _builtins.int
+    """The position of its message in `messages`, from 0."""
+    part_index: _builtins.int
+    """Its position in that message's `parts`, from 0."""
+    def __init__(
+        self,
+        *,
+        key: _builtins.str | None = ...,
+        offset: _builtins.int | None = ...,
+        length: _builtins.int | None = ...,
+        message_index: _builtins.int | None = ...,
+        part_index: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "length", b"length", "message_index", b"message_index", "offset", b"offset", "part_index", b"part_index"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RenderedImage: _TypeAlias = RenderedImage  # noqa: Y015
+
+@_typing.final
 class DetokenizeChatRequest(_message.Message):
     """The ids of a reply, and the conversation that it answers."""
 

@@ -4,6 +4,7 @@ import grpc
 import warnings
 
 from tokenwire.v1 import chat_pb2 as tokenwire_dot_v1_dot_chat__pb2
+from tokenwire.v1 import completion_pb2 as tokenwire_dot_v1_dot_completion__pb2
 from tokenwire.v1 import tokenizer_pb2 as tokenwire_dot_v1_dot_tokenizer__pb2
 
 GRPC_GENERATED_VERSION = '1.71.2'
@@ -51,6 +52,16 @@ class TokenizerServiceStub(object):
                 request_serializer=tokenwire_dot_v1_dot_tokenizer__pb2.TokenizeChatBatchRequest.SerializeToString,
                 response_deserializer=tokenwire_dot_v1_dot_tokenizer__pb2.TokenizeChatBatchResponse.FromString,
                 _registered_method=True)
+        self.RenderChat = channel.unary_unary(
+                '/tokenwire.v1.TokenizerService/RenderChat',
+                request_serializer=tokenwire_dot_v1_dot_chat__pb2.ChatRequest.SerializeToString,
+                response_deserializer=tokenwire_dot_v1_dot_tokenizer__pb2.RenderResponse.FromString,
+                _registered_method=True)
+        self.RenderCompletion = channel.unary_unary(
+                '/tokenwire.v1.TokenizerService/RenderCompletion',
+                request_serializer=tokenwire_dot_v1_dot_completion__pb2.CompletionRequest.SerializeToString,
+                response_deserializer=tokenwire_dot_v1_dot_tokenizer__pb2.RenderResponse.FromString,
+                _registered_method=True)
         self.Detokenize = channel.unary_unary(
                 '/tokenwire.v1.TokenizerService/Detokenize',
                 request_serializer=tokenwire_dot_v1_dot_tokenizer__pb2.DetokenizeRequest.SerializeToString,
@@ -88,6 +99,21 @@ class TokenizerServiceServicer(object):
 
     def TokenizeChatBatch(self, request, context):
         """Does TokenizeChat for each conversation of a batch, such as a part of a data set.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RenderChat(self, request, context):
+        """Returns exactly the prompt of a request to ChatService, cut as it asks. It is for routers that
+        choose a replica by its cache, and it checks no option that leaves the prompt as it is.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RenderCompletion(self, request, context):
+        """The same for each prompt of a request to CompletionService.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -133,6 +159,16 @@ def add_TokenizerServiceServicer_to_server(servicer, server):
                     servicer.TokenizeChatBatch,
                     request_deserializer=tokenwire_dot_v1_dot_tokenizer__pb2.TokenizeChatBatchRequest.FromString,
                     response_serializer=tokenwire_dot_v1_dot_tokenizer__pb2.TokenizeChatBatchResponse.SerializeToString,
+            ),
+            'RenderChat': grpc.unary_unary_rpc_method_handler(
+                    servicer.RenderChat,
+                    request_deserializer=tokenwire_dot_v1_dot_chat__pb2.ChatRequest.FromString,
+                    response_serializer=tokenwire_dot_v1_dot_tokenizer__pb2.RenderResponse.SerializeToString,
+            ),
+            'RenderCompletion': grpc.unary_unary_rpc_method_handler(
+                    servicer.RenderCompletion,
+                    request_deserializer=tokenwire_dot_v1_dot_completion__pb2.CompletionRequest.FromString,
+                    response_serializer=tokenwire_dot_v1_dot_tokenizer__pb2.RenderResponse.SerializeToString,
             ),
             'Detokenize': grpc.unary_unary_rpc_method_handler(
                     servicer.Detokenize,
@@ -232,6 +268,60 @@ class TokenizerService(object):
             '/tokenwire.v1.TokenizerService/TokenizeChatBatch',
             tokenwire_dot_v1_dot_tokenizer__pb2.TokenizeChatBatchRequest.SerializeToString,
             tokenwire_dot_v1_dot_tokenizer__pb2.TokenizeChatBatchResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RenderChat(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tokenwire.v1.TokenizerService/RenderChat',
+            tokenwire_dot_v1_dot_chat__pb2.ChatRequest.SerializeToString,
+            tokenwire_dot_v1_dot_tokenizer__pb2.RenderResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RenderCompletion(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tokenwire.v1.TokenizerService/RenderCompletion',
+            tokenwire_dot_v1_dot_completion__pb2.CompletionRequest.SerializeToString,
+            tokenwire_dot_v1_dot_tokenizer__pb2.RenderResponse.FromString,
             options,
             channel_credentials,
             insecure,

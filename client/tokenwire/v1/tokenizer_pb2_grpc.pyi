@@ -6,6 +6,7 @@ isort:skip_file
 from collections import abc as _abc
 from grpc import aio as _aio
 from tokenwire.v1 import chat_pb2 as _chat_pb2
+from tokenwire.v1 import completion_pb2 as _completion_pb2
 from tokenwire.v1 import tokenizer_pb2 as _tokenizer_pb2
 import abc as _abc_1
 import grpc as _grpc
@@ -40,6 +41,12 @@ class TokenizerServiceStub:
     """Returns exactly the prompt that ChatService would use for a conversation."""
     TokenizeChatBatch: _grpc.UnaryUnaryMultiCallable[_tokenizer_pb2.TokenizeChatBatchRequest, _tokenizer_pb2.TokenizeChatBatchResponse]
     """Does TokenizeChat for each conversation of a batch, such as a part of a data set."""
+    RenderChat: _grpc.UnaryUnaryMultiCallable[_chat_pb2.ChatRequest, _tokenizer_pb2.RenderResponse]
+    """Returns exactly the prompt of a request to ChatService, cut as it asks. It is for routers that
+    choose a replica by its cache, and it checks no option that leaves the prompt as it is.
+    """
+    RenderCompletion: _grpc.UnaryUnaryMultiCallable[_completion_pb2.CompletionRequest, _tokenizer_pb2.RenderResponse]
+    """The same for each prompt of a request to CompletionService."""
     Detokenize: _grpc.UnaryUnaryMultiCallable[_tokenizer_pb2.DetokenizeRequest, _tokenizer_pb2.DetokenizeResponse]
     """Decodes a batch of id sequences. Bytes that are not UTF-8 become U+FFFD."""
     DetokenizeChat: _grpc.UnaryUnaryMultiCallable[_tokenizer_pb2.DetokenizeChatRequest, _chat_pb2.ChatResponse]
@@ -62,6 +69,12 @@ class TokenizerServiceAsyncStub(TokenizerServiceStub):
     """Returns exactly the prompt that ChatService would use for a conversation."""
     TokenizeChatBatch: _aio.UnaryUnaryMultiCallable[_tokenizer_pb2.TokenizeChatBatchRequest, _tokenizer_pb2.TokenizeChatBatchResponse]  # type: ignore[assignment]
     """Does TokenizeChat for each conversation of a batch, such as a part of a data set."""
+    RenderChat: _aio.UnaryUnaryMultiCallable[_chat_pb2.ChatRequest, _tokenizer_pb2.RenderResponse]  # type: ignore[assignment]
+    """Returns exactly the prompt of a request to ChatService, cut as it asks. It is for routers that
+    choose a replica by its cache, and it checks no option that leaves the prompt as it is.
+    """
+    RenderCompletion: _aio.UnaryUnaryMultiCallable[_completion_pb2.CompletionRequest, _tokenizer_pb2.RenderResponse]  # type: ignore[assignment]
+    """The same for each prompt of a request to CompletionService."""
     Detokenize: _aio.UnaryUnaryMultiCallable[_tokenizer_pb2.DetokenizeRequest, _tokenizer_pb2.DetokenizeResponse]  # type: ignore[assignment]
     """Decodes a batch of id sequences. Bytes that are not UTF-8 become U+FFFD."""
     DetokenizeChat: _aio.UnaryUnaryMultiCallable[_tokenizer_pb2.DetokenizeChatRequest, _chat_pb2.ChatResponse]  # type: ignore[assignment]
@@ -99,6 +112,24 @@ class TokenizerServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_tokenizer_pb2.TokenizeChatBatchResponse, _abc.Awaitable[_tokenizer_pb2.TokenizeChatBatchResponse]]:
         """Does TokenizeChat for each conversation of a batch, such as a part of a data set."""
+
+    @_abc_1.abstractmethod
+    def RenderChat(
+        self,
+        request: _chat_pb2.ChatRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_tokenizer_pb2.RenderResponse, _abc.Awaitable[_tokenizer_pb2.RenderResponse]]:
+        """Returns exactly the prompt of a request to ChatService, cut as it asks. It is for routers that
+        choose a replica by its cache, and it checks no option that leaves the prompt as it is.
+        """
+
+    @_abc_1.abstractmethod
+    def RenderCompletion(
+        self,
+        request: _completion_pb2.CompletionRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_tokenizer_pb2.RenderResponse, _abc.Awaitable[_tokenizer_pb2.RenderResponse]]:
+        """The same for each prompt of a request to CompletionService."""
 
     @_abc_1.abstractmethod
     def Detokenize(

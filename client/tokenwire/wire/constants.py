@@ -14,6 +14,8 @@ FINISH_NAMES: dict[int, FinishName] = {
     generation_pb2.FINISH_REASON_LENGTH: "length",
     generation_pb2.FINISH_REASON_TOOL_CALLS: "tool_calls",
 }
+SESSION_KEY = "x-session-id"
+"""The header by which balancers keep a conversation on one replica."""
 WORKER_KEY = "x-tokenwire-worker"
 """The trailer in which a health check says which of the server's workers has the connection."""
 WORKER_COUNT_KEY = "x-tokenwire-workers"

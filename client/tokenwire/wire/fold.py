@@ -102,7 +102,9 @@ def _add_shared(
     if chunk.weights_changes:
         choice.weights_changes.extend(chunk.weights_changes)
     if chunk.finish_reason:
-        choice.finish_reason = chunk.finish_reason
+        choice.finish_reason, choice.routed_experts = chunk.finish_reason, chunk.routed_experts
+        if chunk.kv_transfer_params:
+            response.kv_transfer_params = chunk.kv_transfer_params
         if stop := chunk.WhichOneof("stop_reason"):
             setattr(choice, stop, getattr(chunk, stop))
     if chunk.HasField("usage"):

@@ -78,7 +78,7 @@ def fill_message(message: Message, fields: Fields) -> None:
     if data.get("weight") is not None:
         message.weight = fields.number("weight") or 0
     if "token_ids" in data:
-        _read_sampled_ids(fields, message)
+        read_sampled_ids(fields, message)
 
 
 def read_tool(value: object, path: str) -> Tool:
@@ -162,8 +162,8 @@ def _add_function(function: Fields, call: ToolCall) -> None:
     call.arguments = function.json_text("arguments") or ""
 
 
-def _read_sampled_ids(fields: Fields, message: Message) -> None:
-    message.token_ids.extend(fields.token_ids("token_ids") or ())
+def read_sampled_ids(fields: Fields, message: Message) -> None:
+    message.token_ids[:] = fields.token_ids("token_ids") or ()
     if message.token_ids and "stop_reason" in fields:
         if isinstance(fields.data["stop_reason"], str):
             message.stop_string = fields.string("stop_reason") or ""

@@ -106,6 +106,9 @@ def sampling_params(body: Fields, logprobs: int | None = None) -> SamplingParams
         n=body.integer("n"),
         logprobs=logprobs,
         allowed_token_ids=allowed,
+        logprob_token_ids=body.token_ids("logprob_token_ids"),
+        return_sampling_mask=body.boolean("return_sampling_mask"),
+        return_routed_experts=body.boolean("return_routed_experts"),
     )
 
 
@@ -130,9 +133,14 @@ def _generation(body: Fields) -> dict[str, Any]:
         "return_token_ids": body.boolean("return_token_ids"),
         "output_format": _output_format(body),
         "priority": body.integer("priority"),
+        "kv_transfer_params": kv_transfer_params(body),
         "stream_interval": body.integer("stream_interval"),
         "truncate_prompt_tokens": body.integer("truncate_prompt_tokens"),
     }
+
+
+def kv_transfer_params(body: Fields) -> str | None:
+    return body.json_text("kv_transfer_params") if body.data.get("kv_transfer_params") else None
 
 
 def _token_details(body: Fields) -> dict[str, Any]:
