@@ -259,8 +259,13 @@ def test_a_call_with_thousands_of_choices_goes_in_batches_and_lets_others_in(sta
     assert other.finish_reason == "length"
     assert not whole.done()
     while not whole.done():
-        most = max(most, server.service.admission.submitted)
+        most = max(most, server.service.admission.submitted.total)
         time.sleep(0.01)
     assert 0 < most <= (limit or 1024)
     assert whole.result().usage.completion_tokens == len(prompts) * 8 * 2
     assert_idle(server)
+
+
+def test_more_choices_than_the_limit_are_refused_at_once(server):
+    error = server.post("/v1/completions", prompt=["a"] * 300, n=128).json()["error"]
+    assert error["message"] == "prompt: has 300 entries, and the limit is 256"

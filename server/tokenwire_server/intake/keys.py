@@ -1,46 +1,91 @@
-"""Checks a caller's key, and keeps the caches of different keys apart."""
+"""Checks a caller's key, and keeps the caches of different teams apart."""
 
 import hashlib
 import hmac
-from collections.abc import Collection
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 
-from tokenwire.errors import AuthenticationError, InvalidRequestError
+from tokenwire.errors import AuthenticationError, InvalidRequestError, UnsupportedError
 from tokenwire_server.intake.caller import Caller
 
 _NOT_IN_SALTS = frozenset("@/\\\0")
 
 
+@dataclass(frozen=True, slots=True)
+class Team:
+    """The keys that have one name, or a single key that has none."""
+
+    id: bytes = b""
+    """It is the same on every worker and replica, which may share a cache."""
+    name: str = ""
+    key_digests: tuple[bytes, ...] = field(default=(), compare=False)
+
+
+_NOBODY = Team()
+
+
+def key_digest(authorization: str | None) -> bytes:
+    return _digest((authorization or "").partition(" ")[2].strip())
+
+
 class Keys:
-    def __init__(self, keys: Collection[str], kind: str = "API") -> None:
-        self._kind = kind
-        self._digests = {hashlib.sha256(key.encode()).digest() for key in keys}
+    """Keys are looked up by their digests, so the time that it takes tells nothing of them."""
 
-    def __bool__(self) -> bool:
-        return bool(self._digests)
+    def __init__(self, keys: Collection[str] = (), admin_keys: Collection[str] = ()) -> None:
+        self._admins = {digest: Team(digest) for digest in map(_digest, admin_keys)}
+        self._teams: dict[bytes, Team] = {}
+        self._has_had_several_teams = False
+        self.replace(keys)
 
-    def check(self, caller: Caller) -> bytes:
-        """Returns an id of the caller's key, which is empty if no key is demanded."""
-        if not self._digests:
-            return b""
-        scheme, _, key = (caller.authorization or "").partition(" ")
-        if scheme.lower() != "bearer":
-            raise AuthenticationError(
-                f"this server needs an {self._kind} key: `authorization: Bearer KEY`"
-            )
-        # Comparing digests, and all of them, takes the same time whatever the key.
-        digest = hashlib.sha256(key.strip().encode(errors="replace")).digest()
-        if not sum(hmac.compare_digest(digest, known) for known in self._digests):
-            raise AuthenticationError(f"the {self._kind} key is wrong")
-        return digest
+    def replace(self, keys: Collection[str]) -> None:
+        """`keys` may be a mapping, which has each key's name or an empty string."""
+        names = keys if isinstance(keys, Mapping) else dict.fromkeys(keys, "")
+        members: defaultdict[tuple[bytes, str], list[bytes]] = defaultdict(list)
+        for key, name in names.items():
+            members[_digest(f"team {name}" if name else key), name].append(_digest(key))
+        teams = [Team(*team, tuple(digests)) for team, digests in members.items()]
+        self._teams = {digest: team for team in teams for digest in team.key_digests}
+        # A team that is left alone must not be able to spell the salts of those that have gone.
+        self._has_had_several_teams |= len(teams) > 1
 
-    def private_salt(self, key_id: bytes, salt: str) -> str:
-        """The caller's salt, changed so that no other key can arrive at the same one.
+    def team_of(self, caller: Caller) -> Team:
+        """All callers without a right key are one team."""
+        if not self._teams:
+            return _NOBODY
+        digest = key_digest(caller.authorization)
+        return self._teams.get(digest) or self._admins.get(digest, _NOBODY)
 
-        It is the same on every worker and replica, which may share a cache.
-        """
+    def check(self, caller: Caller) -> Team:
+        """An admin's key will do too, as a trainer has one address for all its calls."""
+        if self._teams:
+            _check_scheme(caller, "API")
+        if (team := self.team_of(caller)) is _NOBODY and self._teams:
+            raise AuthenticationError("the API key is wrong")
+        return team
+
+    def check_admin(self, caller: Caller) -> None:
+        if not self._admins:
+            self.check(caller)
+            raise UnsupportedError("admin calls are off: the server runs without --admin-key")
+        _check_scheme(caller, "admin")
+        if key_digest(caller.authorization) not in self._admins:
+            raise AuthenticationError("the admin key is wrong")
+
+    def private_salt(self, team: Team, salt: str) -> str:
+        """The caller's salt, changed so that no other team can arrive at the same one."""
         if len(salt) > 128 or not _NOT_IN_SALTS.isdisjoint(salt):
             problem = "must have at most 128 characters, and no @, slash, backslash or NUL"
             raise InvalidRequestError(problem, field="cache_salt")
-        if len(self._digests) < 2:
-            return salt
-        return hmac.digest(key_id, salt.encode(), "sha256").hex()
+        if self._has_had_several_teams or (self._teams and team is _NOBODY):
+            return hmac.digest(team.id, salt.encode(), "sha256").hex()
+        return salt
+
+
+def _check_scheme(caller: Caller, kind: str) -> None:
+    if (caller.authorization or "").partition(" ")[0].lower() != "bearer":
+        raise AuthenticationError(f"this server needs an {kind} key: `authorization: Bearer KEY`")
+
+
+def _digest(key: str) -> bytes:
+    return hashlib.sha256(key.encode(errors="replace")).digest()

@@ -21,6 +21,7 @@ LIMITS = Limits(
     max_stop_token_ids=96,
     max_token_rules=1024,
     max_logprobs=20,
+    max_logprob_token_ids=128,
     max_json_depth=64,
     max_image_bytes=24_000_000,  # As base64, it still fits in a request.
     max_image_pixels=MAX_PIXELS,

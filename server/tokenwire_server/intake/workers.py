@@ -13,7 +13,10 @@ Result = TypeVar("Result")
 
 class Count(Enum):
     SEQUENCES = auto()
+    ADMITTED = auto()
+    SUBMITTED = auto()
     PLACES = auto()
+    ENDED_CALLS = auto()
     MEMORY = auto()
     MEMORY_OF_WAITING_CALLS = auto()
     ENGINE_PROGRESS = auto()

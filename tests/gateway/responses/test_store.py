@@ -78,7 +78,7 @@ def test_only_the_key_that_made_it_sees_it(start):
     [
         (lambda: open_store("none"), {"store": True}, "--response-store none"),
         (lambda: open_store("memory"), {"store": False}, "store set to false"),
-        (lambda: MemoryStore(100), {}, "this process keeps only"),
+        (lambda: MemoryStore(100), {}, "this server keeps only"),
     ],
 )
 def test_a_miss_says_why(start, store, fields, why):

@@ -16,7 +16,7 @@ from tokenwire_server.gateway.responses.stored import item_id, new_response_id
 from tokenwire_server.gateway.responses.tools import SEARCH
 from tokenwire_server.gateway.translate import thoughts
 from tokenwire_server.gateway.translate.blocks import Block, Blocks, Change, arguments_object
-from tokenwire_server.gateway.translate.extensions import weights_changes
+from tokenwire_server.gateway.translate.extensions import kv_transfer_params, weights_changes
 from tokenwire_server.service.reply_parts import ReplyPart
 
 _DELTA = b'%b,"sequence_number":%d,"delta":%b}\n\n'
@@ -98,7 +98,7 @@ class ResponseWriter:
 
     def _finish(self, last: ChatChunk) -> None:
         self.response |= {"status": "completed", "usage": _usage(last.usage)}
-        self.response |= weights_changes(self._blocks.weights_changes)
+        self.response |= weights_changes(self._blocks.weights_changes) | kv_transfer_params(last)
         if last.finish_reason == FINISH_REASON_LENGTH:
             self.response |= {
                 "status": "incomplete",

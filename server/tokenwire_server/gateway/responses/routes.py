@@ -37,6 +37,8 @@ class ResponsesApi:
         items, translation = await _translate(exchange, stored)
         writer, streams = ResponseWriter(body, translation), body.boolean("stream")
         exchange.failure_events = writer.failure
+        if writer.response["store"]:  # After the reply, a server that drains would not say.
+            await stored.identify_caller()
         generate = partial(self._backend.chat_stream, translation.request, exchange.caller)
         try:
             await (stream if streams else collect)(exchange, generate, writer.events)

@@ -7,6 +7,7 @@ from typing import Any, Protocol, TypeVar
 from cachetools import TTLCache
 
 from tokenwire.errors import UnavailableError
+from tokenwire_server.intake.workers import SINGLE_WORKER, WorkerGroup
 from tokenwire_server.startup import StartupError
 
 log = logging.getLogger(__name__)
@@ -14,10 +15,6 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 MAX_BYTES = 256 << 20
 MAX_HOURS = 24
-CANNOT_BE_SHARED = (
-    "a store in memory cannot be shared by several --workers, so none is kept; "
-    "--response-store redis://... keeps them"
-)
 _REDIS_TIMEOUT, _CONNECTION_WAIT = 2, 20  # Seconds.
 
 
@@ -35,11 +32,9 @@ class ResponseStore(Protocol):
     async def delete(self, key: str) -> bool: ...
 
 
-def open_store(where: str, workers: int = 1) -> ResponseStore:
-    if where == "memory" and workers > 1:
-        store = MemoryStore(0)
-        store.why_missing = CANNOT_BE_SHARED
-        return store
+def open_store(where: str, workers: WorkerGroup = SINGLE_WORKER) -> ResponseStore:
+    if where == "memory" and workers.size > 1:
+        return _LeadersStore(workers)
     if where in ("memory", "none"):
         return MemoryStore(MAX_BYTES if where == "memory" else 0)
     try:
@@ -53,7 +48,7 @@ class MemoryStore:
     def __init__(self, max_bytes: int, max_seconds: float = MAX_HOURS * 3600) -> None:
         self._values: TTLCache[str, bytes] = TTLCache(max_bytes, max_seconds, getsizeof=len)
         self.why_missing = (
-            f"this process keeps only its own, the last {max_bytes >> 20} MiB, for {MAX_HOURS} "
+            f"this server keeps only its own, the last {max_bytes >> 20} MiB, for {MAX_HOURS} "
             "hours; with --response-store redis://... replicas and restarts share them"
             if max_bytes
             else "the server runs with --response-store none, and keeps none"
@@ -69,6 +64,25 @@ class MemoryStore:
 
     async def delete(self, key: str) -> bool:
         return self._values.pop(key, None) is not None
+
+
+class _LeadersStore:
+    """Several workers all use the memory of one."""
+
+    def __init__(self, workers: WorkerGroup) -> None:
+        self._workers = workers
+        self._store = MemoryStore(MAX_BYTES)
+        self.why_missing = self._store.why_missing
+        workers.join(self._store)
+
+    async def put(self, key: str, value: bytes) -> bool:
+        return await self._workers.at_leader(self._store.put, key, value)
+
+    async def get(self, key: str) -> bytes | None:
+        return await self._workers.at_leader(self._store.get, key)
+
+    async def delete(self, key: str) -> bool:
+        return await self._workers.at_leader(self._store.delete, key)
 
 
 class RedisStore:

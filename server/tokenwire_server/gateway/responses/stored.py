@@ -1,6 +1,5 @@
 """One caller's stored responses, and the items that a request takes from them."""
 
-import hashlib
 import re
 import secrets
 from typing import Any
@@ -14,6 +13,7 @@ from tokenwire_server.gateway.http.errors import NotFoundError
 from tokenwire_server.gateway.http.json_output import Json
 from tokenwire_server.gateway.responses.store import ResponseStore
 from tokenwire_server.intake.caller import Caller
+from tokenwire_server.intake.keys import key_digest
 from tokenwire_server.intake.limits import LIMITS
 from tokenwire_server.intake.memory import costs
 
@@ -51,23 +51,36 @@ class StoredResponses:
         self._store = store
         self._backend = backend
         self._caller = caller
-        key = (caller.authorization or "").partition(" ")[2].strip()
-        self._prefix = f"tokenwire:responses:{hashlib.sha256(key.encode()).hexdigest()}:"
+        self._prefixes: list[str] = []
         self._loaded: dict[str, Stored] = {}
         self.bytes_used = 0
         """The size of the items that were taken from the store."""
 
+    async def identify_caller(self) -> list[str]:
+        """Checks its key. Returns the prefixes of its responses, of which new ones get the first.
+
+        A team's are under its name. Those from before a key had a name are under the key's digest.
+        """
+        if not self._prefixes:
+            team = await self._backend.team_of(self._caller)
+            digests = dict.fromkeys((key_digest(self._caller.authorization), *team.key_digests))
+            owners = [f"team:{team.name}"] * bool(team.name) + [each.hex() for each in digests]
+            self._prefixes = [f"tokenwire:responses:{owner}:" for owner in owners]
+        return self._prefixes
+
     async def save(self, response: Json, items: list[Item]) -> bool:
+        prefix = (await self.identify_caller())[0]
         value = msgspec.json.encode(Stored(_VERSION, response, [item for item, _ in items]))
-        return await self._store.put(self._prefix + response["id"], value)
+        return await self._store.put(prefix + response["id"], value)
 
     async def load(self, response_id: str, field: str = "") -> Stored:
         if response_id in self._loaded:
             return self._loaded[response_id]
-        if not self._loaded:
-            await self._backend.confirm_key(self._caller)
         is_ours = _RESPONSE_ID.fullmatch(response_id)
-        if not is_ours or (value := await self._store.get(self._prefix + response_id)) is None:
+        for prefix in await self.identify_caller():
+            if is_ours and (value := await self._store.get(prefix + response_id)):
+                break
+        else:
             raise self._missing(response_id, field)
         await self._caller.memory.request.add(len(value) * costs.STORED_BYTE)
         if msgspec.json.decode(value, type=_Versioned).version != _VERSION:
@@ -80,9 +93,10 @@ class StoredResponses:
         return stored
 
     async def delete(self, response_id: str) -> None:
-        await self._backend.confirm_key(self._caller)
-        if not await self._store.delete(self._prefix + response_id):
-            raise self._missing(response_id, "")
+        for prefix in await self.identify_caller():
+            if await self._store.delete(prefix + response_id):
+                return
+        raise self._missing(response_id, "")
 
     async def items(self, body: Fields) -> list[Item]:
         """The request's input, after that of its previous response, with references resolved."""
@@ -119,6 +133,6 @@ class StoredResponses:
     def _missing(self, response_id: str, field: str) -> NotFoundError:
         return NotFoundError(
             f"response {response_id[:80]!r} was not found. It may have been deleted, or made with "
-            f"store set to false or with another key; and {self._store.why_missing}",
+            f"store set to false or with another team's key; and {self._store.why_missing}",
             field=field,
         )

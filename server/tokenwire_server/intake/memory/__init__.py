@@ -2,5 +2,5 @@
 
 `costs` estimates what each part of a call takes, and a call holds that in one of its `leases`. Only
 the leases use the `budget`, which decides who goes ahead and who is refused. The others wait in its
-`queue`. `host` reads how much memory there really is.
+`queue`, where teams take `turns`. `host` reads how much memory there really is.
 """

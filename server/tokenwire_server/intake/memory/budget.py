@@ -13,11 +13,13 @@ A call that waits still holds its request. Those requests may fill half of the b
 
 import asyncio
 import itertools
+from collections.abc import Hashable
 from enum import Enum, auto
 from functools import partial
 
 from tokenwire.errors import OverloadedError, TokenwireError, TooLargeError
 from tokenwire_server.intake.memory.queue import Lack, Queue, Slots, Waiter
+from tokenwire_server.intake.memory.turns import Turns
 from tokenwire_server.intake.workers import SINGLE_WORKER, Count, WorkerGroup
 from tokenwire_server.telemetry.metrics import HttpMetrics
 
@@ -43,6 +45,7 @@ class Budget:
         self.reserved = workers.shared_count(Count.MEMORY)
         self.held_while_waiting = workers.shared_count(Count.MEMORY_OF_WAITING_CALLS)
         self.queue = Queue(workers.size > 1)
+        self.turns = Turns()
         self.replying: set[Reservation] = set()
         """The calls whose replies are being made or sent."""
 
@@ -80,6 +83,9 @@ class Reservation:
         self.waits_when_full = waits_when_full
         self.size = 0
         self.priority = 0
+        self.team: Hashable = None
+        self.turn = budget.turns.now
+        """With the priority, it orders the call's waits."""
         self.is_closed = False
         self._stage = Stage.WORKING
         self._number = next(_numbers)
@@ -113,7 +119,7 @@ class Reservation:
             return
         # Other lines have calls of a similar size, so that none waits for a far larger one.
         line = slots, "held back" if is_held_back else more.bit_length() // 2
-        rank = self._stage is not Stage.REPLYING, self.priority, self._number
+        rank = self._stage is not Stage.REPLYING, self.priority, self.turn, self._number
         try_take = partial(self._try_after_waiting, more, ceiling, slots, count)
         turn = asyncio.get_running_loop().create_future()
         budget.queue.add(waiter := Waiter(rank, line, is_held_back, try_take, turn))
@@ -165,7 +171,8 @@ class Reservation:
             return
         self._has_waited = True
         budget, held = self.budget, self.budget.held_while_waiting.total
-        is_full = held > budget.capacity // 2 or budget.used > budget.capacity // 10 * 9
+        is_full = held > budget.capacity // 2 and not budget.turns.has_far_fewer(self.team)
+        is_full |= budget.used > budget.capacity // 10 * 9
         if held > self.size and (is_full or held + more > ceiling):
             raise OverloadedError(
                 f"the server's queue is full: the calls that wait hold {held >> 20} MiB, and "

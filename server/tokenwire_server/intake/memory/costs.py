@@ -10,6 +10,8 @@ from typing import Any
 from google.protobuf.message import Message
 
 from tokenwire.v1 import tokenizer_pb2 as pb
+from tokenwire.v1.chat_pb2 import ChatRequest
+from tokenwire.v1.completion_pb2 import CompletionRequest
 from tokenwire_server.chat.events import Event, Piece
 from tokenwire_server.chat.job import Job
 from tokenwire_server.engines.base import MAX_MERGED_SCORES
@@ -37,6 +39,7 @@ _OVERLONG_CHAT_BYTE = 12
 _FILE_BYTE = 4
 _ID_IN_A_PROMPT = 48
 _TOKEN, _SCORE, _SCORE_SENT, _PROMPT_SCORE = 100, 130, 180, 600
+_MASKED_IDS_IN_A_SCORE = 8
 _CHOICE = 4 << 10
 _REPORT = 4 << 10
 _PART, _PART_BYTE = 1024, 6
@@ -79,6 +82,8 @@ def tokenizing(request: Any, size: int, image_size: int) -> tuple[int, int]:
             return 0, size * DECODED_BYTE
         case pb.TokenizeChatRequest():
             return prompting(size, image_size), tokens * token_in_reply(request)
+        case ChatRequest() | CompletionRequest():
+            return prompting(size, image_size), tokens * ID_IN_A_REPLY
         case pb.DetokenizeChatRequest():
             return prompting(size, image_size) + len(request.token_ids) * _TOKEN, 0
     return 0, 0
@@ -113,6 +118,7 @@ class ReplyCost:
         """`is_kept`: the reply is not streamed. `has_limit`: the caller has set `max_tokens`."""
         sampling = jobs[0].sampling
         scores = 0 if sampling.logprobs is None else 1 + sampling.logprobs
+        scores += sampling.top_k // _MASKED_IDS_IN_A_SCORE * sampling.returns_mask
         prompt_scores = 0 if sampling.prompt_logprobs is None else 1 + sampling.prompt_logprobs
         prompt_token = _ID_IN_A_PROMPT + n * (8 + prompt_scores * _PROMPT_SCORE)
         self.prompts = image_size + prompt_token * sum(len(job.prompt.ids) for job in jobs[::n])

@@ -1,6 +1,7 @@
 """A call's memory, as one lease for each part of its life. Use them only on the event loop."""
 
 import sys
+from collections.abc import Hashable
 
 from google.protobuf.message import Message
 
@@ -91,12 +92,24 @@ class CallMemory:
 
     async def take_places(self, places: Slots, count: int, priority: int) -> None:
         """Waits for places on the engine. The priority also holds for the call's later waits."""
-        self._total.priority = priority
-        await self._total.add(0, places, count)
+        total, turns = self._total, self._total.budget.turns
+        total.priority, total.turn = priority, turns.take(total.team, count)
+        served = None
+        try:
+            await total.add(0, places, count)
+            served = total.turn
+        finally:
+            turns.leave(total.team, served)
+
+    def belongs_to(self, team: Hashable) -> None:
+        """While calls wait, their teams take turns."""
+        self._total.team = team
 
     def for_another_wait(self) -> "CallMemory":
         """For a running call to queue with again. It holds nothing, and starts at the back."""
-        return CallMemory(self._total.budget, waits_when_full=True)
+        other = CallMemory(self._total.budget, waits_when_full=True)
+        other.belongs_to(self._total.team)
+        return other
 
     def give_back_places(self, places: Slots, count: int) -> None:
         self._total.give_back(0, places, count)
