@@ -14,8 +14,13 @@ from tokenwire_server.app.loading import loader
 from tokenwire_server.chat.capability import Capability
 from tokenwire_server.chat.job import Score, Step
 from tokenwire_server.cli import main
+from tokenwire_server.engines.base import EngineFacts
 
 HANG = object()
+_MISSING = (
+    *(Capability.ADAPTERS, Capability.KV_TRANSFER),
+    *(Capability.SAMPLING_MASK, Capability.ROUTED_EXPERTS),
+)
 
 
 class ScriptedWeights:
@@ -75,6 +80,7 @@ class ScriptedWeights:
 
 class ScriptedEngine:
     name = "scripted"
+    facts = EngineFacts(version="0", dtype="float32")
     max_logprobs = 20
     batch_size = 32
     heartbeat = 0
@@ -85,7 +91,8 @@ class ScriptedEngine:
     def __init__(self, tokenizer, context_length=8192):
         self.context_length = context_length
         self.vocab_size = tokenizer.vocab_size + 24  # Models pad their vocabularies.
-        self.missing = {Capability.ADAPTERS: "it is scripted"}
+        self.missing = dict.fromkeys(_MISSING, "it is scripted")
+        self.declined = []
         self.is_dead = False
         self.weights = self.colocation = ScriptedWeights()
         self.jobs = []
@@ -118,6 +125,9 @@ class ScriptedEngine:
             self._tasks.discard(task)
 
         return abort
+
+    def decline_transfer(self, params, routing):
+        self.declined.append(params)
 
     def _words(self, count):
         for done in range(0, count, self.tokens_per_step):

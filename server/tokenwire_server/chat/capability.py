@@ -26,6 +26,9 @@ class Capability(StrEnum):
     TRANSFER_WEIGHTS = auto()
     SLEEP = auto()
     PAUSE = auto()
+    KV_TRANSFER = auto()
+    SAMPLING_MASK = auto()
+    ROUTED_EXPERTS = auto()
 
 
 Missing = Mapping[Capability, str]

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from msgspec import Struct
 
@@ -32,6 +32,10 @@ class Sampling:
     """Never sampled, whatever the other options say."""
     logprobs: int | None = None
     """How many of the likeliest tokens to score at each position. None gives no scores at all."""
+    scored_ids: Sequence[int] = ()
+    """If any, these are scored at each position in place of the likeliest."""
+    returns_mask: bool = False
+    returns_experts: bool = False
     prompt_logprobs: int | None = None
     grammar: str | None = None
     """In llguidance's Lark dialect."""
@@ -47,6 +51,17 @@ class Adapter:
     """A checked copy of its files, which stays until the engine has dropped it."""
     stacks_experts: bool = False
     """Whether each layer's experts share one pair of matrices, as PEFT saves them."""
+    shares_name: bool = False
+    """Whether an earlier load of the same name may still have jobs."""
+
+
+class Routing(NamedTuple):
+    """What a router in front of the server has said of a call."""
+
+    session_id: str | None = None
+    rank: int | None = None
+    """The data-parallel rank that is to run it."""
+    request_id: str = ""
 
 
 @dataclass(slots=True)
@@ -60,6 +75,9 @@ class Job:
     cache_salt: str = ""
     """Jobs share cached prefixes only if their salts are equal."""
     adapter: Adapter | None = None
+    routing: Routing = Routing()  # noqa: RUF009 (it is a tuple)
+    kv_transfer: dict[str, Any] | None = None
+    """What the engine's KV connector is to do for a split prefill and decode."""
 
 
 @dataclass(slots=True)
@@ -71,14 +89,27 @@ class PoolingJob:
     """Where token type 1 begins, for a model that tells the two texts of a pair apart by it."""
     priority: int = 0
     cache_salt: str = ""
+    routing: Routing = Routing()  # noqa: RUF009 (it is a tuple)
 
 
 class Score(NamedTuple):
-    """The log probabilities at one position, before any sampling option."""
+    """The log probabilities at one position."""
 
     token_id: int
     logprob: float
     top: Sequence[tuple[int, float]]
+    rank: int = 0
+    """1 if the token is the likeliest, and 0 if its place is not known."""
+    mask: Sequence[int] = ()
+    """The ids that it was drawn from."""
+
+
+class Ending(NamedTuple):
+    """What an engine can say only with a job's last step."""
+
+    kv_transfer: dict[str, Any] | None
+    experts: bytes
+    """A NumPy file."""
 
 
 class Step(Struct):
@@ -89,3 +120,4 @@ class Step(Struct):
     prompt_scores: Sequence[Score] = ()
     """In the first step, for every prompt token but the first."""
     cached_tokens: int = 0
+    ending: Ending | None = None

@@ -19,6 +19,15 @@ class ImageSpan:
     lead: int = 0
     """How many ids the processor wrote before the span. Positions in `features` count them."""
 
+    @property
+    def replaced(self) -> range:
+        """The positions that the engine counts as the image's, if its features have an `extent`."""
+        if extent := getattr(self.features, "extent", None):
+            return range(
+                self.start - self.lead + extent.start, self.start - self.lead + extent.stop
+            )
+        return range(self.start, self.end)
+
 
 @dataclass(slots=True)
 class Prompt:

@@ -37,6 +37,11 @@ class Checkpoint:
     """The hub name or folder to give a library, unless files there had to be repaired or hidden."""
 
     @property
+    def commit(self) -> str:
+        """Empty unless the files are a snapshot in the hub's cache, whose folder has that name."""
+        return self.original.name if self.original.parent.name == "snapshots" else ""
+
+    @property
     def vocab_size(self) -> int | None:
         return self.setting("vocab_size")
 

@@ -1,13 +1,14 @@
 """The contract of an engine."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tokenwire_server.chat.capability import Missing
-from tokenwire_server.chat.job import Adapter, Job, PoolingJob, Step
+from tokenwire_server.chat.job import Adapter, Job, PoolingJob, Routing, Step
 from tokenwire_server.checkpoint import Checkpoint
 from tokenwire_server.checkpoint.pooling import Pooling
 from tokenwire_server.images.base import ImageProcessor
@@ -60,6 +61,7 @@ class Outbox:
             and len(newest.token_ids) < (MAX_MERGED_SCORES if report.scores else _MAX_MERGED_TOKENS)
         ):
             newest.token_ids = [*newest.token_ids, *report.token_ids]
+            newest.ending = report.ending
             if report.scores:
                 newest.scores = [*newest.scores, *report.scores]
         else:
@@ -73,10 +75,29 @@ class Outbox:
             self._on_first()
 
 
+@dataclass(frozen=True, kw_only=True)
+class EngineFacts:
+    """The fields of `EngineInfo` in the protos, which explain them."""
+
+    version: str
+    dtype: str
+    logprobs_mode: str = "raw_logprobs"
+    world_size: int = 1
+    tensor_parallel_size: int = 1
+    data_parallel_size: int = 1
+    max_loras: int = 0
+    max_lora_rank: int = 0
+    max_cpu_loras: int = 0
+    weight_transfer_backend: str = ""
+    preserved_parameters: Sequence[str] = ()
+    kv_event_sources: str = "{}"
+
+
 class Engine(Protocol):
     """What every engine has. Each kind of work that an engine may do is a protocol below."""
 
     name: str
+    facts: EngineFacts
     context_length: int
     vocab_size: int
     """The size of the model's embedding table, which may differ from the tokenizer's."""
@@ -205,6 +226,9 @@ class Generator(Engine, Protocol):
 
     @property
     def weights(self) -> WeightControl: ...
+
+    def decline_transfer(self, params: dict[str, Any], routing: Routing) -> None:
+        """Tells a prefill server that no job will fetch its cache. Only with KV_TRANSFER."""
 
     async def start(self, job: Job, outbox: Outbox) -> Abort:
         """Submits a job. Its steps go to the outbox, up to a stop id or `max_tokens` ids.

@@ -90,6 +90,23 @@ class ImagePlacer:
         )
         return shifts.apply_to(prompt) if prompt.message_spans else prompt
 
+    def locate(self, ids: Sequence[int], images: Sequence[Image]) -> Prompt:
+        """For ids that already have each image as the model's processor writes it."""
+        packed, spans, end = array("i", ids).tobytes(), [], 0
+        for image in images:
+            expansion = self._expansion(image)
+            size, core = expansion.core.itemsize, expansion.core.tobytes()
+            found = packed.find(core, end * size)
+            while found > 0 and found % size:
+                found = packed.find(core, found + 1)
+            if found < 0:
+                count = len(expansion.core)
+                problem = f"takes {count} tokens, which the ids do not have in that order"
+                raise InvalidRequestError(problem, field=image.field)
+            start, end = found // size, (found + len(core)) // size
+            spans.append(ImageSpan(image, start, end, expansion.features, len(expansion.before)))
+        return Prompt(ids, spans=spans)
+
     def _split(self, prompt: Prompt) -> list[list[int]]:
         """The ids before, between and after the placeholders."""
         ids, placeholder = list(prompt.ids), self._placeholder

@@ -108,7 +108,7 @@ class Choice:
                 finish = Finish.TOOL_CALLS
         count = self.generated - before
         delta = Delta(self.index, self._reply.take_events(), step.token_ids[:count])
-        delta.finish, delta.stop = finish, stop
+        delta.finish, delta.stop, delta.ending = finish, stop, step.ending
         if step.scores or step.prompt_scores:
             delta.scores, delta.prompt_scores = step.scores[:count], step.prompt_scores
             _check_scores(delta)

@@ -6,7 +6,7 @@ from enum import Enum, auto
 from msgspec import Struct
 
 from tokenwire_server.chat.events import Arguments, CallEnd, CallStart, Event, Reasoning, Text
-from tokenwire_server.chat.job import Score
+from tokenwire_server.chat.job import Ending, Score
 from tokenwire_server.formats.stages import Trimmer
 from tokenwire_server.output.stops import StopMatcher
 
@@ -29,6 +29,7 @@ class Delta(Struct):
     finish: Finish | None = None
     stop: str | int | None = None
     """The stop string or stop id that ended the choice, if the request gave it."""
+    ending: Ending | None = None
 
 
 class Reply:

@@ -13,11 +13,12 @@ from llguidance import LLMatcher
 
 from tokenwire.errors import InternalError, TokenwireError, UnavailableError
 from tokenwire_server.chat.capability import Capability
-from tokenwire_server.chat.job import Job, Score, Step
+from tokenwire_server.chat.job import Job, Routing, Score, Step
 from tokenwire_server.checkpoint.updates import UpdateChecker
 from tokenwire_server.engines.base import Abort, AdapterHost, Colocation, Outbox, Report
 from tokenwire_server.engines.torch.batch import CACHE, Batch
 from tokenwire_server.engines.torch.images import image_arguments, position_shift
+from tokenwire_server.engines.torch.loading import facts_of
 from tokenwire_server.engines.torch.sampling import Sampler, score
 from tokenwire_server.engines.torch.weights import TorchWeights
 from tokenwire_server.images.base import ImageProcessor
@@ -26,6 +27,13 @@ from tokenwire_server.tokenizers.guidance import guidance_tokenizer
 
 log = logging.getLogger(__name__)
 
+_ONLY_IN_VLLM = (
+    Capability.TRANSFER_WEIGHTS,
+    Capability.SLEEP,
+    Capability.KV_TRANSFER,
+    Capability.SAMPLING_MASK,
+    Capability.ROUTED_EXPERTS,
+)
 _MAX_RUNNING = 32
 _PREFILL_CHUNK = 256  # Bounds the memory of a long prompt, and the wait for its cancellation.
 
@@ -71,11 +79,12 @@ class TorchEngine:
         image_processor: ImageProcessor | None = None,
     ) -> None:
         self.image_processor = image_processor
+        self.facts = facts_of(model)
         self.context_length = context_length
         self.vocab_size: int = model.config.get_text_config().vocab_size
         self.missing = {
             Capability.ADAPTERS: "the torch engine has no LoRA; use vLLM, or merge the adapter",
-            **dict.fromkeys((Capability.TRANSFER_WEIGHTS, Capability.SLEEP), "only vLLM has it"),
+            **dict.fromkeys(_ONLY_IN_VLLM, "only vLLM has it"),
         }
         if updates.obstacle:
             self.missing[Capability.UPDATE_WEIGHTS] = updates.obstacle
@@ -104,6 +113,9 @@ class TorchEngine:
     @property
     def _running(self) -> int:
         return sum(len(batch.rows) for batch in self._batches)
+
+    def decline_transfer(self, params: dict[str, Any], routing: Routing) -> None:
+        """It lacks KV_TRANSFER, so there is nobody to tell."""
 
     async def start(self, job: Job, outbox: Outbox) -> Abort:
         sequence = _Sequence(job, outbox)
@@ -243,9 +255,8 @@ def _advance(
 ) -> None:
     job = sequence.job
     sequence.generated.append(token_id := sequence.sampler.sample(logits))
-    scores = (
-        [] if job.sampling.logprobs is None else [score(logits, token_id, job.sampling.logprobs)]
-    )
+    count = job.sampling.logprobs
+    scores = [] if count is None else [score(logits, token_id, count, job.sampling.scored_ids)]
     sequence.send(Step([token_id], scores, list(prompt_scores)))
     if token_id in job.sampling.stop_ids or sequence.sampler.generated == job.sampling.max_tokens:
         sequence.send(None)

@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 from tokenwire_server.checkpoint import Checkpoint, CheckpointFormat, names
 from tokenwire_server.checkpoint.formats import MISTRAL_NAMES
 from tokenwire_server.checkpoint.pooling import Pooling
+from tokenwire_server.engines.base import EngineFacts
 from tokenwire_server.startup import StartupError, one_line
 
 log = logging.getLogger(__name__)
@@ -163,3 +164,9 @@ def _mistral_weights(checkpoint: Checkpoint, head_dim: int) -> dict[str, torch.T
             layer = f"model.{found[1]}" if found[1] else ""
             weights[f"{layer}{MISTRAL_NAMES[found[2]]}.weight"] = tensor
     return weights
+
+
+def facts_of(model: Any) -> EngineFacts:
+    return EngineFacts(
+        version=str(torch.__version__), dtype=str(model.dtype).removeprefix("torch.")
+    )

@@ -16,6 +16,7 @@ from tokenwire_server.chat.job import PoolingJob
 from tokenwire_server.checkpoint import read_json
 from tokenwire_server.checkpoint.pooling import Pooling
 from tokenwire_server.engines.base import Vector
+from tokenwire_server.engines.torch.loading import facts_of
 from tokenwire_server.startup import StartupError, one_line
 
 log = logging.getLogger(__name__)
@@ -53,6 +54,7 @@ class TorchPooler:
         self.pooling = pooling
         self.context_length = context_length
         self.vocab_size: int = model.config.get_text_config().vocab_size
+        self.facts = facts_of(model)
         self.missing: dict[Capability, str] = {}
         self.active_jobs = 0
         self._model = model

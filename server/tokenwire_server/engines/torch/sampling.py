@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Sequence
 
 import torch
 from llguidance import LLMatcher
@@ -13,11 +14,13 @@ _GREEDY_BELOW = 1e-5
 _LOWEST_TEMPERATURE = 0.01
 
 
-def score(logits: torch.Tensor, token_id: int, count: int) -> Score:
+def score(logits: torch.Tensor, token_id: int, count: int, others: Sequence[int] = ()) -> Score:
+    """With `others`, those ids are scored in place of the `count` likeliest."""
     logprobs = logits.float().log_softmax(-1)
-    top = logprobs.topk(count)
-    pairs = list(zip(top.indices.tolist(), top.values.tolist(), strict=True))
-    return Score(token_id, logprobs[token_id].item(), pairs)
+    ids = list(others) or logprobs.topk(count).indices.tolist()
+    pairs = list(zip(ids, logprobs[ids].tolist(), strict=True))
+    rank = 1 + int((logprobs > logprobs[token_id]).sum())
+    return Score(token_id, logprobs[token_id].item(), pairs, rank)
 
 
 class Sampler:

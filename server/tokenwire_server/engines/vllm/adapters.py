@@ -22,11 +22,14 @@ _EXPERTS = "a mixture of experts with data parallelism"
 
 
 def lora_request(adapter: Adapter) -> Any:
-    """vLLM keeps weights by the id and prefixes by the name, so each load gets a new pair.
+    """Routers look for the public name in metrics and KV events.
 
-    A cache of prefixes can outlive the engine, so the name has the folder's random ending.
+    vLLM keeps weights by the id and prefixes by the folder too, which are both new for each load.
+    Before 0.36 it takes two loads of one name in a batch for the same, so those need two names.
     """
-    name = f"{adapter.name}@{adapter.folder.name[-8:]}.{adapter.number}"
+    name = adapter.name
+    if adapter.shares_name and release() < (0, 36):
+        name += f"@{adapter.number}"
     return LoRARequest(
         name, adapter.number, str(adapter.folder), is_3d_lora_weight=adapter.stacks_experts
     )

@@ -1,20 +1,22 @@
 """Our jobs to vLLM's parameters, and its outputs and errors back."""
 
+import io
 import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from vllm.exceptions import GracefulHTTPError, RetryableRequestError, VLLMClientError
 from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 from vllm.v1.engine.exceptions import EngineDeadError
 
 from tokenwire import errors
-from tokenwire_server.chat.job import Job, Sampling, Score, Step
+from tokenwire_server.chat.job import Ending, Job, Sampling, Score, Step
 
 log = logging.getLogger(__name__)
 
 
-def sampling_params(sampling: Sampling) -> Any:
+def sampling_params(sampling: Sampling, kv_transfer: dict[str, Any] | None = None) -> Any:
     return SamplingParams(
         max_tokens=sampling.max_tokens,
         min_tokens=sampling.min_tokens,
@@ -32,7 +34,9 @@ def sampling_params(sampling: Sampling) -> Any:
         allowed_token_ids=list(sampling.allowed_ids) or None,
         # vLLM's public field takes only texts. A bias would not do, as drafts rule biases out.
         _bad_words_token_ids=[[token_id] for token_id in sampling.suppressed_ids] or None,
-        logprobs=sampling.logprobs,
+        logprobs=None if sampling.scored_ids else sampling.logprobs,
+        logprob_token_ids=list(sampling.scored_ids) or None,
+        extra_args={"kv_transfer_params": kv_transfer} if kv_transfer else None,
         prompt_logprobs=sampling.prompt_logprobs,
         structured_outputs=StructuredOutputsParams(grammar=sampling.grammar)
         if sampling.grammar
@@ -46,8 +50,19 @@ def sampling_params(sampling: Sampling) -> Any:
 def step_of(job: Job, output: Any) -> Step:
     delta = output.outputs[0]
     step = Step(delta.token_ids, cached_tokens=output.num_cached_tokens or 0)
-    if job.sampling.logprobs is not None and delta.logprobs:
-        step.scores = _scores(step.token_ids, delta.logprobs, job.sampling.logprobs)
+    sampling = job.sampling
+    if sampling.scored_ids and delta.logprobs:
+        step.scores = _chosen_scores(step.token_ids, delta.logprobs, sampling.scored_ids)
+    elif sampling.logprobs is not None and delta.logprobs:
+        step.scores = _scores(step.token_ids, delta.logprobs, sampling.logprobs)
+    if sampling.returns_mask:
+        masks = zip(step.scores, delta.sampling_mask.token_ids, strict=True)
+        step.scores = [score._replace(mask=mask) for score, mask in masks]
+    if output.finished and (job.kv_transfer or sampling.returns_experts):
+        experts = io.BytesIO()
+        if sampling.returns_experts and delta.routed_experts is not None:
+            np.save(experts, delta.routed_experts)
+        step.ending = Ending(output.kv_transfer_params, experts.getvalue())
     if job.sampling.prompt_logprobs is not None and (positions := output.prompt_logprobs):
         step.prompt_scores = _scores(
             job.prompt.ids[1:], positions[1:], job.sampling.prompt_logprobs
@@ -63,8 +78,23 @@ def _scores(
     for token_id, entries in zip(token_ids, positions, strict=True):
         ranked = sorted(entries.items(), key=lambda item: item[1].rank)[:count]
         top = [(other, entry.logprob) for other, entry in ranked]
-        scores.append(Score(token_id, entries[token_id].logprob, top))
+        scores.append(Score(token_id, entries[token_id].logprob, top, entries[token_id].rank))
     return scores
+
+
+def _chosen_scores(
+    token_ids: Sequence[int], positions: list[Mapping[int, Any]], chosen: Sequence[int]
+) -> list[Score]:
+    """For a chosen id, vLLM's rank is only its place in the request."""
+    return [
+        Score(
+            token_id,
+            entries[token_id].logprob,
+            [(other, entries[other].logprob) for other in chosen],
+            0 if token_id in chosen else entries[token_id].rank,
+        )
+        for token_id, entries in zip(token_ids, positions, strict=True)
+    ]
 
 
 def failure_of(finish_reason: str) -> errors.TokenwireError | None:

@@ -14,6 +14,7 @@ from vllm.v1.metrics.loggers import StatLoggerBase
 from tokenwire_server.chat.capability import Capability
 from tokenwire_server.engines.vllm.arguments import engine_config, reporting_start_failure
 from tokenwire_server.engines.vllm.compiling import CompilerWatch
+from tokenwire_server.engines.vllm.facts import facts_of
 from tokenwire_server.engines.vllm.shared import EngineClientSlot
 from tokenwire_server.engines.vllm.signals import shielding_children
 
@@ -70,6 +71,7 @@ class VllmCore:
                 **launch.client_options(),
             )
         envs.enable_envs_cache()  # Otherwise vLLM reads its variables anew for each request.
+        self.facts = facts_of(self._llm, config)
         self.context_length: int = config.model_config.max_model_len
         self.vocab_size: int = config.model_config.get_vocab_size()
         self.missing: dict[Capability, str] = {}

@@ -1,12 +1,15 @@
 """vLLM's AsyncLLM as a generator: ids in, ids out, and no detokenizing of its own."""
 
 import asyncio
+import hashlib
+import logging
 from typing import Any
 
 from vllm.inputs import tokens_input
 
+from tokenwire.errors import InvalidRequestError
 from tokenwire_server.chat.capability import Capability, Missing
-from tokenwire_server.chat.job import Job
+from tokenwire_server.chat.job import Job, Routing
 from tokenwire_server.checkpoint.adapters import AdapterChecker
 from tokenwire_server.checkpoint.updates import UpdateChecker
 from tokenwire_server.engines.base import Abort, AdapterHost, Colocation, Outbox
@@ -23,6 +26,8 @@ from tokenwire_server.engines.vllm.images import VllmImages
 from tokenwire_server.engines.vllm.weights import VllmWeights, weight_obstacles
 from tokenwire_server.images.base import ImageProcessor
 from tokenwire_server.startup import StartupError
+
+log = logging.getLogger(__name__)
 
 
 class VllmEngine(VllmCore):
@@ -63,10 +68,44 @@ class VllmEngine(VllmCore):
             self.adapters = VllmAdapters(self._llm, config, adapter_checker)
         else:
             self.missing[Capability.ADAPTERS] = "vLLM was started without --enable-lora or --lora"
+        self._salts_adapters = obstacles.hides_adapter_loads(config)
+        self._records_masks = config.model_config.return_sampling_mask
+        for capability, flag, is_given in (
+            (Capability.KV_TRANSFER, "--kv-transfer-config", config.kv_transfer_config),
+            (Capability.SAMPLING_MASK, "--return-sampling-mask", self._records_masks),
+            (
+                Capability.ROUTED_EXPERTS,
+                "--enable-return-routed-experts",
+                config.aux_output_config.enable_return_routed_experts,
+            ),
+        ):
+            if not is_given:
+                self.missing[capability] = f"vLLM was started without {flag}"
         self.missing |= missing
 
+    def decline_transfer(self, params: dict[str, Any], routing: Routing) -> None:
+        async def notify() -> None:
+            try:
+                await self._llm.notify_kv_transfer_request_rejected(
+                    self._new_request_id(), params, data_parallel_rank=rank
+                )
+            except Exception as error:
+                log.warning("A prefill server was not told to free its blocks: %s", error)
+
+        rank = routing.rank if (routing.rank or 0) < self.facts.data_parallel_size else None
+        self._spawn(notify())
+
     async def start(self, job: Job, outbox: Outbox) -> Abort:
+        if self._records_masks and not (job.sampling.temperature and job.sampling.top_k):
+            field = "sampling.top_k" if job.sampling.temperature else "sampling.temperature"
+            problem = "must be above 0, as vLLM was started with --return-sampling-mask"
+            raise InvalidRequestError(problem, field=field)
+        if self._salts_adapters and job.adapter:
+            load = f"{job.adapter.folder.name}\0{job.cache_salt}"
+            job.cache_salt = hashlib.sha256(load.encode()).hexdigest()
         request_id = self._new_request_id()
+        if job.kv_transfer:  # Some connectors read their peers' addresses from a router's id.
+            request_id += f"-{job.routing.request_id}"
         try:
             collector = await self._submit(request_id, job)
         except BaseException as error:
@@ -92,9 +131,11 @@ class VllmEngine(VllmCore):
             return await self._llm.add_request(
                 request_id,
                 prompt,
-                sampling_params(job.sampling),
+                sampling_params(job.sampling, job.kv_transfer),
                 lora_request=lora_request(job.adapter) if job.adapter else None,
                 priority=job.priority,
+                data_parallel_rank=job.routing.rank,
+                session_id=job.routing.session_id,
             )
         except BaseException:
             if images:
@@ -103,7 +144,8 @@ class VllmEngine(VllmCore):
 
     async def _relay(self, request_id: str, collector: Any, job: Job, outbox: Outbox) -> None:
         """Moves a request's outputs from vLLM's collector to the outbox, until the last."""
-        shortcut = self._shortcut if job.sampling.logprobs is None else None
+        needs_only_ids = job.sampling.logprobs is None and not job.sampling.returns_experts
+        shortcut = self._shortcut if needs_only_ids else None
         may_resend = bool(job.prompt.spans)
         try:
             while True:

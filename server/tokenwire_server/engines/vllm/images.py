@@ -34,6 +34,10 @@ class _Features:
     given_ids: "array[int]"
     """What the processor was given, should it have to make the tensors again."""
 
+    @property
+    def extent(self) -> range:
+        return range(self.place.offset, self.place.offset + self.place.length)
+
 
 class VllmImages:
     def __init__(self, renderer: Any) -> None:

@@ -9,6 +9,7 @@ from tokenwire_server.engines.vllm.releases import release
 
 # vLLM's other loaders have no way to read a folder's tensors a second time.
 _RELOADING_FORMATS = ("auto", "hf", "safetensors", "fastsafetensors", "mistral")
+_SAFE_FOR_RELOADS = ("Nixl", "MoRIIO", "OffloadingConnector", "SimpleCPUOffloadConnector")
 
 
 def to_grammars(config: Any, tokenizer: Any) -> str:
@@ -81,6 +82,14 @@ def needs_equal_adapter_slots(config: Any) -> bool:
 def shares_cache(config: Any) -> bool:
     """Whether other servers may read and write the store of a KV connector."""
     return not all(_is_private(*each) for each in _connectors(config))
+
+
+def hides_adapter_loads(config: Any) -> bool:
+    """Whether a KV connector may keep prefixes by keys that two loads of one adapter share.
+
+    vLLM's own hashes tell the loads apart by their folders, but some connectors make their own.
+    """
+    return not all(each.__name__.startswith(_SAFE_FOR_RELOADS) for each, _ in _connectors(config))
 
 
 def _is_data_parallel_moe(config: Any) -> bool:

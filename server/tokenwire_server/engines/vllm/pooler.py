@@ -55,7 +55,11 @@ class VllmPooler(VllmCore):
         prompt = tokens_input(job.ids, cache_salt=job.cache_salt or None)
         try:
             collector = await self._llm.add_request(
-                request_id, prompt, params, priority=job.priority
+                request_id,
+                prompt,
+                params,
+                priority=job.priority,
+                data_parallel_rank=job.routing.rank,
             )
             output = await collector.get()
         except BaseException as error:
