@@ -28,6 +28,7 @@ SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 GRANITE = "ibm-granite/granite-4.0-350m"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+_FRESH = {"cache-control": "no-cache"}
 VLLM_OFFLINE = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
 VLLM_ON_CPU = VLLM_OFFLINE | {"VLLM_CPU_KVCACHE_SPACE": "2"}
 VLLM_WITHOUT_GPU = VLLM_ON_CPU | {"VLLM_TARGET_DEVICE": "cpu", "CUDA_VISIBLE_DEVICES": ""}
@@ -119,7 +120,7 @@ class Endpoint:
     url: str
 
     def metric(self, name: str, **labels: str) -> float:
-        text = httpx.get(f"{self.url}/metrics").raise_for_status().text
+        text = httpx.get(f"{self.url}/metrics", headers=_FRESH).raise_for_status().text
         samples = [
             sample for family in text_string_to_metric_families(text) for sample in family.samples
         ]

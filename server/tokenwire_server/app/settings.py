@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 MODEL, GENERATION, NETWORK, OPERATIONS = "Model", "Generation", "Network and access", "Operations"
+MAX_WORKERS = 64
+_KEYLESS = ("metrics", "render")
 FIT_IN_MEMORY = -1  # vLLM's value for --max-model-len auto.
 
 
@@ -58,6 +60,13 @@ def parse_length(text: str) -> int:
     return length
 
 
+def parse_keyless(text: str) -> str:
+    names = [name.strip() for name in text.split(",")]
+    if not set(names) <= set(_KEYLESS):
+        raise ValueError(f"it takes {' or '.join(_KEYLESS)}, or both with a comma between.")
+    return ",".join(names)
+
+
 @dataclass(kw_only=True)
 class ListenSettings:
     """What `serve` and `gateway` share."""
@@ -77,6 +86,15 @@ class ListenSettings:
     ] = None
     cors_origin: Annotated[
         list[str] | None, Flag("Let this web origin, or *, call REST. Repeatable.", NETWORK)
+    ] = None
+    keyless: Annotated[
+        str | None,
+        Flag(
+            "Serve these without a key: metrics, render, or metrics,render.",
+            NETWORK,
+            metavar="ROUTES",
+            parse=parse_keyless,
+        ),
     ] = None
     response_store: Annotated[
         str,
@@ -116,6 +134,10 @@ class ListenSettings:
     otlp_endpoint: Annotated[
         str | None, Flag("Send traces to this OTLP/HTTP collector.", OPERATIONS, metavar="URL")
     ] = None
+
+    @property
+    def keyless_routes(self) -> list[str]:
+        return self.keyless.split(",") if self.keyless else []
 
 
 @dataclass(kw_only=True)
@@ -235,7 +257,11 @@ class ServeSettings(ListenSettings):
     ] = None
     api_key_file: Annotated[
         Path | None,
-        Flag("Demand one of the keys in this file, one to a line.", NETWORK, metavar="FILE"),
+        Flag(
+            "Demand one of the keys in this file: KEY or KEY NAME on each line.",
+            NETWORK,
+            metavar="FILE",
+        ),
     ] = None
     admin_key: Annotated[
         list[str] | None, Flag("Turn on admin calls, for these keys alone.", NETWORK, metavar="KEY")
@@ -244,9 +270,14 @@ class ServeSettings(ListenSettings):
         float | None, Flag("Seconds until a gRPC client is asked to reconnect.", NETWORK, min=1)
     ] = None
     workers: Annotated[
-        int,
-        Flag("Processes that take calls, on the same ports and engine.", OPERATIONS, min=1, max=64),
-    ] = 1
+        int | None,
+        Flag(
+            "Processes that take calls. Default: one for each data-parallel rank.",
+            OPERATIONS,
+            min=1,
+            max=MAX_WORKERS,
+        ),
+    ] = None
     max_sequences: Annotated[
         int | None,
         Flag(
@@ -258,6 +289,10 @@ class ServeSettings(ListenSettings):
     stall_timeout: Annotated[
         float, Flag("Seconds without progress until unready.", OPERATIONS, min=0.1)
     ] = 30
+
+    @property
+    def worker_count(self) -> int:
+        return self.workers or 1
 
     @property
     def names(self) -> list[str]:

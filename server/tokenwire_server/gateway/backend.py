@@ -8,6 +8,7 @@ from tokenwire.v1.completion_pb2 import CompletionChunk, CompletionRequest, Comp
 from tokenwire.v1.embedding_pb2 import EmbedRequest, EmbedResponse, RerankRequest, RerankResponse
 from tokenwire.v1.model_pb2 import GetModelRequest, ListModelsRequest, ListModelsResponse, Model
 from tokenwire_server.intake.caller import Caller
+from tokenwire_server.intake.keys import Team
 from tokenwire_server.service.admin.rpcs import Admin
 from tokenwire_server.service.reply_parts import Sink
 
@@ -25,12 +26,18 @@ class Backend(Protocol):
     async def confirm_key(self, caller: Caller) -> None:
         """Refuses a wrong key in any case, for a route that makes no call which would."""
 
+    async def team_of(self, caller: Caller) -> Team:
+        """The same, and it says whose key it is."""
+
     async def confirm_uploader(self, caller: Caller, needs_admin_key: bool) -> None:
         """Refuses a wrong key in any case, before a body that is still arriving is kept."""
 
     async def open_generations(self) -> int: ...
-    async def exposition(self) -> bytes:
+    async def exposition(self, must_be_fresh: bool) -> bytes:
         """The text of /metrics."""
+
+    def load_metrics(self) -> dict[str, float]:
+        """For a balancer's header. Empty if they are not known here."""
 
     async def health(self) -> tuple[bool, bool]: ...
     async def get_model(self, request: GetModelRequest, caller: Caller) -> Model: ...
@@ -45,6 +52,10 @@ class Backend(Protocol):
     async def tokenize_chat(
         self, request: pb.TokenizeChatRequest, caller: Caller
     ) -> pb.TokenizeChatResponse: ...
+    async def render_chat(self, request: ChatRequest, caller: Caller) -> pb.RenderResponse: ...
+    async def render_completion(
+        self, request: CompletionRequest, caller: Caller
+    ) -> pb.RenderResponse: ...
     async def detokenize(
         self, request: pb.DetokenizeRequest, caller: Caller
     ) -> pb.DetokenizeResponse: ...

@@ -18,11 +18,12 @@ from grpc_health.v1.health_pb2_grpc import HealthStub
 from tokenwire import AsyncAdmin, AsyncClient
 from tokenwire.errors import InternalError, InvalidRequestError, TokenwireError, UnavailableError
 from tokenwire.v1.admin_pb2 import TransferWeightsRequest
-from tokenwire.v1.chat_pb2 import ChatChunk, ChatRequest
+from tokenwire.v1.chat_pb2 import ChatChunk, ChatRequest, ChatResponse
 from tokenwire.v1.model_pb2 import GetModelRequest
 from tokenwire.wire.multiplex import Multiplexer, SharedCall
 from tokenwire.wire.status import from_rpc_error
 from tokenwire_server.intake.caller import Caller
+from tokenwire_server.intake.keys import Team
 from tokenwire_server.intake.memory import costs
 from tokenwire_server.service import State
 from tokenwire_server.service.admin.rpcs import method_of
@@ -57,7 +58,7 @@ class RemoteBackend:
             return call
 
         self._client_timeout = client_timeout
-        self._chats = chats = Multiplexer(
+        self._chats = Multiplexer(
             lambda metadata: client.stubs.chat.ChatMany(metadata=metadata),
             waits_when_full=waits_when_full,
         )
@@ -73,16 +74,28 @@ class RemoteBackend:
         self.rerank = _unary(on_any_worker("embedding", "Rerank"), self._generation)
         self.tokenize = _unary(on_any_worker("tokenizer", "Tokenize"))
         self.tokenize_chat = _unary(on_any_worker("tokenizer", "TokenizeChat"))
+        self.render_chat = _unary(on_any_worker("tokenizer", "RenderChat"))
+        self.render_completion = _unary(on_any_worker("tokenizer", "RenderCompletion"))
         self.detokenize = _unary(on_any_worker("tokenizer", "Detokenize"))
-        self.chat = _unary(partial(chats.start, whole_reply=True), self._generation)
+        self._shared_chat = _unary(partial(self._chats.start, whole_reply=True), self._generation)
+        self._lone_chat = _unary(on_any_worker("chat", "Chat"), self._generation)
+        self._lone_stream = _streaming(on_any_worker("chat", "ChatStream"), self._generation)
         self.complete = _unary(on_any_worker("completion", "Complete"), self._generation)
         self.complete_stream = _streaming(
             on_any_worker("completion", "CompleteStream"), self._generation
         )
 
+    async def chat(self, request: ChatRequest, caller: Caller) -> ChatResponse:
+        """A call with a router's headers goes alone, since a proxy may route by them too."""
+        send = self._lone_chat if caller.routing_headers else self._shared_chat
+        return await send(request, caller)  # type: ignore[no-any-return]
+
     async def chat_stream(
         self, request: ChatRequest, caller: Caller, sink: Sink[ChatChunk]
     ) -> None:
+        if caller.routing_headers:
+            await self._lone_stream(request, caller, sink)
+            return
         call = self._chats.start(request, _metadata(caller), whole_reply=False)
         try:
             with self._generation():
@@ -101,9 +114,16 @@ class RemoteBackend:
     async def open_generations(self) -> int:
         return self._generations
 
-    async def exposition(self) -> bytes:
+    async def exposition(self, must_be_fresh: bool) -> bytes:
         """The gateway's own metrics. The server has a route for its own."""
         return await asyncio.to_thread(lambda: exposition([self._metrics.snapshot()]))
+
+    def load_metrics(self) -> dict[str, float]:
+        return {}
+
+    async def team_of(self, caller: Caller) -> Team:
+        """The server does not tell the team's other keys."""
+        return Team(name=(await self.get_model(GetModelRequest(), caller)).team)
 
     async def confirm_key(self, caller: Caller) -> None:
         await self.get_model(GetModelRequest(), caller)
@@ -151,6 +171,7 @@ def _metadata(caller: Caller) -> list[tuple[str, str]]:
         "authorization": caller.authorization,
         "x-request-id": caller.request_id,
         "traceparent": caller.traceparent,
+        **caller.routing_headers,
     }
     # gRPC takes only printable ASCII, and nothing else could be a valid value anyway.
     return [

@@ -147,6 +147,7 @@ def _embeddings(byte_order: str | None, response: EmbedResponse) -> Json:
         "created": int(time.time()),
         "model": response.model,
         "data": data,
+        "weights_version": response.weights_version,
         "usage": _usage(response.usage),
     }
 
@@ -162,6 +163,7 @@ def _ranking(request: RerankRequest | None, response: RerankResponse) -> Json:
         "id": f"rerank-{secrets.token_hex(12)}",
         "model": response.model,
         "results": results,
+        "weights_version": response.weights_version,
         "usage": _usage(response.usage),
         **({"cut_tokens": cut} if cut else {}),
     }

@@ -21,7 +21,7 @@ from tokenwire.v1 import (
     tokenizer_pb2,
 )
 from tokenwire.wire.status import DETAILS_KEY, code_of, to_status
-from tokenwire_server.intake.caller import Caller, request_id_for
+from tokenwire_server.intake.caller import Caller
 from tokenwire_server.intake.memory import costs
 from tokenwire_server.intake.memory.budget import Budget
 from tokenwire_server.intake.memory.leases import CallMemory
@@ -30,6 +30,7 @@ from tokenwire_server.rpc.chat_many import serve_many
 from tokenwire_server.rpc.receiving import parse, receive
 from tokenwire_server.service import Service
 from tokenwire_server.service.reply_parts import ReplyPart, chat_chunk, completion_chunk
+from tokenwire_server.service.state.load import LOAD_REPORT_KEY
 
 SERVICES = [
     service
@@ -55,8 +56,7 @@ def service_handlers(service: Service) -> list[grpc.GenericRpcHandler]:
 
 def caller_of(context: Context, budget: Budget) -> Caller:
     metadata: dict[str, Any] = dict(context.invocation_metadata() or ())
-    key, request_id, trace = map(metadata.get, ("authorization", "x-request-id", "traceparent"))
-    return Caller(key, request_id_for(request_id), trace, CallMemory(budget))
+    return Caller.of(metadata.get("authorization"), metadata.get, CallMemory(budget))
 
 
 def status_of(error: TokenwireError, caller: Caller) -> tuple[grpc.StatusCode, str, Any]:
@@ -143,9 +143,11 @@ def _with_status(
         assert task
         task.add_done_callback(memory.close)  # The task also sends the last message.
         # In the trailers, because a client may not retry a call once it has had headers.
-        context.set_trailing_metadata((("x-request-id", caller.request_id),))
+        context.set_trailing_metadata((request_id := ("x-request-id", caller.request_id),))
         try:
-            return await behaviour(incoming, context, caller)
+            result = await behaviour(incoming, context, caller)
+            context.set_trailing_metadata((request_id, (LOAD_REPORT_KEY, service.load.report())))
+            return result
         except TokenwireError as error:
             status = status_of(error, caller)
         # `abort` leaves this frame in a reference cycle until the next garbage collection. So it

@@ -9,8 +9,7 @@ from google.protobuf.descriptor_pb2 import FileDescriptorProto, FileDescriptorSe
 from grpc_reflection.v1alpha import reflection
 from grpc_reflection.v1alpha.reflection_pb2 import ServerReflectionRequest, ServerReflectionResponse
 
-from tokenwire.errors import AuthenticationError, TokenwireError
-from tokenwire_server.intake.caller import Caller
+from tokenwire.errors import AuthenticationError
 from tokenwire_server.rpc import health
 from tokenwire_server.rpc.handlers import SERVICES, Context, caller_of, status_of
 from tokenwire_server.service import Service
@@ -30,7 +29,7 @@ def reflection_handlers(service: Service) -> list[grpc.GenericRpcHandler]:
     async def reflect(requests: Any, context: Context) -> AsyncIterator[ServerReflectionResponse]:
         caller = caller_of(context, service.budget)
         try:
-            _authorize(service, caller)
+            service.authorize(caller)
         except AuthenticationError as error:
             await context.abort(*status_of(error, caller))
         async for response in stock.ServerReflectionInfo(requests, context):
@@ -45,11 +44,3 @@ def reflection_handlers(service: Service) -> list[grpc.GenericRpcHandler]:
     return [
         grpc.method_handlers_generic_handler(n, {"ServerReflectionInfo": handler}) for n in _NAMES
     ]
-
-
-def _authorize(service: Service, caller: Caller) -> None:
-    """grpcurl sends one key with both its reflection and its call, so an admin's will do."""
-    try:
-        service.authorize_admin(caller)
-    except TokenwireError:
-        service.authorize(caller)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any, TypeVar
 
+from tokenwire.v1.completion_pb2 import CompletionRequest
 from tokenwire.v1.tokenizer_pb2 import DetokenizeStreamRequest
 from tokenwire_server.intake.memory import costs
 from tokenwire_server.intake.memory.leases import CallMemory
@@ -64,6 +65,9 @@ class Preparer:
             if parts := await self.threads.run(pool, find, memory.preparation):
                 await self._fetcher.fetch_into(parts, memory.request)
                 return request.ByteSize(), sum(part.content.ByteSize() for part in parts)
+        elif model.images and isinstance(request, CompletionRequest):
+            files = (file for prompt in request.prompts for file in prompt.images)
+            return memory.size_of(request), sum(map(len, files))
         return memory.size_of(request), 0
 
 

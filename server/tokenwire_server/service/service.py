@@ -7,9 +7,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
-from prometheus_client.core import Metric
-
-from tokenwire.errors import ModelNotFoundError, TokenwireError, UnavailableError, UnsupportedError
+from tokenwire.errors import ModelNotFoundError, TokenwireError, UnavailableError
 from tokenwire.v1 import tokenizer_pb2 as pb
 from tokenwire.v1.chat_pb2 import ChatChunk, ChatRequest, ChatResponse
 from tokenwire.v1.completion_pb2 import CompletionChunk, CompletionRequest, CompletionResponse
@@ -18,10 +16,10 @@ from tokenwire.v1.model_pb2 import GetModelRequest, ListModelsRequest, ListModel
 from tokenwire.wire.fold import ChatFold, CompletionFold
 from tokenwire_server.chat.job import Adapter
 from tokenwire_server.intake.caller import Caller
-from tokenwire_server.intake.keys import Keys
+from tokenwire_server.intake.keys import Keys, Team
 from tokenwire_server.intake.limits import CLIENT_TIMEOUT
 from tokenwire_server.intake.memory.budget import Budget
-from tokenwire_server.intake.workers import SINGLE_WORKER, WorkerGroup
+from tokenwire_server.intake.workers import SINGLE_WORKER, Count, WorkerGroup
 from tokenwire_server.service.admin.adapters import Adapters
 from tokenwire_server.service.admin.rpcs import LocalAdmin
 from tokenwire_server.service.generation.chat import ChatEncoder, ChatPlan
@@ -42,21 +40,24 @@ from tokenwire_server.service.reply_parts import (
     chat_chunk,
     completion_chunk,
 )
+from tokenwire_server.service.requests.kv_transfer import KvTransfer
 from tokenwire_server.service.state.admission import Admission
 from tokenwire_server.service.state.gate import Gate
 from tokenwire_server.service.state.lifecycle import Lifecycle, State
+from tokenwire_server.service.state.load import Load
 from tokenwire_server.service.state.open_call import OpenCall
+from tokenwire_server.service.state.scrapes import Scrapes
 from tokenwire_server.service.state.shared import SharedState
 from tokenwire_server.service.tasks import GenerateTask
 from tokenwire_server.service.tokenizer.chat_batch import tokenize_chat_batch
 from tokenwire_server.service.tokenizer.detokenize_chat import detokenize_chat
+from tokenwire_server.service.tokenizer.render import render_chat, render_completion
 from tokenwire_server.service.tokenizer.tokenize import (
     TextStream,
     detokenize,
     tokenize,
     tokenize_chat,
 )
-from tokenwire_server.telemetry.exposition import exposition
 from tokenwire_server.telemetry.metrics import Metrics
 from tokenwire_server.telemetry.tracing import Tracer
 
@@ -70,6 +71,7 @@ class Service:
         *,
         api_keys: Collection[str] = (),
         admin_keys: Collection[str] = (),
+        has_keyless_rendering: bool = False,
         model_name: str = "",
         max_sequences: int | None = None,
         tracer: Tracer | None = None,
@@ -78,22 +80,25 @@ class Service:
         client_timeout: float = CLIENT_TIMEOUT,
         workers: WorkerGroup = SINGLE_WORKER,
     ) -> None:
+        """`api_keys` may be a mapping, which has each key's team."""
         self.workers = workers
         self.worker_id = secrets.token_hex(8)
         workers.join(self)
         gate = Gate()
         self.budget = budget or Budget()
         self.lifecycle = Lifecycle(gate, workers, self.budget.replying)
-        self.metrics = Metrics(model_name)
+        self.metrics = Metrics(model_name, workers.shared_count(Count.ENDED_CALLS))
         self.model: ServedModel | None = None
-        self._keys = Keys(api_keys)
-        self._admin_keys = Keys(admin_keys, "admin")
+        self.keys = Keys(api_keys, admin_keys)
+        self._keyless = {"RenderChat", "RenderCompletion"} if has_keyless_rendering else set()
         self.adapters = Adapters(workers)
         self._tracer = tracer
         self._preparer = Preparer(media_domains)
         self.client_timeout = client_timeout
         self.budget.report_to(self.metrics)
         self.admission = admission = Admission(max_sequences, self.metrics, workers)
+        self.load = Load(admission, self.metrics)
+        self.scrapes = Scrapes(self.metrics, admission, workers)
         self._shared = SharedState(admission, gate, self.lifecycle, self.metrics)
         self._generations = Generations(self._shared, self._preparer, client_timeout)
         self.admin = LocalAdmin(self.adapters, workers, self._open_as_admin, self._admin_model)
@@ -106,6 +111,7 @@ class Service:
         self.model = model
         if isinstance(model.task, GenerateTask):
             self.admission.fit_to(model.task.engine.batch_size)
+            self.load.batch_size = model.task.engine.batch_size
         self.admin.attach(model, self._shared)
         if engine := model.engine:
             engine.begin()
@@ -127,19 +133,17 @@ class Service:
 
     def authorize(self, caller: Caller) -> None:
         """For routes and RPCs that are not the service's own."""
-        self._keys.check(caller)
+        self.keys.check(caller)
 
     def authorize_admin(self, caller: Caller) -> None:
-        if not self._admin_keys:
-            self._keys.check(caller)
-            raise UnsupportedError("admin calls are off: the server runs without --admin-key")
-        self._admin_keys.check(caller)
+        self.keys.check_admin(caller)
 
     @contextmanager
     def receiving(self, method: str, caller: Caller, needs_admin_key: bool) -> Iterator[None]:
         """Checks the key before a request is read. A call that ends in this block is counted."""
         try:
-            (self.authorize_admin if needs_admin_key else self.authorize)(caller)
+            if method not in self._keyless:
+                (self.authorize_admin if needs_admin_key else self.authorize)(caller)
             yield
         except (TokenwireError, asyncio.CancelledError):
             with self._open(method, caller):
@@ -147,6 +151,9 @@ class Service:
 
     async def confirm_key(self, caller: Caller) -> None:
         self.authorize(caller)
+
+    async def team_of(self, caller: Caller) -> Team:
+        return self.keys.check(caller)
 
     async def confirm_uploader(self, caller: Caller, needs_admin_key: bool) -> None:
         """There is nothing to do, as `authorize` or `authorize_admin` has checked the key."""
@@ -157,20 +164,20 @@ class Service:
     async def _local_generations(self) -> int:
         return sum(call.uses_engine for call in self.lifecycle.calls)
 
-    async def exposition(self) -> bytes:
-        """The metrics of all workers, added up."""
-        families = await self.workers.everywhere(self._local_metrics)
-        return await asyncio.to_thread(exposition, families)
+    async def exposition(self, must_be_fresh: bool) -> bytes:
+        return await self.scrapes.text(must_be_fresh)
 
-    async def _local_metrics(self) -> list[Metric]:
-        return await asyncio.to_thread(self.metrics.snapshot)
+    def load_metrics(self) -> dict[str, float]:
+        return self.load.named_metrics()
 
     async def health(self) -> tuple[bool, bool]:
         """Whether the server is live, and whether it is ready."""
         return self.lifecycle.state is not State.DEAD, self.lifecycle.state is State.READY
 
     async def get_model(self, request: GetModelRequest, caller: Caller) -> Model:
-        return await self._unary("GetModel", request, caller, self._describe)
+        description = await self._unary("GetModel", request, caller, self._describe)
+        description.team = self.keys.team_of(caller).name
+        return description
 
     async def list_models(self, request: ListModelsRequest, caller: Caller) -> ListModelsResponse:
         with self._open("ListModels", caller):
@@ -202,6 +209,14 @@ class Service:
             self._model_for(caller)
             model_for = partial(self._model_for, caller)
             return await tokenize_chat_batch(request, model_for, self._preparer, caller.memory)
+
+    async def render_chat(self, request: ChatRequest, caller: Caller) -> pb.RenderResponse:
+        return await self._unary("RenderChat", request, caller, render_chat)
+
+    async def render_completion(
+        self, request: CompletionRequest, caller: Caller
+    ) -> pb.RenderResponse:
+        return await self._unary("RenderCompletion", request, caller, render_completion)
 
     async def detokenize(
         self, request: pb.DetokenizeRequest, caller: Caller
@@ -255,7 +270,8 @@ class Service:
         )
 
     def _open(self, method: str, caller: Caller) -> OpenCall:
-        return OpenCall(method, caller, self.lifecycle.calls, self.metrics, self._tracer)
+        caller.memory.belongs_to(team := self.keys.team_of(caller))
+        return OpenCall(method, caller, team.name, self.lifecycle.calls, self.metrics, self._tracer)
 
     @contextmanager
     def _open_as_admin(self, method: str, caller: Caller) -> Iterator[None]:
@@ -264,13 +280,15 @@ class Service:
             self._admin_model()
             yield
 
-    def _model_for(self, caller: Caller, request: Any = None) -> ServedModel:
-        """Checks the key and the model's name, and makes `cache_salt` private to that key."""
-        key_id = self._keys.check(caller)
+    def _model_for(
+        self, caller: Caller, request: Any = None, is_keyless: bool = False
+    ) -> ServedModel:
+        """Checks the key and the model's name, and makes `cache_salt` private to that team."""
+        team = self.keys.team_of(caller) if is_keyless else self.keys.check(caller)
         model = self._ready_model()
         self._check_name(model, getattr(request, "model", ""))
         if hasattr(request, "cache_salt"):
-            request.cache_salt = self._keys.private_salt(key_id, request.cache_salt)
+            request.cache_salt = self.keys.private_salt(team, request.cache_salt)
         return model
 
     def _ready_model(self) -> ServedModel:
@@ -301,6 +319,7 @@ class Service:
                 state.version,
                 state.pause_reason,
             )
+            description.engine_info.is_asleep = bool(state.asleep)
         if request.return_tokenizer_config:
             description.tokenizer.config = model.tokenizer_config
         if request.model in self.adapters:
@@ -316,7 +335,7 @@ class Service:
         work: Callable[[ServedModel, Any], _Response],
     ) -> _Response:
         with self._open(method, caller):
-            model = self._model_for(caller, request)
+            model = self._model_for(caller, request, method in self._keyless)
             task = partial(work, model, request)
             return await self._preparer.tokenize(model, request, caller.memory, task)
 
@@ -330,6 +349,7 @@ class Service:
         with self._open(method, caller) as call:
             call.uses_engine = True
             plan = kind(self._model_for(caller, request), request)
+            plan.routing, plan.priority = caller.routing(), caller.priority(request.priority)
             size = caller.memory.size_of(request)
             return await pool(plan, size, call, self._shared, self._preparer.threads)
 
@@ -344,8 +364,18 @@ class Service:
     ) -> None:
         with self._open(method, caller) as call:
             call.uses_engine = True
-            model = self._model_for(caller, request)
-            with self.adapters.using(request.model) as adapter:
-                plan = plan_kind(model, request, adapter)
-                encoder = encoder_kind(plan, sink.reads_every_usage)
-                await self._generations.generate(plan, encoder, sink, call)
+            transfer = None
+            if request.kv_transfer_params and self.model:  # From here on, a refusal declines it.
+                self.authorize(caller)
+                transfer = KvTransfer(self.model, request.kv_transfer_params, caller.routing())
+            try:
+                model = self._model_for(caller, request)
+                with self.adapters.using(request.model) as adapter:
+                    plan = plan_kind(model, request, adapter)
+                    plan.routing, plan.transfer = caller.routing(), transfer
+                    request.priority = caller.priority(request.priority)
+                    encoder = encoder_kind(plan, sink.reads_every_usage)
+                    await self._generations.generate(plan, encoder, sink, call)
+            finally:
+                if transfer:
+                    transfer.decline_if_unused()

@@ -1,9 +1,10 @@
 """The kinds of model. Each has a task, which owns the engine and says what the model offers."""
 
 import asyncio
+from dataclasses import asdict
 from typing import ClassVar
 
-from tokenwire.v1.model_pb2 import Model, PoolingInfo
+from tokenwire.v1.model_pb2 import EngineInfo, Model, PoolingInfo
 from tokenwire_server.chat.capability import Capability, Missing
 from tokenwire_server.chat.job import Job, PoolingJob, Sampling, Step
 from tokenwire_server.chat.prompt import Prompt
@@ -37,6 +38,7 @@ class Task:
         model.task, model.engine = self.name, self.engine.name if self.engine else "none"
         if self.engine:
             model.context_length = self.engine.context_length
+            model.engine_info.CopyFrom(EngineInfo(**asdict(self.engine.facts)))
 
     async def probe(self) -> bool:
         """Gives the engine the smallest possible job, and says whether it answered."""
@@ -56,6 +58,9 @@ class GenerateTask(Task):
             Capability.TRANSFER_WEIGHTS,
             Capability.SLEEP,
             Capability.PAUSE,
+            Capability.KV_TRANSFER,
+            Capability.SAMPLING_MASK,
+            Capability.ROUTED_EXPERTS,
         }
     )
     engine: Generator
@@ -70,7 +75,7 @@ class GenerateTask(Task):
     async def probe(self) -> bool:
         has_report = asyncio.Event()
         outbox = Outbox(has_report.set)
-        await self.engine.start(Job(Prompt([0]), Sampling(max_tokens=1)), outbox)
+        await self.engine.start(Job(Prompt([0]), Sampling(max_tokens=1, top_k=1)), outbox)
         await has_report.wait()
         return isinstance(outbox.unread[0], Step)
 

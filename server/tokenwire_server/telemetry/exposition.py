@@ -2,8 +2,9 @@
 
 import os
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 
-from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client import REGISTRY, CollectorRegistry, generate_latest
 from prometheus_client.core import Metric, Sample
 from prometheus_client.multiprocess import MultiProcessCollector
 from prometheus_client.registry import Collector
@@ -15,8 +16,13 @@ _MERGED_BY_MINIMUM = {
     *("tokenwire_ready", "tokenwire_paused", "tokenwire_memory_budget_bytes"),
     *("python_info", "process_start_time_seconds", "process_max_fds"),
 }
-# Routers and autoscalers read vLLM's gauge, which knows nothing of the calls that wait before it.
-_ENGINE_QUEUE, _OUR_QUEUE = "vllm:num_requests_waiting", "tokenwire_unsubmitted_sequences"
+ENGINE_QUEUE, CACHE_USAGE = "vllm:num_requests_waiting", "vllm:kv_cache_usage_perc"
+_ROUTERS_GAUGES = {
+    ENGINE_QUEUE,
+    CACHE_USAGE,
+    "vllm:num_requests_running",
+    "vllm:lora_requests_info",
+}
 
 
 class _Families(Collector):
@@ -28,7 +34,7 @@ class _Families(Collector):
 
 
 def exposition(workers: Sequence[list[Metric]]) -> bytes:
-    """Takes each worker's snapshot."""
+    """Takes each worker's snapshot. It leaves out the `routers_gauges`."""
     by_name: dict[str, list[Metric]] = {}
     for family in (family for snapshot in workers for family in snapshot):
         by_name.setdefault(family.name, []).append(family)
@@ -38,10 +44,28 @@ def exposition(workers: Sequence[list[Metric]]) -> bytes:
             name: families for name, families in by_name.items() if not name.startswith("vllm:")
         }
         by_name |= {family.name: [family] for family in shared}
-    merged = {name: _merged(families) for name, families in by_name.items()}
-    if _ENGINE_QUEUE in merged and _OUR_QUEUE in merged:
-        _spread(round(merged[_OUR_QUEUE].samples[0].value), over=merged[_ENGINE_QUEUE])
-    return generate_latest(_Families(merged.values()))
+    return text_of(_merged(by_name[name]) for name in by_name if name not in _ROUTERS_GAUGES)
+
+
+def routers_gauges(unsubmitted: int) -> list[Metric]:
+    """The few gauges of vLLM's that routers choose a replica by. They are quick to read.
+
+    vLLM knows nothing of the choices that wait before it, so those are added to its queue.
+    """
+    if folder := os.environ.get(SHARED_FILES):
+        files = map(str, Path(folder).glob("gauge_*.db"))
+        families = MultiProcessCollector.merge(files)  # type: ignore[no-untyped-call]
+    else:
+        families = REGISTRY.restricted_registry(_ROUTERS_GAUGES).collect()
+    gauges = [family for family in families if family.name in _ROUTERS_GAUGES]
+    for gauge in gauges:
+        if gauge.name == ENGINE_QUEUE:
+            _spread(unsubmitted, over=gauge)
+    return gauges
+
+
+def text_of(families: Iterable[Metric]) -> bytes:
+    return generate_latest(_Families(families))
 
 
 def _spread(count: int, over: Metric) -> None:

@@ -8,7 +8,7 @@ from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from itertools import accumulate
-from typing import Any
+from typing import Any, Protocol
 
 from prometheus_client import REGISTRY
 from prometheus_client.core import (
@@ -21,6 +21,15 @@ from prometheus_client.registry import Collector
 
 _SECONDS = (0.005, 0.01, 0.02, 0.04, 0.08, 0.16, 0.32, 0.64, 1.25, 2.5, 5, 10, 20, 40, 80, 160)
 _BOUNDS = [*(str(float(bound)) for bound in _SECONDS), "+Inf"]
+
+
+class Count(Protocol):
+    """A sum over all workers, of which this one writes its part."""
+
+    local: int
+
+    @property
+    def total(self) -> int: ...
 
 
 class Histogram:
@@ -52,8 +61,11 @@ class HttpMetrics(Collector):
 
 
 class Metrics(HttpMetrics):
-    def __init__(self, model_name: str) -> None:
+    def __init__(self, model_name: str, ended_calls: Count) -> None:
         super().__init__()
+        self.ended_calls = ended_calls
+        self.team_calls: Counter[tuple[str, str]] = Counter()
+        self.team_tokens: Counter[tuple[str, str]] = Counter()
         self._model_name = model_name
         self.calls: Counter[tuple[str, str]] = Counter()
         self.tokens = dict.fromkeys(("prompt", "cached", "completion", "unknown"), 0)
@@ -73,6 +85,8 @@ class Metrics(HttpMetrics):
         yield from super().collect()
         yield _counter("calls", "Finished calls.", self.calls, "method", "status")
         yield _counter("tokens", "Tokens by kind.", self.tokens, "kind")
+        yield _counter("team_calls", "Those of named keys.", self.team_calls, "team", "status")
+        yield _counter("team_tokens", "Those of named keys.", self.team_tokens, "team", "kind")
         yield _counter("prompt_cache_lookups", "Texts looked up.", self.cache_lookups(), "result")
         yield _counter("image_cache_lookups", "Images looked up.", self.image_lookups(), "result")
         yield _histogram("call_duration", "The time that a call took.", self.duration, "method")

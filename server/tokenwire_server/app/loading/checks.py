@@ -22,9 +22,9 @@ _GET_VLLM = "Install Tokenwire with its vllm extra: pip install '.[vllm]' in its
 
 
 def check_options(settings: ServeSettings, engine_flags: list[str]) -> None:
-    if settings.workers > 1 and settings.headless:
+    if settings.worker_count > 1 and settings.headless:
         raise StartupError("--workers has no effect with --headless, which takes no calls.")
-    if settings.workers > 1 and sys.platform != "linux":
+    if settings.worker_count > 1 and sys.platform != "linux":
         raise StartupError("--workers needs Linux, whose kernel spreads connections over them.")
     template_defaults(settings)
     operator_sampling(settings)

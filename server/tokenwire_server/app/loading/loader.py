@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import replace
+from importlib.metadata import version
 from typing import Any
 
 from tokenwire.errors import InvalidRequestError
@@ -72,6 +73,8 @@ class _Loader:
             facts=Model(
                 name=settings.names[0],
                 other_names=settings.names[1:],
+                server_version=version("tokenwire"),
+                commit=found.commit,
                 context_length=settings.stated_length or found.context_length,
                 checkpoint_format=found.format,
                 checkpoint_format_reason=found.reason,

@@ -37,7 +37,13 @@ async def _serve(settings: GatewaySettings, announce: Callable[[str], None]) -> 
         backend = RemoteBackend(client, admin, metrics, settings.client_timeout)
         loop.check_grpc_patch()
         app = Gateway(
-            backend, metrics, tracer, store, budget=budget, client_timeout=settings.client_timeout
+            backend,
+            metrics,
+            tracer,
+            store,
+            budget=budget,
+            client_timeout=settings.client_timeout,
+            keyless=settings.keyless_routes,
         )
         async with network.serving_http(app, listener, settings, grace=0.1) as url:
             announce(url)

@@ -54,6 +54,7 @@ async def rest_listener(
         store,
         budget=service.budget,
         client_timeout=service.client_timeout,
+        keyless=settings.keyless_routes,
     )
     async with network.serving_http(app, listener, settings, grace) as url:
         yield url

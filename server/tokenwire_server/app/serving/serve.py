@@ -1,5 +1,6 @@
 """One process of `tokenwire serve`: listen, load, serve until told to stop, then drain."""
 
+import asyncio
 import gc
 import logging
 from collections.abc import Callable
@@ -8,7 +9,7 @@ from dataclasses import dataclass
 
 from tokenwire_server.app.serving import network
 from tokenwire_server.app.serving.background import abandon_loading, in_background
-from tokenwire_server.app.serving.keys import api_keys
+from tokenwire_server.app.serving.keys import api_keys, follow_key_file
 from tokenwire_server.app.serving.listeners import grpc_listener, rest_listener
 from tokenwire_server.app.serving.ports import Ports
 from tokenwire_server.app.serving.process import ProcessRole, ServerPhase
@@ -49,7 +50,11 @@ async def serve(
         ports.grpc.close()
         tracer = stack.enter_context(open_tracer(settings))
         service = stack.enter_context(closing(new_service(settings, keys, tracer, role)))
-        store = open_store(settings.response_store, settings.workers)
+        if settings.api_key_file:
+            stack.callback(
+                asyncio.create_task(follow_key_file(settings, keys, service.keys)).cancel
+            )
+        store = open_store(settings.response_store, role.workers)
         async with (
             grpc_listener(service, grpc_address, credentials, settings.max_connection_age),
             rest_listener(service, ports.http, settings, store, tracer) as url,

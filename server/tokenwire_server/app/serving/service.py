@@ -30,7 +30,7 @@ async def open_service(
     It demands the settings' keys, as a server would. It handles no signals, and does not watch the
     engine for stalls.
     """
-    if settings.workers > 1 or settings.headless:
+    if settings.worker_count > 1 or settings.headless:
         raise StartupError("--workers and --headless are only for a server that has ports.")
     flags, role = list(engine_flags), ProcessRole()
     checks.check_options(settings, flags)
@@ -55,13 +55,14 @@ def new_budget(settings: ListenSettings, workers: WorkerGroup = SINGLE_WORKER) -
 
 
 def new_service(
-    settings: ServeSettings, keys: list[str], tracer: Tracer | None, role: ProcessRole
+    settings: ServeSettings, keys: dict[str, str], tracer: Tracer | None, role: ProcessRole
 ) -> Service:
     """It has no model yet. It answers probes, and refuses calls until `make_ready`."""
     return Service(
         model_name=settings.names[0],
         api_keys=keys,
         admin_keys=admin_keys(settings, keys),
+        has_keyless_rendering="render" in settings.keyless_routes,
         max_sequences=settings.max_sequences,
         tracer=tracer,
         media_domains=settings.allowed_media_domains or (),

@@ -18,7 +18,7 @@ from tokenwire_server.gateway.translate.blocks import (
     arguments_object,
     parsed_arguments,
 )
-from tokenwire_server.gateway.translate.extensions import weights_changes
+from tokenwire_server.gateway.translate.extensions import kv_transfer_params, weights_changes
 from tokenwire_server.service.reply_parts import ReplyPart
 
 _DELTA = (
@@ -55,7 +55,12 @@ class MessageWriter:
         inputs = (parsed_arguments(block) for block in self._blocks.all if block.kind == "call")
         if self._last.finish_reason != FINISH_REASON_LENGTH and None in inputs:
             raise InternalError("the model wrote a tool call whose arguments are no JSON object")
-        delta = _event("message_delta", delta=self._stop(), usage=_usage(self._last.usage))
+        delta = _event(
+            "message_delta",
+            delta=self._stop(),
+            usage=_usage(self._last.usage),
+            **kv_transfer_params(self._last),
+        )
         return delta + _event("message_stop")
 
     def message(self) -> Json:
@@ -65,6 +70,7 @@ class MessageWriter:
             "content": content,
             **self._stop(),
             "usage": _usage(self._last.usage),
+            **kv_transfer_params(self._last),
         }
 
     def _open(self, first: ChatChunk) -> bytes:

@@ -1,8 +1,10 @@
 """One HTTP request and its response, on bare ASGI."""
 
 import asyncio
+import base64
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import msgspec
@@ -16,7 +18,7 @@ from tokenwire_server.gateway.http.errors import headers_of, status_of
 from tokenwire_server.gateway.http.ignored import Ignored
 from tokenwire_server.gateway.http.json_output import Json
 from tokenwire_server.gateway.http.outlet import OUTLET, Outlet
-from tokenwire_server.intake.caller import Caller, request_id_for
+from tokenwire_server.intake.caller import Caller
 from tokenwire_server.intake.memory import costs
 from tokenwire_server.intake.memory.budget import Budget
 from tokenwire_server.intake.memory.leases import CallMemory
@@ -47,13 +49,9 @@ class Exchange:
         self.outlet: Outlet = scope[OUTLET]
         self._header_lines: Headers = scope["headers"]
         self._headers = dict(self._header_lines)
-        key = self.header(b"x-api-key")
-        self.caller = Caller(
-            self.header(b"authorization") or (key and f"Bearer {key}"),
-            request_id_for(self.header(b"x-request-id")),
-            self.header(b"traceparent"),
-            CallMemory(budget),
-        )
+        self.caller = Caller.of(self._authorization(), self.header, CallMemory(budget))
+        self.more_headers: Callable[[], Headers] = list
+        """It is called when the response begins."""
         self.query: bytes = scope["query_string"]
         self.method: str = scope["method"]
         self.path: str = scope["path"]
@@ -70,7 +68,7 @@ class Exchange:
         """If set, refuses a wrong key before a body that is still arriving takes any memory."""
 
     async def read_body(self, may_be_empty: bool = False) -> None:
-        declared, lease = int(self.header(b"content-length") or 0), self.caller.memory.request
+        declared, lease = int(self.header("content-length") or 0), self.caller.memory.request
         # The header may come as several lines, which together are one list.
         encodings = (value for name, value in self._header_lines if name == b"content-encoding")
         decoder = decoder_for(b",".join(encodings).decode("latin-1"))
@@ -167,15 +165,25 @@ class Exchange:
             (b"content-type", content_type),
             (b"x-request-id", self.caller.request_id.encode()),
         ]
+        headers += self.more_headers()
         if self.ignored:
             headers.append(self.ignored.header())
         await self._send(
             {"type": "http.response.start", "status": status, "headers": headers + more}
         )
 
-    def header(self, name: bytes) -> str | None:
-        value = self._headers.get(name)
+    def header(self, name: str) -> str | None:
+        value = self._headers.get(name.encode())
         return None if value is None else value.decode("latin-1")
+
+    def _authorization(self) -> str | None:
+        """A key may also be Anthropic's header, or the password of a URL."""
+        given = self.header("authorization")
+        key = None if given else self.header("x-api-key")
+        if given and given[:6].lower() == "basic ":
+            with suppress(ValueError):
+                key = base64.b64decode(given[6:]).partition(b":")[2].decode("latin-1")
+        return f"Bearer {key}" if key else given
 
 
 def _on_one_line(events: bytes) -> bytes:

@@ -15,6 +15,8 @@ class Route(NamedTuple):
     has_body: bool = False
     needs_key: bool = True
     needs_admin_key: bool = False
+    keyless_as: str = ""
+    """The name by which --keyless opens the route."""
 
 
 Routes = dict[str, Route]

@@ -7,11 +7,12 @@ import msgspec
 
 from tokenwire.v1.chat_pb2 import ChatChoice, ChatChunk, ChatResponse
 from tokenwire.v1.generation_pb2 import TokenLogprob
-from tokenwire.v1.tokenizer_pb2 import TokenizeChatResponse
+from tokenwire.v1.tokenizer_pb2 import RenderResponse, TokenizeChatResponse
 from tokenwire_server.chat.events import Arguments, CallStart, Event, Reasoning, Text
 from tokenwire_server.gateway.http.json_output import Json, json_array
 from tokenwire_server.gateway.openai import mistral, shapes
 from tokenwire_server.gateway.openai.shapes import event
+from tokenwire_server.gateway.translate.extensions import kv_transfer_params
 from tokenwire_server.service.reply_parts import ReplyPart
 
 _encode = msgspec.json.Encoder().encode
@@ -25,6 +26,8 @@ class Style(NamedTuple):
     prefix: str = ""
     """Mistral's API starts the reply with the text that it goes on from."""
     is_mistrals: bool = False
+    spells_ids: bool = False
+    """Tokens are named by their ids."""
 
 
 def reply(response: ChatResponse, style: Style) -> Json:
@@ -33,6 +36,7 @@ def reply(response: ChatResponse, style: Style) -> Json:
         "choices": [_choice(choice, style) for choice in response.choices],
         "usage": shapes.usage(response.usage),
         **_prompt(response),
+        **kv_transfer_params(response),
     }
 
 
@@ -57,13 +61,15 @@ class EventWriter:
         choice = {
             "index": part.index,
             "delta": msgspec.Raw(delta),
-            "logprobs": _logprobs(details.logprobs),
+            "logprobs": _logprobs(details.logprobs, self._style),
             **({"token_ids": list(details.token_ids)} if details.token_ids else {}),
             **shapes.ending(details),
         }
         total = {"usage": shapes.usage(details.usage)} if details.HasField("usage") else {}
         usage = total if total and self._style.is_mistrals else shapes.running_usage(details)
-        data = opening + event({**self._envelope, "choices": [choice], **usage})
+        data = opening + event(
+            {**self._envelope, "choices": [choice], **usage, **kv_transfer_params(details)}
+        )
         if total and self._include_usage:
             data += event({**self._envelope, "choices": [], **total})
         return data
@@ -92,7 +98,7 @@ def _prompt(first: ChatResponse | ChatChunk) -> Json:
     return data | token_reuse(first) | shapes.weights_version(first)
 
 
-def token_reuse(first: ChatResponse | ChatChunk | TokenizeChatResponse) -> Json:
+def token_reuse(first: ChatResponse | ChatChunk | TokenizeChatResponse | RenderResponse) -> Json:
     if not first.HasField("token_reuse"):
         return {}
     reuse = first.token_reuse
@@ -115,7 +121,7 @@ def _choice(choice: ChatChoice, style: Style) -> Json:
             {"id": c.id, "type": "function", "function": {"name": c.name, "arguments": c.arguments}}
             for c in source.tool_calls
         ]
-    logprobs = _logprobs(choice.logprobs)
+    logprobs = _logprobs(choice.logprobs, style)
     return {
         "index": choice.index,
         "message": message,
@@ -158,9 +164,10 @@ def _texts(reasoning: str, text: str, style: Style) -> Json:
     return {"reasoning": reasoning, "reasoning_content": reasoning, **content}
 
 
-def _logprobs(tokens: Sequence[TokenLogprob]) -> Json | None:
+def _logprobs(tokens: Sequence[TokenLogprob], style: Style) -> Json | None:
     def entry(token: TokenLogprob) -> Json:
-        return {"token": token.text, "logprob": shapes.logprob(token), "bytes": list(token.piece)}
+        name = shapes.id_name(token) if style.spells_ids else token.text
+        return {"token": name, "logprob": shapes.logprob(token), "bytes": list(token.piece)}
 
     def with_top(token: TokenLogprob) -> Json:
         return entry(token) | {"top_logprobs": list(map(entry, token.top))}

@@ -1,5 +1,8 @@
 """Completion replies in OpenAI's shapes."""
 
+from collections.abc import Callable
+from functools import partial
+
 from tokenwire.v1.completion_pb2 import (
     CompletionChoice,
     CompletionChunk,
@@ -7,23 +10,24 @@ from tokenwire.v1.completion_pb2 import (
     CompletionResponse,
 )
 from tokenwire.v1.generation_pb2 import TokenLogprob
+from tokenwire.wire.fields import Fields
 from tokenwire_server.gateway.http.json_output import Json, json_array
 from tokenwire_server.gateway.openai import shapes
 from tokenwire_server.gateway.openai.offsets import TextOffsets
 from tokenwire_server.gateway.openai.shapes import event
+from tokenwire_server.gateway.translate.extensions import kv_transfer_params
 from tokenwire_server.service.reply_parts import ReplyPart, completion_chunk, text_of
 
 _GOES_ON = dict.fromkeys(("logprobs", "finish_reason", "stop_reason"))
 
 
 class CompletionWriter:
-    def __init__(
-        self, request: CompletionRequest, lists_prompt_logprobs: bool, include_usage: bool
-    ) -> None:
+    def __init__(self, request: CompletionRequest, body: Fields, include_usage: bool) -> None:
         """With `echo`, a prompt's scores go in `logprobs`. vLLM's own field lists them apart."""
-        self._logprobs = request.sampling.HasField("logprobs")
+        self._logprobs = request.sampling.HasField("logprobs") or request.sampling.logprob_token_ids
+        self._name = shapes.id_name if body.boolean("return_tokens_as_token_ids") else _name
         self._request = request
-        self._lists_prompt_logprobs = lists_prompt_logprobs
+        self._lists_prompt_logprobs = "prompt_logprobs" in body
         self._include_usage = include_usage
         self._envelope: Json = {}
         self._offsets: dict[int, TextOffsets] = {}
@@ -36,6 +40,7 @@ class CompletionWriter:
             "choices": choices,
             "usage": shapes.usage(response.usage),
             **shapes.weights_version(response),
+            **kv_transfer_params(response),
         }
 
     def events(self, part: ReplyPart[CompletionChunk]) -> bytes:
@@ -44,7 +49,9 @@ class CompletionWriter:
             return event({**self._envelope, "choices": [choice]})
         chunk = completion_chunk(part)
         envelope = self._envelope = self._envelope or shapes.envelope(chunk, "text_completion")
-        more = shapes.running_usage(chunk) | shapes.weights_version(chunk)
+        more = (
+            shapes.running_usage(chunk) | shapes.weights_version(chunk) | kv_transfer_params(chunk)
+        )
         data = event({**envelope, "choices": [self._choice(chunk)], **more})
         if self._include_usage and chunk.HasField("usage"):
             data += event({**envelope, "choices": [], "usage": shapes.usage(chunk.usage)})
@@ -80,9 +87,9 @@ class CompletionWriter:
         starts += offsets.place(text, pieces, is_last=bool(source.finish_reason))
         tokens, self._waiting[source.index] = tokens[: len(starts)], tokens[len(starts) :]
         return {
-            "tokens": json_array(tokens, _name),
+            "tokens": json_array(tokens, self._name),
             "token_logprobs": json_array(tokens, shapes.logprob),
-            "top_logprobs": json_array(tokens, _by_name),
+            "top_logprobs": json_array(tokens, partial(_by_name, self._name)),
             "text_offset": json_array(starts),
         }
 
@@ -101,14 +108,14 @@ def _name(token: TokenLogprob) -> str:
     return "bytes:" + "".join(f"\\x{byte:02x}" for byte in token.piece)
 
 
-def _by_name(token: TokenLogprob) -> Json | None:
+def _by_name(name_of: Callable[[TokenLogprob], str], token: TokenLogprob) -> Json | None:
     """Two ids can have the same bytes. The chosen one keeps the name, or else the likelier."""
     if not token.HasField("logprob"):
         return None
-    owners = {_name(token): token.token_id}
+    owners = {name_of(token): token.token_id}
     entries: Json = {}
     for other in (*token.top, token):
-        if owners.setdefault(name := _name(other), other.token_id) != other.token_id:
-            name = f"token_id:{other.token_id}"
+        if owners.setdefault(name := name_of(other), other.token_id) != other.token_id:
+            name = shapes.id_name(other)
         entries[name] = shapes.logprob(other)
     return entries

@@ -17,12 +17,12 @@ from tokenwire.v1.tokenizer_pb2 import (
     TokenSequence,
 )
 from tokenwire.wire import requests
-from tokenwire.wire.fields import Fields, as_list
-from tokenwire.wire.messages import MESSAGE_KEYS, fill_message
+from tokenwire.wire.fields import Fields, as_list, as_token_ids
+from tokenwire.wire.messages import MESSAGE_KEYS, fill_message, read_sampled_ids
 from tokenwire_server.gateway.http.ignored import Ignored, refuse_unsupported
 
 # Fields of OpenAI's and vLLM's that would change the answer, each with the value that would not.
-_UNSUPPORTED: dict[str, Any] = {
+UNSUPPORTED: dict[str, Any] = {
     **dict.fromkeys(("best_of", "length_penalty"), 1),
     "modalities": ["text"],
     "function_call": "none",
@@ -31,25 +31,30 @@ _UNSUPPORTED: dict[str, Any] = {
             *("audio", "functions", "web_search_options"),
             *("use_beam_search", "bad_words", "thinking_token_budget"),
             *("chat_template", "documents", "prompt_embeds", "logits_processors", "watermarking"),
-            *("logprob_token_ids", "return_tokens_as_token_ids", "return_token_offsets"),
+            *("return_token_offsets", "ec_transfer_params"),
             *("return_prompt_text", "repetition_detection", "vllm_xargs", "mm_processor_kwargs"),
-            *("kv_transfer_params", "ec_transfer_params"),
             *("guided_json", "guided_regex", "guided_choice", "guided_grammar"),
         )
     ),
 }
-_UNSUPPORTED_IN_CHAT = _UNSUPPORTED | dict.fromkeys(("echo", "suffix", "add_special_tokens"))
+_UNSUPPORTED_IN_CHAT = UNSUPPORTED | dict.fromkeys(("echo", "suffix", "add_special_tokens"))
+# Only /inference/v1/generate has a place for these in its reply.
+_ONLY_FOR_IDS_ALONE = dict.fromkeys(("return_sampling_mask", "return_routed_experts"))
 _ONLY_FOR_GENERATING = dict.fromkeys(("truncate_prompt_tokens", "prompt_logprobs", "suffix"))
+SAMPLING_FIELDS = [field.name for field in SamplingParams.DESCRIPTOR.fields]
 _READ_BY_BOTH = {
-    *_UNSUPPORTED,
-    *(field.name for field in SamplingParams.DESCRIPTOR.fields),
+    *UNSUPPORTED,
+    *SAMPLING_FIELDS,
+    *("kv_transfer_params", "session_id", "return_tokens_as_token_ids"),
     *("model", "stream", "stream_options", "max_completion_tokens", "random_seed"),
     *("response_format", "structured_outputs", "return_token_ids", "priority", "cache_salt"),
     *("truncate_prompt_tokens", "truncation_side", "prompt_logprobs", "stream_interval"),
 }
+_IDS = "assistant_token_ids"
 _CONVERSATION = {
     *("model", "messages", "tools", "chat_template_kwargs", "reasoning_effort"),
     *("add_generation_prompt", "continue_final_message", "require_token_reuse", "cache_salt"),
+    _IDS,
 }
 _READ_BY_CHAT = {
     *_READ_BY_BOTH,
@@ -79,6 +84,7 @@ def streaming(body: Fields, ignored: Ignored) -> Streaming:
 def chat(body: Fields, ignored: Ignored) -> ChatRequest:
     refuse_unsupported(body, _UNSUPPORTED_IN_CHAT)
     _check_truncation(body)
+    refuse_unsupported(body, _ONLY_FOR_IDS_ALONE)
     request = requests.chat_request(_without_messages(body))
     request.return_running_usage = _wants_running_usage(body)
     _add_conversation(request, body, ignored)
@@ -97,7 +103,8 @@ def completion(body: Fields, ignored: Ignored) -> CompletionRequest:
 
 def fill_in_the_middle(body: Fields, ignored: Ignored) -> CompletionRequest:
     """Mistral's route, which always infills: a missing suffix counts as an empty one."""
-    refuse_unsupported(body, dict.fromkeys(("logprobs", "prompt_logprobs", "return_token_ids")))
+    scores = ("logprobs", "prompt_logprobs", "logprob_token_ids")
+    refuse_unsupported(body, dict.fromkeys((*scores, "return_token_ids", "kv_transfer_params")))
     request = _completion(body, ignored)
     request.suffix = body.string("suffix") or ""
     return request
@@ -118,7 +125,7 @@ def tokenize(body: Fields, ignored: Ignored) -> TokenizeRequest | TokenizeChatRe
         return chat
     if body.boolean(_MASK):
         raise InvalidRequestError("needs messages, not a prompt", field=_MASK)
-    refuse_unsupported(body, _UNSUPPORTED | dict.fromkeys(("truncate_prompt_tokens", "suffix")))
+    refuse_unsupported(body, UNSUPPORTED | dict.fromkeys(("truncate_prompt_tokens", "suffix")))
     return TokenizeRequest(
         model=body.string("model"),
         texts=[body.string("prompt") or ""],
@@ -145,8 +152,9 @@ def prefix(body: Fields) -> bool:
 
 
 def _completion(body: Fields, ignored: Ignored) -> CompletionRequest:
-    refuse_unsupported(body, _UNSUPPORTED)
+    refuse_unsupported(body, UNSUPPORTED)
     _check_truncation(body)
+    refuse_unsupported(body, _ONLY_FOR_IDS_ALONE)
     request = requests.completion_request(body)
     request.return_running_usage = _wants_running_usage(body)
     ignored.add_others(body, _READ_BY_COMPLETIONS)
@@ -183,11 +191,35 @@ def _add_conversation(
             for part, path in fields.items("content"):
                 if isinstance(part, dict):
                     _note_ignored_in_part(Fields(part, path), ignored)
+    _add_sampled_ids(request, body)
     options.reasoning_effort_is_hint = options.HasField("reasoning_effort")
     options.continue_final_message |= prefix(body)
     for tool in (Fields(*item) for item in body.items("tools")):
         ignored.add_others(tool, ("type", "function"))
         ignored.add_others(tool.object("function"), ("name", "description", "parameters", "strict"))
+
+
+def _add_sampled_ids(request: ChatRequest | TokenizeChatRequest, body: Fields) -> None:
+    """Routers write messages anew without their ids, but pass on a field at the top level."""
+    if _IDS not in body and not request.template_options.require_token_reuse:
+        return
+    turns = [message for message in request.messages if message.role == "assistant"]
+    if _IDS not in body:
+        if turns and not any(turn.token_ids for turn in turns):
+            raise InvalidRequestError(
+                "is set, and no assistant message has token_ids. If a router drops them, send "
+                f"them in {_IDS}, with null for a turn that was not sampled",
+                field="require_token_reuse",
+            )
+        return
+    if len(entries := [*body.items(_IDS)]) != len(turns):
+        problem = f"has {len(entries)} entries, and there are {len(turns)} assistant messages"
+        raise InvalidRequestError(problem, field=_IDS)
+    for turn, (entry, path) in zip(turns, entries, strict=True):
+        if isinstance(entry, dict):
+            read_sampled_ids(Fields(entry, path), turn)
+        elif entry is not None:
+            turn.token_ids[:] = as_token_ids(entry, path)
 
 
 def _note_ignored_in_part(part: Fields, ignored: Ignored) -> None:

@@ -46,12 +46,13 @@ class OpenAiApi:
     async def _chat(self, exchange: Exchange) -> None:
         body, backend = exchange.body, self._backend
         streaming = requests.streaming(body, exchange.ignored)
-        request = await _read(exchange, requests.chat)
+        request = await read_request(exchange, requests.chat)
         last = request.messages[-1] if requests.prefix(body) else Message()
         style = chat.Style(
             shows_reasoning=body.boolean("include_reasoning") is not False,
             prefix=last.content + "\n".join(part.text for part in last.parts),
-            is_mistrals=mistral.is_its_sdk(exchange.header(b"user-agent")),
+            spells_ids=bool(body.boolean("return_tokens_as_token_ids")),
+            is_mistrals=mistral.is_its_sdk(exchange.header("user-agent")),
         )
         if streaming.on:
             writer = chat.EventWriter(streaming.include_usage, style)
@@ -66,15 +67,13 @@ class OpenAiApi:
 
     async def _complete(self, exchange: Exchange) -> None:
         streaming = requests.streaming(exchange.body, exchange.ignored)
-        request = await _read(exchange, requests.completion)
-        writer = CompletionWriter(
-            request, "prompt_logprobs" in exchange.body, streaming.include_usage
-        )
+        request = await read_request(exchange, requests.completion)
+        writer = CompletionWriter(request, exchange.body, streaming.include_usage)
         await self._send_completion(exchange, request, streaming.on, writer)
 
     async def _fill_in_the_middle(self, exchange: Exchange) -> None:
         streaming = requests.streaming(exchange.body, exchange.ignored)
-        request = await _read(exchange, requests.fill_in_the_middle)
+        request = await read_request(exchange, requests.fill_in_the_middle)
         await self._send_completion(exchange, request, streaming.on, mistral.InfillWriter())
 
     async def _send_completion(
@@ -93,7 +92,7 @@ class OpenAiApi:
             await exchange.respond_with(writer.reply, response)
 
     async def _tokenize(self, exchange: Exchange) -> None:
-        request = await _read(exchange, requests.tokenize)
+        request = await read_request(exchange, requests.tokenize)
         response: TokenizeResponse | TokenizeChatResponse
         if isinstance(request, TokenizeRequest):
             response = await self._backend.tokenize(request, exchange.caller)
@@ -103,7 +102,7 @@ class OpenAiApi:
         await exchange.respond_with(partial(_tokens, request.return_spellings), response)
 
     async def _detokenize(self, exchange: Exchange) -> None:
-        request = await _read(exchange, requests.detokenize)
+        request = await read_request(exchange, requests.detokenize)
         response = await self._backend.detokenize(request, exchange.caller)
         await exchange.respond_with(lambda decoded: {"prompt": decoded.texts[0]}, response)
 
@@ -152,7 +151,9 @@ def _tokens(with_spellings: bool, response: TokenizeResponse | TokenizeChatRespo
     }
 
 
-async def _read(exchange: Exchange, reader: Callable[[Fields, Ignored], _Request]) -> _Request:
+async def read_request(
+    exchange: Exchange, reader: Callable[[Fields, Ignored], _Request]
+) -> _Request:
     request = await exchange.translate(partial(reader, exchange.body, exchange.ignored))
     exchange.name_in_body = partial(name_in_body, exchange.body)
     return request

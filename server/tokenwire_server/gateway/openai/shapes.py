@@ -22,6 +22,10 @@ def logprob(token: TokenLogprob) -> float | None:
     return max(token.logprob, LOGPROB_FLOOR) if token.HasField("logprob") else None
 
 
+def id_name(token: TokenLogprob) -> str:
+    return f"token_id:{token.token_id}"
+
+
 def ending(choice: Any) -> Json:
     """Takes a choice or a chunk of either kind."""
     stop = choice.WhichOneof("stop_reason")
@@ -63,7 +67,10 @@ def prompt_logprobs(tokens: Sequence[TokenLogprob]) -> msgspec.Raw:
 def _by_id(token: TokenLogprob) -> Json | None:
     if not token.HasField("logprob"):
         return None
-    ranked = [(token, None), *((other, rank) for rank, other in enumerate(token.top, 1))]
+    ranked = [
+        (token, token.rank or None),
+        *((other, rank) for rank, other in enumerate(token.top, 1)),
+    ]
     return {
         str(other.token_id): {
             "logprob": logprob(other),

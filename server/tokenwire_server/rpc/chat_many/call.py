@@ -52,6 +52,7 @@ class Call:
             sent.traceparent[:200].decode("latin-1"),
             CallMemory(service.budget, self.waits_when_full),
         )
+        self._may_go_elsewhere = True
         self._service = service
         self._writer = writer
         self._on_end: Callable[[Call], None] | None = on_end
@@ -104,6 +105,7 @@ class Call:
             if self.waits_when_full:
                 await memory.request.raise_to(costs.parsed_request(self.size))
             request, self._data = await parse(ChatRequest, self._data, memory), b""
+        self._may_go_elsewhere = not request.kv_transfer_params  # Its refusal frees that cache.
         if not self._is_whole:
             await service.chat_stream(request, caller, self)
             return
@@ -141,7 +143,7 @@ class Call:
     def _fail(self, error: TokenwireError) -> None:
         sent = to_call_error(error)
         if isinstance(error, UnavailableError) and not self._service.lifecycle.takes_calls:
-            sent.not_started = not self._caller.memory.has_begun_reply
+            sent.not_started = self._may_go_elsewhere and not self._caller.memory.has_begun_reply
         self._send_error(sent)
 
     def _send_error(self, error: CallError) -> None:

@@ -141,7 +141,7 @@ class _Stream:
         self._start_held_soon()
 
     def _note_held(self, call: Call, change: int) -> None:
-        self._service.admission.open += change
+        self._service.admission.open.local += change
         self._held_bytes += change * (costs.HELD_CALL + call.size)
         self._caller.memory.request.lower_to(costs.CALL + self._held_bytes)
 

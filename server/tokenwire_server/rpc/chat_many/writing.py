@@ -8,7 +8,7 @@ from tokenwire.v1.chat_pb2 import ChatEvent, ChatManyResponse
 from tokenwire.wire.constants import SHARED_MESSAGE_BYTES
 from tokenwire_server.intake.memory.leases import CallMemory
 
-_FRAMING = 192  # Bytes for an event's own fields, of which the longest is its request id.
+_FRAMING = 288  # Bytes for an event's own fields, of which the longest is its request id.
 
 
 class _Unsent:

@@ -4,8 +4,10 @@ import asyncio
 import itertools
 import logging
 import shutil
+from collections import Counter
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import AbstractAsyncContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -45,6 +47,7 @@ class Adapters:
         workers.join(self)
         self._current: dict[str, _Loaded] = {}
         self._replaced: dict[Adapter, _Loaded] = {}
+        self._earlier_loads: Counter[str] = Counter()
         self._one_change_at_a_time = asyncio.Lock()
         self._retiring: dict[asyncio.Task[None], str] = {}
         self._numbers = itertools.count(1)
@@ -68,7 +71,8 @@ class Adapters:
         loaded.calls += 1
         loaded.idle.clear()
         try:
-            yield loaded.adapter
+            adapter = loaded.adapter
+            yield replace(adapter, shares_name=True) if name in self._earlier_loads else adapter
         finally:
             loaded.calls -= 1
             if not loaded.calls:
@@ -137,6 +141,7 @@ class Adapters:
         """Says whether calls still use the adapter that had the name."""
         if old := self._current.get(name):
             self._replaced[old.adapter] = old
+            self._earlier_loads[name] += 1
         if adapter:
             self._current[name] = _Loaded(adapter)
         elif old:
@@ -146,6 +151,9 @@ class Adapters:
     async def _until_unused(self, adapter: Adapter) -> None:
         await self._replaced.pop(adapter).idle.wait()
 
+    async def _note_removed(self, name: str) -> None:
+        self._earlier_loads -= Counter([name])
+
     async def _retire(self, host: AdapterHost, adapter: Adapter) -> None:
         if len(await self._workers.everywhere(self._until_unused, adapter)) < self._workers.size:
             return  # The engine still runs the jobs of a lost worker, which may use the adapter.
@@ -154,6 +162,7 @@ class Adapters:
         except Exception:  # The engine may still read the files, so they stay.
             log.exception("The engine did not drop the adapter %r", adapter.name)
         else:
+            await self._workers.everywhere(self._note_removed, adapter.name)
             await self._delete(adapter.folder)
 
     async def _delete(self, folder: Path) -> None:

@@ -8,15 +8,17 @@ from tokenwire_server.chat.capability import Capability
 from tokenwire_server.chat.events import CallStart, Event, Reasoning, Text
 from tokenwire_server.chat.job import Adapter
 from tokenwire_server.output.reply import Delta
-from tokenwire_server.prompts.renderer import RenderContext
 from tokenwire_server.service.generation.encoding import Encoder
 from tokenwire_server.service.generation.plan import Plan
 from tokenwire_server.service.model import ServedModel
 from tokenwire_server.service.reply_parts import ReplyPart
 from tokenwire_server.service.requests import constraints
-from tokenwire_server.service.requests.conversation import ignored_hints, read_conversation, render
+from tokenwire_server.service.requests.conversation import (
+    ignored_hints,
+    prompt_to_answer,
+    read_conversation,
+)
 from tokenwire_server.service.requests.output import joined, new_chat_id, start_from_prompt
-from tokenwire_server.service.requests.truncation import truncated_chat
 
 _PLACES_IN_A_CHUNK: dict[type, int] = {Reasoning: 1, Text: 2, CallStart: 3}
 
@@ -35,17 +37,13 @@ class ChatPlan(Plan):
         self.choices = []
         conversation = read_conversation(model, request)
         takes_packed_ids = self.engine.takes_packed_ids and not model.format.reads_whole_prompt
-        context = RenderContext(request.cache_salt, sampling.context_length, takes_packed_ids)
-        prompt, self.token_reuse = render(model, conversation, context, for_engine=True)
+        prompt, self.token_reuse = prompt_to_answer(model, request, conversation, takes_packed_ids)
         output = sampling.output_options()
         constraints.choose_tools(model, request, conversation.tools, output)
         start_from_prompt(output, conversation, prompt)
         grammar = constraints.chat_grammar(model, request, conversation, output)
         if grammar:
             output.start = output.start._replace(is_enforced=True)
-        prompt = truncated_chat(prompt, sampling.prompt_limit(), conversation, model.tokenizer)
-        if self.token_reuse is not None:
-            self.token_reuse.kept[:] = prompt.kept
         self._add_choices(prompt, "messages", grammar, output)
 
 

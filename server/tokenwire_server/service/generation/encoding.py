@@ -87,6 +87,10 @@ class Encoder(Generic[Chunk]):
                 details.stop_string = delta.stop
             elif delta.stop is not None:
                 details.stop_token_id = delta.stop
+            if ending := delta.ending:
+                details.routed_experts = ending.experts
+                if ending.kv_transfer and self._plan.transfer:
+                    details.kv_transfer_params = self._plan.transfer.answer(ending.kv_transfer)
             self._unfinished -= 1
             if not self._unfinished:
                 details.usage.CopyFrom(self._plan.usage())
@@ -106,7 +110,13 @@ class Encoder(Generic[Chunk]):
 
     def _scored(self, score: Score) -> TokenLogprob:
         top = [self._token(token_id, logprob=logprob) for token_id, logprob in score.top]
-        return self._token(score.token_id, logprob=score.logprob, top=top)
+        return self._token(
+            score.token_id,
+            logprob=score.logprob,
+            top=top,
+            rank=score.rank,
+            sampling_mask=score.mask,
+        )
 
     def _token(self, token_id: int, **more: Any) -> TokenLogprob:
         piece = self._plan.model.tokenizer.pieces[token_id]

@@ -13,6 +13,7 @@ from tokenwire_server.service.generation.scheduler import ChunkScheduler
 from tokenwire_server.service.generation.slow_readers import SlowReaderMonitor
 from tokenwire_server.service.preparing import Preparer
 from tokenwire_server.service.reply_parts import Chunk, Sink
+from tokenwire_server.service.requests.truncation import length_to_fit
 from tokenwire_server.service.state.open_call import OpenCall
 from tokenwire_server.service.state.shared import SharedState
 
@@ -52,7 +53,7 @@ class Generations:
             plan.request,
             memory,
             plan.prepare,
-            context_length=plan.sampling.context_length,
+            context_length=length_to_fit(plan.request, plan.engine.context_length),
             needs_grammar=plan.needs_grammar,
             choice_count=plan.choice_count,
         )

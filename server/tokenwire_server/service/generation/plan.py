@@ -4,11 +4,12 @@ from tokenwire.v1.chat_pb2 import ChatRequest
 from tokenwire.v1.completion_pb2 import CompletionRequest
 from tokenwire.v1.generation_pb2 import Usage
 from tokenwire_server.chat.capability import Capability
-from tokenwire_server.chat.job import Adapter
+from tokenwire_server.chat.job import Adapter, Routing
 from tokenwire_server.chat.prompt import Prompt
 from tokenwire_server.intake.limits import check_range
 from tokenwire_server.output.choice import Choice, OutputOptions
 from tokenwire_server.service.model import ServedModel
+from tokenwire_server.service.requests.kv_transfer import KvTransfer
 from tokenwire_server.service.requests.sampling import SamplingOptions
 from tokenwire_server.service.tasks import GenerateTask
 
@@ -34,6 +35,8 @@ class Plan:
         check_range(request.prompt_logprobs, "prompt_logprobs", 0, engine.max_logprobs)
         self.n: int = self.sampling.params.n
         self.choices: list[Choice] = []
+        self.routing = Routing()
+        self.transfer: KvTransfer | None = None
 
     def prepare(self) -> None:
         """Fills `choices` anew. If it ran out of memory halfway, it is called again."""
@@ -65,4 +68,7 @@ class Plan:
         request = self.request
         scored = request.prompt_logprobs if request.HasField("prompt_logprobs") else None
         for job in self.sampling.jobs(prompt, field, grammar, scored, self.adapter):
+            job.routing = self.routing
+            if self.transfer:
+                self.transfer.prepare(job, is_first=not self.choices)
             self.choices.append(Choice(len(self.choices), job, output, self.model.tokenizer))

@@ -103,6 +103,8 @@ class EngineRun:
                 abort = await plan.engine.start(choice.job, outbox)
                 self._jobs[choice.index] = _RunningJob(choice, outbox, abort, gate.state.version)
                 self._unsubmitted.popleft()
+                if plan.transfer and choice.job.kv_transfer:
+                    plan.transfer.is_with_engine = True
                 if outbox.unread:  # A report that came before this line may have been passed over.
                     on_report(choice.index)
         finally:

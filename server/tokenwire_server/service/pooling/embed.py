@@ -36,6 +36,8 @@ class EmbedPlan(PoolingPlan[EmbedResponse]):
         before, after = (passages.before, passages.after) if wraps else ([], [])
         for index, given in enumerate(request.inputs):
             field = f"inputs[{index}]"
+            if given.images:
+                raise UnsupportedError("cannot be embedded", field=f"{field}.images")
             if given.token_ids:
                 ids = self._own_ids(given, field)
             elif given.HasField("text"):

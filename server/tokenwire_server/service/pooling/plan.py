@@ -13,7 +13,7 @@ from tokenwire.errors import (
 from tokenwire.v1.embedding_pb2 import EmbedRequest, EmbedResponse, RerankRequest, RerankResponse
 from tokenwire.v1.generation_pb2 import Usage
 from tokenwire_server.chat.capability import Capability
-from tokenwire_server.chat.job import PoolingJob
+from tokenwire_server.chat.job import PoolingJob, Routing
 from tokenwire_server.engines.base import Vector
 from tokenwire_server.intake.limits import check_ids, check_range
 from tokenwire_server.service.model import ServedModel
@@ -36,6 +36,7 @@ class PoolingPlan(Generic[Response]):
             model.require(Capability.PRIORITY, "priority")
         self.model, self.pooler, self._passages = model, task.engine, task.passages
         self.jobs: list[PoolingJob] = []
+        self.routing = Routing()
         self._cut: dict[int, int] = {}
         self._truncates = request.truncate
         self.priority, self._cache_salt = request.priority, request.cache_salt
@@ -83,7 +84,9 @@ class PoolingPlan(Generic[Response]):
             raise InvalidRequestError("gives an input with no tokens", field=field)
         charge(len(whole) * 48)
         check_ids(whole, field, self.pooler.vocab_size, indexed=False)
-        self.jobs.append(PoolingJob(whole, second_type_from, self.priority, self._cache_salt))
+        self.jobs.append(
+            PoolingJob(whole, second_type_from, self.priority, self._cache_salt, self.routing)
+        )
 
     def _note_cut(self, count: int) -> None:
         """For the job that is added next."""

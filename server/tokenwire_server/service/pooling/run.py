@@ -29,7 +29,9 @@ async def pool(
         places.note_submitted()
         vectors = await _run_jobs(plan, at_once, call, shared)
     where = Pool.ORDINARY if plan.size > _MOST_VECTORS_ON_THE_LOOP else None
-    return await threads.run(where, partial(plan.response, vectors), memory.only_reply())
+    response = await threads.run(where, partial(plan.response, vectors), memory.only_reply())
+    response.weights_version = shared.gate.state.version
+    return response
 
 
 async def _run_jobs(

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from tokenwire.errors import InvalidRequestError
 from tokenwire.v1 import conversation_pb2 as pb
+from tokenwire.v1.chat_pb2 import ChatRequest
 from tokenwire_server.chat.capability import Capability
 from tokenwire_server.chat.conversation import (
     EFFORTS,
@@ -20,6 +21,7 @@ from tokenwire_server.intake.limits import LIMITS
 from tokenwire_server.prompts.renderer import RenderContext
 from tokenwire_server.service.model import ServedModel
 from tokenwire_server.service.requests.images import ConversationRequest, ImagePart, read_image
+from tokenwire_server.service.requests.truncation import length_to_fit, prompt_limit, truncated_chat
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _EFFORT_FIELD = "template_options.reasoning_effort"
@@ -111,6 +113,19 @@ def render(
     if not prompt.kept and not prompt.reencoded:
         return prompt, None
     return prompt, pb.TokenReuse(kept=prompt.kept, reencoded=prompt.reencoded)
+
+
+def prompt_to_answer(
+    model: ServedModel, request: ChatRequest, conversation: Conversation, takes_packed_ids: bool
+) -> tuple[Prompt, pb.TokenReuse | None]:
+    """The prompt that an engine gets for a chat, cut as the request asks."""
+    length = model.context_length
+    context = RenderContext(request.cache_salt, length_to_fit(request, length), takes_packed_ids)
+    prompt, reuse = render(model, conversation, context, for_engine=True)
+    prompt = truncated_chat(prompt, prompt_limit(request, length), conversation, model.tokenizer)
+    if reuse is not None:
+        reuse.kept[:] = prompt.kept
+    return prompt, reuse
 
 
 def _apply_defaults(model: ServedModel, conversation: Conversation) -> None:

@@ -58,9 +58,13 @@ def read_image(model: ServedModel, role: str, part: ImagePart, cache_salt: str) 
     url = content.image_url
     data = data_of(url, field) if is_data_url(url) else content.image
     check_size(len(data), field)
+    return Image(data, image_key(data, cache_salt), part.message_index, part.part_index)
+
+
+def image_key(data: bytes, cache_salt: str) -> str:
     digest = hashlib.sha256(hashlib.sha256(cache_salt.encode()).digest())
     digest.update(data)
-    return Image(data, digest.hexdigest(), part.message_index, part.part_index)
+    return digest.hexdigest()
 
 
 def check_size(size: int, field: str) -> None:

@@ -46,8 +46,9 @@ _FALLBACK = SamplingParams(
 )
 _UNSET: dict[str, Any] = {
     **dict.fromkeys(("seed", "max_tokens", "logprobs")),
-    **dict.fromkeys(("stop", "stop_token_ids", "allowed_token_ids"), ()),
+    **dict.fromkeys(("stop", "stop_token_ids", "allowed_token_ids", "logprob_token_ids"), ()),
     **dict.fromkeys(("include_stop_str_in_output", "ignore_eos"), False),
+    **dict.fromkeys(("return_sampling_mask", "return_routed_experts"), False),
     "logit_bias": {},
     "min_tokens": 0,
 }
@@ -95,16 +96,11 @@ class SamplingOptions:
         self.params = SimpleNamespace(**_UNSET | model.default_values | self._given)
         self._check_stops()
         self._check_tokens()
+        self._check_details()
         if request.priority:
             model.require(Capability.PRIORITY, "priority")
         check_range(request.stream_interval, "stream_interval", 0, _INT32_MAX)
         self.stream_interval = request.stream_interval
-
-    @property
-    def context_length(self) -> int | None:
-        """What the prompt must fit in. None if it is to be cut to fit."""
-        is_cut = self._request.HasField("truncate_prompt_tokens")
-        return None if is_cut else self._engine.context_length
 
     def output_options(self) -> OutputOptions:
         params = self.params
@@ -118,21 +114,6 @@ class SamplingOptions:
             requested_stop_ids=frozenset(params.stop_token_ids),
             include_stop=params.include_stop_str_in_output,
         )
-
-    def prompt_limit(self) -> int | None:
-        """How many tokens the prompt is to be cut to, if the request asks for that."""
-        request = self._request
-        if not request.HasField("truncate_prompt_tokens"):
-            return None
-        kept, context = request.truncate_prompt_tokens, self._engine.context_length
-        if kept == -1:
-            # No cut could make room for a limit as long as the context. It is clamped or refused.
-            asked = self._given.get("max_tokens", 0)
-            kept = context - (asked if 0 < asked < context else 1)
-        elif not 0 < kept <= context:
-            problem = f"must be -1, or from 1 to the context length of {context}, not {kept}"
-            raise InvalidRequestError(problem, field="truncate_prompt_tokens")
-        return min(kept, context - 1)
 
     def jobs(
         self,
@@ -161,6 +142,9 @@ class SamplingOptions:
             allowed_ids=list(params.allowed_token_ids),
             suppressed_ids=self._model.suppressed_ids,
             logprobs=params.logprobs,
+            scored_ids=list(params.logprob_token_ids),
+            returns_mask=params.return_sampling_mask,
+            returns_experts=params.return_routed_experts,
             prompt_logprobs=prompt_logprobs,
             grammar=grammar,
         )
@@ -229,6 +213,7 @@ class SamplingOptions:
         for name, limit in (
             ("stop_token_ids", LIMITS.max_stop_token_ids),
             ("allowed_token_ids", LIMITS.max_token_rules),
+            ("logprob_token_ids", LIMITS.max_logprob_token_ids),
             ("logit_bias", LIMITS.max_token_rules),
         ):
             if ids := getattr(params, name):
@@ -237,7 +222,8 @@ class SamplingOptions:
                 check_ids(ids, field, self._engine.vocab_size, indexed=name != "logit_bias")
         for token_id, bias in params.logit_bias.items():
             check_range(bias, f"sampling.logit_bias[{token_id}]", -100, 100)
-        check_range(params.logprobs or 0, "sampling.logprobs", 0, self._engine.max_logprobs)
+        most = max(self._engine.max_logprobs, len(params.logprob_token_ids))
+        check_range(params.logprobs or 0, "sampling.logprobs", 0, most)
         allowed = set(params.allowed_token_ids) - self._model.suppressed_ids
         if params.allowed_token_ids and not allowed:
             problem = "has only ids that suppress_tokens in generation_config.json rules out"
@@ -245,6 +231,23 @@ class SamplingOptions:
         if params.min_tokens and allowed and allowed <= self._stop_ids | self._model.eos_ids:
             problem = "has only ids that end the sequence, which min_tokens forbids"
             raise InvalidRequestError(problem, field="sampling.allowed_token_ids")
+
+    def _check_details(self) -> None:
+        """Also turns on the scores that the details come with."""
+        params = self.params
+        if count := len(params.logprob_token_ids):
+            if params.logprobs not in (None, 0, count):
+                problem = f"must be unset, 0 or {count}, as logprob_token_ids says what to score"
+                raise InvalidRequestError(problem, field="sampling.logprobs")
+            params.logprobs = count
+        if params.return_sampling_mask:
+            self._model.require(Capability.SAMPLING_MASK, "sampling.return_sampling_mask")
+            params.logprobs = params.logprobs or 0
+        if params.return_routed_experts:
+            self._model.require(Capability.ROUTED_EXPERTS, "sampling.return_routed_experts")
+            if params.stop:
+                problem = "cannot be used with return_routed_experts; use stop_token_ids"
+                raise InvalidRequestError(problem, field="sampling.stop")
 
     def _check_grammar_can_end(self) -> None:
         for name in ("ignore_eos", "min_tokens", "allowed_token_ids"):

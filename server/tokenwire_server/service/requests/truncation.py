@@ -1,10 +1,13 @@
 """Cuts the start off a prompt that is too long, and says what became of its sampled ids."""
 
+import sys
 from array import array
 from collections.abc import Sequence
 from dataclasses import replace
 
 from tokenwire.errors import InvalidRequestError
+from tokenwire.v1.chat_pb2 import ChatRequest
+from tokenwire.v1.completion_pb2 import CompletionRequest
 from tokenwire_server.chat.conversation import Conversation
 from tokenwire_server.chat.prompt import Prompt
 from tokenwire_server.tokenizers.base import Tokenizer
@@ -70,3 +73,23 @@ def _kept_before(position: int, prompt: Prompt, conversation: Conversation) -> l
             return prompt.kept[:count]
         offset = start + len(sampled)
     return prompt.kept
+
+
+def length_to_fit(request: ChatRequest | CompletionRequest, context: int | None) -> int | None:
+    """What the prompt must fit in. None if it is to be cut to fit."""
+    return None if request.HasField("truncate_prompt_tokens") else context
+
+
+def prompt_limit(request: ChatRequest | CompletionRequest, context: int | None) -> int | None:
+    """How many tokens the prompt is to be cut to, if the request asks for that."""
+    if not request.HasField("truncate_prompt_tokens"):
+        return None
+    kept, context = request.truncate_prompt_tokens, context or sys.maxsize
+    if kept == -1:
+        # No cut could make room for a limit as long as the context. It is clamped or refused.
+        asked = request.sampling.max_tokens
+        kept = context - (asked if 0 < asked < context else 1)
+    elif not 0 < kept <= context:
+        problem = f"must be -1, or from 1 to the context length of {context}, not {kept}"
+        raise InvalidRequestError(problem, field="truncate_prompt_tokens")
+    return min(kept, context - 1)

@@ -26,19 +26,30 @@ class Admission:
         self.room = None
         """With `max_sequences`, a choice needs one of these to wait for a place."""
         if max_sequences:
-            self.room = Slots(max_sequences, workers.shared_count(Count.SEQUENCES))
+            self.room = Slots(max_sequences, workers.shared_count(Count.ADMITTED))
         self.most_at_once = min(CHOICES_AT_ONCE, max_sequences or CHOICES_AT_ONCE)
-        self.open = self.submitted = self.started = 0
+        self.open = workers.shared_count(Count.SEQUENCES)
+        self.submitted = workers.shared_count(Count.SUBMITTED)
+        self.started = 0
         """The unfinished choices, those that the engine has, and those that have had a token."""
-        metrics.gauge("sequences", "Choices that are queued or generating.", lambda: self.open)
         metrics.gauge(
-            "queued_sequences", "Choices that have no token yet.", lambda: self.open - self.started
+            "sequences", "Choices that are queued or generating.", lambda: self.open.local
+        )
+        metrics.gauge(
+            "queued_sequences",
+            "Choices that have no token yet.",
+            lambda: self.open.local - self.started,
         )
         metrics.gauge(
             "unsubmitted_sequences",
             "Choices that the engine has not been given yet.",
-            lambda: self.open - self.submitted,
+            lambda: self.open.local - self.submitted.local,
         )
+
+    @property
+    def unsubmitted(self) -> int:
+        """Of all workers."""
+        return max(self.open.total - self.submitted.total, 0)
 
     def fit_to(self, batch_size: int) -> None:
         """Lets the engine have the next batch at hand while it runs one."""
@@ -54,7 +65,7 @@ class Admission:
                     numbers={"limit": room.size},
                     retry_after=1,
                 )
-        self.open += count
+        self.open.local += count
         return Places(self, count, admitted, memory)
 
 
@@ -86,7 +97,7 @@ class Places:
         return count
 
     def note_submitted(self) -> None:
-        self._admission.submitted += self._taken - self._submitted
+        self._admission.submitted.local += self._taken - self._submitted
         self._submitted = self._taken
 
     def note_first_token(self) -> None:
@@ -105,9 +116,10 @@ class Places:
         self, count: int, admitted: int, taken: int, submitted: int, started: int
     ) -> None:
         admission = self._admission
-        self._open, admission.open = self._open - count, admission.open - count
+        self._open -= count
+        admission.open.local -= count
         self._submitted -= submitted
-        admission.submitted -= submitted
+        admission.submitted.local -= submitted
         self._started -= started
         admission.started -= started
         self._admitted -= admitted

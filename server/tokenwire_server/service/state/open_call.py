@@ -22,6 +22,7 @@ class OpenCall:
         self,
         method: str,
         caller: Caller,
+        team: str,
         registry: set["OpenCall"],
         metrics: Metrics,
         tracer: Tracer | None,
@@ -29,6 +30,8 @@ class OpenCall:
         self.started = time.monotonic()
         self.caller = caller
         self.fields: dict[str, Any] = {"method": method, "request_id": caller.request_id}
+        if team:
+            self.fields["team"] = team
         self.queue_wait = Interruptible()
         """The call is in this block from its place in the queue until its jobs are made."""
         self.engine_wait = Interruptible()
@@ -63,6 +66,11 @@ class OpenCall:
         else:
             fields["status"] = "CANCELLED" if error else "OK"
         self._metrics.calls[fields["method"], fields["status"]] += 1
+        self._metrics.ended_calls.local += 1
+        if team := fields.get("team"):
+            self._metrics.team_calls[team, fields["status"]] += 1
+            for kind in ("prompt", "completion"):
+                self._metrics.team_tokens[team, kind] += fields.get(f"{kind}_tokens", 0)
         self._metrics.duration[fields["method"]].observe(seconds)
         if self._span:
             failed = isinstance(error, TokenwireError) and not isinstance(

@@ -82,7 +82,7 @@ class Peers(WorkerGroup):
             return await method(*args, **kwargs)
         result: Result = await self._ask(0, method, args, kwargs)
         if result is _GONE:
-            raise UnavailableError("the worker that takes admin calls has ended")
+            raise UnavailableError("the server's first worker has ended")
         return result
 
     async def _ask(self, index: int, method: Any, args: Any, kwargs: Any) -> Any:

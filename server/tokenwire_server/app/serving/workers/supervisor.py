@@ -28,7 +28,6 @@ from tokenwire_server.app.serving.workers.peers import Counts
 from tokenwire_server.app.serving.workers.worker import WorkerConfig, run_worker
 from tokenwire_server.app.settings import ServeSettings
 from tokenwire_server.engines.vllm.shared import SharedEngine
-from tokenwire_server.gateway.responses.store import CANNOT_BE_SHARED
 from tokenwire_server.startup import StartupError
 from tokenwire_server.telemetry.exposition import SHARED_FILES
 
@@ -39,8 +38,6 @@ _MIN_HEARTBEAT_TIMEOUT = 10  # Seconds. A worker sends one a second, but a busy 
 
 def supervise(settings: ServeSettings, engine_flags: list[str], announce: Announce) -> None:
     network.raise_open_file_limit()
-    if settings.response_store == "memory":
-        log.warning("Responses are not stored: %s", CANNOT_BE_SHARED)
     with tempfile.TemporaryDirectory(prefix="tokenwire-") as folder, ExitStack() as stack:
         # Taking the ports alone first proves that no other server shares them.
         trial = Ports.take(settings)
@@ -50,7 +47,7 @@ def supervise(settings: ServeSettings, engine_flags: list[str], announce: Announ
         for address in addresses:  # Reserves a port that was picked for 0 until the workers listen.
             stack.enter_context(network.shared_socket(*address))
         supervisor = _Supervisor(settings, engine_flags, Path(folder))
-        for index in range(settings.workers):
+        for index in range(settings.worker_count):
             with (
                 network.shared_socket(*addresses[0]) as http,
                 network.shared_socket(*addresses[1]) as grpc,
@@ -87,7 +84,7 @@ class _Supervisor:
         self._settings = settings
         self._engine_flags = engine_flags
         self._folder = folder
-        self._counts = Counts(folder, settings.workers)
+        self._counts = Counts(folder, settings.worker_count)
         self._workers: list[_Worker] = []
         self._engine: SharedEngine | None = None
         self._is_ready = False
@@ -124,7 +121,7 @@ class _Supervisor:
             raise StartupError(f"--workers is for vLLM: the {kind.name} engine cannot be shared.")
         sources = find_sources(settings, checks.named_backend(settings), weights=True)
         setup = VllmSetup(settings, sources, read_engine_flags(flags))
-        return setup.shared_engine(settings.workers, self._folder)
+        return setup.shared_engine(settings.worker_count, self._folder)
 
     async def _watch_engine(self, loading: asyncio.Future[SharedEngine | None]) -> None:
         try:

@@ -46,7 +46,7 @@ def run_worker(config: WorkerConfig, pipe: Connection) -> None:
     role = _WorkerRole(config, link)
 
     def load() -> ServedModel:
-        slot = EngineClientSlot(config.index, settings.workers, role.sockets.get)
+        slot = EngineClientSlot(config.index, settings.worker_count, role.sockets.get)
         if config.index:  # Every worker would log the same lines.
             logging.disable(logging.WARNING)
         try:
@@ -66,7 +66,9 @@ def run_worker(config: WorkerConfig, pipe: Connection) -> None:
 class _WorkerRole(ProcessRole):
     def __init__(self, config: WorkerConfig, link: Link) -> None:
         super().__init__()
-        self.workers = self._peers = Peers(config.folder, config.index, config.settings.workers)
+        self.workers = self._peers = Peers(
+            config.folder, config.index, config.settings.worker_count
+        )
         self.sockets: queue.Queue[Sockets] = queue.Queue()
         self._link = link
         self._barriers_passed: asyncio.Queue[Control] = asyncio.Queue()
