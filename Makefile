@@ -86,9 +86,12 @@ endef
 	$(@D)/bin/pip install --quiet --no-deps -r requirements/templates.txt
 	touch $@
 
-.venv-vllm/.installed: $(TEST_INPUTS) scripts/install_vllm.py
+.venv-vllm/.installed: $(TEST_INPUTS) scripts/install_vllm.py requirements/partners.txt \
+		requirements/nixl.txt
 	$(new_environment)
-	$(@D)/bin/python scripts/install_vllm.py cpu $(UV_INSTALL) -- $(BESIDE_VLLM)
+	$(@D)/bin/python scripts/install_vllm.py cpu $(UV_INSTALL) -- $(BESIDE_VLLM) \
+		-r requirements/partners.txt
+	$(UV_INSTALL) --no-deps -r requirements/nixl.txt
 	$(finish_test_environment)
 
 .venv-vllm-latest/.installed: $(TEST_INPUTS) scripts/install_vllm.py
@@ -194,6 +197,7 @@ bench: install install-vllm-frontend
 	.venv/bin/python -m benchmarks.report
 	.venv-vllm-latest/bin/python -m benchmarks.workers
 	.venv-vllm-latest/bin/python -m benchmarks.floor
+	.venv-vllm-latest/bin/python -m benchmarks.fleet
 	.venv-vllm-latest/bin/python -m benchmarks.images
 	.venv/bin/python -m benchmarks.tokenizing
 	.venv-vllm-latest/bin/python -m benchmarks.formats

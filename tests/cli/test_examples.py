@@ -129,7 +129,9 @@ def test_a_server_that_is_not_started_has_a_valid_command_line(name):
         settings, line = parsed(*words)
         assert settings.model == words[0]
         # An unknown flag would pass for vLLM's, so only pages about its engine may have any.
-        assert not line.engine_flags or name.startswith(("from-vllm.md", "parallelism.md"))
+        assert not line.engine_flags or name.startswith(
+            ("from-vllm.md", "parallelism.md", "training.md")
+        )
 
 
 @pytest.mark.parametrize("name", LISTED)

@@ -220,7 +220,8 @@ def test_load_counts_open_generations(http):
 
 
 def test_version_and_tokenizer_info_describe_this_server(http):
-    assert http.get("/version").json() == {"version": version("tokenwire")}
+    versions = http.get("/version").json()
+    assert versions["version"] == versions["tokenwire_version"] == version("tokenwire")
     info = http.get("/tokenizer_info").json()
     assert (info["bos_token"], info["eos_token"]) == ("<bos>", "<|im_end|>")
     assert info["chat_template"] == files.trl_templates()["qwen3"]

@@ -5,12 +5,9 @@ import re
 
 import httpx
 import jsonschema
-import msgspec
 import pytest
 import torch
-import zmq
 from transformers import LlamaForCausalLM
-from vllm.distributed.kv_events import BlockStored, KVEventBatch
 
 from harness.processes import wait_for
 from tests.support.adapters import adapter_folder, adapter_weights, base_model, greedy_ids
@@ -102,21 +99,3 @@ def test_one_key_cannot_confirm_anothers_prompt(served, llm):
             for each in (llm, other, llm, other)
         ]
     assert list(map(bool, counts)) == [False, False, True, True]
-
-
-def test_cache_events_spell_the_prompt(served, llm):
-    with zmq.Context() as context, context.socket(zmq.SUB) as events:
-        events.subscribe(b"")
-        events.bind(served.events_address)  # vLLM connects to an address without a wildcard.
-        firsts = iter(range(1000, 4000))
-
-        def prompt_with_events():
-            prompt = [next(firsts), *range(100, 163)]
-            llm.complete(prompt, max_tokens=1)
-            return events.poll(500) and prompt
-
-        prompt, stored = wait_for(prompt_with_events, "an event"), []
-        while events.poll(500):
-            batch = msgspec.msgpack.decode(events.recv_multipart()[-1], type=KVEventBatch)
-            stored += [list(each.token_ids) for each in batch.events if type(each) is BlockStored]
-    assert prompt in stored

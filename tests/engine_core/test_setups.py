@@ -22,6 +22,7 @@ from tokenwire_server.checkpoint.updates import UpdateChecker
 from tokenwire_server.engines.vllm import obstacles
 from tokenwire_server.engines.vllm.adapters import VllmAdapters, lora_request
 from tokenwire_server.engines.vllm.arguments import engine_arguments, engine_config
+from tokenwire_server.engines.vllm.front_ends import default_workers
 from tokenwire_server.engines.vllm.weights import reloads_draft, weight_obstacles
 
 TRAINING = ("--enable-sleep-mode", "--weight-transfer-config", '{"backend": "nccl"}')
@@ -192,3 +193,18 @@ def test_kimis_vision_tower_is_not_loaded_for_images_that_are_not_served():
     setup, _ = setup_of(files.new_folder(content | {"config.json": config}))
     assert setup.values["language_model_only"]
     assert "vision_chunk" in setup._image_obstacle
+
+
+@pytest.mark.parametrize(
+    ("flags", "workers"),
+    [
+        ((), 1),
+        (("-dp", 4), 4),
+        (("--data_parallel_size=3",), 3),
+        (HYBRID, 2),
+        (EXTERNAL, 1),
+        (("-dp", 2, "--enable-elastic-ep"), 1),
+    ],
+)
+def test_as_many_workers_start_as_under_vllm_serve(flags, workers):
+    assert default_workers(parsed("model", *flags)[1].engine_flags) == workers

@@ -71,6 +71,17 @@ def test_greedy_ids_are_those_of_transformers(llm, reference, options):
     assert reply.token_ids == whole[0, prompt.shape[1] :].tolist()
 
 
+def test_chosen_ids_are_scored_in_their_order(llm, reference):
+    prompt, chosen = [504, 6376, 314], [9000, 28, 4461]
+    reply = llm.complete(prompt, logprob_token_ids=chosen, **GREEDY | {"max_tokens": 2})
+    with torch.no_grad():
+        rows = reference(torch.tensor([prompt + reply.token_ids])).logits[0, 2:4].log_softmax(-1)
+    for entry, row in zip(reply.logprobs, rows, strict=True):
+        assert [other.token_id for other in entry.top] == chosen
+        scores = [entry.logprob, *(other.logprob for other in entry.top)]
+        assert scores == pytest.approx(row[[entry.token_id, *chosen]].tolist(), abs=0.01)
+
+
 def test_logprobs_of_a_long_prompt_and_its_output_are_those_of_transformers(llm, reference):
     text = " ".join(f"Line {number} of the log." for number in range(40))
     options = {"logprobs": 2, "prompt_logprobs": 2, "max_tokens": 3, "temperature": 0.5, "seed": 1}
@@ -82,6 +93,7 @@ def test_logprobs_of_a_long_prompt_and_its_output_are_those_of_transformers(llm,
     assert len(ids) > 256
     assert not first.HasField("logprob")
     for entry, row in zip(entries, expected, strict=True):
+        assert (row > entry.logprob + 0.02).sum() < entry.rank <= (row > entry.logprob - 0.02).sum()
         assert entry.logprob == pytest.approx(row[entry.token_id].item(), abs=0.01)
         assert [top.logprob for top in entry.top] == pytest.approx(
             row.topk(2)[0].tolist(), abs=0.01

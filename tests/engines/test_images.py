@@ -4,6 +4,7 @@ import base64
 import json
 from concurrent.futures import ThreadPoolExecutor
 
+import httpx
 import pytest
 from openai import OpenAI
 
@@ -51,6 +52,20 @@ class TestSmolVlm:
             " This is a circle.",
             349,
         )
+
+    def test_a_rendered_chat_gives_the_same_reply_by_its_ids_and_features(self, served):
+        """This is how TRL samples with images."""
+        body = {"messages": self.recorded["one-image"]["body"]["messages"], "temperature": 0}
+        with httpx.Client(base_url=served.url, timeout=120) as http:
+            chat = http.post("/v1/chat/completions", json=body | {"return_token_ids": True}).json()
+            rendered = http.post("/v1/chat/completions/render", json=body).json()
+            reply = http.post("/inference/v1/generate", json=rendered).json()
+            lacking = http.post("/inference/v1/generate", json=rendered | {"token_ids": [5]}).json()
+        assert rendered["token_ids"] == chat["prompt_token_ids"]
+        (place,) = rendered["features"]["mm_placeholders"]["image"]
+        assert 0 < place["offset"] < place["offset"] + place["length"] < len(rendered["token_ids"])
+        assert reply["choices"][0]["token_ids"] == chat["choices"][0]["token_ids"]
+        assert lacking["error"]["param"] == "features.kwargs_data.image[0]"
 
     def test_the_manuals_example(self, served):
         image = self.recorded["one-image"]["body"]["messages"][0]["content"][0]

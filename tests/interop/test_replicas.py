@@ -99,13 +99,14 @@ def test_only_its_open_calls_fail_when_a_replica_is_killed(llm, replicas):
 
 
 @pytest.mark.programs
-def test_a_header_keeps_a_conversation_on_one_replica(replicas):
+@pytest.mark.parametrize("header", ["x-session-id", "x-conversation-id"])
+def test_a_header_keeps_a_conversation_on_one_replica(replicas, header):
     with haproxy(*replicas) as proxy, Client(proxy.target) as llm:
         chosen = set()
         for conversation in range(16):
             before = served(replicas[0])
             for _ in range(4):
-                llm.chat(HI, max_tokens=1, metadata={"x-conversation-id": f"chat-{conversation}"})
+                llm.chat(HI, max_tokens=1, metadata={header: f"chat-{conversation}"})
             chosen.add(served(replicas[0]) - before)
     assert chosen == {0, 4}
 

@@ -156,7 +156,9 @@ def test_any_mix_gives_each_call_what_it_would_get_alone(scripted, plan):
         if (got := shared(events[sent.id])) != alone(scripted, sent):
             assert sent.id in cancelled
             assert got[0] == "CANCELLED"
-    wait_for(lambda: not (scripted.service.budget.used or scripted.service.admission.open), "rest")
+    wait_for(
+        lambda: not (scripted.service.budget.used or scripted.service.admission.open.total), "rest"
+    )
 
 
 def test_the_tokens_of_a_step_share_a_message(server, connect):

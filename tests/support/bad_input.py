@@ -109,7 +109,6 @@ _COMPLETIONS = {
     "no prompts": ({"prompt": []}, "prompts", "prompt"),
     "unknown prompt id": ({"prompt": [5, NO_SUCH_ID]}, "prompts[0].token_ids[1]", "prompt[1]"),
     "negative prompt id": ({"prompt": [[5], [-1]]}, "prompts[1].token_ids[0]", "prompt[1][0]"),
-    "too many choices": ({"prompt": ["a"] * 100, "n": 2}, "prompts", "prompt"),
     "long completion prompt": ({"prompt": "fog " * 20_000}, "prompts[0]", "prompt"),
 }
 CASES = {

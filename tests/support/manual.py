@@ -29,6 +29,7 @@ PARSED_ONLY = {
     "from-vllm.md:sh": "needs two GPUs",
     "parallelism.md:sh": "needs two nodes",
     "parallelism.md#data-parallelism:sh": "needs two nodes",
+    "training.md:sh": "needs vLLM, on which tests/engines runs TRL with these flags",
     "adapters.md:sh": "needs vLLM, on which tests/engines serves adapters with these flags",
     "workers.md:sh": "needs vLLM, on which tests/engines runs two workers",
     "images.md:sh": "tests/engines already serves this model",

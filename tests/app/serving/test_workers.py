@@ -128,13 +128,12 @@ def test_a_pause_and_a_version_reach_every_worker(server, llm):
         assert {server.status() for _ in range(12)} == {200}
 
 
-def test_responses_are_not_kept_in_one_workers_memory(server):
-    assert "cannot be shared by several --workers" in server.output
+def test_every_worker_finds_a_stored_response(server):
     first = httpx.post(server.url + RESPONSES, json={"input": "Hi", "max_output_tokens": 1}).json()
-    assert first["store"] is False
-    body = {"input": "Hi", "previous_response_id": first["id"]}
-    refused = httpx.post(server.url + RESPONSES, json=body).json()["error"]
-    assert "cannot be shared by several --workers" in refused["message"]
+    path = f"{server.url}{RESPONSES}/{first['id']}"
+    assert [httpx.get(path).json() for _ in range(12)] == [first] * 12
+    assert httpx.delete(path).is_success
+    assert {httpx.get(path).status_code for _ in range(12)} == {404}
 
 
 @pytest.mark.parametrize("flag", ["--http-port", "--grpc-port"])

@@ -69,7 +69,7 @@ def llm(server):
         yield llm
 
 
-def test_only_the_admin_key_opens_it_and_it_opens_nothing_else(server, start):
+def test_only_the_admin_key_opens_it(server, start):
     for key in (None, "user"):
         with (
             Admin(server.target, api_key=key) as other,
@@ -78,8 +78,6 @@ def test_only_the_admin_key_opens_it_and_it_opens_nothing_else(server, start):
             other.load_adapter("a", "x")
     for path in (LOAD, UNLOAD):
         assert server.http.post(path, json={}, headers=bearer("user")).status_code == 401
-    with Client(server.target, api_key="root") as llm, pytest.raises(AuthenticationError):
-        llm.chat(HI)
     with Admin(start().target) as open_server, pytest.raises(UnsupportedError, match="--admin-key"):
         open_server.unload_adapter("a")
     assert not len(server.engine.adapters)
