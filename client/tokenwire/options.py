@@ -122,6 +122,7 @@ class ChatOptions(_Conversation, _Generation, total=False):
     parallel_tool_calls: bool | None
     logprobs: bool | None
     top_logprobs: int | None
+    thinking_token_budget: int | None
 
 
 class CompletionOptions(_Generation, EncodeOptions, total=False):

@@ -1,6 +1,6 @@
 """A small real model, held by a grammar, makes valid calls in syntaxes that it never learnt.
 
-test_agents.py has the fourth, Hermes's JSON.
+It also thinks within a budget in them. test_agents.py has the fourth, Hermes's JSON.
 """
 
 import json
@@ -34,9 +34,9 @@ SPARE = {
 }
 
 
-def folder(name):
+def folder(name, spares=SPARE):
     template = files.trl_templates()[name]
-    for marker, spare in SPARE.items():
+    for marker, spare in spares.items():
         template = template.replace(marker, spare)
     content = {path.name: path for path in files.hub_files(SMOLLM2).iterdir()}
     content["model.safetensors"] = Path(hf_hub_download(SMOLLM2, "model.safetensors"))
@@ -74,3 +74,42 @@ def test_a_forced_call_ends_on_the_models_own_end_id(engine, name, start):
     assert (made.name, reply.text, reply.finish_reason) == ("forecast", "", "tool_calls")
     jsonschema.validate(json.loads(made.arguments), FORECAST["function"]["parameters"])
     assert reply.token_ids[-1] == end
+
+
+VERDICT = {
+    "type": "object",
+    "properties": {"prime": {"type": "boolean"}},
+    "required": ["prime"],
+    "additionalProperties": False,
+}
+HARMONY = {
+    **{"<|start|>": "<|im_start|>", "<|end|>": "<issue_start>", "<|return|>": "<|im_end|>"},
+    **{"<|channel|>": "<jupyter_start>", "<|message|>": "<jupyter_text>"},
+    "<|call|>": "<issue_closed>",
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "spares", "urges"),
+    [
+        ("qwen3_6", {}, {"</": -100}),
+        ("gemma4_v5", SPARE | {"<channel|>": "<filename>"}, {"<jupyter_start>": 100}),
+        ("gptoss", HARMONY, {"analysis": 100}),
+    ],
+    ids=["tags as text", "special tokens", "channels"],
+)
+def test_a_thought_ends_at_its_budget_and_the_answer_follows_a_schema(engine, name, spares, urges):
+    """The biases make a model think that never learnt to."""
+    with real_server(engine, folder(name, spares)) as server, Client(server.target) as llm:
+        urges = urges | {"<filename>": -100, "<issue_start>": -100}
+        bias = {llm.tokenize(text).token_ids[0]: value for text, value in urges.items()}
+        options = {"n": 2, "temperature": 0, "max_tokens": 80, "logit_bias": bias}
+        for budget in (0, 16):
+            reply = llm.parse(
+                [user("Is 91 a prime?")], VERDICT, thinking_token_budget=budget, **options
+            )
+            assert reply.usage.reasoning_tokens == 2 * budget
+            for choice in reply.choices:
+                assert bool(choice.reasoning) == bool(budget)
+                assert llm.count(choice.reasoning) <= budget
+                jsonschema.validate(json.loads(choice.text), VERDICT)

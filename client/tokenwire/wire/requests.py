@@ -34,6 +34,7 @@ def chat_request(body: Fields) -> ChatRequest:
         tool_choice=_tool_choice(body),
         parallel_tool_calls=body.boolean("parallel_tool_calls"),
         prompt_logprobs=body.integer("prompt_logprobs"),
+        thinking_token_budget=body.integer("thinking_token_budget"),
     )
 
 

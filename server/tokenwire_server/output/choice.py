@@ -1,18 +1,19 @@
 """Follows one generated sequence, and decides where and why it ends."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from tokenwire.errors import InternalError
 from tokenwire_server.chat.conversation import Function
 from tokenwire_server.chat.events import Text
-from tokenwire_server.chat.job import Job, Step
+from tokenwire_server.chat.job import Job, Score, Step
 from tokenwire_server.formats.format import Format
 from tokenwire_server.formats.reading.guessed_thought import GuessedThought
 from tokenwire_server.formats.stages import Stage, Start, ThinkingStage
 from tokenwire_server.output.reply import Delta, Finish, Reply
 from tokenwire_server.output.stops import SpecialStops, StopMatcher
+from tokenwire_server.output.thinking_budget import ThinkingBudget, ThoughtEnding
 from tokenwire_server.tokenizers.base import Tokenizer
 
 
@@ -37,6 +38,8 @@ class OutputOptions:
     several_calls: bool = True
     named_call: bool = False
     """The request named the tool to call, so the finish reason is `stop`, as in OpenAI's API."""
+    thought_ending: ThoughtEnding | None = None
+    """Set if thoughts have a budget."""
 
 
 class Choice:
@@ -47,6 +50,8 @@ class Choice:
         self.reasoning_tokens = 0
         self.cached_tokens = 0
         self.unknown_tokens = 0
+        self.next_job: Job | None = None
+        """Set when a thought was cut: this job must take the place of the one that runs."""
         self._options = options
         self._sampling = job.sampling
         self._vocab_size = tokenizer.vocab_size
@@ -65,7 +70,9 @@ class Choice:
             format.reader(reply, tools, options.start, job.prompt.ids) if format else None
         )
         self._first_stage: Stage = self._reader or reply
-        self._has_fast_path = not options.stops and job.sampling.logprobs is None
+        ending = options.thought_ending
+        self._budget = ThinkingBudget(ending, job, tokenizer) if ending else None
+        self._has_fast_path = not (options.stops or ending) and job.sampling.logprobs is None
 
     def feed(self, step: Step) -> Delta:
         """Ids that follow a stop in the same step are left out of everything, usage included."""
@@ -91,12 +98,13 @@ class Choice:
         if self._options.discard_output:
             finish = Finish.LENGTH
         else:
-            for token_id in step.token_ids:
+            for token_id in self._within_budget(step) if self._budget else step.token_ids:
                 if finish := self._add_token(token_id):
                     is_requested = token_id in self._options.requested_stop_ids
                     stop = token_id if is_requested else self._stop_spelling(token_id)
                     break
         if finish:
+            self.next_job = None
             self._first_stage.finish(stopped=finish is Finish.STOP)
             if isinstance(self._reader, GuessedThought) and self._reader.was_text:
                 self.reasoning_tokens = 0
@@ -113,6 +121,22 @@ class Choice:
             delta.scores, delta.prompt_scores = step.scores[:count], step.prompt_scores
             _check_scores(delta)
         return delta
+
+    def _within_budget(self, step: Step) -> Iterator[int]:
+        """The step's ids, each after the one before it was read. A cut rewrites the step."""
+        budget, reader = self._budget, self._reader
+        assert budget
+        for index, token_id in enumerate(step.token_ids):
+            if forced := budget.in_place_of(token_id, bool(reader and reader.thinking)):
+                step.token_ids, step.ending = [*step.token_ids[:index], *forced], None
+                if step.scores:  # Nothing else could have been chosen.
+                    mask = self._sampling.returns_mask
+                    certain = [Score(i, 0.0, (), mask=[i] * mask) for i in forced]
+                    step.scores = [*step.scores[:index], *certain]
+                self.next_job = budget.next_job()
+                yield from forced
+                return
+            yield token_id
 
     def _add_token(self, token_id: int) -> Finish | None:
         """Returns why the choice ends at this token, if it does."""
@@ -144,7 +168,8 @@ class Choice:
         was_thinking = reader.thinking
         reader.feed(self._decode(token_id), token_id)
         if was_thinking or reader.thinking:
-            self.reasoning_tokens = self.generated
+            budget = self._budget  # The markers that end a thought at its limit are not thinking.
+            self.reasoning_tokens = min(self.generated, budget.limit) if budget else self.generated
 
 
 def _check_scores(delta: Delta) -> None:

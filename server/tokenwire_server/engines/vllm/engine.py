@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import logging
+from dataclasses import replace
 from typing import Any
 
 from vllm.inputs import tokens_input
@@ -102,7 +103,7 @@ class VllmEngine(VllmCore):
             raise InvalidRequestError(problem, field=field)
         if self._salts_adapters and job.adapter:
             load = f"{job.adapter.folder.name}\0{job.cache_salt}"
-            job.cache_salt = hashlib.sha256(load.encode()).hexdigest()
+            job = replace(job, cache_salt=hashlib.sha256(load.encode()).hexdigest())
         request_id = self._new_request_id()
         if job.kv_transfer:  # Some connectors read their peers' addresses from a router's id.
             request_id += f"-{job.routing.request_id}"

@@ -51,7 +51,8 @@ class EngineSetup:
     def values(self) -> dict[str, Any]:
         """The engine arguments, by name."""
         import_vllm()
-        make_room_for_bad_words(self._options.suppressed_count)
+        # A job that follows a cut thought rules out one id more.
+        make_room_for_bad_words(self._options.suppressed_count + 1)
         options, has_vision = self._options, self._checkpoint.has_vision
         values = file_values(self._files, options.flags)
         values |= {

@@ -32,6 +32,7 @@ class Translation:
                 if "effort" in config
                 else "thinking",
                 "template_options.continue_final_message": "messages",
+                "thinking_token_budget": "thinking.budget_tokens",
                 **extensions.NAMES,
             }
         )
@@ -60,11 +61,12 @@ class Translation:
             ),
             clamp_max_tokens=True,
             return_running_usage=True,
+            thinking_token_budget=thinking.integer("budget_tokens"),
         )
         extensions.apply(body, self.request, body.integer("max_tokens"))
         self.request.sampling.stop.extend(body.strings("stop_sequences"))
         ignored.add_others(body, _READ)
-        ignored.add_others(thinking, ("type", "display"))
+        ignored.add_others(thinking, ("type", "display", "budget_tokens"))
         ignored.add_others(choice, ("type", "name", "disable_parallel_tool_use"))
         ignored.add_others(config, ("effort", "format"))
 

@@ -29,7 +29,7 @@ UNSUPPORTED: dict[str, Any] = {
     **dict.fromkeys(
         (
             *("audio", "functions", "web_search_options"),
-            *("use_beam_search", "bad_words", "thinking_token_budget"),
+            *("use_beam_search", "bad_words"),
             *("chat_template", "documents", "prompt_embeds", "logits_processors", "watermarking"),
             *("return_token_offsets", "ec_transfer_params"),
             *("return_prompt_text", "repetition_detection", "vllm_xargs", "mm_processor_kwargs"),
@@ -60,6 +60,7 @@ _READ_BY_CHAT = {
     *_READ_BY_BOTH,
     *_CONVERSATION,
     *("tool_choice", "parallel_tool_calls", "top_logprobs", "include_reasoning"),
+    "thinking_token_budget",
 }
 _TOKENIZING = {"model", "prompt", "add_special_tokens", "parse_special_tokens"}
 _READ_BY_COMPLETIONS = {*_READ_BY_BOTH, *_TOKENIZING, "echo", "suffix"}
@@ -152,7 +153,7 @@ def prefix(body: Fields) -> bool:
 
 
 def _completion(body: Fields, ignored: Ignored) -> CompletionRequest:
-    refuse_unsupported(body, UNSUPPORTED)
+    refuse_unsupported(body, UNSUPPORTED | {"thinking_token_budget": -1})
     _check_truncation(body)
     refuse_unsupported(body, _ONLY_FOR_IDS_ALONE)
     request = requests.completion_request(body)

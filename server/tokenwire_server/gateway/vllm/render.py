@@ -8,6 +8,7 @@ from tokenwire.v1.completion_pb2 import CompletionRequest
 from tokenwire.v1.tokenizer_pb2 import RenderedPrompt, RenderResponse
 from tokenwire_server.gateway.backend import Backend
 from tokenwire_server.gateway.http.exchange import Exchange
+from tokenwire_server.gateway.http.ignored import refuse_unsupported
 from tokenwire_server.gateway.http.json_output import Json, json_array
 from tokenwire_server.gateway.http.routes import Route, Routes
 from tokenwire_server.gateway.openai import chat, requests
@@ -34,6 +35,8 @@ class RenderApi:
             more = {"features": _features(prompt, request), **chat.token_reuse(response)}
             return _rendered(exchange, request, prompt) | more
 
+        # /inference/v1/generate reads no thoughts, and so could not end one.
+        refuse_unsupported(exchange.body, {"thinking_token_budget": -1})
         request = await read_request(exchange, requests.chat)
         await exchange.respond_with(
             write, await self._backend.render_chat(request, exchange.caller)

@@ -246,6 +246,7 @@ class EngineControl:
             await everywhere(access.until_idle)
         if not self._state.asleep and (clear_caches or self._state.flow is not Flow.FROZEN):
             await self._set_flow(Flow.FROZEN)
+            await everywhere(access.until_submitted)  # A running call may have begun another job.
             await self._engine.weights.freeze(clear_caches)
             await everywhere(access.catch_up)
 

@@ -1,13 +1,18 @@
 """What is particular to Chat: its prompt, and the order of its thoughts, texts and calls."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import Final
 
 from tokenwire.v1.chat_pb2 import ChatChunk, ChatRequest
 from tokenwire.v1.conversation_pb2 import TokenReuse
 from tokenwire_server.chat.capability import Capability
 from tokenwire_server.chat.events import CallStart, Event, Reasoning, Text
 from tokenwire_server.chat.job import Adapter
+from tokenwire_server.formats.stages import Phase, Start
+from tokenwire_server.intake.limits import check_range
 from tokenwire_server.output.reply import Delta
+from tokenwire_server.output.thinking_budget import ThoughtEnding
 from tokenwire_server.service.generation.encoding import Encoder
 from tokenwire_server.service.generation.plan import Plan
 from tokenwire_server.service.model import ServedModel
@@ -20,6 +25,7 @@ from tokenwire_server.service.requests.conversation import (
 )
 from tokenwire_server.service.requests.output import joined, new_chat_id, start_from_prompt
 
+_BUDGET: Final = "thinking_token_budget"
 _PLACES_IN_A_CHUNK: dict[type, int] = {Reasoning: 1, Text: 2, CallStart: 3}
 
 
@@ -31,6 +37,18 @@ class ChatPlan(Plan):
         self.choice_count = self.n
         self.needs_grammar = constraints.needs_grammar(request)
         self.token_reuse: TokenReuse | None = None
+        self._budget = -1
+        if request.HasField(_BUDGET):
+            check_range(request.thinking_token_budget, _BUDGET, -1, (1 << 31) - 1)
+            self._budget = request.thinking_token_budget
+
+    @property
+    def ignored(self) -> list[str]:
+        """The request's fields that have no effect on this model."""
+        has_idle_budget = self._budget >= 0 and not self.model.format.syntax.thought
+        return (
+            ignored_hints(self.model, self.request.template_options) + [_BUDGET] * has_idle_budget
+        )
 
     def prepare(self) -> None:
         model, request, sampling = self.model, self.request, self.sampling
@@ -44,6 +62,12 @@ class ChatPlan(Plan):
         grammar = constraints.chat_grammar(model, request, conversation, output)
         if grammar:
             output.start = output.start._replace(is_enforced=True)
+        if self._budget >= 0 and output.format and output.format.syntax.thought:
+            after = replace(output, start=Start(Phase.THOUGHT))
+            rest = grammar and constraints.chat_grammar(model, request, conversation, after)
+            output.thought_ending = ThoughtEnding.of(
+                output.format, model.tokenizer, output.start, self._budget, bool(output.tools), rest
+            )
         self._add_choices(prompt, "messages", grammar, output)
 
 
@@ -65,7 +89,7 @@ class ChatEncoder(Encoder[ChatChunk]):
                 id=new_chat_id(),
                 model=plan.model_name,
                 token_reuse=plan.token_reuse,
-                ignored=ignored_hints(plan.model, plan.request.template_options),
+                ignored=plan.ignored,
             )
             self._describe_prompt(parts[0], delta.prompt_scores)
         return parts

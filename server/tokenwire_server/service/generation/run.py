@@ -4,12 +4,12 @@ import asyncio
 import time
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Self
 
 from tokenwire.errors import InternalError, TokenwireError
-from tokenwire_server.chat.job import Step
+from tokenwire_server.chat.job import Job, Step
 from tokenwire_server.engines.base import Abort, NewWeights, Outbox
 from tokenwire_server.output.choice import Choice
 from tokenwire_server.output.reply import Delta
@@ -40,7 +40,8 @@ class EngineRun:
         self._jobs: dict[int, _RunningJob] = {}
         self.ready: deque[int] = deque()
         """The choices that have unread reports, longest waiting first."""
-        self.is_submitting = False
+        self._submissions = 0
+        self._on_ready: Callable[[], None]
         self._unsubmitted = deque(plan.choices)
         self._submitting_rest: asyncio.Task[None] | None = None
 
@@ -59,6 +60,10 @@ class EngineRun:
         self._call.fields["completion_tokens"] = usage.completion_tokens
 
     @property
+    def is_submitting(self) -> bool:
+        return self._submissions > 0
+
+    @property
     def has_jobs(self) -> bool:
         return bool(self._jobs or self._unsubmitted)
 
@@ -71,44 +76,71 @@ class EngineRun:
 
         `on_ready` is called whenever a choice is added to `ready`.
         """
-
-        def on_report(index: int) -> None:
-            self.ready.append(index)
-            on_ready()
-
+        self._on_ready = on_ready
         with self._call.engine_wait:
-            await self._submit(count, on_report)
+            await self._submit(count)
         if self._unsubmitted:
-            self._submitting_rest = asyncio.create_task(self._submit_rest(on_report))
+            self._submitting_rest = asyncio.create_task(self._submit_rest())
 
-    async def _submit_rest(self, on_report: Callable[[int], None]) -> None:
+    def _on_report(self, index: int) -> None:
+        self.ready.append(index)
+        self._on_ready()
+
+    def _new_outbox(self, choice: Choice) -> Outbox:
+        return Outbox(partial(self._on_report, choice.index), self._plan.sampling.stream_interval)
+
+    async def _submit_rest(self) -> None:
         try:
             while self._unsubmitted:
                 await asyncio.sleep(0)
-                await self._submit(await self._places.take(self._plan.request.priority), on_report)
+                await self._submit(await self._places.take(self._plan.request.priority))
         except Exception as error:
             self.abort(self._call.public(error))
 
-    async def _submit(self, count: int, on_report: Callable[[int], None]) -> None:
+    async def _submit(self, count: int) -> None:
         """Waits out any pause."""
         plan, gate = self._plan, self._shared.gate
         await gate.enter(self)
         self._places.note_submitted()
-        self.is_submitting = True
+        self._submissions += 1
         try:
             for _ in range(count):
                 choice = self._unsubmitted[0]
-                outbox = Outbox(partial(on_report, choice.index), plan.sampling.stream_interval)
-                choice.job.cache_salt = gate.salt_for(choice.job.cache_salt)
-                abort = await plan.engine.start(choice.job, outbox)
+                outbox = self._new_outbox(choice)
+                abort = await plan.engine.start(self._salted(choice.job), outbox)
                 self._jobs[choice.index] = _RunningJob(choice, outbox, abort, gate.state.version)
                 self._unsubmitted.popleft()
                 if plan.transfer and choice.job.kv_transfer:
                     plan.transfer.is_with_engine = True
                 if outbox.unread:  # A report that came before this line may have been passed over.
-                    on_report(choice.index)
+                    self._on_report(choice.index)
         finally:
-            self.is_submitting = False
+            self._submissions -= 1
+
+    def _salted(self, job: Job) -> Job:
+        salt = self._shared.gate.salt_for(job.cache_salt)
+        return job if salt == job.cache_salt else replace(job, cache_salt=salt)
+
+    def _replace_job(self, running: _RunningJob, job: Job) -> None:
+        """The choice keeps its place in the queue. What the old job had left unread is dropped."""
+
+        async def submit() -> None:
+            await (gate := self._shared.gate).until_thawed()
+            running.weights_version = gate.state.version
+            self._submissions += 1
+            try:
+                running.abort = await self._plan.engine.start(self._salted(job), running.outbox)
+            except Exception as error:
+                running.outbox.put(error)
+            finally:
+                self._submissions -= 1
+
+        def abort() -> None:
+            task.cancel()
+
+        running.abort()
+        running.outbox, running.abort = self._new_outbox(running.choice), abort
+        task = asyncio.create_task(submit())
 
     def read(self) -> tuple[Delta, str] | None:
         """Takes one report of the first choice in `ready`. A step gives a delta and its version."""
@@ -139,6 +171,9 @@ class EngineRun:
                 self.ready.clear()
             elif not (self._jobs or self.is_submitting):  # A pause need not wait for the rest.
                 shared.gate.running.discard(self)
+        elif next_job := job.choice.next_job:
+            job.choice.next_job = None
+            self._replace_job(job, next_job)
         return delta, job.weights_version
 
     def note_weights(self, version: str) -> None:

@@ -9,8 +9,9 @@ from tokenwire_server.service.state.engine_state import EngineState, Flow
 
 
 class RunningGeneration(Protocol):
-    is_submitting: bool
-    """Whether some of its jobs are still on their way to the engine."""
+    @property
+    def is_submitting(self) -> bool:
+        """Whether some of its jobs are still on their way to the engine."""
 
     def note_weights(self, version: str) -> None:
         """The steps that follow are from these weights."""
@@ -22,7 +23,7 @@ class Gate:
     def __init__(self) -> None:
         self.state = EngineState()
         self.running: set[RunningGeneration] = set()
-        self._may_go_on = asyncio.Event()
+        self._changed = asyncio.Event()
 
     @property
     def is_open(self) -> bool:
@@ -34,16 +35,20 @@ class Gate:
             for generation in self.running:
                 generation.note_weights(state.version)
         self.state = state
-        if self.is_open or state.failure:
-            self._may_go_on.set()
-            self._may_go_on.clear()
+        self._changed.set()
+        self._changed.clear()
 
     async def enter(self, generation: RunningGeneration) -> None:
         while not self.is_open:
             if self.state.failure:
                 raise UnavailableError(self.state.failure)
-            await self._may_go_on.wait()
+            await self._changed.wait()
         self.running.add(generation)
+
+    async def until_thawed(self) -> None:
+        """For a running generation that needs another job. A pause may wait for its end."""
+        while self.state.flow is Flow.FROZEN:
+            await self._changed.wait()
 
     def salt_for(self, salt: str) -> str:
         """A job's cache salt under the present weights."""
