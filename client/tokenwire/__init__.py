@@ -4,7 +4,14 @@ from tokenwire._admin import Admin, AsyncAdmin
 from tokenwire._async_client import AsyncClient
 from tokenwire._chunks import ChatChunk, CompletionChunk
 from tokenwire._client import Client
-from tokenwire._replies import ChatReply, CompletionReply, EmbedReply, ParsedReply, RerankReply
+from tokenwire._replies import (
+    ChatReply,
+    ClassifyReply,
+    CompletionReply,
+    EmbedReply,
+    ParsedReply,
+    RerankReply,
+)
 from tokenwire._streams import AsyncStream, Stream
 from tokenwire.errors import (
     AbortedError,
@@ -32,6 +39,7 @@ __all__ = [
     "AuthenticationError",
     "ChatChunk",
     "ChatReply",
+    "ClassifyReply",
     "Client",
     "CompletionChunk",
     "CompletionReply",

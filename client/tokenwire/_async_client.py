@@ -11,12 +11,20 @@ import grpc.aio
 from tokenwire import _batches, _many
 from tokenwire import _calls as calls
 from tokenwire import options as o
-from tokenwire._calls import PreparedCall, Prompts, Result
+from tokenwire._calls import Audio, PreparedCall, Prompts, Result
 from tokenwire._chunks import ChatChunk, CompletionChunk
 from tokenwire._connection import Connection
-from tokenwire._replies import ChatReply, CompletionReply, EmbedReply, ParsedReply, RerankReply
+from tokenwire._replies import (
+    ChatReply,
+    ClassifyReply,
+    CompletionReply,
+    EmbedReply,
+    ParsedReply,
+    RerankReply,
+)
 from tokenwire._streams import AsyncStream
 from tokenwire.errors import TokenwireError
+from tokenwire.v1.audio_pb2 import TranscribeChunk, TranscribeResponse
 from tokenwire.v1.model_pb2 import ListedModel, Model
 from tokenwire.v1.tokenizer_pb2 import Tokenization
 
@@ -159,6 +167,25 @@ class AsyncClient(AsyncConnection):
     ) -> RerankReply:
         """Orders documents by how well they answer a query. A long list goes in several calls."""
         return await self._in_batches(_batches.rerank(query, documents, options))
+
+    async def classify(
+        self, inputs: _batches.Inputs, **options: Unpack[o.ClassifyOptions]
+    ) -> ClassifyReply:
+        """Labels or scores each text, list of ids or chat. A long list goes in several calls."""
+        return await self._in_batches(_batches.classify(inputs, options))
+
+    async def transcribe(
+        self, audio: Audio, **options: Unpack[o.TranscribeOptions]
+    ) -> TranscribeResponse:
+        """Returns what is said in an audio file, which is given as its bytes, its path or open."""
+        return await self._unary(calls.transcribe(audio, options))
+
+    def transcribe_stream(
+        self, audio: Audio, **options: Unpack[o.TranscribeOptions]
+    ) -> AsyncStream[TranscribeChunk, TranscribeResponse]:
+        """Streams the segments of a transcript, in order."""
+        call = calls.transcribe_stream(audio, options)
+        return AsyncStream(self._attempts(call, is_stream=True), lambda chunk: chunk, call.read)
 
     async def list_models(self, **options: Unpack[o.CallOptions]) -> list[ListedModel]:
         """Returns every name that `model` may be: the model's, and its adapters'."""

@@ -1,7 +1,7 @@
 """The methods whose long list goes in several calls, and the joining of their replies. No I/O."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
@@ -16,16 +16,26 @@ from tokenwire._calls import (
     checked_fields,
     tokenize_chat,
 )
-from tokenwire._replies import CompletionReply, EmbedReply, RerankReply
+from tokenwire._replies import ChatReply, ClassifyReply, CompletionReply, EmbedReply, RerankReply
 from tokenwire.errors import TokenwireError
 from tokenwire.v1.completion_pb2 import CompletionResponse
-from tokenwire.v1.embedding_pb2 import EmbedResponse, RankedDocument, RerankResponse
+from tokenwire.v1.conversation_pb2 import Message, TemplateOptions
+from tokenwire.v1.embedding_pb2 import (
+    ClassifyInput,
+    ClassifyResponse,
+    EmbedResponse,
+    RankedDocument,
+    RerankResponse,
+)
 from tokenwire.v1.generation_pb2 import WeightsChange
 from tokenwire.v1.tokenizer_pb2 import Tokenization, TokenizeChatBatchRequest
 from tokenwire.wire import requests, retrieval
-from tokenwire.wire.fields import Fields, as_list, as_string
+from tokenwire.wire.fields import Fields, as_list, as_string, as_token_ids
+from tokenwire.wire.messages import read_message, read_tool
 from tokenwire.wire.requests import read_prompts
 
+Inputs = Prompts | options.Messages | Sequence[options.Messages]
+_MESSAGE_TYPES = (Mapping, Message, ChatReply)
 _Item = TypeVar("_Item")
 _MAX_ITEMS = 1024
 _MAX_BYTES = 4 << 20
@@ -147,6 +157,43 @@ def rerank(query: str, documents: Sequence[str], given: Options) -> Batches[Rera
         return RerankReply(results[: body.integer("top_n")], responses.values(), cut)
 
     return Batches(calls, join)
+
+
+def classify(inputs: Inputs, given: Options) -> Batches[ClassifyReply]:
+    body, calls = checked_fields(given, options.ClassifyOptions), {}
+    items = [inputs] if isinstance(inputs, str) else as_list(inputs, "inputs")
+    if items and (isinstance(items[0], _MESSAGE_TYPES) or not hasattr(items[0], "__len__")):
+        items = [items]  # One chat, or one list of ids.
+    read = [_classify_input(item, f"inputs[{n}]", body) for n, item in enumerate(items)]
+    for first, batch in _split(read, lambda item: item.ByteSize()):
+        request = retrieval.classify_request(body)
+        request.inputs.extend(batch)
+        request.template_options.MergeFrom(
+            TemplateOptions(
+                add_generation_prompt=body.boolean("add_generation_prompt"),
+                kwargs=body.json_text("chat_template_kwargs"),
+            )
+        )
+        calls[first] = PreparedCall("embedding", "Classify", request, given, _unchanged)
+
+    def join(responses: dict[int, ClassifyResponse]) -> ClassifyReply:
+        results = [result for response in responses.values() for result in response.results]
+        cut = {index: item.cut_tokens for index, item in enumerate(results) if item.cut_tokens}
+        reply = ClassifyReply(results, responses.values(), cut)
+        reply.labels = responses[0].labels[:] if responses else []
+        return reply
+
+    return Batches(calls, join)
+
+
+def _classify_input(item: Any, field: str, body: Fields) -> ClassifyInput:
+    tools = [read_tool(*tool) for tool in body.items("tools")]
+    if isinstance(item, str):
+        return ClassifyInput(text=as_string(item, field), tools=tools)
+    if (items := as_list(item, field)) and isinstance(items[0], _MESSAGE_TYPES):
+        messages = [read_message(each, f"{field}.messages[{n}]") for n, each in enumerate(items)]
+        return ClassifyInput(messages=messages, tools=tools)
+    return ClassifyInput(token_ids=as_token_ids(items, field), tools=tools)
 
 
 def _texts(texts: Sequence[str], field: str) -> list[str]:

@@ -1,23 +1,28 @@
 """Each client method as a request and the reading of its response, with no I/O."""
 
+import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, BinaryIO, Generic, TypeVar
 
 from tokenwire import options
 from tokenwire._replies import ChatReply, CompletionReply, ParsedReply
 from tokenwire._schemas import schema_and_reader
 from tokenwire._settings import checked_metadata, checked_timeout
-from tokenwire.errors import InvalidRequestError, ParseError
+from tokenwire.errors import InvalidRequestError, ParseError, TooLargeError
+from tokenwire.v1.audio_pb2 import TranscribeRequest, TranscribeResponse
 from tokenwire.v1.chat_pb2 import ChatResponse
 from tokenwire.v1.model_pb2 import GetModelRequest, ListedModel, ListModelsRequest, Model
 from tokenwire.v1.tokenizer_pb2 import DetokenizeRequest, Tokenization, TokenSequence
 from tokenwire.wire import requests
-from tokenwire.wire.fields import Fields, as_string, as_token_ids
-from tokenwire.wire.fold import fold_chat, fold_completion
+from tokenwire.wire.constants import MAX_REQUEST_BYTES
+from tokenwire.wire.fields import Fields, as_string, as_token_ids, refuse_type
+from tokenwire.wire.fold import fold_chat, fold_completion, fold_transcript
 
 Result = TypeVar("Result")
 Options = Mapping[str, Any]
+Audio = bytes | str | os.PathLike[str] | BinaryIO
 Prompts = str | Sequence[int] | Sequence[str] | Sequence[Sequence[int]]
 
 
@@ -156,6 +161,42 @@ def detokenize_chat(
     return PreparedCall(
         "tokenizer", "DetokenizeChat", requests.detokenize_chat_request(body), given, ChatReply
     )
+
+
+def transcribe(audio: Audio, given: Options) -> PreparedCall[TranscribeResponse]:
+    body = checked_fields(given, options.TranscribeOptions)
+    request = TranscribeRequest(
+        audio=_bytes_of(audio),
+        language=body.string("language"),
+        translate=body.boolean("translate"),
+        prompt=body.string("prompt"),
+        timestamps=body.boolean("timestamps"),
+        temperature=body.number("temperature"),
+        seed=body.integer("seed", bits=64),
+        priority=body.integer("priority"),
+    )
+    return PreparedCall("audio", "Transcribe", request, given, lambda response: response)
+
+
+def transcribe_stream(audio: Audio, given: Options) -> PreparedCall[TranscribeResponse]:
+    return replace(transcribe(audio, given), method="TranscribeStream", read=fold_transcript)
+
+
+def _bytes_of(audio: Audio) -> bytes:
+    """Of a file that is too large, no more is read than shows that."""
+    try:
+        if isinstance(audio, str | os.PathLike):
+            with Path(audio).open("rb") as file:
+                return _bytes_of(file)
+        data = audio.read(MAX_REQUEST_BYTES + 1) if hasattr(audio, "read") else audio
+    except (OSError, ValueError) as error:
+        raise InvalidRequestError(f"cannot be read: {error}", field="audio") from None
+    if not isinstance(data, bytes | bytearray):
+        refuse_type(data, "a file's bytes, its path, or the file opened with 'rb'", "audio")
+    if len(data) > MAX_REQUEST_BYTES:
+        problem = f"is over the limit of {MAX_REQUEST_BYTES} bytes; compress it, as to Opus or MP3"
+        raise TooLargeError(problem, field="audio", numbers={"limit": MAX_REQUEST_BYTES})
+    return bytes(data)
 
 
 def get_model(given: Options) -> PreparedCall[Model]:

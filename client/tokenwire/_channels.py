@@ -18,6 +18,7 @@ import grpc
 
 from tokenwire.v1 import (
     admin_pb2_grpc,
+    audio_pb2_grpc,
     chat_pb2_grpc,
     completion_pb2_grpc,
     embedding_pb2_grpc,
@@ -40,6 +41,7 @@ class Stubs:
         self.tokenizer: Any = tokenizer_pb2_grpc.TokenizerServiceStub(channel)
         self.model: Any = model_pb2_grpc.ModelServiceStub(channel)
         self.embedding: Any = embedding_pb2_grpc.EmbeddingServiceStub(channel)
+        self.audio: Any = audio_pb2_grpc.AudioServiceStub(channel)
         self.admin: Any = admin_pb2_grpc.AdminServiceStub(channel)
 
 

@@ -8,7 +8,7 @@ from tokenwire.v1 import generation_pb2
 from tokenwire.v1.chat_pb2 import ChatResponse
 from tokenwire.v1.completion_pb2 import CompletionResponse
 from tokenwire.v1.conversation_pb2 import Message, ToolCall
-from tokenwire.v1.embedding_pb2 import RankedDocument
+from tokenwire.v1.embedding_pb2 import Classification, RankedDocument
 from tokenwire.wire.constants import FINISH_NAMES, FinishName
 
 _Response = TypeVar("_Response", ChatResponse, CompletionResponse)
@@ -182,3 +182,10 @@ class EmbedReply(_Results[list[float]]):
 
 class RerankReply(_Results[RankedDocument]):
     """A list with each document's `index` and `score`, the best first."""
+
+
+class ClassifyReply(_Results[Classification]):
+    """A list with each input's `label`, `probabilities` and raw `scores`, in order."""
+
+    labels: list[str]
+    """The names of the classes, in the order of those values."""

@@ -13,6 +13,7 @@ __all__ = [
     "CallOptions",
     "ChatItem",
     "ChatOptions",
+    "ClassifyOptions",
     "CompletionOptions",
     "DetokenizeChatOptions",
     "DetokenizeOptions",
@@ -25,6 +26,7 @@ __all__ = [
     "RerankOptions",
     "TokenizeChatOptions",
     "TokenizeOptions",
+    "TranscribeOptions",
 ]
 
 
@@ -70,6 +72,7 @@ class _Conversation(ModelOptions, total=False):
     chat_template_kwargs: Mapping[str, Any] | None
     reasoning_effort: str | None
     require_token_reuse: bool | None
+    mm_processor_kwargs: Mapping[str, Any] | None
     cache_salt: str | None
 
 
@@ -165,3 +168,21 @@ class EmbedOptions(_Pooling, total=False):
 class RerankOptions(_Pooling, total=False):
     top_n: int | None
     max_document_tokens: int | None
+    instruction: str | None
+
+
+class ClassifyOptions(_Pooling, total=False):
+    add_special_tokens: bool | None
+    tools: Sequence[Mapping[str, Any] | Tool | Callable[..., Any]] | None
+    add_generation_prompt: bool | None
+    chat_template_kwargs: Mapping[str, Any] | None
+
+
+class TranscribeOptions(ModelOptions, total=False):
+    language: str | None
+    translate: bool | None
+    prompt: str | None
+    timestamps: bool | None
+    temperature: float | None
+    seed: int | None
+    priority: int | None

@@ -127,6 +127,8 @@ class ContentPart(_message.Message):
     TEXT_FIELD_NUMBER: _builtins.int
     IMAGE_FIELD_NUMBER: _builtins.int
     IMAGE_URL_FIELD_NUMBER: _builtins.int
+    DETAIL_FIELD_NUMBER: _builtins.int
+    PROCESSOR_OPTIONS_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     """Plain text."""
     image: _builtins.bytes
@@ -135,16 +137,26 @@ class ContentPart(_message.Message):
     """Where the server finds such a file: a data URL, or an HTTP or HTTPS URL on a host that the
     operator lists in --allowed-media-domains.
     """
+    detail: _builtins.str
+    """For an image: "low" fits it within 512 by 512 pixels, and does not cut it into tiles. Default:
+    "auto", which like "high" and "original" leaves its size to the model's processor.
+    """
+    processor_options: _builtins.str
+    """For an image: the JSON text of an object that lowers the processor's settings for size, such
+    as {"max_pixels": 200704}. vLLM calls it `mm_processor_kwargs`. Default: none.
+    """
     def __init__(
         self,
         *,
         text: _builtins.str | None = ...,
         image: _builtins.bytes | None = ...,
         image_url: _builtins.str | None = ...,
+        detail: _builtins.str | None = ...,
+        processor_options: _builtins.str | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["image", b"image", "image_url", b"image_url", "kind", b"kind", "text", b"text"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["image", b"image", "image_url", b"image_url", "kind", b"kind", "text", b"text"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["detail", b"detail", "image", b"image", "image_url", b"image_url", "kind", b"kind", "processor_options", b"processor_options", "text", b"text"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["text", "image", "image_url"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015

@@ -23,10 +23,11 @@ _sym_db = _symbol_database.Default()
 
 
 from tokenwire.v1 import completion_pb2 as tokenwire_dot_v1_dot_completion__pb2
+from tokenwire.v1 import conversation_pb2 as tokenwire_dot_v1_dot_conversation__pb2
 from tokenwire.v1 import generation_pb2 as tokenwire_dot_v1_dot_generation__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ctokenwire/v1/embedding.proto\x12\x0ctokenwire.v1\x1a\x1dtokenwire/v1/completion.proto\x1a\x1dtokenwire/v1/generation.proto\"\xad\x02\n\x0c\x45mbedRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12$\n\x06inputs\x18\x02 \x03(\x0b\x32\x14.tokenwire.v1.Prompt\x12\x17\n\ndimensions\x18\x03 \x01(\x05H\x00\x88\x01\x01\x12\x18\n\x0bprompt_name\x18\x04 \x01(\tH\x01\x88\x01\x01\x12\x10\n\x08truncate\x18\x05 \x01(\x08\x12\x17\n\nmax_tokens\x18\x06 \x01(\x05H\x02\x88\x01\x01\x12\x1f\n\x12\x61\x64\x64_special_tokens\x18\x07 \x01(\x08H\x03\x88\x01\x01\x12\x10\n\x08priority\x18\x08 \x01(\x05\x12\x12\n\ncache_salt\x18\t \x01(\tB\r\n\x0b_dimensionsB\x0e\n\x0c_prompt_nameB\r\n\x0b_max_tokensB\x15\n\x13_add_special_tokens\"\x88\x01\n\rEmbedResponse\x12\r\n\x05model\x18\x01 \x01(\t\x12+\n\nembeddings\x18\x02 \x03(\x0b\x32\x17.tokenwire.v1.Embedding\x12\"\n\x05usage\x18\x03 \x01(\x0b\x32\x13.tokenwire.v1.Usage\x12\x17\n\x0fweights_version\x18\x04 \x01(\t\"/\n\tEmbedding\x12\x0e\n\x06values\x18\x01 \x03(\x02\x12\x12\n\ncut_tokens\x18\x02 \x01(\x05\"\xf8\x01\n\rRerankRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\r\n\x05query\x18\x02 \x01(\t\x12\x11\n\tdocuments\x18\x03 \x03(\t\x12\x12\n\x05top_n\x18\x04 \x01(\x05H\x00\x88\x01\x01\x12\x10\n\x08truncate\x18\x05 \x01(\x08\x12\x17\n\nmax_tokens\x18\x06 \x01(\x05H\x01\x88\x01\x01\x12 \n\x13max_document_tokens\x18\x07 \x01(\x05H\x02\x88\x01\x01\x12\x10\n\x08priority\x18\x08 \x01(\x05\x12\x12\n\ncache_salt\x18\t \x01(\tB\x08\n\x06_top_nB\r\n\x0b_max_tokensB\x16\n\x14_max_document_tokens\"\xfe\x01\n\x0eRerankResponse\x12\r\n\x05model\x18\x01 \x01(\t\x12-\n\x07results\x18\x02 \x03(\x0b\x32\x1c.tokenwire.v1.RankedDocument\x12\"\n\x05usage\x18\x03 \x01(\x0b\x32\x13.tokenwire.v1.Usage\x12?\n\ncut_tokens\x18\x04 \x03(\x0b\x32+.tokenwire.v1.RerankResponse.CutTokensEntry\x12\x17\n\x0fweights_version\x18\x05 \x01(\t\x1a\x30\n\x0e\x43utTokensEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x05:\x02\x38\x01\".\n\x0eRankedDocument\x12\r\n\x05index\x18\x01 \x01(\x05\x12\r\n\x05score\x18\x02 \x01(\x02\x32\x99\x01\n\x10\x45mbeddingService\x12@\n\x05\x45mbed\x12\x1a.tokenwire.v1.EmbedRequest\x1a\x1b.tokenwire.v1.EmbedResponse\x12\x43\n\x06Rerank\x12\x1b.tokenwire.v1.RerankRequest\x1a\x1c.tokenwire.v1.RerankResponseB=\n\x0ctokenwire.v1B\x13\x45mbeddingOuterClassZ\x18tokenwire/v1;tokenwirev1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ctokenwire/v1/embedding.proto\x12\x0ctokenwire.v1\x1a\x1dtokenwire/v1/completion.proto\x1a\x1ftokenwire/v1/conversation.proto\x1a\x1dtokenwire/v1/generation.proto\"\xad\x02\n\x0c\x45mbedRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12$\n\x06inputs\x18\x02 \x03(\x0b\x32\x14.tokenwire.v1.Prompt\x12\x17\n\ndimensions\x18\x03 \x01(\x05H\x00\x88\x01\x01\x12\x18\n\x0bprompt_name\x18\x04 \x01(\tH\x01\x88\x01\x01\x12\x10\n\x08truncate\x18\x05 \x01(\x08\x12\x17\n\nmax_tokens\x18\x06 \x01(\x05H\x02\x88\x01\x01\x12\x1f\n\x12\x61\x64\x64_special_tokens\x18\x07 \x01(\x08H\x03\x88\x01\x01\x12\x10\n\x08priority\x18\x08 \x01(\x05\x12\x12\n\ncache_salt\x18\t \x01(\tB\r\n\x0b_dimensionsB\x0e\n\x0c_prompt_nameB\r\n\x0b_max_tokensB\x15\n\x13_add_special_tokens\"\x88\x01\n\rEmbedResponse\x12\r\n\x05model\x18\x01 \x01(\t\x12+\n\nembeddings\x18\x02 \x03(\x0b\x32\x17.tokenwire.v1.Embedding\x12\"\n\x05usage\x18\x03 \x01(\x0b\x32\x13.tokenwire.v1.Usage\x12\x17\n\x0fweights_version\x18\x04 \x01(\t\"/\n\tEmbedding\x12\x0e\n\x06values\x18\x01 \x03(\x02\x12\x12\n\ncut_tokens\x18\x02 \x01(\x05\"\xb3\x02\n\rRerankRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\r\n\x05query\x18\x02 \x01(\t\x12\x11\n\tdocuments\x18\x03 \x03(\t\x12\x12\n\x05top_n\x18\x04 \x01(\x05H\x00\x88\x01\x01\x12\x10\n\x08truncate\x18\x05 \x01(\x08\x12\x17\n\nmax_tokens\x18\x06 \x01(\x05H\x01\x88\x01\x01\x12 \n\x13max_document_tokens\x18\x07 \x01(\x05H\x02\x88\x01\x01\x12\x10\n\x08priority\x18\x08 \x01(\x05\x12\x12\n\ncache_salt\x18\t \x01(\t\x12\x0f\n\x07queries\x18\n \x03(\t\x12\x18\n\x0binstruction\x18\x0b \x01(\tH\x03\x88\x01\x01\x42\x08\n\x06_top_nB\r\n\x0b_max_tokensB\x16\n\x14_max_document_tokensB\x0e\n\x0c_instruction\"\xfe\x01\n\x0eRerankResponse\x12\r\n\x05model\x18\x01 \x01(\t\x12-\n\x07results\x18\x02 \x03(\x0b\x32\x1c.tokenwire.v1.RankedDocument\x12\"\n\x05usage\x18\x03 \x01(\x0b\x32\x13.tokenwire.v1.Usage\x12?\n\ncut_tokens\x18\x04 \x03(\x0b\x32+.tokenwire.v1.RerankResponse.CutTokensEntry\x12\x17\n\x0fweights_version\x18\x05 \x01(\t\x1a\x30\n\x0e\x43utTokensEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x05:\x02\x38\x01\".\n\x0eRankedDocument\x12\r\n\x05index\x18\x01 \x01(\x05\x12\r\n\x05score\x18\x02 \x01(\x02\"\x9e\x02\n\x0f\x43lassifyRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12+\n\x06inputs\x18\x02 \x03(\x0b\x32\x1b.tokenwire.v1.ClassifyInput\x12\x37\n\x10template_options\x18\x03 \x01(\x0b\x32\x1d.tokenwire.v1.TemplateOptions\x12\x10\n\x08truncate\x18\x04 \x01(\x08\x12\x17\n\nmax_tokens\x18\x05 \x01(\x05H\x00\x88\x01\x01\x12\x1f\n\x12\x61\x64\x64_special_tokens\x18\x06 \x01(\x08H\x01\x88\x01\x01\x12\x10\n\x08priority\x18\x07 \x01(\x05\x12\x12\n\ncache_salt\x18\x08 \x01(\tB\r\n\x0b_max_tokensB\x15\n\x13_add_special_tokens\"\x8a\x01\n\rClassifyInput\x12\x11\n\x04text\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12\'\n\x08messages\x18\x03 \x03(\x0b\x32\x15.tokenwire.v1.Message\x12!\n\x05tools\x18\x04 \x03(\x0b\x32\x12.tokenwire.v1.ToolB\x07\n\x05_text\"\x9d\x01\n\x10\x43lassifyResponse\x12\r\n\x05model\x18\x01 \x01(\t\x12-\n\x07results\x18\x02 \x03(\x0b\x32\x1c.tokenwire.v1.Classification\x12\"\n\x05usage\x18\x03 \x01(\x0b\x32\x13.tokenwire.v1.Usage\x12\x17\n\x0fweights_version\x18\x04 \x01(\t\x12\x0e\n\x06labels\x18\x05 \x03(\t\"Z\n\x0e\x43lassification\x12\r\n\x05label\x18\x01 \x01(\t\x12\x15\n\rprobabilities\x18\x02 \x03(\x02\x12\x0e\n\x06scores\x18\x03 \x03(\x02\x12\x12\n\ncut_tokens\x18\x04 \x01(\x05\x32\xe4\x01\n\x10\x45mbeddingService\x12@\n\x05\x45mbed\x12\x1a.tokenwire.v1.EmbedRequest\x1a\x1b.tokenwire.v1.EmbedResponse\x12\x43\n\x06Rerank\x12\x1b.tokenwire.v1.RerankRequest\x1a\x1c.tokenwire.v1.RerankResponse\x12I\n\x08\x43lassify\x12\x1d.tokenwire.v1.ClassifyRequest\x1a\x1e.tokenwire.v1.ClassifyResponseB=\n\x0ctokenwire.v1B\x13\x45mbeddingOuterClassZ\x18tokenwire/v1;tokenwirev1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,20 +37,28 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._serialized_options = b'\n\014tokenwire.v1B\023EmbeddingOuterClassZ\030tokenwire/v1;tokenwirev1'
   _globals['_RERANKRESPONSE_CUTTOKENSENTRY']._loaded_options = None
   _globals['_RERANKRESPONSE_CUTTOKENSENTRY']._serialized_options = b'8\001'
-  _globals['_EMBEDREQUEST']._serialized_start=109
-  _globals['_EMBEDREQUEST']._serialized_end=410
-  _globals['_EMBEDRESPONSE']._serialized_start=413
-  _globals['_EMBEDRESPONSE']._serialized_end=549
-  _globals['_EMBEDDING']._serialized_start=551
-  _globals['_EMBEDDING']._serialized_end=598
-  _globals['_RERANKREQUEST']._serialized_start=601
-  _globals['_RERANKREQUEST']._serialized_end=849
-  _globals['_RERANKRESPONSE']._serialized_start=852
-  _globals['_RERANKRESPONSE']._serialized_end=1106
-  _globals['_RERANKRESPONSE_CUTTOKENSENTRY']._serialized_start=1058
-  _globals['_RERANKRESPONSE_CUTTOKENSENTRY']._serialized_end=1106
-  _globals['_RANKEDDOCUMENT']._serialized_start=1108
-  _globals['_RANKEDDOCUMENT']._serialized_end=1154
-  _globals['_EMBEDDINGSERVICE']._serialized_start=1157
-  _globals['_EMBEDDINGSERVICE']._serialized_end=1310
+  _globals['_EMBEDREQUEST']._serialized_start=142
+  _globals['_EMBEDREQUEST']._serialized_end=443
+  _globals['_EMBEDRESPONSE']._serialized_start=446
+  _globals['_EMBEDRESPONSE']._serialized_end=582
+  _globals['_EMBEDDING']._serialized_start=584
+  _globals['_EMBEDDING']._serialized_end=631
+  _globals['_RERANKREQUEST']._serialized_start=634
+  _globals['_RERANKREQUEST']._serialized_end=941
+  _globals['_RERANKRESPONSE']._serialized_start=944
+  _globals['_RERANKRESPONSE']._serialized_end=1198
+  _globals['_RERANKRESPONSE_CUTTOKENSENTRY']._serialized_start=1150
+  _globals['_RERANKRESPONSE_CUTTOKENSENTRY']._serialized_end=1198
+  _globals['_RANKEDDOCUMENT']._serialized_start=1200
+  _globals['_RANKEDDOCUMENT']._serialized_end=1246
+  _globals['_CLASSIFYREQUEST']._serialized_start=1249
+  _globals['_CLASSIFYREQUEST']._serialized_end=1535
+  _globals['_CLASSIFYINPUT']._serialized_start=1538
+  _globals['_CLASSIFYINPUT']._serialized_end=1676
+  _globals['_CLASSIFYRESPONSE']._serialized_start=1679
+  _globals['_CLASSIFYRESPONSE']._serialized_end=1836
+  _globals['_CLASSIFICATION']._serialized_start=1838
+  _globals['_CLASSIFICATION']._serialized_end=1928
+  _globals['_EMBEDDINGSERVICE']._serialized_start=1931
+  _globals['_EMBEDDINGSERVICE']._serialized_end=2159
 # @@protoc_insertion_point(module_scope)

@@ -8,6 +8,7 @@ from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
 from tokenwire.v1 import completion_pb2 as _completion_pb2
+from tokenwire.v1 import conversation_pb2 as _conversation_pb2
 from tokenwire.v1 import generation_pb2 as _generation_pb2
 import builtins as _builtins
 import sys
@@ -176,6 +177,8 @@ class RerankRequest(_message.Message):
     MAX_DOCUMENT_TOKENS_FIELD_NUMBER: _builtins.int
     PRIORITY_FIELD_NUMBER: _builtins.int
     CACHE_SALT_FIELD_NUMBER: _builtins.int
+    QUERIES_FIELD_NUMBER: _builtins.int
+    INSTRUCTION_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """The served model's name. Default: whichever model this server has."""
     query: _builtins.str
@@ -196,9 +199,17 @@ class RerankRequest(_message.Message):
     """Lower values run first when the engine is busy. Default: 0."""
     cache_salt: _builtins.str
     """Only requests with the same salt share cached prefixes, as in ChatRequest."""
+    instruction: _builtins.str
+    """What makes a document relevant, for a reranker whose prompt has a place for that. Default: the
+    model's own instruction.
+    """
     @_builtins.property
     def documents(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """At least one document."""
+
+    @_builtins.property
+    def queries(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """A query for each document, in place of `query`."""
 
     def __init__(
         self,
@@ -212,17 +223,23 @@ class RerankRequest(_message.Message):
         max_document_tokens: _builtins.int | None = ...,
         priority: _builtins.int | None = ...,
         cache_salt: _builtins.str | None = ...,
+        queries: _abc.Iterable[_builtins.str] | None = ...,
+        instruction: _builtins.str | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_max_document_tokens", b"_max_document_tokens", "_max_tokens", b"_max_tokens", "_top_n", b"_top_n", "max_document_tokens", b"max_document_tokens", "max_tokens", b"max_tokens", "top_n", b"top_n"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_instruction", b"_instruction", "_max_document_tokens", b"_max_document_tokens", "_max_tokens", b"_max_tokens", "_top_n", b"_top_n", "instruction", b"instruction", "max_document_tokens", b"max_document_tokens", "max_tokens", b"max_tokens", "top_n", b"top_n"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_document_tokens", b"_max_document_tokens", "_max_tokens", b"_max_tokens", "_top_n", b"_top_n", "cache_salt", b"cache_salt", "documents", b"documents", "max_document_tokens", b"max_document_tokens", "max_tokens", b"max_tokens", "model", b"model", "priority", b"priority", "query", b"query", "top_n", b"top_n", "truncate", b"truncate"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_instruction", b"_instruction", "_max_document_tokens", b"_max_document_tokens", "_max_tokens", b"_max_tokens", "_top_n", b"_top_n", "cache_salt", b"cache_salt", "documents", b"documents", "instruction", b"instruction", "max_document_tokens", b"max_document_tokens", "max_tokens", b"max_tokens", "model", b"model", "priority", b"priority", "queries", b"queries", "query", b"query", "top_n", b"top_n", "truncate", b"truncate"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__instruction: _TypeAlias = _typing.Literal["instruction"]  # noqa: Y015
+    _WhichOneofArgType__instruction: _TypeAlias = _typing.Literal["_instruction", b"_instruction"]  # noqa: Y015
     _WhichOneofReturnType__max_document_tokens: _TypeAlias = _typing.Literal["max_document_tokens"]  # noqa: Y015
     _WhichOneofArgType__max_document_tokens: _TypeAlias = _typing.Literal["_max_document_tokens", b"_max_document_tokens"]  # noqa: Y015
     _WhichOneofReturnType__max_tokens: _TypeAlias = _typing.Literal["max_tokens"]  # noqa: Y015
     _WhichOneofArgType__max_tokens: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens"]  # noqa: Y015
     _WhichOneofReturnType__top_n: _TypeAlias = _typing.Literal["top_n"]  # noqa: Y015
     _WhichOneofArgType__top_n: _TypeAlias = _typing.Literal["_top_n", b"_top_n"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__instruction) -> _WhichOneofReturnType__instruction | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__max_document_tokens) -> _WhichOneofReturnType__max_document_tokens | None: ...
     @_typing.overload
@@ -321,3 +338,192 @@ class RankedDocument(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___RankedDocument: _TypeAlias = RankedDocument  # noqa: Y015
+
+@_typing.final
+class ClassifyRequest(_message.Message):
+    """Inputs to classify or to score."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: _builtins.int
+    INPUTS_FIELD_NUMBER: _builtins.int
+    TEMPLATE_OPTIONS_FIELD_NUMBER: _builtins.int
+    TRUNCATE_FIELD_NUMBER: _builtins.int
+    MAX_TOKENS_FIELD_NUMBER: _builtins.int
+    ADD_SPECIAL_TOKENS_FIELD_NUMBER: _builtins.int
+    PRIORITY_FIELD_NUMBER: _builtins.int
+    CACHE_SALT_FIELD_NUMBER: _builtins.int
+    model: _builtins.str
+    """The served model's name. Default: whichever model this server has."""
+    truncate: _builtins.bool
+    """Cut the end off an input that is too long, in place of refusing it. Default: false."""
+    max_tokens: _builtins.int
+    """The most tokens that an input may take, special ones included. Default: the context length."""
+    add_special_tokens: _builtins.bool
+    """Wrap each input in the tokenizer's own special tokens, such as [CLS] and [SEP]. Default: texts
+    are wrapped, and ids and chats are not.
+    """
+    priority: _builtins.int
+    """Lower values run first when the engine is busy. Default: 0."""
+    cache_salt: _builtins.str
+    """Only requests with the same salt share cached prefixes, as in ChatRequest."""
+    @_builtins.property
+    def inputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___ClassifyInput]:
+        """At least one input."""
+
+    @_builtins.property
+    def template_options(self) -> _conversation_pb2.TemplateOptions:
+        """How a chat becomes a prompt. Here `add_generation_prompt` is false by default."""
+
+    def __init__(
+        self,
+        *,
+        model: _builtins.str | None = ...,
+        inputs: _abc.Iterable[Global___ClassifyInput] | None = ...,
+        template_options: _conversation_pb2.TemplateOptions | None = ...,
+        truncate: _builtins.bool | None = ...,
+        max_tokens: _builtins.int | None = ...,
+        add_special_tokens: _builtins.bool | None = ...,
+        priority: _builtins.int | None = ...,
+        cache_salt: _builtins.str | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "_max_tokens", b"_max_tokens", "add_special_tokens", b"add_special_tokens", "max_tokens", b"max_tokens", "template_options", b"template_options"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "_max_tokens", b"_max_tokens", "add_special_tokens", b"add_special_tokens", "cache_salt", b"cache_salt", "inputs", b"inputs", "max_tokens", b"max_tokens", "model", b"model", "priority", b"priority", "template_options", b"template_options", "truncate", b"truncate"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__add_special_tokens: _TypeAlias = _typing.Literal["add_special_tokens"]  # noqa: Y015
+    _WhichOneofArgType__add_special_tokens: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens"]  # noqa: Y015
+    _WhichOneofReturnType__max_tokens: _TypeAlias = _typing.Literal["max_tokens"]  # noqa: Y015
+    _WhichOneofArgType__max_tokens: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__add_special_tokens) -> _WhichOneofReturnType__add_special_tokens | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__max_tokens) -> _WhichOneofReturnType__max_tokens | None: ...
+
+Global___ClassifyRequest: _TypeAlias = ClassifyRequest  # noqa: Y015
+
+@_typing.final
+class ClassifyInput(_message.Message):
+    """A text, a list of ids or a chat. Control-token spellings in a text or a message stay text."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TEXT_FIELD_NUMBER: _builtins.int
+    TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    MESSAGES_FIELD_NUMBER: _builtins.int
+    TOOLS_FIELD_NUMBER: _builtins.int
+    text: _builtins.str
+    """A text."""
+    @_builtins.property
+    def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The ids, exactly as the model is to read them."""
+
+    @_builtins.property
+    def messages(self) -> _containers.RepeatedCompositeFieldContainer[_conversation_pb2.Message]:
+        """A chat, which goes through the model's template."""
+
+    @_builtins.property
+    def tools(self) -> _containers.RepeatedCompositeFieldContainer[_conversation_pb2.Tool]:
+        """The functions that were offered in that chat."""
+
+    def __init__(
+        self,
+        *,
+        text: _builtins.str | None = ...,
+        token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        messages: _abc.Iterable[_conversation_pb2.Message] | None = ...,
+        tools: _abc.Iterable[_conversation_pb2.Tool] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_text", b"_text", "text", b"text"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_text", b"_text", "messages", b"messages", "text", b"text", "token_ids", b"token_ids", "tools", b"tools"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__text: _TypeAlias = _typing.Literal["text"]  # noqa: Y015
+    _WhichOneofArgType__text: _TypeAlias = _typing.Literal["_text", b"_text"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__text) -> _WhichOneofReturnType__text | None: ...
+
+Global___ClassifyInput: _TypeAlias = ClassifyInput  # noqa: Y015
+
+@_typing.final
+class ClassifyResponse(_message.Message):
+    """What the model makes of a batch of inputs."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: _builtins.int
+    RESULTS_FIELD_NUMBER: _builtins.int
+    USAGE_FIELD_NUMBER: _builtins.int
+    WEIGHTS_VERSION_FIELD_NUMBER: _builtins.int
+    LABELS_FIELD_NUMBER: _builtins.int
+    model: _builtins.str
+    """The served model's name."""
+    weights_version: _builtins.str
+    """The version of the weights that gave the scores."""
+    @_builtins.property
+    def results(self) -> _containers.RepeatedCompositeFieldContainer[Global___Classification]:
+        """One for each input, in order."""
+
+    @_builtins.property
+    def usage(self) -> _generation_pb2.Usage:
+        """The tokens that the model read."""
+
+    @_builtins.property
+    def labels(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The names of the classes, in the order of each result's values."""
+
+    def __init__(
+        self,
+        *,
+        model: _builtins.str | None = ...,
+        results: _abc.Iterable[Global___Classification] | None = ...,
+        usage: _generation_pb2.Usage | None = ...,
+        weights_version: _builtins.str | None = ...,
+        labels: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["usage", b"usage"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["labels", b"labels", "model", b"model", "results", b"results", "usage", b"usage", "weights_version", b"weights_version"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ClassifyResponse: _TypeAlias = ClassifyResponse  # noqa: Y015
+
+@_typing.final
+class Classification(_message.Message):
+    """What the model makes of one input."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LABEL_FIELD_NUMBER: _builtins.int
+    PROBABILITIES_FIELD_NUMBER: _builtins.int
+    SCORES_FIELD_NUMBER: _builtins.int
+    CUT_TOKENS_FIELD_NUMBER: _builtins.int
+    label: _builtins.str
+    """The class with the highest score."""
+    cut_tokens: _builtins.int
+    """How many tokens were cut from the input's end."""
+    @_builtins.property
+    def probabilities(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
+        """For each class. They sum to 1, unless the model was trained for several labels at once or has
+        only one. Empty for a reward model, or any other that predicts a quantity.
+        """
+
+    @_builtins.property
+    def scores(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
+        """The model's raw output for each class. A reward model has one, which is the reward."""
+
+    def __init__(
+        self,
+        *,
+        label: _builtins.str | None = ...,
+        probabilities: _abc.Iterable[_builtins.float] | None = ...,
+        scores: _abc.Iterable[_builtins.float] | None = ...,
+        cut_tokens: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cut_tokens", b"cut_tokens", "label", b"label", "probabilities", b"probabilities", "scores", b"scores"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Classification: _TypeAlias = Classification  # noqa: Y015

@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class EmbeddingServiceStub(object):
-    """Retrieval, on a server whose model embeds or reranks. `Model.task` says which it does.
+    """For a server whose model embeds, reranks or classifies. `Model.task` says which it does.
     """
 
     def __init__(self, channel):
@@ -45,10 +45,15 @@ class EmbeddingServiceStub(object):
                 request_serializer=tokenwire_dot_v1_dot_embedding__pb2.RerankRequest.SerializeToString,
                 response_deserializer=tokenwire_dot_v1_dot_embedding__pb2.RerankResponse.FromString,
                 _registered_method=True)
+        self.Classify = channel.unary_unary(
+                '/tokenwire.v1.EmbeddingService/Classify',
+                request_serializer=tokenwire_dot_v1_dot_embedding__pb2.ClassifyRequest.SerializeToString,
+                response_deserializer=tokenwire_dot_v1_dot_embedding__pb2.ClassifyResponse.FromString,
+                _registered_method=True)
 
 
 class EmbeddingServiceServicer(object):
-    """Retrieval, on a server whose model embeds or reranks. `Model.task` says which it does.
+    """For a server whose model embeds, reranks or classifies. `Model.task` says which it does.
     """
 
     def Embed(self, request, context):
@@ -60,6 +65,13 @@ class EmbeddingServiceServicer(object):
 
     def Rerank(self, request, context):
         """Scores how well each document answers a query.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Classify(self, request, context):
+        """Gives each input a classifier's label, or a reward model's score.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -78,6 +90,11 @@ def add_EmbeddingServiceServicer_to_server(servicer, server):
                     request_deserializer=tokenwire_dot_v1_dot_embedding__pb2.RerankRequest.FromString,
                     response_serializer=tokenwire_dot_v1_dot_embedding__pb2.RerankResponse.SerializeToString,
             ),
+            'Classify': grpc.unary_unary_rpc_method_handler(
+                    servicer.Classify,
+                    request_deserializer=tokenwire_dot_v1_dot_embedding__pb2.ClassifyRequest.FromString,
+                    response_serializer=tokenwire_dot_v1_dot_embedding__pb2.ClassifyResponse.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'tokenwire.v1.EmbeddingService', rpc_method_handlers)
@@ -87,7 +104,7 @@ def add_EmbeddingServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class EmbeddingService(object):
-    """Retrieval, on a server whose model embeds or reranks. `Model.task` says which it does.
+    """For a server whose model embeds, reranks or classifies. `Model.task` says which it does.
     """
 
     @staticmethod
@@ -134,6 +151,33 @@ class EmbeddingService(object):
             '/tokenwire.v1.EmbeddingService/Rerank',
             tokenwire_dot_v1_dot_embedding__pb2.RerankRequest.SerializeToString,
             tokenwire_dot_v1_dot_embedding__pb2.RerankResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Classify(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tokenwire.v1.EmbeddingService/Classify',
+            tokenwire_dot_v1_dot_embedding__pb2.ClassifyRequest.SerializeToString,
+            tokenwire_dot_v1_dot_embedding__pb2.ClassifyResponse.FromString,
             options,
             channel_credentials,
             insecure,

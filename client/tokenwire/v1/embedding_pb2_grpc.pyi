@@ -27,7 +27,7 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class EmbeddingServiceStub:
-    """Retrieval, on a server whose model embeds or reranks. `Model.task` says which it does."""
+    """For a server whose model embeds, reranks or classifies. `Model.task` says which it does."""
 
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
@@ -37,19 +37,23 @@ class EmbeddingServiceStub:
     """Returns a vector for each input."""
     Rerank: _grpc.UnaryUnaryMultiCallable[_embedding_pb2.RerankRequest, _embedding_pb2.RerankResponse]
     """Scores how well each document answers a query."""
+    Classify: _grpc.UnaryUnaryMultiCallable[_embedding_pb2.ClassifyRequest, _embedding_pb2.ClassifyResponse]
+    """Gives each input a classifier's label, or a reward model's score."""
 
 @_typing.type_check_only
 class EmbeddingServiceAsyncStub(EmbeddingServiceStub):
-    """Retrieval, on a server whose model embeds or reranks. `Model.task` says which it does."""
+    """For a server whose model embeds, reranks or classifies. `Model.task` says which it does."""
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Embed: _aio.UnaryUnaryMultiCallable[_embedding_pb2.EmbedRequest, _embedding_pb2.EmbedResponse]  # type: ignore[assignment]
     """Returns a vector for each input."""
     Rerank: _aio.UnaryUnaryMultiCallable[_embedding_pb2.RerankRequest, _embedding_pb2.RerankResponse]  # type: ignore[assignment]
     """Scores how well each document answers a query."""
+    Classify: _aio.UnaryUnaryMultiCallable[_embedding_pb2.ClassifyRequest, _embedding_pb2.ClassifyResponse]  # type: ignore[assignment]
+    """Gives each input a classifier's label, or a reward model's score."""
 
 class EmbeddingServiceServicer(metaclass=_abc_1.ABCMeta):
-    """Retrieval, on a server whose model embeds or reranks. `Model.task` says which it does."""
+    """For a server whose model embeds, reranks or classifies. `Model.task` says which it does."""
 
     @_abc_1.abstractmethod
     def Embed(
@@ -66,5 +70,13 @@ class EmbeddingServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_embedding_pb2.RerankResponse, _abc.Awaitable[_embedding_pb2.RerankResponse]]:
         """Scores how well each document answers a query."""
+
+    @_abc_1.abstractmethod
+    def Classify(
+        self,
+        request: _embedding_pb2.ClassifyRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_embedding_pb2.ClassifyResponse, _abc.Awaitable[_embedding_pb2.ClassifyResponse]]:
+        """Gives each input a classifier's label, or a reward model's score."""
 
 def add_EmbeddingServiceServicer_to_server(servicer: EmbeddingServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -166,7 +166,9 @@ class Model(_message.Message):
     reply_syntax: _builtins.str
     """The markup that replies are read by, in a few lines for people to read. Empty if there is none."""
     task: _builtins.str
-    """What the model does: "generate", "embed" or "rerank". Empty on a server that only tokenizes."""
+    """What the model does: "generate", "embed", "rerank", "classify" or "transcribe". Empty on a
+    server that only tokenizes.
+    """
     parent: _builtins.str
     """For a LoRA adapter, the name of the model that it adapts. Otherwise empty."""
     weights_version: _builtins.str
@@ -207,7 +209,7 @@ class Model(_message.Message):
 
     @_builtins.property
     def pooling(self) -> Global___PoolingInfo:
-        """How a model that embeds or reranks makes its result. Unset for any other."""
+        """How a model that embeds, reranks or classifies makes its result. Unset for any other."""
 
     @_builtins.property
     def engine_info(self) -> Global___EngineInfo:
@@ -359,12 +361,13 @@ class PoolingInfo(_message.Message):
     TRAINED_DIMENSIONS_FIELD_NUMBER: _builtins.int
     PROMPTS_FIELD_NUMBER: _builtins.int
     DEFAULT_PROMPT_NAME_FIELD_NUMBER: _builtins.int
+    LABELS_FIELD_NUMBER: _builtins.int
     mode: _builtins.str
     """Which tokens make an embedding, in sentence-transformers' words: "mean", "cls", "lasttoken" and
-    the like. Empty for a reranker.
+    the like. Empty for a reranker or a classifier.
     """
     normalized: _builtins.bool
-    """Whether vectors are scaled to length 1, or scores go through a sigmoid."""
+    """Whether vectors are scaled to length 1, or scores become probabilities."""
     dimensions: _builtins.int
     """The values in a whole vector."""
     can_shorten: _builtins.bool
@@ -379,6 +382,10 @@ class PoolingInfo(_message.Message):
     def prompts(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """The model's own prompts, by name."""
 
+    @_builtins.property
+    def labels(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The names of a classifier's classes."""
+
     def __init__(
         self,
         *,
@@ -389,10 +396,11 @@ class PoolingInfo(_message.Message):
         trained_dimensions: _abc.Iterable[_builtins.int] | None = ...,
         prompts: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         default_prompt_name: _builtins.str | None = ...,
+        labels: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["can_shorten", b"can_shorten", "default_prompt_name", b"default_prompt_name", "dimensions", b"dimensions", "mode", b"mode", "normalized", b"normalized", "prompts", b"prompts", "trained_dimensions", b"trained_dimensions"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["can_shorten", b"can_shorten", "default_prompt_name", b"default_prompt_name", "dimensions", b"dimensions", "labels", b"labels", "mode", b"mode", "normalized", b"normalized", "prompts", b"prompts", "trained_dimensions", b"trained_dimensions"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -502,6 +510,7 @@ class Limits(_message.Message):
     MAX_VALUES_FIELD_NUMBER: _builtins.int
     MAX_OBJECTS_FIELD_NUMBER: _builtins.int
     MAX_LOGPROB_TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    MAX_AUDIO_SECONDS_FIELD_NUMBER: _builtins.int
     max_request_bytes: _builtins.int
     """Bytes in one gRPC message or REST body, and characters in one rendered prompt."""
     max_messages: _builtins.int
@@ -536,6 +545,8 @@ class Limits(_message.Message):
     """Objects and arrays in one JSON document, and fields in one request over gRPC."""
     max_logprob_token_ids: _builtins.int
     """Entries in `sampling.logprob_token_ids`."""
+    max_audio_seconds: _builtins.int
+    """Seconds in one audio file."""
     def __init__(
         self,
         *,
@@ -556,10 +567,11 @@ class Limits(_message.Message):
         max_values: _builtins.int | None = ...,
         max_objects: _builtins.int | None = ...,
         max_logprob_token_ids: _builtins.int | None = ...,
+        max_audio_seconds: _builtins.int | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_batch_size", b"max_batch_size", "max_choices", b"max_choices", "max_image_bytes", b"max_image_bytes", "max_image_pixels", b"max_image_pixels", "max_images", b"max_images", "max_json_depth", b"max_json_depth", "max_logprob_token_ids", b"max_logprob_token_ids", "max_logprobs", b"max_logprobs", "max_messages", b"max_messages", "max_objects", b"max_objects", "max_request_bytes", b"max_request_bytes", "max_stop_string_length", b"max_stop_string_length", "max_stop_strings", b"max_stop_strings", "max_stop_token_ids", b"max_stop_token_ids", "max_token_rules", b"max_token_rules", "max_tools", b"max_tools", "max_values", b"max_values"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_audio_seconds", b"max_audio_seconds", "max_batch_size", b"max_batch_size", "max_choices", b"max_choices", "max_image_bytes", b"max_image_bytes", "max_image_pixels", b"max_image_pixels", "max_images", b"max_images", "max_json_depth", b"max_json_depth", "max_logprob_token_ids", b"max_logprob_token_ids", "max_logprobs", b"max_logprobs", "max_messages", b"max_messages", "max_objects", b"max_objects", "max_request_bytes", b"max_request_bytes", "max_stop_string_length", b"max_stop_string_length", "max_stop_strings", b"max_stop_strings", "max_stop_token_ids", b"max_stop_token_ids", "max_token_rules", b"max_token_rules", "max_tools", b"max_tools", "max_values", b"max_values"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -578,7 +590,8 @@ class Capability(_message.Message):
     """"chat", "completions", "tokenize_chat", "tools", "auto_tool_choice", "structured_output",
     "priority", "offsets", "marker_protection", "reasoning_effort", "fill_in_the_middle",
     "images", "adapters", "embed", "rerank", "update_weights", "transfer_weights", "sleep",
-    "pause", "kv_transfer", "sampling_mask" or "routed_experts". Later releases may add more.
+    "pause", "kv_transfer", "sampling_mask", "routed_experts", "classify" or "transcribe". Later
+    releases may add more.
     """
     supported: _builtins.bool
     """Whether this server can do it."""

@@ -1,9 +1,10 @@
 """Chunks of a stream to the whole reply. The server's unary RPCs answer with the same fold."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
+from tokenwire.v1.audio_pb2 import TranscribeChunk, TranscribeResponse
 from tokenwire.v1.chat_pb2 import ChatChunk, ChatResponse
 from tokenwire.v1.completion_pb2 import CompletionChunk, CompletionResponse
 
@@ -110,3 +111,15 @@ def _add_shared(
     if chunk.HasField("usage"):
         response.usage.CopyFrom(chunk.usage)
     return choice
+
+
+def fold_transcript(chunks: Sequence[TranscribeChunk]) -> TranscribeResponse:
+    segments, last = [chunk.segment for chunk in chunks if chunk.HasField("segment")], chunks[-1]
+    return TranscribeResponse(
+        model=last.model,
+        text="".join(segment.text for segment in segments).lstrip(),
+        language=last.language,
+        duration=last.duration,
+        segments=segments,
+        usage=last.usage,
+    )

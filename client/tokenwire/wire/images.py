@@ -11,7 +11,7 @@ from urllib.parse import unquote_to_bytes
 from tokenwire.errors import InvalidRequestError, UnsupportedError
 from tokenwire.v1.conversation_pb2 import ContentPart
 from tokenwire.wire.exif import ORIENTATION, orientation_of
-from tokenwire.wire.fields import as_string
+from tokenwire.wire.fields import Fields, as_string
 
 _FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
 _PNG_MODES = ("1", "L", "LA", "I;16", "P", "RGB", "RGBA")
@@ -40,6 +40,13 @@ def image_part(value: Any, field: str) -> ContentPart:
     except (OSError, ValueError) as error:
         raise InvalidRequestError(f"cannot be read: {error}", field=field) from None
     return ContentPart(image=data)
+
+
+def image_at(fields: Fields, key: str, field: str) -> ContentPart:
+    """For an object that has OpenAI's `detail` beside its image."""
+    part = image_part(fields.require(key).data[key], field)
+    part.detail = fields.string("detail") or ""
+    return part
 
 
 def is_data_url(url: str) -> bool:

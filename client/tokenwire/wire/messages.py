@@ -1,7 +1,7 @@
 """OpenAI-style messages and tools to their proto messages."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
 
 from tokenwire._replies import ChatReply
@@ -9,7 +9,7 @@ from tokenwire._schemas import tool_of
 from tokenwire.errors import InvalidRequestError, UnsupportedError
 from tokenwire.v1.conversation_pb2 import ContentPart, Message, Tool, ToolCall
 from tokenwire.wire.fields import HALF_A_CHARACTER, Fields, as_string, refuse_type
-from tokenwire.wire.images import image_part, is_image
+from tokenwire.wire.images import image_at, image_part, is_image
 
 MESSAGE_KEYS = frozenset(
     {
@@ -81,6 +81,15 @@ def fill_message(message: Message, fields: Fields) -> None:
         read_sampled_ids(fields, message)
 
 
+def add_processor_options(messages: Iterable[Message], body: Fields) -> None:
+    """vLLM's field is for all of a request's images, and the protos have it in each."""
+    if body.data.get("mm_processor_kwargs"):
+        options = body.json_text("mm_processor_kwargs") or ""
+        for part in (part for message in messages for part in message.parts):
+            if not part.HasField("text"):
+                part.processor_options = part.processor_options or options
+
+
 def read_tool(value: object, path: str) -> Tool:
     if isinstance(value, Tool):
         return value
@@ -121,7 +130,7 @@ def _read_part(value: object, path: str) -> ContentPart:
         if value.get("type") == "image_url":
             fields = Fields(value, path).require("image_url")
             if isinstance(value["image_url"], Mapping):
-                return image_part(fields.object("image_url").require("url").data["url"], path)
+                return image_at(fields.object("image_url"), "url", path)
             return image_part(value["image_url"], path)  # Mistral's shape.
     elif isinstance(value, ContentPart):
         return value

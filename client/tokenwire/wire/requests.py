@@ -4,6 +4,7 @@ Only types are checked here. The server checks the values, and fills in the defa
 """
 
 from collections.abc import Mapping
+from copy import deepcopy
 from typing import Any
 
 from tokenwire.errors import InvalidRequestError, UnsupportedError
@@ -13,7 +14,7 @@ from tokenwire.v1.conversation_pb2 import TemplateOptions
 from tokenwire.v1.generation_pb2 import OutputFormat, SamplingParams, TextChoice
 from tokenwire.v1.tokenizer_pb2 import DetokenizeChatRequest, TokenizeChatRequest, TokenizeRequest
 from tokenwire.wire.fields import Fields, as_integer, as_list, as_number, as_string, as_token_ids
-from tokenwire.wire.messages import function_of, read_message, read_tool
+from tokenwire.wire.messages import add_processor_options, function_of, read_message, read_tool
 
 _TOOL_MODES = {
     "auto": ToolChoice.MODE_AUTO,
@@ -114,9 +115,12 @@ def sampling_params(body: Fields, logprobs: int | None = None) -> SamplingParams
 
 
 def _conversation(body: Fields) -> dict[str, Any]:
+    messages = [read_message(*item) for item in body.require("messages").items("messages")]
+    if "mm_processor_kwargs" in body:  # The caller's own protos must stay as they are.
+        add_processor_options(messages := deepcopy(messages), body)
     return {
         "model": body.string("model"),
-        "messages": [read_message(*item) for item in body.require("messages").items("messages")],
+        "messages": messages,
         "tools": [read_tool(*item) for item in body.items("tools")],
         "cache_salt": body.string("cache_salt"),
         "template_options": TemplateOptions(

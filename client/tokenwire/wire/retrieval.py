@@ -1,8 +1,9 @@
-"""Embed and rerank requests without their inputs, for the client and the gateway alike."""
+"""Embed, rerank and classify requests without their inputs, for the client and the gateway."""
 
 from typing import Any
 
-from tokenwire.v1.embedding_pb2 import EmbedRequest, RerankRequest
+from tokenwire.v1.completion_pb2 import Prompt
+from tokenwire.v1.embedding_pb2 import ClassifyInput, ClassifyRequest, EmbedRequest, RerankRequest
 from tokenwire.wire.fields import Fields
 
 
@@ -17,7 +18,20 @@ def embed_request(body: Fields) -> EmbedRequest:
 
 def rerank_request(body: Fields) -> RerankRequest:
     return RerankRequest(
-        **_shared(body), query=body.required_string("query"), top_n=body.integer("top_n")
+        **_shared(body),
+        query=body.required_string("query"),
+        top_n=body.integer("top_n"),
+        instruction=body.string("instruction"),
+    )
+
+
+def classify_request(body: Fields) -> ClassifyRequest:
+    return ClassifyRequest(**_shared(body), add_special_tokens=body.boolean("add_special_tokens"))
+
+
+def as_classify_input(prompt: Prompt) -> ClassifyInput:
+    return ClassifyInput(
+        text=prompt.text if prompt.HasField("text") else None, token_ids=prompt.token_ids
     )
 
 
