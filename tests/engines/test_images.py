@@ -130,7 +130,16 @@ def test_other_architectures_answer_as_in_transformers(engine, name):
         ThreadPoolExecutor(4) as pool,
     ):
         answers = pool.map(lambda chat: ids_of(llm, chat, **options), vision_families.chats() * 2)
-        assert list(answers) == expected * 2
+        assert list(answers) == expected[:4] * 2
+        chat = vision_families.chats()[0]
+        if name == "gemma3":
+            with pytest.raises(UnsupportedError, match=r"options\.max_pixels: cannot be set"):
+                llm.chat(chat, mm_processor_kwargs={"max_pixels": 3136})
+            return
+        assert len(expected[4][0]) < len(expected[0][0])
+        for smaller in (vision_families.SMALLER[name], {"max_pixels": 3136}):
+            assert ids_of(llm, chat, mm_processor_kwargs=smaller, **options) == expected[4]
+        assert ids_of(llm, chat, **options) == expected[0]
 
 
 def test_text_only_leaves_the_tower_out(engine):

@@ -112,11 +112,6 @@ def test_a_stored_response_keeps_its_image(server):
     assert (len(server.engine.jobs), seen(server)) == (2, [PNG])
 
 
-def test_a_detail_that_cannot_be_applied_is_named(server):
-    response = post(server, CHAT, [user([url_part(URL, detail="low")])])
-    assert ignored(response) == {"messages[].content[].image_url.detail"}
-
-
 @pytest.mark.parametrize("path", SHAPES)
 @pytest.mark.parametrize(
     ("url", "cause"),

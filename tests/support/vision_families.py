@@ -32,8 +32,15 @@ def chats():
     ]
 
 
+# Each lowers the size of the chat's image in the terms of one family's processor.
+SMALLER = {"qwen2_5_vl": {"size": {"shortest_edge": 3136, "longest_edge": 3136}}}
+
+
 def made(name):
-    """The checkpoint's folder, and for each chat its prompt's ids and its greedy ids."""
+    """The checkpoint's folder, and for each chat its prompt's ids and its greedy ids.
+
+    For a family in SMALLER, the first chat follows once more with those options.
+    """
     folder = files.new_folder()
     command = [sys.executable, "-m", __name__, name, folder]
     subprocess.run(command, env=os.environ | with_torchvision(), cwd=ROOT, check=True)
@@ -127,7 +134,8 @@ def _write(name, folder):
     }
     save_file(renamed, path, {"format": "pt"})
     answers = []
-    for chat in chats():
+    cases = [(chat, {}) for chat in chats()]
+    for chat, options in cases + [(chats()[0], SMALLER[name]) for _ in SMALLER.keys() & {name}]:
         messages = [message | {"content": list(map(_part, message["content"]))} for message in chat]
         inputs = processor.apply_chat_template(
             messages,
@@ -135,6 +143,7 @@ def _write(name, folder):
             tokenize=True,
             return_dict=True,
             return_tensors="pt",
+            processor_kwargs=options,
         )
         ids = model.generate(**inputs, max_new_tokens=TOKENS, eos_token_id=None)[0].tolist()
         answers.append([ids[:-TOKENS], ids[-TOKENS:]])

@@ -20,9 +20,11 @@ class Image:
     data: bytes
     """The file, not yet decoded."""
     key: str = ""
-    """Equal for two images only if their files and their cache salts are equal."""
+    """Equal for two images only if their files, sizes and cache salts are equal."""
     message_index: int = 0
     part_index: int = 0
+    is_low_detail: bool = False
+    processor_options: Mapping[str, Any] | None = None
 
     @property
     def field(self) -> str:

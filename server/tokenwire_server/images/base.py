@@ -1,6 +1,6 @@
 """The contract of an image processor."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -23,8 +23,13 @@ class ImageProcessor(Protocol):
     max_images: int | None
     """The most images that one prompt may have, if the model or the engine sets a limit."""
 
-    def process(self, ids: Sequence[int], pictures: Sequence["Picture"]) -> Processed:
+    settings: Mapping[str, Any]
+    """Those of the transformers image processor behind it, if there is one."""
+
+    def process(
+        self, ids: Sequence[int], pictures: Sequence["Picture"], **options: Any
+    ) -> Processed:
         """Expands the placeholders in `ids`, one for each picture. Called from several threads.
 
-        Features are needed only where there is a single picture.
+        Features are needed only where there is a single picture. `options` replace `settings`.
         """

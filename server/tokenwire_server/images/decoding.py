@@ -31,6 +31,7 @@ _TURNS = {
     7: Transpose.TRANSVERSE,
     8: Transpose.ROTATE_90,
 }
+_LOW_DETAIL = (512, 512)  # As in OpenAI's API.
 _HUGE_PIXELS = 1 << 25
 _BYTES_PER_PIXEL = 16  # The picture, its turned copy, and what a processor makes of it.
 _MOST_RESERVED = 640 << 20  # So that a budget of 1 GiB refuses no picture within the limits.
@@ -52,6 +53,8 @@ def decoded(image: Image) -> Iterator[Picture]:
             picture = _as_rgb(picture)
         picture = picture.copy() if turn is None else picture.transpose(turn)
         picture.info.clear()  # So that no processor turns it again.
+        if image.is_low_detail:
+            picture.thumbnail(_LOW_DETAIL)
         yield picture
 
 

@@ -1,6 +1,6 @@
 """Mistral's grid of image tokens, which follows from a picture's size alone."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from PIL.Image import Image as Picture
@@ -13,9 +13,10 @@ class MistralProcessor:
         """`encoder` is mistral-common's. The engine's processor takes ids that are expanded."""
         self._encoder = encoder
         self._engines = engines
+        self.settings: Mapping[str, Any] = {}
         self.max_images = engines.max_images if engines else None
 
-    def process(self, ids: Sequence[int], pictures: Sequence[Picture]) -> Processed:
+    def process(self, ids: Sequence[int], pictures: Sequence[Picture], **_: Any) -> Processed:
         waiting, placeholder = iter(pictures), self._encoder.special_ids.img
         expanded: list[int] = []
         for token_id in ids:

@@ -17,6 +17,7 @@ from tokenwire_server.chat.conversation import Image
 from tokenwire_server.chat.prompt import ImageSpan, Prompt
 from tokenwire_server.images.base import ImageProcessor
 from tokenwire_server.images.shifts import Shifts
+from tokenwire_server.images.sizes import options_for
 from tokenwire_server.startup import one_line
 from tokenwire_server.tokenizers.base import Tokenizer
 from tokenwire_server.tokenizers.controls import control_ids
@@ -138,9 +139,10 @@ class ImagePlacer:
     def _process(self, image: Image) -> _Expansion:
         from tokenwire_server.images.decoding import decoded
 
+        options = options_for(image, self._processor.settings)
         with decoded(image) as picture:
             try:
-                processed = self._processor.process(self._placeholder, [picture])
+                processed = self._processor.process(self._placeholder, [picture], **options)
             except Exception as error:  # Such as a picture that is too narrow for the model.
                 problem = f"the model's image processor refuses it: {one_line(error)}"
                 raise InvalidRequestError(problem, field=image.field) from None

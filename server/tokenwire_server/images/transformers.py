@@ -8,6 +8,7 @@ from typing import Any
 from PIL.Image import Image as Picture
 
 from tokenwire_server.images.base import Processed
+from tokenwire_server.images.sizes import settings_of
 from tokenwire_server.tokenizers.base import Tokenizer
 from tokenwire_server.tokenizers.decoding import decode
 
@@ -19,11 +20,12 @@ class TransformersProcessor:
         from transformers import AutoProcessor
 
         self._processor: Any = AutoProcessor.from_pretrained(folder, trust_remote_code=False)
+        self.settings = settings_of(self._processor)
         self._tokenizer = tokenizer
         self._keeps_features = keeps_features
         self._lock = threading.Lock()  # transformers' tokenizers change state on every call.
 
-    def process(self, ids: Sequence[int], pictures: Sequence[Picture]) -> Processed:
+    def process(self, ids: Sequence[int], pictures: Sequence[Picture], **options: Any) -> Processed:
         """The features are the model's keyword arguments, for a batch of one."""
         text = decode(self._tokenizer.decoder(skip_special=False), ids)
         with self._lock:
@@ -31,6 +33,7 @@ class TransformersProcessor:
                 text=[text],
                 images=[list(pictures)],
                 add_special_tokens=False,
+                **options,
                 return_tensors="pt" if self._keeps_features else None,
             )
         expanded = list(map(int, inputs["input_ids"][0]))

@@ -3,7 +3,7 @@
 import asyncio
 import threading
 from array import array
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -21,6 +21,7 @@ from tokenwire_server.chat.job import Job
 from tokenwire_server.chat.prompt import ImageSpan
 from tokenwire_server.images.base import Processed
 from tokenwire_server.images.decoding import decoded
+from tokenwire_server.images.sizes import settings_of
 
 _UNSENT_BYTES = 1 << 30
 
@@ -32,6 +33,7 @@ class _Features:
     place: Any
     """Where they go among the processor's ids."""
     given_ids: "array[int]"
+    options: dict[str, Any]
     """What the processor was given, should it have to make the tensors again."""
 
     @property
@@ -51,6 +53,10 @@ class VllmImages:
         )
         self._unsent_lock = threading.Lock()
         self.max_images: int | None = self._processor.info.allowed_mm_limits["image"]
+        self.settings: Mapping[str, Any] = {}
+        with suppress(Exception):  # Some models have no processor of transformers'.
+            operators = renderer.model_config.multimodal_config.mm_processor_kwargs
+            self.settings = settings_of(self._processor.info.get_hf_processor(), operators)
 
     @classmethod
     def of(cls, renderer: Any) -> "VllmImages | None":
@@ -58,9 +64,9 @@ class VllmImages:
         takes_images = processor and processor.info.allowed_mm_limits.get("image")
         return cls(renderer) if takes_images else None
 
-    def process(self, ids: Sequence[int], pictures: Sequence[Picture]) -> Processed:
-        expanded, item, place = self._thread.submit(self._apply, ids, pictures).result()
-        features = _Features(place, array("i", ids))
+    def process(self, ids: Sequence[int], pictures: Sequence[Picture], **options: Any) -> Processed:
+        expanded, item, place = self._thread.submit(self._apply, ids, pictures, options).result()
+        features = _Features(place, array("i", ids), options)
         with self._unsent_lock, suppress(ValueError):  # Too large to keep.
             self._unsent[features] = item
         return Processed(expanded, features, 4 * len(ids) + place.length)
@@ -102,18 +108,20 @@ class VllmImages:
         def make_again() -> Any:
             with decoded(span.image) as picture:
                 return self._thread.submit(
-                    self._apply, span.features.given_ids, [picture]
+                    self._apply, span.features.given_ids, [picture], span.features.options
                 ).result()[1]
 
         with self._unsent_lock:
             item = self._unsent.get(span.features)
         return await asyncio.to_thread(make_again) if item is None else item
 
-    def _apply(self, ids: Sequence[int], pictures: Sequence[Picture]) -> tuple[list[int], Any, Any]:
+    def _apply(
+        self, ids: Sequence[int], pictures: Sequence[Picture], options: dict[str, Any]
+    ) -> tuple[list[int], Any, Any]:
         """Returns the expanded ids, and the first picture's tensors and their place."""
         items = self._processor.info.parse_mm_data({"image": list(pictures)})
         # Given names, vLLM does not hash the pixels. The engine gets our keys instead.
-        inputs = ProcessorInputs(list(ids), items, {"image": ["unused"] * len(pictures)})
+        inputs = ProcessorInputs(list(ids), items, {"image": ["unused"] * len(pictures)}, options)
         with set_default_torch_num_threads():
             result = self._processor.apply(inputs, TimingContext(enabled=False))
         item, place = (result[key]["image"][0] for key in ("mm_kwargs", "mm_placeholders"))

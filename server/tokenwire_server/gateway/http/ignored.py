@@ -26,11 +26,6 @@ class Ignored(dict[str, None]):
             if key not in applied and value not in (None, "", [], {}):
                 self.add(fields.path(key))
 
-    def add_image_options(self, image: Fields, applied: tuple[str, ...]) -> None:
-        """The model's own processor decides an image's resolution, which is what `auto` asks."""
-        is_auto = image.data.get("detail") == "auto"
-        self.add_others(image, (*applied, "detail") if is_auto else applied)
-
     def header(self) -> tuple[bytes, bytes]:
         names = [*self][:_MOST_NAMES] + ["..."] * (len(self) > _MOST_NAMES)
         return HEADER, ", ".join(names).encode()

@@ -28,6 +28,8 @@ _RENAMES = (
     (r"^return_assistant_mask", "return_assistant_tokens_mask"),
     (r"^sequences\[0\]\.token_ids", "tokens"),
     (r"^prompts(\[\d+\])?(\.text|\.token_ids)?", r"prompt\1"),
+    (r".*\.processor_options", "mm_processor_kwargs"),
+    (r"(\.parts\[\d+\])\.detail", r"\1.image_url.detail"),
     (r"\.parts\b", ".content"),
     (r"^(tools\[\d+\]|.*\.tool_calls\[\d+\])\.", r"\1.function."),
 )

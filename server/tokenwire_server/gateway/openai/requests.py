@@ -18,7 +18,12 @@ from tokenwire.v1.tokenizer_pb2 import (
 )
 from tokenwire.wire import requests
 from tokenwire.wire.fields import Fields, as_list, as_token_ids
-from tokenwire.wire.messages import MESSAGE_KEYS, fill_message, read_sampled_ids
+from tokenwire.wire.messages import (
+    MESSAGE_KEYS,
+    add_processor_options,
+    fill_message,
+    read_sampled_ids,
+)
 from tokenwire_server.gateway.http.ignored import Ignored, refuse_unsupported
 
 # Fields of OpenAI's and vLLM's that would change the answer, each with the value that would not.
@@ -32,7 +37,7 @@ UNSUPPORTED: dict[str, Any] = {
             *("use_beam_search", "bad_words"),
             *("chat_template", "documents", "prompt_embeds", "logits_processors", "watermarking"),
             *("return_token_offsets", "ec_transfer_params"),
-            *("return_prompt_text", "repetition_detection", "vllm_xargs", "mm_processor_kwargs"),
+            *("return_prompt_text", "repetition_detection", "vllm_xargs"),
             *("guided_json", "guided_regex", "guided_choice", "guided_grammar"),
         )
     ),
@@ -51,14 +56,14 @@ _READ_BY_BOTH = {
     *("truncate_prompt_tokens", "truncation_side", "prompt_logprobs", "stream_interval"),
 }
 _IDS = "assistant_token_ids"
-_CONVERSATION = {
+CONVERSATION = {
     *("model", "messages", "tools", "chat_template_kwargs", "reasoning_effort"),
     *("add_generation_prompt", "continue_final_message", "require_token_reuse", "cache_salt"),
-    _IDS,
+    *(_IDS, "mm_processor_kwargs"),
 }
 _READ_BY_CHAT = {
     *_READ_BY_BOTH,
-    *_CONVERSATION,
+    *CONVERSATION,
     *("tool_choice", "parallel_tool_calls", "top_logprobs", "include_reasoning"),
     "thinking_token_budget",
 }
@@ -111,18 +116,23 @@ def fill_in_the_middle(body: Fields, ignored: Ignored) -> CompletionRequest:
     return request
 
 
+def conversation(body: Fields, ignored: Ignored) -> TokenizeChatRequest:
+    chat = requests.tokenize_chat_request(_without_messages(body))
+    _add_conversation(chat, body, ignored)
+    return chat
+
+
 def tokenize(body: Fields, ignored: Ignored) -> TokenizeRequest | TokenizeChatRequest:
     if ("prompt" in body) == ("messages" in body):
         raise InvalidRequestError("give either prompt or messages", field="prompt")
     spellings = body.boolean("return_token_strs")
-    read = _CONVERSATION if "messages" in body else _TOKENIZING
+    read = CONVERSATION if "messages" in body else _TOKENIZING
     ignored.add_others(body, {*read, "return_token_strs", _MASK})
     if "messages" in body:
         refuse_unsupported(body, _UNSUPPORTED_IN_CHAT | _ONLY_FOR_GENERATING)
-        chat = requests.tokenize_chat_request(_without_messages(body))
+        chat = conversation(body, ignored)
         chat.count_only, chat.return_pieces, chat.return_spellings = False, False, bool(spellings)
         chat.return_assistant_mask = bool(body.boolean(_MASK))
-        _add_conversation(chat, body, ignored)
         return chat
     if body.boolean(_MASK):
         raise InvalidRequestError("needs messages, not a prompt", field=_MASK)
@@ -153,7 +163,9 @@ def prefix(body: Fields) -> bool:
 
 
 def _completion(body: Fields, ignored: Ignored) -> CompletionRequest:
-    refuse_unsupported(body, UNSUPPORTED | {"thinking_token_budget": -1})
+    refuse_unsupported(
+        body, UNSUPPORTED | {"thinking_token_budget": -1, "mm_processor_kwargs": None}
+    )
     _check_truncation(body)
     refuse_unsupported(body, _ONLY_FOR_IDS_ALONE)
     request = requests.completion_request(body)
@@ -193,6 +205,7 @@ def _add_conversation(
                 if isinstance(part, dict):
                     _note_ignored_in_part(Fields(part, path), ignored)
     _add_sampled_ids(request, body)
+    add_processor_options(request.messages, body)
     options.reasoning_effort_is_hint = options.HasField("reasoning_effort")
     options.continue_final_message |= prefix(body)
     for tool in (Fields(*item) for item in body.items("tools")):
@@ -229,4 +242,4 @@ def _note_ignored_in_part(part: Fields, ignored: Ignored) -> None:
         return
     ignored.add_others(part, ("type", "image_url"))
     if isinstance(part.data["image_url"], dict):
-        ignored.add_image_options(part.object("image_url"), ("url",))
+        ignored.add_others(part.object("image_url"), ("url", "detail"))

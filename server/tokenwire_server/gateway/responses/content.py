@@ -4,7 +4,7 @@ import codecs
 
 from tokenwire.errors import UnsupportedError
 from tokenwire.wire.fields import Fields, as_string
-from tokenwire.wire.images import data_of, from_base64, image_part, is_data_url
+from tokenwire.wire.images import data_of, from_base64, image_at, is_data_url
 from tokenwire_server.gateway.http.ignored import Ignored
 from tokenwire_server.gateway.translate.documents import NO_PDF, framed
 from tokenwire_server.gateway.translate.request_builder import Content, ImageContent
@@ -37,15 +37,16 @@ class ContentReader:
         if "file_id" in part:
             problem = "is not supported, as no files are stored here; send image_url"
             raise UnsupportedError(problem, field=part.path("file_id"))
-        self._ignored.add_image_options(part, ("type", "image_url"))
-        return ImageContent(image_part(part.required_string("image_url"), path), path)
+        self._ignored.add_others(part, ("type", "image_url", "detail"))
+        return ImageContent(image_at(part, "image_url", path), path)
 
     def _file(self, part: Fields) -> list[Content]:
         for key in ("file_id", "file_url"):
             if key in part:
                 problem = "is not supported; send an input_file of plain text as file_data"
                 raise UnsupportedError(problem, field=part.path(key))
-        self._ignored.add_image_options(part, ("type", "filename", "file_data"))
+        is_auto = part.data.get("detail") == "auto"
+        self._ignored.add_others(part, ["type", "filename", "file_data", *["detail"] * is_auto])
         sent, field = part.required_string("file_data"), part.path("file_data")
         data = data_of(sent, field) if is_data_url(sent) else from_base64(sent.encode(), field)
         if data.startswith(b"%PDF-") or sent.startswith("data:application/pdf"):

@@ -1,6 +1,7 @@
 """Finds and checks the images of a request, without decoding them."""
 
 import hashlib
+import json
 from typing import NamedTuple
 
 from tokenwire.errors import InvalidRequestError, TooLargeError, UnsupportedError
@@ -10,10 +11,12 @@ from tokenwire.v1.tokenizer_pb2 import DetokenizeChatRequest, TokenizeChatReques
 from tokenwire.wire.images import data_of, is_data_url
 from tokenwire_server.chat.capability import Capability
 from tokenwire_server.chat.conversation import Image
+from tokenwire_server.intake.json_text import load_json_object
 from tokenwire_server.intake.limits import LIMITS
 from tokenwire_server.service.model import ServedModel
 
 ConversationRequest = ChatRequest | TokenizeChatRequest | DetokenizeChatRequest
+_DETAILS = ("auto", "low", "high", "original")
 _FEW = 512  # So many messages and parts are looked through in well under a millisecond.
 
 
@@ -58,7 +61,17 @@ def read_image(model: ServedModel, role: str, part: ImagePart, cache_salt: str) 
     url = content.image_url
     data = data_of(url, field) if is_data_url(url) else content.image
     check_size(len(data), field)
-    return Image(data, image_key(data, cache_salt), part.message_index, part.part_index)
+    if content.detail not in ("", *_DETAILS):
+        problem = f"must be one of {', '.join(_DETAILS)}, not {content.detail[:40]!r}"
+        raise InvalidRequestError(problem, field=f"{field}.detail")
+    is_low, options, key = content.detail == "low", None, image_key(data, cache_salt)
+    if content.processor_options:
+        options = load_json_object(content.processor_options, f"{field}.processor_options")
+    if is_low or options:
+        key = hashlib.sha256(
+            json.dumps([key, is_low, options], sort_keys=True).encode()
+        ).hexdigest()
+    return Image(data, key, part.message_index, part.part_index, is_low, options)
 
 
 def image_key(data: bytes, cache_salt: str) -> str:
