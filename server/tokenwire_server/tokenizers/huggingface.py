@@ -1,4 +1,4 @@
-"""tokenizer.json, exactly as the file defines it. All use of the `tokenizers` library is here."""
+"""tokenizer.json, exactly as the file defines it."""
 
 import json
 import re
@@ -28,6 +28,7 @@ from tokenwire_server.tokenizers.config import (
 from tokenwire_server.tokenizers.decoding import Decoder, decode
 from tokenwire_server.tokenizers.fast import FastEncoder
 from tokenwire_server.tokenizers.traits import Traits
+from tokenwire_server.tokenizers.wordpiece import bert_tokenizer
 
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized")
 _BYTE_TOKEN = re.compile(r"<0x([89A-F][0-9A-F])>")
@@ -76,17 +77,19 @@ class HuggingFaceTokenizer(Tokenizer):
     @classmethod
     def load(cls, source: TokenizerSource) -> Self:
         path = source.path / "tokenizer.json" if source.path.is_dir() else source.path
+        if not path.is_file() and (source.path / "vocab.txt").is_file():
+            path = source.path / "vocab.txt"
         if not path.is_file():
             raise StartupError(
                 f"{source.path} has no tokenizer.json. If only vLLM can read its tokenizer, "
                 "use --use-vllm-tokenizer."
             )
-        text = read_text(path)
+        text, config = read_text(path), read_tokenizer_config(path.parent)
         try:
-            core = tokenizers.Tokenizer.from_str(text)
+            is_bare = path.name == "vocab.txt"
+            core = bert_tokenizer(text, config) if is_bare else tokenizers.Tokenizer.from_str(text)
         except Exception as error:
             raise StartupError(f"{path} is not a valid tokenizer: {one_line(error)}") from None
-        config = read_tokenizer_config(path.parent)
         _add_declared_tokens(core, config, path.parent)
         return cls(core, config)
 

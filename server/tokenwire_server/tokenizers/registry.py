@@ -41,11 +41,14 @@ def detect_backend(path: Path, prefer_mistral: bool) -> tuple[str, str]:
             return "tiktoken", f"{name} is there and tokenizer.json is not"
         if name.endswith(".model"):
             return "sentencepiece", f"{name} is there and tokenizer.json is not"
+    if "vocab.txt" in names:
+        return "huggingface", "vocab.txt is there and tokenizer.json is not"
     if path.is_file():
         return "huggingface", f"{path.name} is of no other known kind"
     raise StartupError(
-        f"{path} has no tokenizer.json, tekken.json, .model or .tiktoken file. Add one, let vLLM "
-        "try with --use-vllm-tokenizer, or work with bare ids with --tokenizer-backend null."
+        f"{path} has no tokenizer.json, tekken.json, vocab.txt, .model or .tiktoken file. Add one, "
+        "let vLLM try with --use-vllm-tokenizer, or work with bare ids with "
+        "--tokenizer-backend null."
     )
 
 
