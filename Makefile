@@ -19,7 +19,7 @@ JOBS ?= 2
 FUZZ_MINUTES ?= 20
 FUZZ_TESTS ?= tests/fuzz tests/gateway tests/output tests/prompts
 TEST_INPUTS := .tools/uv/.installed pyproject.toml requirements/test.txt requirements/templates.txt
-BESIDE_VLLM := -e '.[server]' -r requirements/torch.txt -r requirements/test.txt
+BESIDE_VLLM := -e '.[audio]' -r requirements/torch.txt -r requirements/test.txt
 
 # Without bytecode, each of the tests' hundreds of processes would compile its imports anew.
 unexport PYTHONDONTWRITEBYTECODE
@@ -71,13 +71,13 @@ endef
 
 .venv/.installed: $(TEST_INPUTS) requirements/dev.txt
 	$(new_environment)
-	$(UV_INSTALL) -e '.[torch]' -r requirements/dev.txt
+	$(UV_INSTALL) -e '.[torch,audio]' -r requirements/dev.txt
 	$(finish_test_environment)
 
 .venv-gpu/.installed: pyproject.toml
 	$(check_python)
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install -e '.[vllm]'
+	$(@D)/bin/pip install -e '.[vllm,audio]'
 	touch $@
 
 .venv-gpu/.has-tests: .venv-gpu/.installed requirements/test.txt requirements/templates.txt \

@@ -1,0 +1,93 @@
+"""Audio files as people have them, and files that only claim to be audio."""
+
+import socket
+from contextlib import suppress
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.support import files
+from tests.support.pictures import png
+from tests.support.speech import FORMATS, RATE, saved_as, wav
+from tokenwire import InvalidRequestError, TooLargeError
+from tokenwire_server.audio.clips import Clip
+from tokenwire_server.audio.decoding import decode
+
+TONE = (8000 * np.sin(2 * np.pi * 440 * np.arange(2 * RATE) / RATE)).astype(np.int16)
+
+
+def decoded(data, limit=60):
+    return decode(data, RATE, limit, "audio")
+
+
+def pitch(samples):
+    return np.abs(np.fft.rfft(samples)).argmax() * RATE / len(samples)
+
+
+@pytest.mark.parametrize("kind", FORMATS)
+def test_each_format_keeps_its_length_pitch_and_loudness(kind):
+    samples = decoded(saved_as(kind, TONE))
+    assert len(samples) / RATE == pytest.approx(2, abs=0.06)
+    assert pitch(samples) == pytest.approx(440, abs=1)
+    assert 0.25 < samples.std() / TONE.std() < 1.1
+
+
+def test_a_wav_at_the_models_rate_is_unchanged():
+    assert (decoded(wav(TONE)) == TONE).all()
+
+
+def test_a_file_that_was_cut_short_or_joined_is_read_to_its_end():
+    mp3 = saved_as("mp3", TONE)
+    assert len(decoded(mp3[: len(mp3) // 2 + 7])) / RATE == pytest.approx(1, abs=0.1)
+    assert len(decoded(mp3 + mp3)) / RATE == pytest.approx(4, abs=0.2)
+
+
+@pytest.mark.parametrize("data", [b"", b"Hello", png(), wav(TONE[:0]), b"RIFF" + bytes(999)])
+def test_what_is_not_audio_is_refused(data):
+    with pytest.raises(InvalidRequestError, match=r"audio: (is not a WAV|has no)"):
+        decoded(data)
+
+
+def test_a_small_file_that_plays_for_days_is_refused():
+    with pytest.raises(TooLargeError, match="has 500000 seconds or more, and the limit is 60"):
+        decoded(wav(np.ones(500_000), rate=1))
+
+
+def test_a_playlist_opens_nothing_that_it_names():
+    path = files.new_folder({"a.wav": wav(TONE)}) / "a.wav"
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        listener.setblocking(False)
+        for name in (path, f"http://127.0.0.1:{listener.getsockname()[1]}/a.wav"):
+            for text in (
+                f"ffconcat version 1.0\nfile '{name}'\n",
+                f"#EXTM3U\n#EXT-X-TARGETDURATION:2\n#EXTINF:2,\n{name}\n#EXT-X-ENDLIST\n",
+            ):
+                with pytest.raises(InvalidRequestError, match="is not a WAV"):
+                    decoded(text.encode())
+        with pytest.raises(BlockingIOError):
+            listener.accept()
+
+
+SAMPLES = {kind: saved_as(kind, TONE[:4000]) for kind in FORMATS}
+
+
+@given(st.sampled_from(sorted(FORMATS)), st.integers(0, 700), st.binary(min_size=1, max_size=8))
+def test_a_damaged_file_is_read_or_refused_and_nothing_else(kind, place, junk):
+    data = SAMPLES[kind]
+    with suppress(InvalidRequestError, TooLargeError):
+        assert len(decoded(data[:place] + junk + data[place + len(junk) :])) <= 61 * RATE
+
+
+@given(st.lists(st.integers(RATE, 9 * RATE), min_size=1, max_size=30))
+def test_a_recording_is_cut_only_in_its_pauses_and_loses_nothing(lengths):
+    parts = [
+        np.append(np.resize(TONE, length) | 1, np.zeros(RATE // 2, np.int16)) for length in lengths
+    ]
+    whole = np.concatenate(parts)
+    pieces = Clip(whole, RATE).pieces(30)
+    assert (np.concatenate([piece.samples for piece in pieces]) == whole).all()
+    assert all(1 < piece.seconds <= 30 for piece in pieces)
+    # The last cut may have no pause to choose, since it must leave two seconds.
+    assert not any(whole[piece.offset] for piece in pieces[1:-1])
