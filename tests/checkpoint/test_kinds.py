@@ -33,15 +33,14 @@ def load_on_torch(folder):
 
 
 @pytest.mark.parametrize("options", [(), ("--max-model-len", 448)])
-def test_whisper_is_refused_before_any_other_advice(options):
-    line = refusal("serve", "openai/whisper-tiny", "--engine", "torch", *options)
-    assert "encoder-decoder model (WhisperForConditionalGeneration)" in line
+def test_t5_is_refused_before_any_other_advice(options):
+    line = refusal("serve", "google-t5/t5-small", "--engine", "torch", *options)
+    assert "encoder-decoder model (T5ForConditionalGeneration)" in line
 
 
 @pytest.mark.parametrize(
     ("name", "cause"),
     [
-        ("google-t5/t5-small", "encoder-decoder"),
         ("dslim/bert-base-NER", "is a BertForTokenClassification"),
         ("facebook/wav2vec2-base-960h", "is a Wav2Vec2ForCTC"),
         ("google/vit-base-patch16-224", "is a ViTForImageClassification"),

@@ -123,7 +123,7 @@ def test_the_training_example(engine):
         rounds = re.findall(r"(.*): reward .* by (.*)", check_output(command, cwd=ROOT, text=True))
         folder = str(hub.snapshot(SMOLLM2, ["config.json", "model.safetensors"]))
         address = {"localhost:50051": served.target}
-        printed = run_example("training.md:python", {}, address)
+        printed = run_example("training.md#your-own-loop:python", {}, address)
         printed += run_example("weights.md:python", {}, address | {"./checkpoint": folder})
     assert re.fullmatch(r"[1-9]\d* of \d+ tokens were sampled\nstep-1\n", printed)
     assert [version for version, _ in rounds] == ["initial", "step-1"]

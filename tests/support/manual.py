@@ -16,6 +16,8 @@ RUN_ELSEWHERE = {
     "adapters.md:python": "tests/engines/test_adapters.py",
     "images.md:python": "tests/engines/test_images.py",
     "retrieval.md:python": "tests/engines/test_retrieval.py",
+    "classifying.md:python": "tests/service/pooling/test_classify.py",
+    "speech.md:python": "tests/engines/test_speech.py",
     "clients.md#codex:toml": "tests/interop/test_coding_agents.py",
     "clients.md#codex:json": "tests/interop/test_coding_agents.py",
     "clients.md#claude-code-and-the-anthropic-sdk:sh": "tests/interop/test_coding_agents.py",
@@ -33,6 +35,8 @@ PARSED_ONLY = {
     "adapters.md:sh": "needs vLLM, on which tests/engines serves adapters with these flags",
     "workers.md:sh": "needs vLLM, on which tests/engines runs two workers",
     "images.md:sh": "tests/engines already serves this model",
+    "classifying.md:sh": "tests/service already serves this model",
+    "speech.md:sh": "tests/engines already serves this model",
     "retrieval.md:sh": "tests/engines already serves these models",
 }
 NOT_RUN = {"architecture.md:text": "a diagram"}

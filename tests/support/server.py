@@ -22,7 +22,7 @@ from tokenwire_server.app.serving.service import make_ready
 from tokenwire_server.app.settings import ListenSettings, ServeSettings
 from tokenwire_server.rpc.loop import EventLoop
 from tokenwire_server.service import Service
-from tokenwire_server.service.tasks import PoolingTask
+from tokenwire_server.service.tasks import PoolingTask, TranscribeTask
 
 HI = [{"role": "user", "content": "Hi"}]
 RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
@@ -57,8 +57,8 @@ class Server(Endpoint):
     def __init__(self, model, context_length=8192, store=None, adapters=None, **service_options):
         self._store = store
         self.tokenizer = model.tokenizer
-        is_pooling = isinstance(model.task, PoolingTask)
-        self.engine = None if is_pooling else ScriptedEngine(model.tokenizer, context_length)
+        has_own_engine = isinstance(model.task, PoolingTask | TranscribeTask)
+        self.engine = None if has_own_engine else ScriptedEngine(model.tokenizer, context_length)
         if adapters:
             self.engine.adapters, self.engine.missing = adapters, {}
         self.model = model.with_engine(self.engine) if self.engine else replace(model)

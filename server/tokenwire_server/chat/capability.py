@@ -29,6 +29,8 @@ class Capability(StrEnum):
     KV_TRANSFER = auto()
     SAMPLING_MASK = auto()
     ROUTED_EXPERTS = auto()
+    CLASSIFY = auto()
+    TRANSCRIBE = auto()
 
 
 Missing = Mapping[Capability, str]

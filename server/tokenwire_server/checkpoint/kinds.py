@@ -6,7 +6,7 @@ from typing import Any
 
 from tokenwire_server.startup import StartupError
 
-# The ends of transformers' class names, for heads that neither generate, embed nor rerank.
+# The ends of transformers' class names, for heads that are not served.
 _OTHER_TASK = re.compile(
     r"For(?!SequenceClassification)\w*(Classification|QuestionAnswering|MultipleChoice|CTC"
     r"|Detection|Segmentation|DepthEstimation|RewardModel)$"
@@ -21,16 +21,29 @@ def is_encoder(config: Mapping[str, Any]) -> bool:
     return is_like_bert and not config.get("is_decoder") and "decoder" not in model_type
 
 
+def has_classifier_head(config: Mapping[str, Any]) -> bool:
+    names = config.get("architectures") or ()
+    return any(name.endswith("ForSequenceClassification") for name in names)
+
+
+def label_count(config: Mapping[str, Any]) -> int:
+    return int(len(config.get("id2label") or ()) or config.get("num_labels", 2))
+
+
+def is_whisper(config: Mapping[str, Any]) -> bool:
+    return "WhisperForConditionalGeneration" in (config.get("architectures") or ())
+
+
 def refuse_unserved_kind(model: str, config: Mapping[str, Any]) -> None:
     """An engine would load a part of such a model, and answer with nonsense."""
     name = str((config.get("architectures") or [config.get("model_type")])[0])
-    if config.get("is_encoder_decoder"):
+    if config.get("is_encoder_decoder") and not is_whisper(config):
         raise StartupError(
-            f"{model} is an encoder-decoder model ({name}), as those for speech and translation "
-            f"are, and that kind is not served. {_ADVICE}"
+            f"{model} is an encoder-decoder model ({name}), and of that kind only Whisper is "
+            f"served. {_ADVICE}"
         )
     if _OTHER_TASK.search(name):
         raise StartupError(
-            f"{model} is a {name}, and only models that generate text, embed or rerank are "
-            f"served. {_ADVICE}"
+            f"{model} is a {name}, and only models that generate text, embed, rerank, classify "
+            f"whole texts or transcribe are served. {_ADVICE}"
         )

@@ -1,4 +1,4 @@
-"""What a checkpoint says about embedding or reranking, as sentence-transformers reads it."""
+"""What a checkpoint says about embedding or scoring, as sentence-transformers reads it."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any, Literal
 
 from tokenwire_server.checkpoint.files import read_json
-from tokenwire_server.checkpoint.kinds import is_encoder
+from tokenwire_server.checkpoint.kinds import has_classifier_head, is_encoder, label_count
 from tokenwire_server.checkpoint.modules import Module, read_modules
+from tokenwire_server.checkpoint.rerankers import PairPrompt
 from tokenwire_server.checkpoint.resolve import Checkpoint
 from tokenwire_server.startup import StartupError
 
@@ -29,10 +30,10 @@ _ROBERTAS = ("roberta", "xlm-roberta", "camembert", "mpnet")
 
 @dataclass(frozen=True, kw_only=True)
 class Pooling:
-    task: Literal["embed", "rerank"]
+    task: Literal["embed", "rerank", "classify"]
     mode: str = ""
     normalized: bool
-    """Vectors are scaled to length 1, or scores go through a sigmoid."""
+    """Vectors are scaled to length 1, or scores become probabilities."""
     dense: Sequence[Path] = ()
     """The folders of the linear layers that follow the pooling."""
     max_length: int | None = None
@@ -42,10 +43,17 @@ class Pooling:
     default_prompt_name: str = ""
     can_shorten: bool = False
     trained_dimensions: Sequence[int] = ()
+    labels: Sequence[str] = ()
+    is_multi_label: bool = False
+    is_regression: bool = False
+    """For a reranker: its score is a quantity, although it ranks by that score's sigmoid."""
+    padding_id: int | None = None
+    """transformers scores a decoder's input at its last token that is not this one."""
+    pair_prompt: PairPrompt | None = None
 
 
-def read_pooling(checkpoint: Checkpoint) -> Pooling | None:
-    """None if the files do not say that the model embeds or reranks."""
+def read_pooling(checkpoint: Checkpoint, pair_prompt: PairPrompt | None) -> Pooling | None:
+    """None if the files do not say that the model embeds, reranks or classifies."""
     folder, config = checkpoint.folder, checkpoint.config
     settings = read_json(folder / "config_sentence_transformers.json")
     encoder = read_json(folder / "sentence_bert_config.json")
@@ -60,12 +68,12 @@ def read_pooling(checkpoint: Checkpoint) -> Pooling | None:
                 f"modules.json lists {module.class_path}, which is not sentence-transformers' own. "
                 "Without its code the model would give other numbers, so it is not served."
             )
+    prompts = {name: text or "" for name, text in (settings.get("prompts") or {}).items()}
+    default = settings.get("default_prompt_name") or ""
+    if default and default not in prompts:
+        raise StartupError(f"{checkpoint.original} lacks its default prompt, {default!r}.")
     if any(module.kind == "Pooling" for module in modules):
         _refuse_settings(encoder, settings, "truncate_dim")
-        prompts = {name: text or "" for name, text in (settings.get("prompts") or {}).items()}
-        default = settings.get("default_prompt_name") or ""
-        if default and default not in prompts:
-            raise StartupError(f"{checkpoint.original} lacks its default prompt, {default!r}.")
         return Pooling(
             task="embed",
             mode=_mode(folder, modules, any(prompts.values())),
@@ -76,32 +84,50 @@ def read_pooling(checkpoint: Checkpoint) -> Pooling | None:
             **shortening(config),
             **shared,
         )
-    if any(
-        name.endswith("ForSequenceClassification") for name in config.get("architectures") or ()
-    ):
-        if (labels := len(config.get("id2label") or ()) or config.get("num_labels", 2)) != 1:
-            raise StartupError(
-                f"{checkpoint.original} sorts texts into {labels} classes, and only a classifier "
-                "with one score can rerank. Serve only its tokenizer with --engine none."
-            )
-        if not is_encoder(config):
-            raise StartupError(
-                f"{checkpoint.original} is a reranker built on a decoder "
-                f"({config.get('model_type')}). Those are trained on a prompt around the query and "
-                "the document, and are not served."
-            )
+    has_head = has_classifier_head(config)
+    labels = _labels(config) if has_head else ()
+    is_lone_score = len(labels) == 1
+    if has_head and len(modules) > 1:
+        raise StartupError(f"A classifier with a {modules[1].kind} module is not served.")
+    if has_head and not is_encoder(config):
+        shared["padding_id"] = checkpoint.setting("pad_token_id")
+    if pair_prompt:
+        return Pooling(
+            task="rerank",
+            normalized=_has_sigmoid(config, settings),
+            pair_prompt=pair_prompt,
+            prompts=prompts,
+            default_prompt_name=default,
+            **shared,
+        )
+    if is_lone_score and is_encoder(config):
         _refuse_settings(encoder, settings, "default_prompt_name")
-        if len(modules) > 1:
-            raise StartupError(f"A reranker with a {modules[1].kind} module is not served.")
         inputs = read_json(folder / "tokenizer_config.json").get("model_input_names")
         is_typed = (config.get("type_vocab_size") or 0) > 1
         return Pooling(
             task="rerank",
+            labels=labels,
             normalized=_has_sigmoid(config, settings),
+            is_regression=config.get("problem_type") == "regression",
             uses_token_types=is_typed and (not inputs or "token_type_ids" in inputs),
             **shared,
         )
+    if has_head:
+        # As in transformers' training, a single output is a quantity unless the config says no.
+        problem = config.get("problem_type") or ("regression" if is_lone_score else "")
+        return Pooling(
+            task="classify",
+            labels=labels,
+            normalized=problem != "regression",
+            is_multi_label=problem == "multi_label_classification",
+            **shared,
+        )
     return None
+
+
+def _labels(config: Mapping[str, Any]) -> list[str]:
+    names = config.get("id2label") or {}
+    return [str(names.get(str(n), f"LABEL_{n}")) for n in range(label_count(config))]
 
 
 def shortening(config: Mapping[str, Any]) -> dict[str, Any]:

@@ -17,7 +17,10 @@ from tokenwire_server.startup import StartupError
 
 log = logging.getLogger(__name__)
 
-_CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
+_CONTEXT_KEYS = (
+    *("max_position_embeddings", "n_positions", "max_seq_len", "seq_length"),
+    "max_target_positions",
+)
 _MISTRAL_SHAPE_KEYS = ("dim", "n_layers", "n_heads", "vocab_size")
 _MISTRAL_CONTEXT_GUESS = 128_000  # The same as vLLM's.
 

@@ -30,6 +30,7 @@ _COMMANDS: dict[str, tuple[type, str]] = {
     "gateway": (GatewaySettings, "servers"),
     "chat": (settings.ChatSettings, "chat"),
     "batch": (settings.BatchSettings, "batch"),
+    "transcribe": (settings.TranscribeSettings, "transcribe"),
     "tokenize": (settings.TokenizeSettings, "tokens"),
     "detokenize": (settings.DetokenizeSettings, "tokens"),
     "info": (settings.InfoSettings, "info"),

@@ -35,6 +35,8 @@ def _banner(server: Listening) -> str:
     if Capability.CHAT not in model.missing:
         data = '{"messages":[{"role":"user","content":"Hi"}],"sampling":{"max_tokens":32}}'
         method = "ChatService/Chat"
+    elif Capability.CLASSIFY not in model.missing and Capability.RERANK in model.missing:
+        data, method = '{"inputs":[{"text":"What a fine day!"}]}', "EmbeddingService/Classify"
     else:
         text = "Hello, world!" if model.tokenizer.traits.encodes_text else "1 2 3"
         data, method = f'{{"texts":["{text}"]}}', "TokenizerService/Tokenize"

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from tokenwire_server.app.settings import Flag, Positional, TargetSettings
 
@@ -72,3 +72,14 @@ class BatchSettings(ClientSettings):
     wait: Annotated[
         float, Flag("Seconds to wait for a server that has gone to come back.", min=0)
     ] = 1800
+
+
+@dataclass(kw_only=True)
+class TranscribeSettings(ClientSettings):
+    """Write down what is said in an audio file."""
+
+    file: Annotated[Path, Positional("A WAV, MP3, M4A, OGG, FLAC or WebM file.")]
+    format: Annotated[Literal["text", "srt", "vtt", "json"], Flag("What to print.")] = "text"
+    language: Annotated[str | None, Flag("Such as de. Default: detect it.", metavar="CODE")] = None
+    translate: Annotated[bool, Flag("Write English, whichever language is spoken.")] = False
+    prompt: Annotated[str | None, Flag("A text to take spellings and style from.")] = None

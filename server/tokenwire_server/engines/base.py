@@ -11,6 +11,7 @@ from tokenwire_server.chat.capability import Missing
 from tokenwire_server.chat.job import Adapter, Job, PoolingJob, Routing, Step
 from tokenwire_server.checkpoint import Checkpoint
 from tokenwire_server.checkpoint.pooling import Pooling
+from tokenwire_server.checkpoint.speech import Speech
 from tokenwire_server.images.base import ImageProcessor
 
 # Bounds the size of a message, and the time that it takes to make, after a reader's long pause.
@@ -208,7 +209,17 @@ class Pooler(Engine, Protocol):
     dimensions: int
 
     async def pool(self, job: PoolingJob) -> Vector:
-        """The whole vector, or the one score, not yet normalized. Cancelling aborts the job."""
+        """The whole vector, or the scores, not yet normalized. Cancelling aborts the job."""
+
+
+@runtime_checkable
+class Transcriber(Engine, Protocol):
+    """An engine that generates tokens while it listens to a clip."""
+
+    speech: Speech
+
+    async def transcribe(self, job: Job, samples: Vector) -> Step:
+        """All the job's tokens, for mono samples at the model's rate. Cancelling aborts the job."""
 
 
 class Generator(Engine, Protocol):
@@ -236,3 +247,6 @@ class Generator(Engine, Protocol):
         A failure of this job alone is an InternalError, and one of the whole engine is an
         UnavailableError. Either is raised here, or put in the outbox later.
         """
+
+
+AnyEngine = Generator | Pooler | Transcriber

@@ -12,6 +12,7 @@ from starlette.types import Receive, Scope, Send
 from tokenwire.errors import InternalError, OverloadedError, TokenwireError, UnavailableError
 from tokenwire.wire.constants import SESSION_KEY
 from tokenwire_server.gateway.anthropic import AnthropicApi
+from tokenwire_server.gateway.audio import AudioApi
 from tokenwire_server.gateway.backend import Backend
 from tokenwire_server.gateway.http.errors import MethodError, NotFoundError
 from tokenwire_server.gateway.http.exchange import IS_ONE_TOO_MANY, Exchange, Headers
@@ -19,8 +20,8 @@ from tokenwire_server.gateway.http.routes import Route
 from tokenwire_server.gateway.openai import OpenAiApi
 from tokenwire_server.gateway.openai.errors import send_error
 from tokenwire_server.gateway.operations import OperationsApi
+from tokenwire_server.gateway.pooling import PoolingApi
 from tokenwire_server.gateway.responses import ResponsesApi, ResponseStore, open_store
-from tokenwire_server.gateway.retrieval import RetrievalApi
 from tokenwire_server.gateway.vllm.adapters import AdaptersApi
 from tokenwire_server.gateway.vllm.generate import GenerateApi
 from tokenwire_server.gateway.vllm.render import RenderApi
@@ -55,7 +56,8 @@ class Gateway:
             **OpenAiApi(backend).routes(),
             **ResponsesApi(backend, store or open_store("memory")).routes(),
             **AnthropicApi(backend).routes(),
-            **RetrievalApi(backend).routes(),
+            **PoolingApi(backend).routes(),
+            **AudioApi(backend).routes(),
             **AdaptersApi(backend).routes(),
             **WeightsApi(backend).routes(),
             **RenderApi(backend).routes(),
@@ -125,7 +127,7 @@ class Gateway:
             if IS_ONE_TOO_MANY in scope and not route.needs_admin_key:
                 problem = "the server has as many connections as its limit on open files allows"
                 raise OverloadedError(problem, retry_after=5)
-            await exchange.read_body()
+            await (exchange.read_form() if route.takes_form else exchange.read_body())
             if session := exchange.body.string("session_id"):  # As in vLLM, the body's wins.
                 routing = {**exchange.caller.routing_headers, SESSION_KEY: session}
                 exchange.caller = replace(exchange.caller, routing_headers=routing)

@@ -3,13 +3,22 @@
 from typing import Protocol
 
 from tokenwire.v1 import tokenizer_pb2 as pb
+from tokenwire.v1.audio_pb2 import TranscribeRequest, TranscribeResponse
 from tokenwire.v1.chat_pb2 import ChatChunk, ChatRequest, ChatResponse
 from tokenwire.v1.completion_pb2 import CompletionChunk, CompletionRequest, CompletionResponse
-from tokenwire.v1.embedding_pb2 import EmbedRequest, EmbedResponse, RerankRequest, RerankResponse
+from tokenwire.v1.embedding_pb2 import (
+    ClassifyRequest,
+    ClassifyResponse,
+    EmbedRequest,
+    EmbedResponse,
+    RerankRequest,
+    RerankResponse,
+)
 from tokenwire.v1.model_pb2 import GetModelRequest, ListModelsRequest, ListModelsResponse, Model
 from tokenwire_server.intake.caller import Caller
 from tokenwire_server.intake.keys import Team
 from tokenwire_server.service.admin.rpcs import Admin
+from tokenwire_server.service.audio.run import Send
 from tokenwire_server.service.reply_parts import Sink
 
 
@@ -46,6 +55,13 @@ class Backend(Protocol):
     ) -> ListModelsResponse: ...
     async def embed(self, request: EmbedRequest, caller: Caller) -> EmbedResponse: ...
     async def rerank(self, request: RerankRequest, caller: Caller) -> RerankResponse: ...
+    async def classify(self, request: ClassifyRequest, caller: Caller) -> ClassifyResponse: ...
+    async def transcribe(
+        self, request: TranscribeRequest, caller: Caller
+    ) -> TranscribeResponse: ...
+    async def transcribe_stream(
+        self, request: TranscribeRequest, caller: Caller, send: Send
+    ) -> None: ...
     async def tokenize(
         self, request: pb.TokenizeRequest, caller: Caller
     ) -> pb.TokenizeResponse: ...

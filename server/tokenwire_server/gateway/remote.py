@@ -4,7 +4,7 @@ import asyncio
 import hashlib
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any
@@ -72,6 +72,11 @@ class RemoteBackend:
         self.admin = _RemoteAdmin(admin.stubs.admin)  # It also reaches an unready server.
         self.embed = _unary(on_any_worker("embedding", "Embed"), self._generation)
         self.rerank = _unary(on_any_worker("embedding", "Rerank"), self._generation)
+        self.classify = _unary(on_any_worker("embedding", "Classify"), self._generation)
+        self.transcribe = _unary(on_any_worker("audio", "Transcribe"), self._generation)
+        self.transcribe_stream = _sending(
+            on_any_worker("audio", "TranscribeStream"), self._generation
+        )
         self.tokenize = _unary(on_any_worker("tokenizer", "Tokenize"))
         self.tokenize_chat = _unary(on_any_worker("tokenizer", "TokenizeChat"))
         self.render_chat = _unary(on_any_worker("tokenizer", "RenderChat"))
@@ -201,11 +206,18 @@ def _unary(method: Any, during: _Scope = nullcontext) -> Any:
 
 def _streaming(method: Any, during: _Scope) -> Any:
     async def call(request: Any, caller: Caller, sink: Sink[Any]) -> None:
+        await _sending(method, during)(request, caller, lambda chunk: sink.write(part_of(chunk)))
+
+    return call
+
+
+def _sending(method: Any, during: _Scope) -> Any:
+    async def call(request: Any, caller: Caller, send: Callable[[Any], Awaitable[None]]) -> None:
         rpc = method(request, metadata=_metadata(caller))
         try:
             with during():
                 async for chunk in rpc:
-                    await sink.write(part_of(chunk))
+                    await send(chunk)
         except grpc.RpcError as failure:
             raise _translate(failure) from None
         finally:

@@ -28,6 +28,7 @@ LIMITS = Limits(
     max_images=256,
     max_values=4_000_000,
     max_objects=500_000,
+    max_audio_seconds=2 * 3600,
 )
 
 

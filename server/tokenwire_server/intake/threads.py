@@ -29,6 +29,7 @@ class Pool(Enum):
     SLOW_PER_BYTE = "tokenize-slow", 4
     """For a grammar, or a template with very many messages."""
     IMAGES = "images", 8
+    AUDIO = "audio", 4
 
 
 def pool_for(size: int) -> Pool | None:

@@ -14,6 +14,7 @@ from google.protobuf.message_factory import GetMessageClass
 from tokenwire.errors import TokenwireError
 from tokenwire.v1 import (
     admin_pb2,
+    audio_pb2,
     chat_pb2,
     completion_pb2,
     embedding_pb2,
@@ -32,11 +33,8 @@ from tokenwire_server.service import Service
 from tokenwire_server.service.reply_parts import ReplyPart, chat_chunk, completion_chunk
 from tokenwire_server.service.state.load import LOAD_REPORT_KEY
 
-SERVICES = [
-    service
-    for module in (admin_pb2, chat_pb2, completion_pb2, embedding_pb2, model_pb2, tokenizer_pb2)
-    for service in module.DESCRIPTOR.services_by_name.values()
-]
+_FILES = (admin_pb2, audio_pb2, chat_pb2, completion_pb2, embedding_pb2, model_pb2, tokenizer_pb2)
+SERVICES = [service for file in _FILES for service in file.DESCRIPTOR.services_by_name.values()]
 _CHUNK_MAKERS: dict[str, Callable[[Any], Message]] = {
     "ChatChunk": chat_chunk,
     "CompletionChunk": completion_chunk,
@@ -103,6 +101,10 @@ def _bind(service: Service, method: MethodDescriptor) -> "grpc.RpcMethodHandler[
         sink = _StreamSink(context, _CHUNK_MAKERS[method.output_type.name])
         await call(await one_request(context, caller), caller, sink)
 
+    async def sending(_: Any, context: Context, caller: Caller) -> None:
+        request = await one_request(context, caller)
+        await call(request, caller, lambda chunk: context.write(chunk.SerializeToString()))
+
     async def both_ways(incoming: Any, context: Context, caller: Caller) -> None:
         with service.receiving(method.name, caller, needs_admin_key):
             caller.memory.request.raise_now(costs.CALL)
@@ -112,7 +114,8 @@ def _bind(service: Service, method: MethodDescriptor) -> "grpc.RpcMethodHandler[
 
     # Bound as if requests were streams, so that a handler runs while its request still arrives.
     if method.server_streaming:
-        streaming = both_ways if method.client_streaming else generating
+        one_way = generating if method.output_type.name in _CHUNK_MAKERS else sending
+        streaming = both_ways if method.client_streaming else one_way
         return grpc.stream_stream_rpc_method_handler(_with_status(service, streaming))
     return grpc.stream_unary_rpc_method_handler(_with_status(service, unary))
 

@@ -10,11 +10,12 @@ from tokenwire.v1 import model_pb2
 from tokenwire.v1.generation_pb2 import SamplingParams
 from tokenwire.v1.model_pb2 import Model, TokenizerInfo
 from tokenwire_server.chat.capability import Capability, Missing
-from tokenwire_server.engines.base import Engine, Generator, Pooler
+from tokenwire_server.engines.base import AnyEngine, Engine
 from tokenwire_server.formats.format import Format
 from tokenwire_server.images.placing import ImagePlacer
 from tokenwire_server.intake.limits import LIMITS
 from tokenwire_server.prompts.builder import PromptBuilder
+from tokenwire_server.prompts.jinja.pairs import PairRenderer
 from tokenwire_server.prompts.raw import infilling
 from tokenwire_server.prompts.renderer import Renderer
 from tokenwire_server.service.known_messages import KnownMessages
@@ -45,6 +46,8 @@ class ServedModel:
     """The name, formats and reasons, as start-up decided them."""
     tokenizer: Tokenizer
     renderer: Renderer | None
+    pair_renderer: PairRenderer | None = None
+    """For a reranker that reads its query and document in a prompt."""
     task: Task = field(default_factory=Task)
     eos_ids: frozenset[int]
     suppressed_ids: frozenset[int] = frozenset()
@@ -60,7 +63,7 @@ class ServedModel:
     disabled: Missing = field(default_factory=dict)
     """The capabilities that the operator turned off, or that start-up found not to work."""
 
-    def with_engine(self, engine: Generator | Pooler) -> Self:
+    def with_engine(self, engine: AnyEngine) -> Self:
         # transformers skips an id that the model lacks. An engine would write past its logits.
         suppressed = frozenset(i for i in self.suppressed_ids if 0 <= i < engine.vocab_size)
         return replace(self, task=task_for(engine, self.tokenizer), suppressed_ids=suppressed)

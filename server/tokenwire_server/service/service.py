@@ -7,13 +7,26 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
-from tokenwire.errors import ModelNotFoundError, TokenwireError, UnavailableError
+from tokenwire.errors import (
+    DeadlineExceededError,
+    ModelNotFoundError,
+    TokenwireError,
+    UnavailableError,
+)
 from tokenwire.v1 import tokenizer_pb2 as pb
+from tokenwire.v1.audio_pb2 import TranscribeChunk, TranscribeRequest, TranscribeResponse
 from tokenwire.v1.chat_pb2 import ChatChunk, ChatRequest, ChatResponse
 from tokenwire.v1.completion_pb2 import CompletionChunk, CompletionRequest, CompletionResponse
-from tokenwire.v1.embedding_pb2 import EmbedRequest, EmbedResponse, RerankRequest, RerankResponse
+from tokenwire.v1.embedding_pb2 import (
+    ClassifyRequest,
+    ClassifyResponse,
+    EmbedRequest,
+    EmbedResponse,
+    RerankRequest,
+    RerankResponse,
+)
 from tokenwire.v1.model_pb2 import GetModelRequest, ListModelsRequest, ListModelsResponse, Model
-from tokenwire.wire.fold import ChatFold, CompletionFold
+from tokenwire.wire.fold import ChatFold, CompletionFold, fold_transcript
 from tokenwire_server.chat.job import Adapter
 from tokenwire_server.intake.caller import Caller
 from tokenwire_server.intake.keys import Keys, Team
@@ -22,14 +35,17 @@ from tokenwire_server.intake.memory.budget import Budget
 from tokenwire_server.intake.workers import SINGLE_WORKER, Count, WorkerGroup
 from tokenwire_server.service.admin.adapters import Adapters
 from tokenwire_server.service.admin.rpcs import LocalAdmin
+from tokenwire_server.service.audio.plan import SpeechPlan
+from tokenwire_server.service.audio.run import Send, transcribe
 from tokenwire_server.service.generation.chat import ChatEncoder, ChatPlan
 from tokenwire_server.service.generation.completion import CompletionEncoder, CompletionPlan
 from tokenwire_server.service.generation.encoding import Encoder
 from tokenwire_server.service.generation.generate import Generations
 from tokenwire_server.service.generation.plan import Plan
 from tokenwire_server.service.model import ServedModel
+from tokenwire_server.service.pooling.classify import ClassifyPlan
 from tokenwire_server.service.pooling.embed import EmbedPlan
-from tokenwire_server.service.pooling.plan import PoolingPlan, Response
+from tokenwire_server.service.pooling.plan import PoolingPlan, Request, Response
 from tokenwire_server.service.pooling.rerank import RerankPlan
 from tokenwire_server.service.pooling.run import pool
 from tokenwire_server.service.preparing import Preparer
@@ -194,6 +210,30 @@ class Service:
     async def rerank(self, request: RerankRequest, caller: Caller) -> RerankResponse:
         return await self._pool("Rerank", RerankPlan, request, caller)
 
+    async def classify(self, request: ClassifyRequest, caller: Caller) -> ClassifyResponse:
+        return await self._pool("Classify", ClassifyPlan, request, caller)
+
+    async def transcribe(self, request: TranscribeRequest, caller: Caller) -> TranscribeResponse:
+        chunks: list[TranscribeChunk] = []
+
+        async def keep(chunk: TranscribeChunk) -> None:
+            chunks.append(chunk)
+
+        await self._transcribe("Transcribe", request, caller, keep)
+        return fold_transcript(chunks)
+
+    async def transcribe_stream(
+        self, request: TranscribeRequest, caller: Caller, send: Send
+    ) -> None:
+        async def send_in_time(chunk: TranscribeChunk) -> None:
+            try:
+                await asyncio.wait_for(send(chunk), self.client_timeout)
+            except TimeoutError:
+                problem = f"the caller has read nothing for {self.client_timeout:g} seconds"
+                raise DeadlineExceededError(problem) from None
+
+        await self._transcribe("TranscribeStream", request, caller, send_in_time)
+
     async def tokenize(self, request: pb.TokenizeRequest, caller: Caller) -> pb.TokenizeResponse:
         return await self._unary("Tokenize", request, caller, tokenize)
 
@@ -343,7 +383,7 @@ class Service:
         self,
         method: str,
         kind: Callable[[ServedModel, Any], PoolingPlan[Response]],
-        request: EmbedRequest | RerankRequest,
+        request: Request,
         caller: Caller,
     ) -> Response:
         with self._open(method, caller) as call:
@@ -352,6 +392,15 @@ class Service:
             plan.routing, plan.priority = caller.routing(), caller.priority(request.priority)
             size = caller.memory.size_of(request)
             return await pool(plan, size, call, self._shared, self._preparer.threads)
+
+    async def _transcribe(
+        self, method: str, request: TranscribeRequest, caller: Caller, send: Send
+    ) -> None:
+        with self._open(method, caller) as call:
+            call.uses_engine = True
+            plan = SpeechPlan(self._model_for(caller, request), request)
+            plan.routing, plan.priority = caller.routing(), caller.priority(request.priority)
+            await transcribe(plan, send, call, self._shared, self._preparer.threads)
 
     async def _generate(
         self,

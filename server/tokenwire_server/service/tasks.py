@@ -4,11 +4,13 @@ import asyncio
 from dataclasses import asdict
 from typing import ClassVar
 
+import numpy as np
+
 from tokenwire.v1.model_pb2 import EngineInfo, Model, PoolingInfo
 from tokenwire_server.chat.capability import Capability, Missing
 from tokenwire_server.chat.job import Job, PoolingJob, Sampling, Step
 from tokenwire_server.chat.prompt import Prompt
-from tokenwire_server.engines.base import Engine, Generator, Outbox, Pooler
+from tokenwire_server.engines.base import AnyEngine, Engine, Generator, Outbox, Pooler, Transcriber
 from tokenwire_server.prompts.raw.passages import PassageEncoder
 from tokenwire_server.tokenizers.base import Tokenizer
 
@@ -100,6 +102,7 @@ class PoolingTask(Task):
             trained_dimensions=pooling.trained_dimensions,
             prompts=pooling.prompts,
             default_prompt_name=pooling.default_prompt_name,
+            labels=pooling.labels,
         )
         model.pooling.CopyFrom(info)
 
@@ -115,15 +118,50 @@ class EmbedTask(PoolingTask):
 
 class RerankTask(PoolingTask):
     name = "rerank"
-    offers = frozenset({Capability.RERANK, Capability.PRIORITY})
+    offers = frozenset({Capability.RERANK, Capability.CLASSIFY, Capability.PRIORITY})
+
+    @property
+    def missing(self) -> Missing:
+        """An encoder with one output may as well have been trained to score single texts."""
+        if self.engine.pooling.labels:
+            return super().missing
+        return {**super().missing, Capability.CLASSIFY: self.explanation}
 
 
-_POOLING_TASKS = {task.name: task for task in (EmbedTask, RerankTask)}
-_OFFERED_BY_ANY = GenerateTask.offers.union(*(task.offers for task in _POOLING_TASKS.values()))
+class ClassifyTask(PoolingTask):
+    name = "classify"
+    offers = frozenset({Capability.CLASSIFY, Capability.PRIORITY})
+
+    @property
+    def missing(self) -> Missing:
+        if len(self.engine.pooling.labels) > 1:
+            return super().missing
+        why = f"{self.explanation}; a reranker needs its prompt as --chat-template"
+        return {**super().missing, Capability.RERANK: why}
 
 
-def task_for(engine: Generator | Pooler, tokenizer: Tokenizer) -> Task:
+class TranscribeTask(Task):
+    name = "transcribe"
+    offers = frozenset({Capability.TRANSCRIBE, Capability.PRIORITY})
+    engine: Transcriber
+
+    def __init__(self, engine: Transcriber) -> None:
+        self.engine = engine
+
+    async def probe(self) -> bool:
+        job = Job(Prompt([self.engine.speech.start_id]), Sampling(max_tokens=1, temperature=0))
+        await self.engine.transcribe(job, np.zeros(self.engine.speech.rate, np.float32))
+        return True
+
+
+_POOLING_TASKS = {task.name: task for task in (EmbedTask, RerankTask, ClassifyTask)}
+_OFFERED_BY_ANY = GenerateTask.offers.union(
+    TranscribeTask.offers, *(task.offers for task in _POOLING_TASKS.values())
+)
+
+
+def task_for(engine: AnyEngine, tokenizer: Tokenizer) -> Task:
     """The checkpoint has decided which kind of engine was loaded."""
     if isinstance(engine, Pooler):
         return _POOLING_TASKS[engine.pooling.task](engine, tokenizer)
-    return GenerateTask(engine)
+    return TranscribeTask(engine) if isinstance(engine, Transcriber) else GenerateTask(engine)

@@ -24,3 +24,16 @@ def reranker():
 @pytest.fixture
 def guarded():
     yield from _serving(MINILM, api_keys=["key"], max_sequences=4)
+
+
+@pytest.fixture
+def on_torch():
+    servers = []
+
+    def start(folder, **settings):
+        servers.append(Server(load.__wrapped__(folder, engine="torch", **settings)))
+        return servers[-1]
+
+    yield start
+    for server in servers:
+        server.close()

@@ -24,7 +24,7 @@ from transformers import (
 
 from tests.support import files
 from tests.support.retrieval import QUERY, TEXTS
-from tests.support.server import Server, load
+from tests.support.server import load
 from tokenwire import InvalidRequestError, UnsupportedError
 from tokenwire_server import checkpoint
 from tokenwire_server.startup import StartupError
@@ -53,16 +53,8 @@ def saved(mode="mean", after=(), config=None, **options):
 
 
 @pytest.fixture
-def serve():
-    servers = []
-
-    def serve(folder, **settings):
-        servers.append(Server(load.__wrapped__(folder, engine="torch", **settings)))
-        return servers[-1].client
-
-    yield serve
-    for server in servers:
-        server.close()
+def serve(on_torch):
+    return lambda folder, **settings: on_torch(folder, **settings).client
 
 
 def assert_close(ours, theirs):
@@ -157,7 +149,6 @@ def test_what_would_give_wrong_numbers_stops_start_up(serve):
     assert "lists Transformer Pooling Normalize Dense" in refusal(
         saved(after=[Normalize(), Dense(16, 4)])[1]
     )
-    assert "3 classes" in refusal(Path(backbone(AutoModelForSequenceClassification, num_labels=3)))
     _, folder = saved()
     assert "--clamp-max-tokens has no effect" in refusal(folder, clamp_max_tokens=True)
     (folder / "1_Pooling/config.json").unlink()
@@ -180,11 +171,11 @@ def test_a_reranker_on_a_decoder_is_refused_though_its_tokenizer_joins_pairs(ser
     config = AutoConfig.for_model(kind, **SHAPE, num_key_value_heads=2, num_labels=1)
     config.vocab_size = 30522
     AutoModelForSequenceClassification.from_config(config).save_pretrained(folder)
-    with pytest.raises(StartupError, match=rf"built on a decoder \({kind}\)"):
-        serve(folder)
+    with pytest.raises(UnsupportedError, match="a reranker needs its prompt as --chat-template"):
+        serve(folder).rerank(QUERY, TEXTS[:1])
 
 
 def test_a_reranker_takes_no_template_that_it_would_ignore(serve):
     folder = Path(backbone(AutoModelForSequenceClassification, num_labels=1))
-    with pytest.raises(StartupError, match="--chat-template is not applied"):
+    with pytest.raises(StartupError, match="--chat-template does not show a query"):
         serve(folder, chat_template="{{ messages[0].content }}")

@@ -13,7 +13,14 @@ from tokenwire.errors import InvalidRequestError
 from tokenwire.wire.constants import MAX_REQUEST_BYTES
 from tokenwire.wire.fields import Fields
 
-URLS = ("/v1/chat/completions", "/v1/completions", "/v1/embeddings", "/v1/rerank")
+URLS = (
+    "/v1/chat/completions",
+    "/v1/completions",
+    "/v1/embeddings",
+    "/v1/rerank",
+    "/v1/score",
+    "/classify",
+)
 # A later run knows a result by its id, so a change to how ids are made needs a new version here.
 ID_PREFIX = "batch_req_v1_"
 

@@ -9,10 +9,11 @@ from tokenwire_server.app.loading.vllm_setup import VllmSetup
 from tokenwire_server.app.settings import ServeSettings
 from tokenwire_server.chat.capability import Capability
 from tokenwire_server.checkpoint import Checkpoint, CheckpointFormat
-from tokenwire_server.checkpoint.kinds import is_encoder
+from tokenwire_server.checkpoint.kinds import is_encoder, is_whisper
 from tokenwire_server.checkpoint.pooling import read_pooling, usable_positions
+from tokenwire_server.checkpoint.speech import read_speech
 from tokenwire_server.checkpoint.updates import UpdateChecker
-from tokenwire_server.engines.base import Generator, Pooler
+from tokenwire_server.engines.base import AnyEngine
 from tokenwire_server.engines.vllm import arguments as vllm_arguments
 from tokenwire_server.engines.vllm.shared import EngineClientSlot
 from tokenwire_server.images.base import ImageProcessor
@@ -34,7 +35,7 @@ class EngineInputs:
 @dataclass(frozen=True)
 class EngineKind:
     name: str
-    load: Callable[[EngineInputs], Generator | Pooler] | None
+    load: Callable[[EngineInputs], AnyEngine] | None
     """None if the server only tokenizes, and so needs no weights."""
     obstacle: Callable[[], str] = str
     """Why the engine cannot run on this machine, or an empty string."""
@@ -54,8 +55,9 @@ def _torch_obstacle() -> str:
     return "" if find_spec("torch") and find_spec("transformers") else "No engine is installed"
 
 
-def _load_torch(inputs: EngineInputs) -> Generator | Pooler:
-    pooling, asked = read_pooling(inputs.checkpoint), inputs.settings.stated_length
+def _load_torch(inputs: EngineInputs) -> AnyEngine:
+    pooling = read_pooling(inputs.checkpoint, inputs.vllm.pair_prompt)
+    asked = inputs.settings.stated_length
     if not pooling and is_encoder(inputs.checkpoint.config):
         raise StartupError(
             f"{inputs.checkpoint.original} is an encoder, which cannot generate, and it has no "
@@ -70,6 +72,10 @@ def _load_torch(inputs: EngineInputs) -> Generator | Pooler:
         raise StartupError("config.json states no context length. Give one with --max-model-len.")
     from tokenwire_server.engines import torch
 
+    if is_whisper(inputs.checkpoint.config):
+        speech = read_speech(inputs.checkpoint)
+        weights = torch.load_model(inputs.checkpoint, inputs.settings.dtype)
+        return torch.TorchTranscriber(weights, inputs.checkpoint.folder, speech, context_length)
     if pooling:
         weights = torch.load_model(inputs.checkpoint, inputs.settings.dtype, pooling=pooling)
         return torch.TorchPooler(weights, pooling, min(context_length, positions or context_length))

@@ -19,8 +19,13 @@ from tokenwire_server.app.loading.generation_config import (
     warn_of_unapplied,
 )
 from tokenwire_server.app.loading.images import NoImagesError, load_placer
-from tokenwire_server.app.loading.renderers import describe_tokenizer, load_renderer
+from tokenwire_server.app.loading.renderers import (
+    describe_tokenizer,
+    load_pair_renderer,
+    load_renderer,
+)
 from tokenwire_server.app.loading.sources import find_sources
+from tokenwire_server.app.loading.tasks import check_task, require_audio_extra
 from tokenwire_server.app.loading.vllm_setup import VllmSetup, read_engine_flags
 from tokenwire_server.app.settings import ServeSettings
 from tokenwire_server.chat.capability import Capability, Missing
@@ -28,7 +33,7 @@ from tokenwire_server.engines.vllm.shared import EngineClientSlot
 from tokenwire_server.prompts.renderer import Renderer
 from tokenwire_server.service import ServedModel
 from tokenwire_server.service.requests.sampling import default_sampling, model_defaults
-from tokenwire_server.service.tasks import GenerateTask, PoolingTask
+from tokenwire_server.service.tasks import GenerateTask
 from tokenwire_server.service.tokenizer.tokenize import tokenize_chat
 from tokenwire_server.startup import StartupError
 from tokenwire_server.tokenizers.base import Tokenizer, TokenizerSource
@@ -96,25 +101,28 @@ class _Loader:
         model.facts.MergeFrom(format_facts)
         _check_template_defaults(model)
         if self._engine.load:
+            require_audio_extra(found)
             inputs = EngineInputs(settings, found, tokenizer, model.eos_ids, self._vllm, self._slot)
             model = model.with_engine(engine := self._engine.load(inputs))
-            if isinstance(model.task, PoolingTask):
-                _check_pooler(settings, model.task)
+            if prompt := self._vllm.pair_prompt:
+                model.pair_renderer = load_pair_renderer(settings, sources, tokenizer, prompt)
+            if not isinstance(model.task, GenerateTask):
+                check_task(settings, model.task)
             elif why := engine.missing.get(Capability.STRUCTURED_OUTPUT):
                 log.warning("Structured output and forced tool calls are not served: %s", why)
         model = self._with_images(model)
         if why := model.missing.get(Capability.MARKER_PROTECTION):
             log.warning("Message text can forge control tokens: %s", why)
         model.description  # noqa: B018 (computed now, so that no call waits for it)
-        if not isinstance(model.task, PoolingTask):
+        if not model.engine or isinstance(model.task, GenerateTask):
             warn_of_unapplied(self._generation_config, model.defaults, model.context_length)
         return model
 
     def _with_images(self, model: ServedModel) -> ServedModel:
         found = self._sources.checkpoint
-        if isinstance(model.task, PoolingTask):
-            return model
         engine = model.task.engine if isinstance(model.task, GenerateTask) else None
+        if model.engine and not engine:
+            return model
         try:
             placer = load_placer(self._settings, found, model.tokenizer, model.renderer, engine)
         except NoImagesError as why:
@@ -161,30 +169,6 @@ def _disabled(settings: ServeSettings, renderer: Renderer | None) -> Missing:
         needing_template = (Capability.TOKENIZE_CHAT, Capability.TOOLS)
         disabled |= dict.fromkeys(needing_template, "--endpoint-types leaves out chat")
     return disabled
-
-
-def _check_pooler(settings: ServeSettings, task: PoolingTask) -> None:
-    pooler = task.engine
-    pooling = pooler.pooling
-    problems = [
-        f"{flag} has no effect on a model whose task is to {pooling.task}. Drop it."
-        for flag in checks.generation_flags(settings)
-    ]
-    if pooling.task == "rerank" and settings.chat_template:
-        problems.append("--chat-template is not applied to a query and a document. Drop it.")
-    if pooling.task == "rerank" and not task.passages.pair:
-        problems.append(
-            "The model's tokenizer.json does not say how to join a query and a document."
-        )
-    if problems:
-        pooler.close()
-        raise StartupError(problems[0])
-    if pooling.task == "embed":
-        scaling = "normalized" if pooling.normalized else "not normalized"
-        result = f"{pooling.mode} pooling, {pooler.dimensions} dimensions, {scaling}"
-    else:
-        result = "scores from 0 to 1" if pooling.normalized else "raw scores"
-    log.info("Task: %s (%s, up to %d tokens)", pooling.task, result, pooler.context_length)
 
 
 def _check_template_defaults(model: ServedModel) -> None:

@@ -2,17 +2,16 @@
 
 import json
 import logging
-import os
-from pathlib import Path
 
-from tokenwire_server import checkpoint
 from tokenwire_server.app.loading import checks
 from tokenwire_server.app.loading.engines import EngineKind
-from tokenwire_server.app.loading.sources import ModelSources
+from tokenwire_server.app.loading.sources import ModelSources, given_template
 from tokenwire_server.app.loading.vllm_setup import VllmSetup
 from tokenwire_server.app.settings import ServeSettings
+from tokenwire_server.checkpoint.rerankers import PairPrompt
 from tokenwire_server.intake.limits import LIMITS
 from tokenwire_server.prompts.jinja.incremental.renderer import IncrementalRenderer
+from tokenwire_server.prompts.jinja.pairs import PairRenderer
 from tokenwire_server.prompts.jinja.renderer import JinjaRenderer
 from tokenwire_server.prompts.renderer import Renderer
 from tokenwire_server.startup import StartupError
@@ -32,6 +31,8 @@ def load_renderer(
 ) -> Renderer | None:
     """None if there is no way to render chats, and no flag asks for one."""
     if "chat" not in checks.endpoint_types(settings) and not settings.chat_template:
+        return None
+    if vllm.pair_prompt:  # Its template is not for chats.
         return None
     renderer = _make_renderer(settings, sources, tokenizer, vllm)
     may_borrow = engine.uses_vllm and sources.traits.rendering is ChatRendering.TEMPLATE
@@ -59,7 +60,7 @@ def load_renderer(
 def _make_renderer(
     settings: ServeSettings, sources: ModelSources, tokenizer: Tokenizer, vllm: VllmSetup
 ) -> Renderer | None:
-    template = _read_template(settings.chat_template) if settings.chat_template else None
+    template = given_template(settings)
     cache_bytes = settings.prompt_cache_mib << 20
     if sources.traits.rendering is ChatRendering.VLLM:
         return vllm.renderer(tokenizer, template)
@@ -88,13 +89,11 @@ def _make_renderer(
     return IncrementalRenderer(whole, max_bytes=cache_bytes // 2)
 
 
-def _read_template(given: str) -> str:
-    """As in vLLM, --chat-template is a file's name or the template itself."""
-    is_text = ("{{" in given or "{%" in given) and not os.path.exists(given)  # noqa: PTH110
-    template = given if is_text else checkpoint.read_text(Path(given))
-    if not template.strip():
-        raise StartupError(f"--chat-template {given} is an empty file.")
-    return template
+def load_pair_renderer(
+    settings: ServeSettings, sources: ModelSources, tokenizer: Tokenizer, prompt: PairPrompt
+) -> PairRenderer:
+    tokens, protects = _template_tokens(sources, tokenizer), not settings.no_marker_protection
+    return PairRenderer(prompt, tokenizer, tokens, protects, LIMITS.max_request_bytes)
 
 
 def describe_tokenizer(

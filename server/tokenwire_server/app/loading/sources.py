@@ -1,6 +1,7 @@
 """Finds the files of the model and its tokenizer, and the backend that reads the latter."""
 
 import logging
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -10,6 +11,7 @@ from typing import Any
 from tokenwire_server import checkpoint
 from tokenwire_server.app.settings import ServeSettings
 from tokenwire_server.checkpoint import Checkpoint, CheckpointFormat
+from tokenwire_server.startup import StartupError
 from tokenwire_server.tokenizers.config import read_tokenizer_config
 from tokenwire_server.tokenizers.registry import detect_backend, traits_of
 from tokenwire_server.tokenizers.traits import Traits
@@ -44,6 +46,17 @@ class ModelSources:
             return {}
         find = partial(checkpoint.chat_templates, for_images=self.checkpoint.has_vision)
         return find(self.tokenizer_folder) or find(self.checkpoint.folder)
+
+
+def given_template(settings: ServeSettings) -> str | None:
+    """As in vLLM, --chat-template is a file's name or the template itself."""
+    if not (given := settings.chat_template):
+        return None
+    is_text = ("{{" in given or "{%" in given) and not os.path.exists(given)  # noqa: PTH110
+    template = given if is_text else checkpoint.read_text(Path(given))
+    if not template.strip():
+        raise StartupError(f"--chat-template {given} is an empty file.")
+    return template
 
 
 def find_sources(settings: ServeSettings, backend: str | None, weights: bool) -> ModelSources:

@@ -6,6 +6,7 @@ from typing import Any
 
 from tokenwire.errors import InvalidRequestError
 from tokenwire_server.app.loading.generation_config import read_generation_config, suppressed_ids
+from tokenwire_server.app.loading.rerankers import find_pair_prompt
 from tokenwire_server.app.loading.sources import ModelSources
 from tokenwire_server.app.settings import ServeSettings, flag_of
 from tokenwire_server.engines.vllm import arguments as vllm_arguments
@@ -56,6 +57,7 @@ class VllmSetup(EngineSetup):
             text_only=settings.text_only,
             adapters=settings.adapters,
             may_update_weights=bool(settings.admin_key),
+            pair_prompt=find_pair_prompt(settings, sources, flags),
             flags=flags,
         )
         super().__init__(files, options)

@@ -3,5 +3,6 @@
 from tokenwire_server.engines.torch.engine import TorchEngine
 from tokenwire_server.engines.torch.loading import load_model
 from tokenwire_server.engines.torch.pooler import TorchPooler
+from tokenwire_server.engines.torch.transcriber import TorchTranscriber
 
-__all__ = ["TorchEngine", "TorchPooler", "load_model"]
+__all__ = ["TorchEngine", "TorchPooler", "TorchTranscriber", "load_model"]

@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 
 from tokenwire_server.checkpoint import Checkpoint, CheckpointFormat, names
 from tokenwire_server.checkpoint.formats import MISTRAL_NAMES
+from tokenwire_server.checkpoint.kinds import is_whisper
 from tokenwire_server.checkpoint.pooling import Pooling
 from tokenwire_server.engines.base import EngineFacts
 from tokenwire_server.startup import StartupError, one_line
@@ -97,7 +98,11 @@ def _model_class(checkpoint: Checkpoint, with_vision: bool, pooling: Pooling | N
         raise StartupError(
             "The model needs code of its own, which the torch engine never runs. Use --engine vllm."
         )
-    if pooling and pooling.task == "rerank":
+    if is_whisper(checkpoint.config):
+        return transformers.WhisperForConditionalGeneration
+    if pooling and pooling.pair_prompt and pooling.pair_prompt.answers:
+        return transformers.AutoModelForCausalLM
+    if pooling and pooling.task != "embed":
         return transformers.AutoModelForSequenceClassification
     if pooling:
         has_encoder = type(config) in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING

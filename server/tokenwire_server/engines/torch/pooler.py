@@ -62,6 +62,7 @@ class TorchPooler:
         self._worker: asyncio.Task[None] | None = None
         self._thread = ThreadPoolExecutor(1, "torch-pooler")
         try:
+            self._head = _last_token_head(model, pooling)
             self._dense = torch.nn.Sequential(*map(_dense_layer, pooling.dense))
             self.dimensions = len(self._run([PoolingJob([0])])[0])
         except Exception as error:
@@ -123,12 +124,26 @@ class TorchPooler:
         if any(job.second_type_from is not None for job in jobs):
             starts = torch.tensor([job.second_type_from or len(positions) for job in jobs])
             inputs["token_type_ids"] = positions >= starts[:, None]
-        output = model(**{name: tensor.long().to(model.device) for name, tensor in inputs.items()})
-        if self.pooling.task == "rerank":
+        inputs = {name: tensor.long().to(model.device) for name, tensor in inputs.items()}
+        if self._head:
+            states = model.base_model(**inputs, use_cache=False).last_hidden_state
+            last = states[torch.arange(len(jobs)), lengths - 1]
+            return list(self._head(last).float().cpu().numpy())
+        output = model(**inputs)
+        if self.pooling.task != "embed":
             return list(output.logits.float().cpu().numpy())
         states, pool = output.last_hidden_state.float().cpu(), _POOL[self.pooling.mode]
         pooled = torch.stack([pool(row[:n]) for row, n in zip(states, lengths, strict=True)])
         return list(self._dense(pooled).numpy())
+
+
+def _last_token_head(model: Any, pooling: Pooling) -> Callable[[Any], torch.Tensor] | None:
+    """For a decoder. Its own class finds the last token by a padding id, which many lack."""
+    if not (pooling.pair_prompt and pooling.pair_prompt.answers):
+        return getattr(model, "score", None)
+    *wrong, right = model.get_output_embeddings().weight[list(pooling.pair_prompt.answers.values())]
+    row = right.float() - sum(each.float() for each in wrong)
+    return lambda states: states.float() @ row[:, None]
 
 
 def _dense_layer(folder: Path) -> torch.nn.Module:

@@ -1,4 +1,4 @@
-"""vLLM's AsyncLLM for a model that embeds or reranks."""
+"""vLLM's AsyncLLM for a model that embeds, reranks or classifies."""
 
 from dataclasses import replace
 from typing import Any
@@ -10,6 +10,7 @@ from tokenwire.errors import InternalError, UnavailableError
 from tokenwire_server.chat.job import PoolingJob
 from tokenwire_server.checkpoint import Checkpoint
 from tokenwire_server.checkpoint.pooling import Pooling, read_pooling, shortening, usable_positions
+from tokenwire_server.checkpoint.rerankers import NEEDS_TEMPLATE, PairPrompt
 from tokenwire_server.engines.base import Vector
 from tokenwire_server.engines.vllm.conversions import translate_error
 from tokenwire_server.engines.vllm.core import Launch, VllmCore
@@ -26,13 +27,19 @@ class _UncopiedParams(PoolingParams):  # type: ignore[misc]
 
 
 class VllmPooler(VllmCore):
-    def __init__(self, launch: Launch, checkpoint: Checkpoint, is_length_given: bool) -> None:
+    def __init__(
+        self,
+        launch: Launch,
+        checkpoint: Checkpoint,
+        pair_prompt: PairPrompt | None,
+        is_length_given: bool,
+    ) -> None:
         """`is_length_given`: the operator's --max-model-len replaces the checkpoint's limit."""
         from vllm.entrypoints.pooling.scoring.utils import compress_token_type_ids
 
         if launch.config.lora_config:
             raise StartupError("Adapters are served only for a model that generates.")
-        self.pooling = pooling = _agreed_pooling(launch, read_pooling(checkpoint))
+        self.pooling = pooling = _agreed_pooling(launch, read_pooling(checkpoint, pair_prompt))
         super().__init__(launch)
         if pooling.max_length and not is_length_given:
             self.context_length = min(self.context_length, pooling.max_length)
@@ -40,7 +47,7 @@ class VllmPooler(VllmCore):
             self.context_length = min(self.context_length, usable)  # More would kill vLLM.
         model = launch.config.model_config
         self._task = "embed" if pooling.task == "embed" else "classify"
-        self.dimensions: int = 1
+        self.dimensions: int = len(pooling.labels) or 1
         if pooling.task == "embed":
             self.dimensions = model.pooler_config.dimensions or model.embedding_size
         # 0.32 takes where the second token type starts, and 0.35 also where it ends.
@@ -78,8 +85,8 @@ def _agreed_pooling(launch: Launch, stated: Pooling | None) -> Pooling:
     model, is_overridden = launch.config.model_config, launch.arguments.pooler_config is not None
     pooler_config: Any = model.pooler_config
     if model.score_type == "cross-encoder":
-        if not stated or stated.task != "rerank":
-            raise StartupError("A model that reranks through a prompt of its own is not served.")
+        if not stated or stated.task == "embed":
+            raise StartupError(NEEDS_TEMPLATE)
         pooling = stated
     else:
         mode = _MODES[pooler_config.seq_pooling_type]

@@ -8,8 +8,11 @@ from typing import Any
 
 from tokenwire_server.chat.capability import Capability
 from tokenwire_server.checkpoint.adapters import AdapterChecker
+from tokenwire_server.checkpoint.kinds import is_whisper
+from tokenwire_server.checkpoint.rerankers import PairPrompt
+from tokenwire_server.checkpoint.speech import read_speech
 from tokenwire_server.checkpoint.updates import UpdateChecker
-from tokenwire_server.engines.base import Generator, Pooler
+from tokenwire_server.engines.base import AnyEngine
 from tokenwire_server.engines.vllm import releases
 from tokenwire_server.engines.vllm.arguments import (
     engine_arguments,
@@ -35,6 +38,7 @@ class EngineOptions:
     adapters: Sequence[tuple[str, str]]
     """The name and the path of each LoRA adapter that is loaded at start-up."""
     may_update_weights: bool
+    pair_prompt: PairPrompt | None
     flags: Mapping[str, Any]
     """The engine arguments that the operator gave in vLLM's flags. They override ours."""
 
@@ -46,6 +50,7 @@ class EngineSetup:
         self._files = files
         self._checkpoint = files.checkpoint
         self._options = options
+        self.pair_prompt = options.pair_prompt
 
     @cached_property
     def values(self) -> dict[str, Any]:
@@ -70,6 +75,8 @@ class EngineSetup:
         if options.may_update_weights and releases.needs_repacked_heads():
             values["worker_extension_cls"] = EXTENSION
         values |= options.flags
+        if self.pair_prompt and self.pair_prompt.answers:
+            values["hf_overrides"] = self._as_classifier() | values.get("hf_overrides", {})
         values |= lora_values(options.adapters, options.flags, self._adapter_checker)
         if values.get("enable_sleep_mode"):  # No update brings a speculative draft's weights back.
             preserved = values.get("sleep_preserve_parameter_names", [])
@@ -102,7 +109,7 @@ class EngineSetup:
             return False
         return self.model_config.tokenizer_mode not in ("auto", "hf", "mistral")
 
-    def engine(self, slot: EngineClientSlot | None = None) -> Generator | Pooler:
+    def engine(self, slot: EngineClientSlot | None = None) -> AnyEngine:
         """Starts an engine, or with a `slot` connects to the shared one. Blocks while it loads."""
         arguments = engine_arguments(self.values)
         from tokenwire_server.engines.vllm.core import Launch
@@ -112,7 +119,12 @@ class EngineSetup:
         if launch.config.model_config.runner_type == "pooling":
             from tokenwire_server.engines.vllm.pooler import VllmPooler
 
-            return VllmPooler(launch, self._checkpoint, bool(self._options.max_model_len))
+            is_length_given = bool(self._options.max_model_len)
+            return VllmPooler(launch, self._checkpoint, self.pair_prompt, is_length_given)
+        if is_whisper(self._checkpoint.config):
+            from tokenwire_server.engines.vllm.transcriber import VllmTranscriber
+
+            return VllmTranscriber(launch, read_speech(self._checkpoint))
         missing = {}
         if not self._files.tokenizer_traits.vllm_mode:
             missing[Capability.STRUCTURED_OUTPUT] = (
@@ -125,6 +137,16 @@ class EngineSetup:
     def shared_engine(self, workers: int, folder: Path) -> SharedEngine:
         """Starts the engine that the workers will connect to. Blocks while it loads."""
         return SharedEngine(engine_arguments(self.values), workers, folder)
+
+    def _as_classifier(self) -> dict[str, Any]:
+        """vLLM then keeps of a language model's head only the rows of the answers."""
+        assert self.pair_prompt
+        answers, name = list(self.pair_prompt.answers), self._checkpoint.config["architectures"][0]
+        return {
+            "architectures": [f"{name.rpartition('For')[0]}ForSequenceClassification"],
+            "classifier_from_token": answers,
+            "method": "from_2_way_softmax" if len(answers) == 2 else "no_post_processing",
+        }
 
     @property
     def _image_obstacle(self) -> str:

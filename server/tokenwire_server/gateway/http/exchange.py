@@ -5,6 +5,7 @@ import base64
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from typing import Any, TypeVar
 
 import msgspec
@@ -15,6 +16,7 @@ from tokenwire.wire.fields import Fields
 from tokenwire_server.gateway.http.body import parse_body, receive_body
 from tokenwire_server.gateway.http.compression import decoder_for
 from tokenwire_server.gateway.http.errors import headers_of, status_of
+from tokenwire_server.gateway.http.forms import parse_form
 from tokenwire_server.gateway.http.ignored import Ignored
 from tokenwire_server.gateway.http.json_output import Json
 from tokenwire_server.gateway.http.outlet import OUTLET, Outlet
@@ -68,6 +70,17 @@ class Exchange:
         """If set, refuses a wrong key before a body that is still arriving takes any memory."""
 
     async def read_body(self, may_be_empty: bool = False) -> None:
+        data = await self._receive_body()
+        if data or not may_be_empty:
+            self.body, self._values = await parse_body(data, self.caller.memory.request)
+
+    async def read_form(self) -> None:
+        data = await self._receive_body()
+        await self.caller.memory.request.raise_to(costs.parsed_request(self.size))
+        parse = partial(parse_form, self.header("content-type") or "", data)
+        self.body = await self.translate(parse)
+
+    async def _receive_body(self) -> bytearray:
         declared, lease = int(self.header("content-length") or 0), self.caller.memory.request
         # The header may come as several lines, which together are one list.
         encodings = (value for name, value in self._header_lines if name == b"content-encoding")
@@ -77,8 +90,7 @@ class Exchange:
         )
         await pacer().turn()
         self.size = len(data)
-        if data or not may_be_empty:
-            self.body, self._values = await parse_body(data, lease)
+        return data
 
     async def translate(self, work: Callable[[], _Request], size: int = 0) -> _Request:
         """Runs what translates the body, and `size` more bytes, to a proto request."""

@@ -17,6 +17,8 @@ class Route(NamedTuple):
     needs_admin_key: bool = False
     keyless_as: str = ""
     """The name by which --keyless opens the route."""
+    takes_form: bool = False
+    """Its body is multipart/form-data, and not JSON."""
 
 
 Routes = dict[str, Route]

@@ -29,6 +29,8 @@ GRPC_REPLY_BYTE = 2
 STORED_BYTE = 10
 """A stored response is read, decoded, made into a proto request, and stored again."""
 FETCHED_BYTE = 2
+CLIP = 4 << 20
+"""A clip that the engine has: its samples as floats, and their spectrogram."""
 STREAM_LEEWAY = 1 << 20
 """A full budget does not end a stream over the few parts that are on their way."""
 _PARSING_BYTE, _PARSED_BYTE = 5, 3
@@ -102,6 +104,11 @@ def choices(count: int) -> int:
 
 def pooling(size: int, values: int) -> int:
     return 6 * size + values * _VECTOR_VALUE
+
+
+def decoding_audio(size: int) -> tuple[int, int]:
+    """What the work takes in any case, and what it charges for a typical file of speech."""
+    return 2 * size, 4 * size + CLIP
 
 
 def unsent_part(events: Sequence[Event], details: Message | None) -> int:

@@ -10,7 +10,14 @@ from tokenwire.errors import (
     InternalError,
     InvalidRequestError,
 )
-from tokenwire.v1.embedding_pb2 import EmbedRequest, EmbedResponse, RerankRequest, RerankResponse
+from tokenwire.v1.embedding_pb2 import (
+    ClassifyRequest,
+    ClassifyResponse,
+    EmbedRequest,
+    EmbedResponse,
+    RerankRequest,
+    RerankResponse,
+)
 from tokenwire.v1.generation_pb2 import Usage
 from tokenwire_server.chat.capability import Capability
 from tokenwire_server.chat.job import PoolingJob, Routing
@@ -20,7 +27,8 @@ from tokenwire_server.service.model import ServedModel
 from tokenwire_server.service.tasks import PoolingTask
 from tokenwire_server.work import charge
 
-Response = TypeVar("Response", EmbedResponse, RerankResponse)
+Request = EmbedRequest | RerankRequest | ClassifyRequest
+Response = TypeVar("Response", EmbedResponse, RerankResponse, ClassifyResponse)
 
 
 class PoolingPlan(Generic[Response]):
@@ -28,10 +36,10 @@ class PoolingPlan(Generic[Response]):
 
     size: int
     """How many jobs there will be."""
+    renders = False
+    """Whether a template makes the inputs, which takes more time and memory."""
 
-    def __init__(
-        self, model: ServedModel, task: PoolingTask, request: EmbedRequest | RerankRequest
-    ) -> None:
+    def __init__(self, model: ServedModel, task: PoolingTask, request: Request) -> None:
         if request.priority:
             model.require(Capability.PRIORITY, "priority")
         self.model, self.pooler, self._passages = model, task.engine, task.passages
@@ -82,6 +90,8 @@ class PoolingPlan(Generic[Response]):
             self._note_cut(count - limit)
         if not (whole := [*before, *ids[: limit - fixed], *after]):
             raise InvalidRequestError("gives an input with no tokens", field=field)
+        while whole[-1] == self.pooler.pooling.padding_id and len(whole) > 1:
+            whole.pop()
         charge(len(whole) * 48)
         check_ids(whole, field, self.pooler.vocab_size, indexed=False)
         self.jobs.append(
@@ -91,6 +101,12 @@ class PoolingPlan(Generic[Response]):
     def _note_cut(self, count: int) -> None:
         """For the job that is added next."""
         self._cut[len(self.jobs)] = self._cut.get(len(self.jobs), 0) + count
+
+
+def sigmoid(scores: Vector) -> Vector:
+    """It cannot overflow."""
+    shares: Vector = np.exp(-np.logaddexp(0, -scores))
+    return shares
 
 
 def finite_matrix(vectors: Sequence[Vector]) -> Vector:

@@ -1,4 +1,4 @@
-"""The steps of one Embed or Rerank call, from its checked request to its response."""
+"""The steps of one Embed, Rerank or Classify call, from its checked request to its response."""
 
 import asyncio
 from functools import partial
@@ -23,9 +23,13 @@ async def pool(
     with admission.admit(at_once, memory) as places:
         call.fields["prompt_tokens"] = 0
         cost = costs.pooling(size, plan.size * plan.pooler.dimensions)
+        where = pool_for(size)
+        if plan.renders:
+            cost += costs.prompting(size)
+            where = where or (Pool.SLOW_PER_BYTE if plan.size > _MOST_VECTORS_ON_THE_LOOP else None)
         with call.queue_wait:
             await places.take(plan.priority)
-            await threads.run(pool_for(size), plan.prepare, memory.preparation, cost)
+            await threads.run(where, plan.prepare, memory.preparation, cost)
         places.note_submitted()
         vectors = await _run_jobs(plan, at_once, call, shared)
     where = Pool.ORDINARY if plan.size > _MOST_VECTORS_ON_THE_LOOP else None
