@@ -116,7 +116,8 @@ class Choice:
                 finish = Finish.TOOL_CALLS
         count = self.generated - before
         delta = Delta(self.index, self._reply.take_events(), step.token_ids[:count])
-        delta.finish, delta.stop, delta.ending = finish, stop, step.ending
+        delta.finish, delta.stop = finish, stop
+        delta.ending = None if self.next_job else step.ending
         if step.scores or step.prompt_scores:
             delta.scores, delta.prompt_scores = step.scores[:count], step.prompt_scores
             _check_scores(delta)
@@ -128,7 +129,7 @@ class Choice:
         assert budget
         for index, token_id in enumerate(step.token_ids):
             if forced := budget.in_place_of(token_id, bool(reader and reader.thinking)):
-                step.token_ids, step.ending = [*step.token_ids[:index], *forced], None
+                step.token_ids = [*step.token_ids[:index], *forced]
                 if step.scores:  # Nothing else could have been chosen.
                     mask = self._sampling.returns_mask
                     certain = [Score(i, 0.0, (), mask=[i] * mask) for i in forced]
