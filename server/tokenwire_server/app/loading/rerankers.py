@@ -26,7 +26,7 @@ def find_pair_prompt(
     has_head = has_classifier_head(config)
     if not sources.checkpoint.weights or (has_head and label_count(config) != 1):
         return None
-    named = (flags.get("hf_overrides") or config).get("classifier_from_token")
+    named = {**config, **flags.get("hf_overrides", {})}.get("classifier_from_token")
     ids, given = rerankers.stated_answer_ids(folder), given_template(settings)
     template = given or sources.chat_templates().get("default", "")
     # Rerankers often keep their base model's chat template, which they were not trained on.
