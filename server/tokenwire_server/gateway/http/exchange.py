@@ -78,7 +78,7 @@ class Exchange:
         data = await self._receive_body()
         await self.caller.memory.request.raise_to(costs.parsed_request(self.size))
         parse = partial(parse_form, self.header("content-type") or "", data)
-        self.body = await self.translate(parse)
+        self.body = await self.translate(parse, self.size)
 
     async def _receive_body(self) -> bytearray:
         declared, lease = int(self.header("content-length") or 0), self.caller.memory.request
