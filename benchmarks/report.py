@@ -6,8 +6,10 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-REST, GRPC, PYTHON, RUST = SERVERS = ("tokenwire REST", "tokenwire gRPC", "vllm", "vllm-rs")
-_COLOURS = ("#1f6fb5", "#6fb1e5", "#8a8a8a", "#c4c4c4")
+REST, SHARED, GRPC = OURS = ("tokenwire REST", "tokenwire multiplexed", "tokenwire gRPC")
+PYTHON, RUST = "vllm", "vllm-rs"
+SERVERS = (*OURS, PYTHON, RUST)
+_COLOURS = ("#1f6fb5", "#16a085", "#6fb1e5", "#8a8a8a", "#c4c4c4")
 # For each load: the figure that matters, its scale, and its unit.
 _HEADLINES = {
     "stream64": ("cpu_us_per_token", 1, "CPU µs per token"),
@@ -18,6 +20,14 @@ _HEADLINES = {
         ("cpu_us_per_token", 1000, "CPU ms per request"),
     ),
 }
+_CLIENT_ROWS = (
+    *(
+        (load, name)
+        for load in ("stream64", "short")
+        for name in ("tokenwire Python client", SHARED)
+    ),
+    ("short", "tokenwire chat_many"),
+)
 Runs = dict[str, dict[str, list[dict[str, float]]]]
 
 
@@ -45,14 +55,22 @@ def _headline(runs: Runs, load: str, server: str) -> list[float]:
 
 
 def print_tables(runs: Runs) -> None:
-    _heading("Load", *SERVERS, "To `vllm` (REST, gRPC)", "To `vllm-rs`")
+    _heading("Load", *SERVERS, "To `vllm`", "To `vllm-rs`")
     for load, (_, _, unit) in _HEADLINES.items():
         values = {server: _headline(runs, load, server) for server in SERVERS}
         middle = {server: statistics.median(samples) for server, samples in values.items()}
         cells = list(map(_spread, values.values()))
         for peer in (PYTHON, RUST):
-            cells.append(", ".join(f"{middle[ours] / middle[peer]:.2f}×" for ours in (REST, GRPC)))
+            cells.append(", ".join(f"{middle[ours] / middle[peer]:.2f}×" for ours in OURS))
         _row(f"{load}, {unit}", *cells)
+    _heading("The Python client", "Its CPU, µs", "The server's CPU, µs", "To `vllm-rs`")
+    for load, server in _CLIENT_ROWS:
+        own = [run["client_cpu_us_per_token"] for run in runs[load][server]]
+        costs, peers = (
+            [run["cpu_us_per_token"] for run in runs[load][name]] for name in (server, RUST)
+        )
+        ratio = statistics.median(costs) / statistics.median(peers)
+        _row(f"{load}, {server}", _spread(own), _spread(costs), f"{ratio:.2f}×")
     _heading("API", "stream64, CPU µs per token", "tools", "To Chat Completions")
     for api in ("Responses", "Messages"):
         pairs_of_costs = [
@@ -83,7 +101,7 @@ def print_tables(runs: Runs) -> None:
 
 
 def draw_chart(runs: Runs, path: Path) -> None:
-    figure = Figure(figsize=(10, 4.2), layout="constrained")
+    figure = Figure(figsize=(10, 4.8), layout="constrained")
     grid = figure.subplots(2, len(_HEADLINES) // 2, sharey=True)
     for axes, load in zip(grid.flat, _HEADLINES, strict=True):
         values = [statistics.median(_headline(runs, load, server)) for server in SERVERS]
@@ -91,7 +109,7 @@ def draw_chart(runs: Runs, path: Path) -> None:
         axes.bar_label(bars, list(map(_number, values)), padding=2, fontsize=9)
         better = "more" if load == "stream512" else "less"
         axes.set_title(f"{load}\n{_HEADLINES[load][2]}\n({better} is better)", fontsize=8.5)
-        axes.set(xlim=(0, max(values) * 1.4), ylim=(3.6, -0.6), xticks=[])
+        axes.set(xlim=(0, max(values) * 1.4), ylim=(len(SERVERS) - 0.4, -0.6), xticks=[])
         axes.spines[["top", "right", "bottom"]].set_visible(False)
     figure.savefig(path, dpi=130)
 
