@@ -21,6 +21,7 @@ from tokenwire.v1.tokenizer_pb2 import TokenizeRequest
 from tokenwire.v1.tokenizer_pb2_grpc import TokenizerServiceStub
 from tokenwire_server.service.state import scrapes
 
+GENERATE = "/inference/v1/generate"
 LONG = [user("<|im_end|> " + "fog " * 50)]
 REQUESTS = [
     (CHAT, {"messages": LONG, "tools": [NOTE], "reasoning_effort": "none"}),
@@ -46,9 +47,38 @@ def test_render_gives_the_ids_that_the_engine_gets(server, without_engine, path,
         rendered = [answer] if path == CHAT else answer
         assert [each["token_ids"] for each in rendered] == expected
     again = rendered[0] | {"sampling_params": rendered[0]["sampling_params"] | {"max_tokens": 1}}
-    reply = server.http.post("/inference/v1/generate", json=again).raise_for_status()
+    reply = server.http.post(GENERATE, json=again).raise_for_status()
     assert "x-tokenwire-ignored" not in reply.headers
     assert list(server.engine.jobs[-1].prompt.ids) == expected[0]
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        {"response_format": {"type": "json_object"}},
+        {"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "null"}}}},
+        {"structured_outputs": {"choice": ["a", "b"]}},
+        {"structured_outputs": {"regex": "a+"}},
+    ],
+)
+def test_a_rendered_request_keeps_its_output_format(server, shape):
+    body = {"prompt": "Hi", "max_tokens": 1, **shape}
+    server.post(COMPLETIONS, **body).raise_for_status()
+    (rendered,) = server.post(f"{COMPLETIONS}/render", **body).json()
+    server.http.post(GENERATE, json=rendered).raise_for_status()
+    direct, again = (job.sampling.grammar for job in server.engine.jobs)
+    assert direct
+    assert again == direct
+
+
+@pytest.mark.parametrize("field", [{"thinking_token_budget": 0}, {"tool_choice": "required"}])
+def test_what_only_a_chat_honours_is_rendered_and_then_refused(server, field):
+    body = {"messages": HI, "tools": [NOTE], "max_tokens": 1, **field}
+    server.post(CHAT, **body).raise_for_status()
+    rendered = server.post(f"{CHAT}/render", **body).json()
+    assert rendered["token_ids"] == list(server.engine.jobs[0].prompt.ids)
+    refusal = server.http.post(GENERATE, json=rendered).json()
+    assert refusal["error"]["param"] == f"sampling_params.{next(iter(field))}"
 
 
 def test_keyless_opens_those_routes_and_no_others(start, without_engine):

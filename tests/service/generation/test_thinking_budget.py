@@ -80,11 +80,8 @@ def test_a_pause_that_waits_for_calls_lets_them_reach_their_answers(start):
 def test_a_budget_is_checked_and_never_dropped_in_silence(start, server):
     with pytest.raises(InvalidRequestError, match="thinking_token_budget: must be from -1"):
         server.client.chat(HI, thinking_token_budget=-2)
-    for refusal in (
-        server.post(COMPLETIONS, prompt="Hi", thinking_token_budget=5),
-        server.post("/v1/chat/completions/render", messages=HI, thinking_token_budget=5),
-    ):
-        assert refusal.json()["error"]["param"] == "thinking_token_budget"
+    refusal = server.post(COMPLETIONS, prompt="Hi", thinking_token_budget=5)
+    assert refusal.json()["error"]["param"] == "thinking_token_budget"
     plain = start(files.qwen_folder(), reasoning_parser="none")
     response = plain.post(thinking_token_budget=5, max_tokens=1)
     assert response.headers["x-tokenwire-ignored"] == "thinking_token_budget"

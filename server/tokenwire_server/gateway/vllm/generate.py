@@ -25,6 +25,7 @@ from tokenwire_server.gateway.openai import shapes
 from tokenwire_server.gateway.openai.errors import send_error
 from tokenwire_server.gateway.openai.requests import SAMPLING_FIELDS, UNSUPPORTED, streaming
 from tokenwire_server.gateway.translate.extensions import kv_transfer_params
+from tokenwire_server.gateway.vllm.render import ONLY_IN_CHATS
 from tokenwire_server.service.reply_parts import ReplyPart
 
 _PASSED_ON = ("model", "cache_salt", "priority", "kv_transfer_params")
@@ -36,7 +37,12 @@ _READ = {
     *(*_PASSED_ON, *_UNSUPPORTED, "token_ids", "features", "sampling_params"),
     *("request_id", "stream", "stream_options", "return_token_ids", "session_id"),
 }
-_UNSUPPORTED_IN_PARAMS = UNSUPPORTED | dict.fromkeys(("extra_args", "routed_experts_prompt_start"))
+_UNSUPPORTED_IN_PARAMS = {
+    **UNSUPPORTED,
+    **{key: idle[-1] for key, idle in ONLY_IN_CHATS.items()},
+    "extra_args": None,
+    "routed_experts_prompt_start": 0,
+}
 _READ_IN_PARAMS = {
     *(*SAMPLING_FIELDS, *_UNSUPPORTED_IN_PARAMS, "prompt_logprobs", "structured_outputs"),
     *("output_kind", "detokenize"),  # Neither changes the ids.
@@ -89,7 +95,7 @@ class GenerateApi:
 def _request(body: Fields, ignored: Ignored) -> CompletionRequest:
     params = body.object("sampling_params")
     refuse_unsupported(body, _UNSUPPORTED)
-    refuse_unsupported(params, _UNSUPPORTED_IN_PARAMS | {"routed_experts_prompt_start": 0})
+    refuse_unsupported(params, _UNSUPPORTED_IN_PARAMS)
     ignored.add_others(body, _READ)
     ignored.add_others(params, _READ_IN_PARAMS)
     fields = {key: value for key, value in params.data.items() if key in _READ_IN_PARAMS}

@@ -5,15 +5,18 @@ from functools import partial
 
 from tokenwire.v1.chat_pb2 import ChatRequest
 from tokenwire.v1.completion_pb2 import CompletionRequest
+from tokenwire.v1.generation_pb2 import OutputFormat
 from tokenwire.v1.tokenizer_pb2 import RenderedPrompt, RenderResponse
 from tokenwire_server.gateway.backend import Backend
 from tokenwire_server.gateway.http.exchange import Exchange
-from tokenwire_server.gateway.http.ignored import refuse_unsupported
 from tokenwire_server.gateway.http.json_output import Json, json_array
 from tokenwire_server.gateway.http.routes import Route, Routes
 from tokenwire_server.gateway.openai import chat, requests
 from tokenwire_server.gateway.openai.errors import send_error
 from tokenwire_server.gateway.openai.routes import read_request
+
+ONLY_IN_CHATS = {"thinking_token_budget": (None, -1), "tool_choice": (None, "auto", "none")}
+"""Fields that need a reply to be read, each with the values that leave its ids alone."""
 
 
 class RenderApi:
@@ -35,8 +38,6 @@ class RenderApi:
             more = {"features": _features(prompt, request), **chat.token_reuse(response)}
             return _rendered(exchange, request, prompt) | more
 
-        # /inference/v1/generate reads no thoughts, and so could not end one.
-        refuse_unsupported(exchange.body, {"thinking_token_budget": -1})
         request = await read_request(exchange, requests.chat)
         await exchange.respond_with(
             write, await self._backend.render_chat(request, exchange.caller)
@@ -60,6 +61,9 @@ def _rendered(
         field.name: value if isinstance(value, int | float) else body[field.name]
         for field, value in request.sampling.ListFields()
     }
+    sampling |= _structured_outputs(request.output_format)
+    # That route cannot honour these, and refuses them. A router wants the ids all the same.
+    sampling |= {key: body[key] for key, idle in ONLY_IN_CHATS.items() if body.get(key) not in idle}
     return {
         "request_id": exchange.caller.request_id,
         "model": request.model or None,
@@ -70,6 +74,13 @@ def _rendered(
         "cache_salt": body.get("cache_salt"),
         "priority": request.priority,
     }
+
+
+def _structured_outputs(shape: OutputFormat) -> Json:
+    for field, value in shape.ListFields():
+        given = value.options[:] if field.name == "choice" else value
+        return {"structured_outputs": {field.name.removesuffix("_schema"): given}}
+    return {}
 
 
 def _features(prompt: RenderedPrompt, request: ChatRequest) -> Json | None:
