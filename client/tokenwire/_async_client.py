@@ -12,6 +12,7 @@ from tokenwire import _batches, _many
 from tokenwire import _calls as calls
 from tokenwire import options as o
 from tokenwire._calls import Audio, PreparedCall, Prompts, Result
+from tokenwire._channels import ChannelPool
 from tokenwire._chunks import ChatChunk, CompletionChunk
 from tokenwire._connection import Connection
 from tokenwire._replies import (
@@ -29,8 +30,15 @@ from tokenwire.v1.model_pb2 import ListedModel, Model
 from tokenwire.v1.tokenizer_pb2 import Tokenization
 
 
-def _begin_closing(channel: grpc.aio.Channel, loop: asyncio.AbstractEventLoop) -> None:
-    asyncio.run_coroutine_threadsafe(channel.close(), loop)
+async def _close(pool: ChannelPool) -> None:
+    for multiplexer in pool.all_multiplexers:  # Older releases of grpc.aio leave streams running.
+        multiplexer.close()
+    for channel in pool.channels_to_close():
+        await channel.close()
+
+
+def _begin_closing(pool: ChannelPool, loop: asyncio.AbstractEventLoop) -> None:
+    asyncio.run_coroutine_threadsafe(_close(pool), loop)
 
 
 class AsyncConnection(Connection[grpc.aio.Channel]):
@@ -38,12 +46,12 @@ class AsyncConnection(Connection[grpc.aio.Channel]):
 
     async def close(self) -> None:
         """Closes the connections and cancels any open calls, in every event loop."""
-        for channel, loop in self._channels_to_close():
+        for pool, loop in self._pools_to_close():
             if loop in (None, asyncio.get_running_loop()):
-                await channel.close()
+                await _close(pool)
             elif loop:
                 with suppress(RuntimeError):  # That loop is closed, and its calls with it.
-                    loop.call_soon_threadsafe(_begin_closing, channel, loop)
+                    loop.call_soon_threadsafe(_begin_closing, pool, loop)
 
     async def __aenter__(self) -> Self:
         return self

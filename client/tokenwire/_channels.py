@@ -13,6 +13,7 @@ import zlib
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Literal
+from weakref import WeakSet
 
 import grpc
 
@@ -58,6 +59,8 @@ class ChannelPool:
         self.all = [PooledChannel(open_channel()) for _ in range(1 if count == "auto" else count)]
         self.multiplexer: Multiplexer | None = None
         """The shared streams on these channels, once a call has asked for them."""
+        self.all_multiplexers: WeakSet[Multiplexer] = WeakSet()
+        """With those of `chat_many`, which each have their own."""
         self._open_channel = open_channel
         self._may_grow = count == "auto"
         self._lock = threading.RLock()  # A blocking channel's callbacks run on gRPC's threads.

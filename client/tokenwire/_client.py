@@ -33,8 +33,9 @@ class BlockingConnection(Connection[grpc.Channel]):
 
     def close(self) -> None:
         """Closes the connection and cancels any open calls."""
-        for channel, _ in self._channels_to_close():
-            channel.close()
+        for pool, _ in self._pools_to_close():
+            for channel in pool.channels_to_close():
+                channel.close()
 
     def __enter__(self) -> Self:
         return self

@@ -183,15 +183,14 @@ class Connection(Generic[_Channel]):
         fresh = ChannelPool(partial(opener, options), self._connections)
         return self._pools.setdefault(owner, fresh)
 
-    def _channels_to_close(self) -> list[tuple[Any, asyncio.AbstractEventLoop | None]]:
-        """Each channel of this process, with its event loop."""
+    def _pools_to_close(self) -> list[tuple[ChannelPool, asyncio.AbstractEventLoop | None]]:
+        """Each pool of this process, with its event loop."""
         for is_for_sessions in (False, True):  # One that was never used must refuse calls too.
             self._connection(is_for_sessions)
         return [
-            (channel, owner.loop)
+            (pool, owner.loop)
             for owner, pool in self._pools.copy().items()
             if owner.process == os.getpid()
-            for channel in pool.channels_to_close()
         ]
 
     def _new_multiplexer(self, *, waits_when_full: bool) -> Multiplexer:
@@ -203,7 +202,9 @@ class Connection(Generic[_Channel]):
                 return method(metadata=metadata)
             return AwaitableStream(method, metadata)
 
-        return Multiplexer(open_rpc, waits_when_full=waits_when_full)
+        multiplexer = Multiplexer(open_rpc, waits_when_full=waits_when_full)
+        pool.all_multiplexers.add(multiplexer)
+        return multiplexer
 
     async def _answer_in_batch(self, batch: Multiplexer, call: PreparedCall[Result]) -> Result:
         return call.read(await self._attempts(call, batch=batch).response())

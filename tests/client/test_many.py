@@ -189,3 +189,16 @@ def test_a_multiplexed_call_has_its_own_timeout_and_request_id(server):
             assert other.cancel()
 
     run(ask())
+
+
+def test_closing_the_client_cancels_a_batch(server):
+    server.engine.script = [HANG]
+
+    async def ask():
+        async with AsyncClient(server.target) as llm:
+            first = asyncio.ensure_future(anext(llm.chat_many([HI, HI])))
+            await asyncio.to_thread(server.wait_until_busy, 2)
+        return await asyncio.wait_for(first, 20)
+
+    assert isinstance(run(ask()), tokenwire.AbortedError)
+    assert_idle(server)
