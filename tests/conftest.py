@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 import sys
 
 import pytest
@@ -12,6 +13,8 @@ from tests.support.server import Server, load
 
 # Tokenizers and SDKs are millions of objects, which the collector would walk again and again.
 gc.set_threshold(50_000, 20, 20)
+# A shell's background job ignores Ctrl-C, and the programs that the tests interrupt would too.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 if VLLM_BUILD != "gpu":
     sys.path.append(str(QUICK_START))
 

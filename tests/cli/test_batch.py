@@ -123,7 +123,9 @@ def test_each_line_is_answered_once_across_interruptions_and_restarts(source, ou
             with Process(*command) as job:
                 after_more_results()
                 if number == signal.SIGINT:
+                    job.popen.send_signal(signal.SIGSTOP)  # Or it could finish meanwhile.
                     assert "Another batch is writing" in refusal(*command[1:])
+                    job.popen.send_signal(signal.SIGCONT)
                 job.popen.send_signal(number)
                 assert job.popen.wait(10) == status, job.output
         with Process(*command) as job:

@@ -58,6 +58,7 @@ class Exchange:
         self.method: str = scope["method"]
         self.path: str = scope["path"]
         self.status = 0
+        self._is_stream = False
         """0 until the response has begun."""
         self.body = Fields({})
         self.size = self._values = 0
@@ -151,6 +152,7 @@ class Exchange:
         await self.respond(200, await asyncio.wrap_future(encoding))
 
     async def begin_stream(self) -> None:
+        self._is_stream = True
         self.outlet.begin()
         await self._begin(200, b"text/event-stream; charset=utf-8", _UNCACHED)
 
@@ -161,12 +163,16 @@ class Exchange:
         await self._write_rest(self.outlet.end_with(_on_one_line(events)))
 
     async def fail(self, error: TokenwireError, body: bytes, events: bytes) -> None:
-        """Sends `body`, or in the middle of a stream `events`, which must not say it finished."""
-        if self.status:
-            self.status = status_of(error)
-            await self.end_stream(events)
-        else:
+        """Sends `body`, or in the middle of a stream `events`, which must not say it finished.
+
+        Nothing can be added to any other reply that has begun. Its length shows if it was cut.
+        """
+        if not self.status:
             await self.respond(status_of(error), body, headers=headers_of(error))
+            return
+        self.status = status_of(error)
+        if self._is_stream:
+            await self.end_stream(events)
 
     async def _write(self, body: bytes, more: bool = True) -> None:
         await self._send({"type": "http.response.body", "body": body, "more_body": more})
