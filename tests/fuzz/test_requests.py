@@ -18,7 +18,8 @@ CHAT = [*TOOL_ROUND, assistant("Paid.", token_ids=[70, 71], stop_reason="."), us
 SAMPLING = {"max_tokens": 3, "stop": "x", "logit_bias": {5: 1}, "n": 2, "seed": 1}
 REQUESTS = {
     "ChatService/Chat": _calls.chat(CHAT, {"tools": [PAY], **SAMPLING}).request,
-    "CompletionService/Complete": _calls.complete([[1, 2], [3]], SAMPLING).request,
+    "CompletionService/Complete": _calls.complete_stream([[1, 2], [3]], SAMPLING).request,
+    "TokenizerService/RenderChat": _calls.chat(CHAT, {"thinking_token_budget": 1}).request,
     "TokenizerService/Tokenize": _calls.tokenize(
         "é a", {"max_tokens": 2, "return_offsets": True}
     ).request,
@@ -34,7 +35,11 @@ BODIES = {
     **ASK,
     "/v1/completions": {"prompt": [[1, 2]], "echo": True, **SAMPLING},
     "/tokenize": {"messages": CHAT, "return_assistant_tokens_mask": True},
+    "/v1/chat/completions/render": {"messages": CHAT, "assistant_token_ids": [None], **SAMPLING},
+    "/inference/v1/generate": {"token_ids": [1, 2], "sampling_params": SAMPLING},
     "/v1/embeddings": {"input": ["a"]},
+    "/classify": {"messages": CHAT},
+    "/score": {"queries": ["a"], "documents": ["b", "c"]},
     "/v1/messages/count_tokens": ASK["/v1/messages"],
 }
 many = settings(max_examples=10 * settings().max_examples)

@@ -105,7 +105,7 @@ def test_an_unknown_route_or_method_says_what_there_is(server):
     assert (response.status_code, response.headers["allow"]) == (405, "POST")
 
 
-@pytest.mark.parametrize(("sent", "kept"), [("job-7", True), ("a b=c", False), ("x" * 200, False)])
+@pytest.mark.parametrize(("sent", "kept"), [("job-7", True), ("a b=c", False), ("x" * 257, False)])
 def test_a_request_id_comes_back_unless_it_could_forge_a_log_line(server, sent, kept):
     response = server.http.post("/tokenize", json={"messages": HI}, headers={"x-request-id": sent})
     assert (response.headers["x-request-id"] == sent) is kept
