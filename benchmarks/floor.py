@@ -41,7 +41,9 @@ async def through_async_llm(llm: Any) -> None:
 
 async def through_our_adapter(engine: Generator) -> None:
     ended = asyncio.Semaphore(0)
-    outbox: Any = SimpleNamespace(put=lambda report: None if report else ended.release())
+    outbox: Any = SimpleNamespace(
+        put=lambda report: None if report else ended.release(), put_ids=len
+    )
     for _ in range(STREAMS):
         await engine.start(Job(Prompt([5] * 40), Sampling(max_tokens=TOKENS)), outbox)
     for _ in range(STREAMS):

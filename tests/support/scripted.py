@@ -148,8 +148,13 @@ class ScriptedEngine:
                     await asyncio.Event().wait()
                 if isinstance(item, Exception):
                     raise item
-                for step in item if isinstance(item, tuple) else [item]:
-                    outbox.put(copy(step) if isinstance(step, Step) else _step(step, job))
+                if isinstance(item, list) and job.sampling.logprobs is None:
+                    outbox.put_ids(item)
+                else:
+                    for step in item if isinstance(item, tuple) else [item]:
+                        outbox.put(copy(step) if isinstance(step, Step) else _step(step, job))
+                if not outbox.unread:
+                    await asyncio.sleep(0)  # What was read at once is sent in the next pass.
                 while outbox.unread and self.waits_for_reader:  # noqa: ASYNC110
                     await asyncio.sleep(0)
             outbox.put(None)

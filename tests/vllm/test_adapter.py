@@ -28,7 +28,7 @@ from tests.support.server import CHAT, HI, events
 from tokenwire import Client, UnavailableError, UnsupportedError
 from tokenwire_server.app.loading.loader import load_model
 from tokenwire_server.app.settings import ServeSettings
-from tokenwire_server.chat.job import Job, Sampling
+from tokenwire_server.chat.job import Job, Sampling, Step
 from tokenwire_server.chat.prompt import Prompt
 from tokenwire_server.checkpoint import resolve
 from tokenwire_server.checkpoint.updates import UpdateChecker
@@ -125,6 +125,7 @@ def test_vllm_wraps_only_the_first_and_last_tokens_where_that_is_safe(interval, 
     async def generate(engine):
         ended = asyncio.Event()
         outbox = SimpleNamespace(put=lambda step: steps.append(step) if step else ended.set())
+        outbox.put_ids = lambda ids: steps.append(Step(ids))
         await engine.start(Job(Prompt([5]), Sampling(max_tokens=20)), outbox)
         await asyncio.wait_for(ended.wait(), 60)
         engine.close()

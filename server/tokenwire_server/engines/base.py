@@ -35,7 +35,7 @@ Abort = Callable[[], None]
 class Outbox:
     """One job's reports, until they are read. Steps that wait are merged. Not thread-safe."""
 
-    __slots__ = ("_interval", "_is_gathering", "_least_tokens", "_on_first", "unread")
+    __slots__ = ("_interval", "_is_gathering", "_least_tokens", "_on_first", "_reader", "unread")
 
     def __init__(self, on_first: Callable[[], object], interval: int = 1) -> None:
         """`on_first` is called when a report arrives and none was unread.
@@ -46,10 +46,24 @@ class Outbox:
         self._interval = interval
         self._least_tokens = 0
         self._is_gathering = False
+        self._reader: Callable[[list[int]], bool] | None = None
         self.unread: list[Report] = []
 
+    def offer_ids_to(self, reader: Callable[[list[int]], bool]) -> None:
+        """It gets what `put_ids` brings, until it declines some, or any report has to wait."""
+        if not self.unread and self._interval <= 1:
+            self._reader = reader
+
+    def put_ids(self, ids: list[int]) -> None:
+        """For a step that has only ids, from an engine with no later step at hand.
+
+        It may be read, and the job aborted, before this returns.
+        """
+        if not (self._reader and self._reader(ids)):
+            self.put(Step(ids))
+
     def put(self, report: Report) -> None:
-        unread = self.unread
+        unread, self._reader = self.unread, None
         if not unread:
             unread.append(report)
             if self._interval <= 1:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from tokenwire.errors import InternalError
 from tokenwire_server.chat.conversation import Function
-from tokenwire_server.chat.events import Text
+from tokenwire_server.chat.events import Event, Text
 from tokenwire_server.chat.job import Job, Score, Step
 from tokenwire_server.formats.format import Format
 from tokenwire_server.formats.reading.guessed_thought import GuessedThought
@@ -72,25 +72,32 @@ class Choice:
         self._first_stage: Stage = self._reader or reply
         ending = options.thought_ending
         self._budget = ThinkingBudget(ending, job, tokenizer) if ending else None
-        self._has_fast_path = not (options.stops or ending) and job.sampling.logprobs is None
+        self.has_fast_path = not (options.stops or ending) and job.sampling.logprobs is None
+        """If not, `feed_middle` reads no step."""
+
+    def feed_middle(self, ids: Sequence[int]) -> Sequence[Event] | None:
+        """Reads a step that cannot end the reply, as most cannot. For any other, it gives None."""
+        if not (
+            self.has_fast_path
+            and 0 < self.generated < self._sampling.max_tokens - len(ids)
+            and self._sampling.stop_ids.isdisjoint(ids)
+            and max(ids) < self._vocab_size
+        ):
+            return None
+        if self._reader:
+            for token_id in ids:
+                self.generated += 1
+                self._read(self._reader, token_id)
+            return self._reply.take_events()
+        self.generated += len(ids)
+        text = "".join(map(self._decode, ids))
+        return (Text(text),) if text else ()
 
     def feed(self, step: Step) -> Delta:
         """Ids that follow a stop in the same step are left out of everything, usage included."""
-        ids, before = step.token_ids, self.generated
-        if (
-            self._has_fast_path
-            and 0 < before < self._sampling.max_tokens - len(ids)
-            and self._sampling.stop_ids.isdisjoint(ids)
-            and max(ids) < self._vocab_size
-        ):  # Most steps are in the middle of a reply, where nothing can end it.
-            if self._reader:
-                for token_id in ids:
-                    self.generated += 1
-                    self._read(self._reader, token_id)
-                return Delta(self.index, self._reply.take_events(), ids)
-            self.generated += len(ids)
-            text = "".join(map(self._decode, ids))
-            return Delta(self.index, (Text(text),) if text else (), ids)
+        if (events := self.feed_middle(step.token_ids)) is not None:
+            return Delta(self.index, events, step.token_ids)
+        before = self.generated
         finish: Finish | None = None
         stop: str | int | None = None
         if not before:

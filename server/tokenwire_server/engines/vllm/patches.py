@@ -3,6 +3,7 @@
 Each is made only on a release that it is known to fit. On any other, vLLM runs as it is.
 """
 
+import asyncio
 import inspect
 import logging
 from array import array
@@ -103,10 +104,11 @@ class Shortcut:
     objects, and wake a task to read them. Its metrics still count every token.
     """
 
-    def __init__(self, processor: Any) -> None:
+    def __init__(self, processor: Any, later_steps: asyncio.Queue[Any]) -> None:
         self.outboxes: dict[str, Outbox] = {}
         """By vLLM's id, for the requests that take the shortcut. A last output never does."""
         self._processor = processor
+        self._later_steps = later_steps
         self._process_others = processor.process_outputs
         processor.process_outputs = self._process
 
@@ -117,8 +119,10 @@ class Shortcut:
             return None
         processor = llm.output_processor
         count = getattr(processor, "_update_stats_from_output", None)
-        if is_supported_release() and count and len(inspect.signature(count).parameters) == 4:
-            return cls(processor)
+        steps = getattr(llm.engine_core, "outputs_queue", None)
+        is_known = count and len(inspect.signature(count).parameters) == 4
+        if is_supported_release() and is_known and isinstance(steps, asyncio.Queue):
+            return cls(processor, steps)
         log.warning(
             "Streaming costs more CPU on vLLM %s, whose outputs are new to us", vllm.__version__
         )
@@ -128,11 +132,15 @@ class Shortcut:
         outboxes, states = self.outboxes, self._processor.request_states
         count = self._processor._update_stats_from_output
         others = [_TAKEN] * len(outputs)  # vLLM finds an output's scores by its position.
+        is_behind = not self._later_steps.empty()  # The steps then merge in their outboxes.
         for position, output in enumerate(outputs):
             outbox, state = outboxes.get(output.request_id), states.get(output.request_id)
             if outbox and state and output.finish_reason is None and output.new_token_ids:
                 count(state, output, timestamp, stats)
-                outbox.put(Step(output.new_token_ids))
+                if is_behind:
+                    outbox.put(Step(output.new_token_ids))
+                else:
+                    outbox.put_ids(output.new_token_ids)
             else:
                 others[position] = output
         return self._process_others(others, timestamp, stats, **named)

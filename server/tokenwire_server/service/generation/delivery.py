@@ -11,11 +11,12 @@ from typing import Generic
 
 from tokenwire.errors import TokenwireError
 from tokenwire_server.intake.memory import costs
+from tokenwire_server.output.reply import Delta
 from tokenwire_server.service.generation.encoding import Encoder
-from tokenwire_server.service.generation.run import EngineRun
+from tokenwire_server.service.generation.run import EngineRun, RunningJob
 from tokenwire_server.service.generation.scheduler import ChunkScheduler
 from tokenwire_server.service.generation.slow_readers import Backlog
-from tokenwire_server.service.reply_parts import Chunk, Sink
+from tokenwire_server.service.reply_parts import Chunk, ReplyPart, Sink
 from tokenwire_server.service.state.interruption import Interruptible
 from tokenwire_server.service.state.open_call import OpenCall
 
@@ -115,16 +116,45 @@ class Delivery(Generic[Chunk]):
         """Says whether the next report may follow at once: this one was cheap, and is sent."""
         if not (news := self._run.read()):
             return True
+        delta, job = news
+        may_go_on = self._send(delta, job, task_is_idle)
+        if delta.finish:
+            self._has_read_all = not self._run.has_jobs
+        elif may_go_on and delta.events and job.choice.has_fast_path:
+            job.outbox.offer_ids_to(partial(self._read_at_once, job))
+        return may_go_on
+
+    def _send(self, delta: Delta, job: RunningJob, task_is_idle: bool) -> bool:
+        """Says whether the sink has taken all of it, and none of its parts had details."""
         may_go_on, backlog = task_is_idle, self._backlog
-        for part in self._encoder.encode(*news):
+        for part in self._encoder.encode(delta, job.weights_version):
             may_go_on = may_go_on and part.details is None
             is_next = task_is_idle and not backlog.parts
             if not (is_next and not part.prompt_scores and self._sink.try_write(part)):
                 backlog.add(part, is_next)
                 may_go_on = False
-        if news[0].finish:
-            self._has_read_all = not self._run.has_jobs
         return may_go_on
+
+    def _read_at_once(self, job: RunningJob, ids: list[int]) -> bool:
+        """Sends a step as it arrives, which spares it the outbox, the scheduler and the encoder.
+
+        The job's last step needed no details, and no other report has come since. So one that
+        cannot end the reply needs none either. It declines any other step, and reads nothing.
+        """
+        if not (wake_up := self._wake_up) or wake_up.done():
+            return False
+        try:
+            if (events := job.choice.feed_middle(ids)) is None:
+                return False
+            self._run.count_step(job, len(ids))
+            if len(events) != 1 or not self._sink.try_write(ReplyPart(job.choice.index, events)):
+                self._send(Delta(job.choice.index, events, ids), job, task_is_idle=True)
+                if self._backlog.parts:
+                    self._wake_up = None
+                    wake_up.set_result(None)
+        except BaseException as error:
+            self._fail(self._call.public(error))
+        return True
 
     def _fail(self, failure: TokenwireError) -> None:
         self._call.engine_wait.interrupt(failure)

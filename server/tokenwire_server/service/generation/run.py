@@ -20,7 +20,7 @@ from tokenwire_server.service.state.shared import SharedState
 
 
 @dataclass(slots=True)
-class _RunningJob:
+class RunningJob:
     choice: Choice
     outbox: Outbox
     abort: Abort
@@ -37,7 +37,7 @@ class EngineRun:
         self._call = call
         self._places = places
         self._shared = shared
-        self._jobs: dict[int, _RunningJob] = {}
+        self._jobs: dict[int, RunningJob] = {}
         self.ready: deque[int] = deque()
         """The choices that have unread reports, longest waiting first."""
         self._submissions = 0
@@ -108,7 +108,7 @@ class EngineRun:
                 choice = self._unsubmitted[0]
                 outbox = self._new_outbox(choice)
                 abort = await plan.engine.start(self._salted(choice.job), outbox)
-                self._jobs[choice.index] = _RunningJob(choice, outbox, abort, gate.state.version)
+                self._jobs[choice.index] = RunningJob(choice, outbox, abort, gate.state.version)
                 self._unsubmitted.popleft()
                 if plan.transfer and choice.job.kv_transfer:
                     plan.transfer.is_with_engine = True
@@ -121,7 +121,7 @@ class EngineRun:
         salt = self._shared.gate.salt_for(job.cache_salt)
         return job if salt == job.cache_salt else replace(job, cache_salt=salt)
 
-    def _replace_job(self, running: _RunningJob, job: Job) -> None:
+    def _replace_job(self, running: RunningJob, job: Job) -> None:
         """The choice keeps its place in the queue. What the old job had left unread is dropped."""
 
         async def submit() -> None:
@@ -142,8 +142,8 @@ class EngineRun:
         running.outbox, running.abort = self._new_outbox(running.choice), abort
         task = asyncio.create_task(submit())
 
-    def read(self) -> tuple[Delta, str] | None:
-        """Takes one report of the first choice in `ready`. A step gives a delta and its version."""
+    def read(self) -> tuple[Delta, RunningJob] | None:
+        """Takes one report of the first choice in `ready`. Only a step gives a delta."""
         index = self.ready.popleft()
         if not (job := self._jobs.get(index)) or not job.outbox.unread:
             return None
@@ -155,14 +155,7 @@ class EngineRun:
                 raise report or InternalError("the engine ended the sequence without finishing it")
             job.weights_version = report.version
             return None
-        shared, now = self._shared, time.monotonic()
-        shared.lifecycle.steps += 1
-        if job.last_step_at:
-            shared.metrics.between_tokens.observe((now - job.last_step_at) / len(report.token_ids))
-        else:
-            self._places.note_first_token()
-            shared.metrics.first_token.observe(now - self._call.started)
-        job.last_step_at = now
+        self.count_step(job, len(report.token_ids))
         delta = job.choice.feed(report)
         if delta.finish:
             self._jobs.pop(index).abort()
@@ -170,11 +163,21 @@ class EngineRun:
             if not self.has_jobs:
                 self.ready.clear()
             elif not (self._jobs or self.is_submitting):  # A pause need not wait for the rest.
-                shared.gate.running.discard(self)
+                self._shared.gate.running.discard(self)
         elif next_job := job.choice.next_job:
             job.choice.next_job = None
             self._replace_job(job, next_job)
-        return delta, job.weights_version
+        return delta, job
+
+    def count_step(self, job: RunningJob, tokens: int) -> None:
+        shared, now = self._shared, time.monotonic()
+        shared.lifecycle.steps += 1
+        if job.last_step_at:
+            shared.metrics.between_tokens.observe((now - job.last_step_at) / tokens)
+        else:
+            self._places.note_first_token()
+            shared.metrics.first_token.observe(now - self._call.started)
+        job.last_step_at = now
 
     def note_weights(self, version: str) -> None:
         for job in self._jobs.values():
