@@ -54,6 +54,9 @@ class Outbox:
         if not self.unread and self._interval <= 1:
             self._reader = reader
 
+    def stop_offering(self) -> None:
+        self._reader = None
+
     def put_ids(self, ids: list[int]) -> None:
         """For a step that has only ids, from an engine with no later step at hand.
 

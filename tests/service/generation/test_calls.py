@@ -1,16 +1,19 @@
 """How calls end: by the caller's leaving, by overload, or by the engine's failing."""
 
+import gc
 import json
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from itertools import islice
 from unittest.mock import Mock, patch
 from urllib.parse import urlsplit
 
 import httpx
 import pytest
 
+from harness.processes import wait_for
 from tests.support.commands import scripted_server
 from tests.support.examples import user
 from tests.support.scripted import HANG
@@ -25,6 +28,7 @@ from tokenwire import (
 )
 from tokenwire.v1.chat_pb2 import ChatRequest
 from tokenwire_server.output.choice import Choice
+from tokenwire_server.service.generation.chat import ChatPlan
 
 
 @contextmanager
@@ -166,3 +170,22 @@ def test_only_a_short_chat_is_rendered_on_the_event_loop(server, monkeypatch):
     for text in (" information" * 4000, "Hi", " information" * 4000):
         server.client.chat([{"role": "user", "content": text}], max_tokens=1)
     assert threads == [True, False, True]
+
+
+def test_an_ended_call_is_freed_without_a_collection(server):
+    def plans():
+        return sum(type(each) is ChatPlan for each in gc.get_objects())
+
+    gc.collect()
+    before = plans()
+    gc.disable()
+    try:
+        server.client.chat(HI, max_tokens=5)
+        server.post(max_tokens=5, stream=True).raise_for_status()
+        assert len(list(server.client.chat_many([HI], max_tokens=5))) == 1
+        with server.http.stream("POST", CHAT, json={"messages": HI, "stream": True}) as left:
+            assert len(list(islice(left.iter_lines(), 20))) == 20
+        assert_idle(server)
+        wait_for(lambda: plans() <= before, "the calls to be freed", seconds=10)
+    finally:
+        gc.enable()

@@ -29,6 +29,10 @@ class RunningJob:
     last_step_at: float = 0.0
 
 
+def _nobody_reads() -> None:
+    pass
+
+
 class EngineRun:
     """Leaving the `with` block aborts the jobs that still run, and counts the call's tokens."""
 
@@ -41,7 +45,7 @@ class EngineRun:
         self.ready: deque[int] = deque()
         """The choices that have unread reports, longest waiting first."""
         self._submissions = 0
-        self._on_ready: Callable[[], None]
+        self._on_ready: Callable[[], None] = _nobody_reads
         self._unsubmitted = deque(plan.choices)
         self._submitting_rest: asyncio.Task[None] | None = None
 
@@ -51,6 +55,7 @@ class EngineRun:
     def __exit__(self, *_: object) -> None:
         self._shared.gate.running.discard(self)
         self.stop()
+        self._on_ready = _nobody_reads  # A cycle would keep the call's memory until a collection.
         usage, tokens = self._plan.usage(), self._shared.metrics.tokens
         tokens["prompt"] += usage.prompt_tokens
         tokens["cached"] += usage.cached_tokens
@@ -195,6 +200,8 @@ class EngineRun:
             self._submitting_rest.cancel()
         self._unsubmitted.clear()
         while self._jobs:
-            self._jobs.popitem()[1].abort()
+            _, job = self._jobs.popitem()
+            job.outbox.stop_offering()
+            job.abort()
         self.ready.clear()
         self._places.release()
