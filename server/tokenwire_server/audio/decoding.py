@@ -17,6 +17,7 @@ from tokenwire_server.work import charge, stop_if_abandoned
 _OPTIONS = {
     "format_whitelist": "wav,w64,aiff,caf,mp3,aac,mov,ogg,flac,matroska",
     "protocol_whitelist": "none",
+    "max_probe_packets": "2",  # Searching a WAV for another codec takes longer than decoding it.
 }
 _NOT_AUDIO = "is not a WAV, MP3, M4A, OGG, FLAC or WebM file, or its header is damaged"
 # Recorders leave half a packet at the end of a file, and taggers leave bytes that look like some.
