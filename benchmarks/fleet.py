@@ -53,14 +53,15 @@ def _scrape_cost(server: Process, url: str) -> float:
     body = {"model": SMOLLM2, "prompt": "Hi", "max_tokens": 1000, "stream": True}
     with httpx.Client(base_url=url) as http, http.stream("POST", "/v1/completions", json=body):
         costs = []
-        for scrapes in (False, True):
+        # A router scrapes for as long as it runs, so its first second is not counted.
+        for scrapes, count in ((False, _SCRAPES), (True, 20), (True, _SCRAPES)):
             before = server.cpu_seconds()
-            for _ in range(_SCRAPES):
+            for _ in range(count):
                 if scrapes:
                     http.get("/metrics").raise_for_status()
                 time.sleep(_SCRAPE_SECONDS)
             costs.append(server.cpu_seconds() - before)
-    return (costs[1] - costs[0]) / _SCRAPES * 1000
+    return (costs[-1] - costs[0]) / _SCRAPES * 1000
 
 
 def main() -> None:
