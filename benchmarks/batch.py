@@ -42,11 +42,17 @@ def main() -> None:
         _write_input(source, count)
         command = BIN / "tokenwire", "batch", source, "-o", output, "--target", f"127.0.0.1:{port}"
         print("| Lines done | The command, MB | The server, MB |\n|---|---|---|")
-        with on_paced_core("--grpc-port", port) as (first, _), Process(*command) as job:
+        flags = (
+            "--grpc-port",
+            port,
+            "--prompt-cache-mib",
+            4,
+        )  # A cache that fills looks like a leak.
+        with on_paced_core(*flags) as (first, _), Process(*command) as job:
             started = time.monotonic()
             _watch(job, first, output, tenths[:5])
             first.popen.kill()
-            with on_paced_core("--grpc-port", port) as (second, _):
+            with on_paced_core(*flags) as (second, _):
                 _watch(job, second, output, tenths[5:])
                 if job.popen.wait(600):
                     raise RuntimeError(job.output)
