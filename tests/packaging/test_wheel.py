@@ -1,5 +1,6 @@
 """The wheel, built from the sdist and installed in a clean environment outside the checkout."""
 
+import re
 import subprocess
 import sys
 import tarfile
@@ -7,6 +8,8 @@ import zipfile
 
 from harness.processes import BIN, ROOT, SMOLLM2, Tokenwire
 
+FOR_GRPC = "grpcio", "grpcio-status", "protobuf", "googleapis-common-protos", "typing-extensions"
+FOR_SCHEMAS = "pydantic", "pydantic-core", "annotated-types", "typing-inspection"
 CHAT = """
 import sys, tokenwire
 assert "site-packages" in tokenwire.__file__
@@ -29,7 +32,8 @@ def test_the_wheel_holds_the_protos_installs_light_and_chats(tmp_path, monkeypat
     bin = tmp_path / "clean/bin"
     subprocess.run([bin / "pip", "install", "--quiet", wheel], check=True)
     installed = subprocess.check_output([bin / "pip", "freeze"], text=True)
-    assert len(installed.splitlines()) < 8, installed
+    names = {re.split("[= ]", line)[0].replace("_", "-") for line in installed.splitlines()}
+    assert names <= {"tokenwire", *FOR_GRPC, *FOR_SCHEMAS}
     (line,) = subprocess.run(
         [bin / "tokenwire"], capture_output=True, text=True
     ).stderr.splitlines()
