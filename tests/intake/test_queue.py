@@ -37,9 +37,10 @@ def chat_later(server, messages=HI, **options):
 
 def fill_the_engine(server):
     """Returns the calls that have its 1,024 places, once they do."""
-    server.engine.script = [HANG]
+    server.engine.script, steps = [HANG], server.engine.steps_taken + 1024
     calls = [chat_later(server, n=n, max_tokens=1) for n in (1, 127, *[128] * 7)]
-    server.wait_until_busy(1024)
+    # A job that has been submitted may not have read its script yet.
+    wait_for(lambda: server.engine.steps_taken >= steps, "every job to hang")
     server.engine.script = None
     return calls
 
