@@ -28,13 +28,16 @@ class Attempts:
         timeout: float | None,
         max_retries: int,
         max_silence: float | None,
+        waits_when_full: bool = False,
     ) -> None:
+        """`waits_when_full`: a try that a full queue refuses does not count."""
         self.max_silence = max_silence
         """For a stream, the seconds that it may go without a chunk."""
         self._send = send
         self._target = target
         self._deadline = None if timeout is None else time.monotonic() + timeout
         self._max_retries = max_retries
+        self._waits_when_full = waits_when_full
         self._retries = 0
 
     def send(self) -> Any:
@@ -54,13 +57,19 @@ class Attempts:
         backoff = min(_FIRST_PAUSE * 2 ** min(self._retries, 8), _LONGEST_PAUSE)
         pause = (error.retry_after or backoff) * random.uniform(1, 1.3)
         left = self._time_left()
-        may_retry = self._retries < self._max_retries and (left is None or pause < left)
-        if may_retry and not gave_output and isinstance(error, UnavailableError | OverloadedError):
-            self._retries += 1
-            return pause
+        is_passing = isinstance(error, UnavailableError | OverloadedError)
+        if is_passing and not gave_output and (left is None or pause < left):
+            if self._waits_when_full and isinstance(error, OverloadedError) and error.retry_after:
+                return pause
+            if self._retries < self._max_retries:
+                self._retries += 1
+                return pause
         if isinstance(error, UnavailableError):
             error = UnavailableError(f"{self._target} is unavailable: {error}")
-        raise error from failure
+        try:
+            raise error from failure
+        finally:
+            del error  # Otherwise its traceback would keep the request in a cycle.
 
     def _time_left(self) -> float | None:
         return None if self._deadline is None else max(self._deadline - time.monotonic(), 0)

@@ -242,5 +242,9 @@ class Connection(Generic[_Channel]):
         elif timeout == "auto":
             timeout, max_silence = (None, AUTO_TIMEOUT) if is_stream else (AUTO_TIMEOUT, None)
         # A server that refuses a decode frees the prefill's cache, so no second try could use it.
-        retries = 0 if call.options.get("kv_transfer_params") else self._max_retries
-        return Attempts(send, self._target, timeout, retries, max_silence)
+        if call.options.get("kv_transfer_params"):
+            return Attempts(send, self._target, timeout, 0, max_silence)
+        waits_when_full = bool(batch and not shared)  # On a shared stream, the server holds it.
+        return Attempts(
+            send, self._target, timeout, self._max_retries, max_silence, waits_when_full
+        )

@@ -79,7 +79,7 @@ class _Window:
         try:
             call = calls.chat_item(calls.chat, item, self._options)
         except InvalidRequestError as error:
-            slot.outcome = error
+            slot.outcome = _without_frames(error)
             return None
         slot.size = call.request.ByteSize()
         self._running += 1
@@ -102,11 +102,22 @@ class _Window:
         return outcome
 
 
+def _without_frames(error: TokenwireError) -> TokenwireError:
+    """A traceback would keep the request in memory, for as long as the result is kept."""
+    link: BaseException | None = error
+    while link and link.__traceback__:
+        link.__traceback__, link.__context__ = None, None
+        link = link.__cause__
+    return error
+
+
 async def _report(
     answer: Answer, slot: _Slot, call: PreparedCall[ChatReply], put: Callable[[_Finished], None]
 ) -> None:
     try:
         put((slot, await answer(call)))
+    except TokenwireError as error:
+        put((slot, _without_frames(error)))
     except Exception as error:
         put((slot, error))
 

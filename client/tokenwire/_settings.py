@@ -32,6 +32,8 @@ def checked_target(target: str) -> tuple[str, bool]:
 
 def checked_metadata(metadata: Mapping[str, str] | None) -> Metadata:
     """An error names the key and never the value, which may be a secret."""
+    if metadata and not isinstance(metadata, Mapping):
+        raise TypeError(f"metadata must be a dict, not {type(metadata).__name__}")
     pairs = []
     for given, value in (metadata or {}).items():
         key = _as_text(given)

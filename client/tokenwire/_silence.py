@@ -17,6 +17,7 @@ class SilenceLimit:
         self.waiting_since: float | None = None
         """None while the caller handles a chunk, so that its time does not count as silence."""
         self.was_reached = False
+        self._timer: asyncio.TimerHandle | None = None
 
     def _check(self, cancel: Cancel) -> None:
         since = self.waiting_since
@@ -26,20 +27,18 @@ class SilenceLimit:
 
     @contextmanager
     def checked_on_the_event_loop(self, cancel: Cancel) -> Iterator[None]:
-        loop, timer = asyncio.get_running_loop(), None
-
-        def check_again() -> None:
-            nonlocal timer
-            self._check(cancel)
-            if self.seconds:
-                timer = loop.call_later(self.seconds / _CHECKS_PER_LIMIT, check_again)
-
-        check_again()
+        self._check_again_and_again(cancel)
         try:
             yield
         finally:
-            if timer:
-                timer.cancel()
+            if self._timer:
+                self._timer.cancel()
+
+    def _check_again_and_again(self, cancel: Cancel) -> None:
+        self._check(cancel)
+        if self.seconds:
+            loop, pause = asyncio.get_running_loop(), self.seconds / _CHECKS_PER_LIMIT
+            self._timer = loop.call_later(pause, self._check_again_and_again, cancel)
 
     @contextmanager
     def checked_on_a_thread(self, cancel: Cancel) -> Iterator[None]:

@@ -11,10 +11,13 @@ import pytest
 import tokenwire
 from harness.processes import free_port, wait_for
 from tests.support.examples import user
+from tests.support.garbage import no_more_of
 from tests.support.prompts import spelled
 from tests.support.scripted import HANG
 from tests.support.server import HI, assert_idle, run
 from tokenwire import AsyncClient, ChatReply, Client
+from tokenwire._calls import PreparedCall
+from tokenwire.wire.multiplex import SharedCall
 from tokenwire_server.rpc.chat_many.stream import _Stream
 
 
@@ -62,6 +65,7 @@ def test_results_come_in_order_and_a_bad_item_fails_alone(server, chat_many):
     items[5] = {"messages": items[5], "temperature": 9}
     items[7] = {"messages": items[7], "temprature": 1}
     items[9], items[11] = {"prompt": "Hi"}, None
+    items[13] = {"messages": items[13], "metadata": "team a"}
     results = list(chat_many(server.target, iter(items), max_tokens=50, concurrency=64))
     bad = {n: result for n, result in enumerate(results) if not isinstance(result, ChatReply)}
     assert {n: (type(error), error.field) for n, error in bad.items()} == {
@@ -69,6 +73,7 @@ def test_results_come_in_order_and_a_bad_item_fails_alone(server, chat_many):
         7: (tokenwire.InvalidRequestError, ""),
         9: (tokenwire.InvalidRequestError, "messages"),
         11: (tokenwire.InvalidRequestError, "messages"),
+        13: (tokenwire.InvalidRequestError, ""),
     }
     assert "temprature" in str(bad[7])
     assert results[3].finish_reason == "length"
@@ -92,6 +97,73 @@ def test_a_full_queue_makes_it_wait(start, chat_many):
     results = list(chat_many(server.target, [HI] * 60, {"max_retries": 0}, max_tokens=2))
     assert [result.usage.completion_tokens for result in results] == [2] * 60
     assert server.metric("tokenwire_calls_total", status="RESOURCE_EXHAUSTED") == 0
+
+
+@pytest.mark.parametrize("option", [{"session_id": "a"}, {"metadata": {"x-team": "a"}}])
+def test_items_that_travel_alone_wait_for_a_full_queue_too(start, chat_many, option):
+    server = start(max_sequences=2)
+    server.say("one two three four five six")
+    results = list(chat_many(server.target, [HI] * 6, {"max_retries": 0}, **option))
+    assert [result.text for result in results] == ["one two three four five six"] * 6
+
+
+def test_an_error_that_is_kept_does_not_keep_its_request(server, chat_many):
+    items = [{"messages": HI, "temperature": 9}, {"messages": HI, "temprature": 1}] * 10
+    with no_more_of(PreparedCall, SharedCall):
+        errors = list(chat_many(server.target, items))
+    assert list(map(type, errors)) == [tokenwire.InvalidRequestError] * 20
+
+
+@pytest.mark.parametrize("is_stream", [False, True])
+def test_a_refused_multiplexed_call_is_freed_without_a_collection(server, is_stream):
+    async def ask():
+        async with AsyncClient(server.target, multiplex=True) as llm:
+            try:
+                await (llm.chat_stream(HI, top_p=2).reply() if is_stream else llm.chat(HI, top_p=2))
+            except tokenwire.InvalidRequestError as error:
+                return error.field
+
+    with no_more_of(PreparedCall, SharedCall):
+        assert run(ask()) == "sampling.top_p"
+
+
+def test_a_stream_that_was_left_is_not_whole_though_all_of_it_had_arrived(server):
+    server.say("one two three four five six")
+
+    async def ask():
+        async with AsyncClient(server.target, multiplex=True) as llm:
+            async for _ in (stream := llm.chat_stream(HI)):
+                await asyncio.to_thread(server.wait_until_busy, 0)
+                await llm.chat(HI, max_tokens=1)  # Its reply follows the stream's last chunk.
+                stream.close()
+            with pytest.raises(RuntimeError, match="left before its end"):
+                await stream.reply()
+
+    run(ask())
+
+
+def test_a_call_waits_for_a_new_stream_if_the_only_one_retires_meanwhile(server, monkeypatch):
+    may_open, serve = asyncio.Event(), _Stream.serve
+
+    async def delayed(stream, context):
+        await may_open.wait()
+        await serve(stream, context)
+
+    async def ask():
+        async with AsyncClient(server.target, multiplex=True, max_retries=0) as llm:
+            await llm.chat(HI, max_tokens=1)
+            monkeypatch.setattr(_Stream, "serve", delayed)
+            (pool,) = llm._connection().multiplexer._pools.values()
+            while pool._is_searching:  # noqa: ASYNC110
+                await asyncio.sleep(0.01)
+            pool._next_search = 0
+            first = asyncio.create_task(llm.chat(HI, max_tokens=1))
+            await asyncio.sleep(0.01)
+            pool._streams()[0].retire()
+            asyncio.get_running_loop().call_later(0.3, may_open.set)
+            return await asyncio.gather(first, llm.chat(HI, max_tokens=1))
+
+    assert [reply.finish_reason for reply in run(ask())] == ["length"] * 2
 
 
 def test_a_failure_of_the_source_follows_the_results_before_it(server, chat_many):

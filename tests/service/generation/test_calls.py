@@ -1,6 +1,5 @@
 """How calls end: by the caller's leaving, by overload, or by the engine's failing."""
 
-import gc
 import json
 import socket
 import threading
@@ -13,9 +12,9 @@ from urllib.parse import urlsplit
 import httpx
 import pytest
 
-from harness.processes import wait_for
 from tests.support.commands import scripted_server
 from tests.support.examples import user
+from tests.support.garbage import no_more_of
 from tests.support.scripted import HANG
 from tests.support.server import CHAT, HI, assert_idle, events
 from tokenwire import (
@@ -173,19 +172,10 @@ def test_only_a_short_chat_is_rendered_on_the_event_loop(server, monkeypatch):
 
 
 def test_an_ended_call_is_freed_without_a_collection(server):
-    def plans():
-        return sum(type(each) is ChatPlan for each in gc.get_objects())
-
-    gc.collect()
-    before = plans()
-    gc.disable()
-    try:
+    with no_more_of(ChatPlan):
         server.client.chat(HI, max_tokens=5)
         server.post(max_tokens=5, stream=True).raise_for_status()
         assert len(list(server.client.chat_many([HI], max_tokens=5))) == 1
         with server.http.stream("POST", CHAT, json={"messages": HI, "stream": True}) as left:
             assert len(list(islice(left.iter_lines(), 20))) == 20
         assert_idle(server)
-        wait_for(lambda: plans() <= before, "the calls to be freed", seconds=10)
-    finally:
-        gc.enable()

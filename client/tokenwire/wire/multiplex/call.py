@@ -3,6 +3,7 @@
 import asyncio
 from collections import deque
 from collections.abc import Callable, Generator
+from copy import copy
 from typing import Any, Self
 
 import grpc
@@ -34,8 +35,10 @@ class SharedCall:
             self._timer = self._loop.call_later(message.timeout, self._expire)
 
     def cancel(self) -> None:
-        self._unread.clear()
         self._give_up(asyncio.CancelledError())
+        if self._unread:  # It may have ended well, but its reader will not get all of it.
+            self._unread.clear()
+            self._error = asyncio.CancelledError()
 
     def receive(self, event: ChatEvent) -> None:
         """It copies its part, which would otherwise keep the whole shared message in memory."""
@@ -70,13 +73,13 @@ class SharedCall:
             await self.until_news()
         if self._unread:
             return self._unread.popleft()
-        raise self._error or StopAsyncIteration
+        raise _copy_of(self._error) if self._error else StopAsyncIteration
 
     async def _whole(self) -> ChatResponse:
         while not self.has_ended:
             await self.until_news()
         if self._error:
-            raise self._error
+            raise _copy_of(self._error)
         return self._response
 
     async def until_news(self) -> None:
@@ -98,3 +101,11 @@ class SharedCall:
         if self.withdraw:
             self.withdraw(self)
         self.end(error)
+
+
+def _copy_of(error: BaseException) -> BaseException:
+    """If a call raised the error that it keeps, the traceback would tie its request in a cycle."""
+    if not isinstance(error, grpc.RpcError):
+        return copy(error)
+    trailers: Any = error.trailing_metadata()
+    return grpc.aio.AioRpcError(error.code(), grpc.aio.Metadata(), trailers, error.details())

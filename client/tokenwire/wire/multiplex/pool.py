@@ -87,10 +87,13 @@ class StreamPool:
             outcomes.append(loop.create_future())
             self._spawn(self._open_and_run(outcomes[-1].set_result))
         pending = set(outcomes)
-        while pending and not self._streams():
-            _, pending = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
-        if pending:
-            await asyncio.wait(pending, timeout=_LONGEST_SEARCH)
+        while pending:
+            if not self._streams():
+                _, pending = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
+                continue
+            _, pending = await asyncio.wait(pending, timeout=_LONGEST_SEARCH)
+            if self._streams():  # The only one may have retired meanwhile.
+                break
         return [outcome.result() for outcome in outcomes if outcome.done()]
 
     async def _open_and_run(self, report: Callable[[BaseException | None], None]) -> None:
@@ -139,7 +142,7 @@ class StreamPool:
 
     def _fail_waiting(self, error: BaseException) -> None:
         for call in self._waiting:
-            call.end(_copy_of(error))
+            call.end(error)
         self._waiting.clear()
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
@@ -154,11 +157,3 @@ class StreamPool:
 
 def _no_stream() -> grpc.RpcError:
     return failure(grpc.StatusCode.UNAVAILABLE, "no server has opened a shared stream")
-
-
-def _copy_of(error: BaseException) -> BaseException:
-    """An exception that thousands of calls raised would gather all their tracebacks."""
-    if not isinstance(error, grpc.RpcError):
-        return error
-    trailers: Any = error.trailing_metadata()
-    return grpc.aio.AioRpcError(error.code(), grpc.aio.Metadata(), trailers, error.details())
