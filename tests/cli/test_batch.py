@@ -72,16 +72,19 @@ def test_each_bad_line_gets_its_own_error_and_is_done_once_it_is_mended(server, 
         line("stream", stream=True): "body.stream: must not be true",
         line("hot", temperature=9): "temperature: must be from 0 to 2",
         line("latin").replace("Hi", "\udce9"): "is not UTF-8",
+        line("nan", temperature=float("nan")): "the body is not valid JSON",
+        line("cut", stop="\ud83d"): "the body",
         "a" * (33 << 20): "is longer than",
     }
     lines = [line("good"), *bad, line("last")]
     source.write_bytes("\n".join(lines).encode(errors="surrogateescape"))
     status, printed, (first, *failed, last) = batch(server)
     assert (status, first["error"], last["error"]) == (1, None, None)
-    assert "9 failed" in printed
+    assert "11 failed" in printed
     assert "\x1b" not in printed
     for number, (result, problem) in enumerate(zip(failed, bad.values(), strict=True), 2):
         assert result["error"]["message"].startswith(f"line {number}: {problem}")
+    assert [result["custom_id"] for result in failed[7:10]] == ["latin", "nan", "cut"]
     assert failed[6]["response"]["body"]["error"]["param"] == "temperature"
     source.write_text("\n".join([line("last"), line("hot"), line("good")]))
     status, _, again = batch(server)
@@ -94,6 +97,30 @@ def test_a_stored_result_is_kept_and_a_torn_one_is_done_again(server, batch, sou
     output.write_text(STORED + '{"id":"batch_req_v1_00","custom_id":"b","resp')
     status, _, (new, kept) = batch(server)
     assert (status, new["custom_id"], kept) == (0, "b", json.loads(STORED))
+
+
+def test_the_results_of_another_input_stay_and_are_counted(server, batch, source, output):
+    source.write_text(line("b"))
+    output.write_text(STORED)
+    status, printed, results = batch(server)
+    assert (status, [result["custom_id"] for result in results]) == (0, ["a", "b"])
+    assert "Earlier results that are not of this input stay at the output's start: 1." in printed
+
+
+def test_a_line_that_is_added_meanwhile_is_left_to_the_next_run(server, batch, source):
+    def add_a_line(job):
+        if source.read_text().count("\n") == 1:
+            with source.open("a") as file:
+                file.write(line("b") + "\n")
+        return [[server.eos]]
+
+    source.write_text(line("a") + "\n")
+    server.engine.script_for = add_a_line
+    status, printed, results = batch(server, "--concurrency", 1)
+    assert (status, len(results)) == (1, 1)
+    assert "has changed while the batch ran. Run the same command again" in printed
+    status, _, results = batch(server)
+    assert (status, [result["custom_id"] for result in results]) == (0, ["a", "b"])
 
 
 def test_files_that_do_not_belong_together_are_left_alone(server, source, output):

@@ -94,6 +94,9 @@ def _summarize(tally: Tally) -> None:
         _say(error)
     for name, count in tally.ignored.items():
         _say(f"The field {name} was not applied, in {count:,} of the lines.")
+    if tally.others:
+        others = "Earlier results that are not of this input"
+        _say(f"{others} stay at the output's start: {tally.others:,}.")
     earlier = f" ({tally.earlier:,} of them earlier)" * bool(tally.earlier)
     _say(f"{tally.earlier + tally.answered:,} of {tally.total:,} answered{earlier}.")
 

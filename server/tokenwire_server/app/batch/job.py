@@ -11,6 +11,7 @@ from tokenwire_server.app.batch.lines import Line, read_lines
 from tokenwire_server.app.batch.results import Response, Result, Results
 from tokenwire_server.app.batch.sender import Answer, Sender
 from tokenwire_server.gateway.http import ignored
+from tokenwire_server.startup import StartupError
 
 _MOST_BYTES = 128 << 20  # Of the requests that are open.
 _MOST_NAMED = 10
@@ -22,6 +23,8 @@ class Tally:
     total: int = 0
     earlier: int = 0
     """The lines that earlier runs have answered."""
+    others: int = 0
+    """The results in the output that this input does not ask for."""
     answered: int = 0
     failed: int = 0
     first_errors: list[str] = field(default_factory=list)
@@ -40,14 +43,19 @@ class Job:
         for line in read_lines(source):
             tally.total += 1
             tally.earlier += results.expect(line)
+        tally.others = results.count_others()
         results.drop_leftovers()
         self._open = self._open_bytes = 0
         self._has_room = asyncio.Event()
 
     async def run(self, sender: Sender, concurrency: int) -> None:
+        lines, has_changed = 0, False
         try:
             async with asyncio.TaskGroup() as group:
                 for line in read_lines(self._source):
+                    lines += 1
+                    if has_changed := not self._results.was_expected(line):
+                        break
                     if not line.number % _LINES_IN_A_PASS:
                         await asyncio.sleep(0)
                     if self._results.has(line):
@@ -64,9 +72,11 @@ class Job:
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
         self._results.put_in_order()
+        if has_changed or lines != self.tally.total:
+            raise StartupError(f"{self._source} has changed while the batch ran.")
 
     def _repetition(self, line: Line) -> str:
-        first = self._results.first_line_with(line.custom_id or "")
+        first = self._results.first_line_with(line.custom_id)
         return "" if first == line.number else f"custom_id: is also that of line {first}"
 
     async def _answer(self, line: Line, sender: Sender) -> None:

@@ -7,8 +7,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-import msgspec
-
 from tokenwire.errors import InvalidRequestError
 from tokenwire.wire.constants import MAX_REQUEST_BYTES
 from tokenwire.wire.fields import Fields
@@ -60,8 +58,11 @@ def read_lines(path: Path) -> Iterator[Line]:
 def _parsed(number: int, text: str) -> Line:
     line = Line(number)
     try:
-        fields = Fields(msgspec.json.decode(text))
+        # This parser reads all that Python writes, such as NaN. So the line keeps its custom_id,
+        # and the gateway judges its body.
+        fields = Fields(json.loads(text))
         line.custom_id = fields.required_string("custom_id")
+        text.encode()  # Bytes that are not UTF-8 have been read as surrogates.
         if (method := fields.string("method") or "POST").upper() != "POST":
             raise InvalidRequestError(f"must be POST, not {method[:40]!r}", field="method")
         if (url := fields.required_string("url")) not in URLS:
@@ -69,10 +70,11 @@ def _parsed(number: int, text: str) -> Line:
             raise InvalidRequestError(problem, field="url")
         if (body := fields.require("body").object("body")).boolean("stream"):
             raise InvalidRequestError("must not be true in a batch", field="body.stream")
-        line.url, line.body = url, json.dumps(body.data, ensure_ascii=False).encode()
+        line.url = url
+        line.body = json.dumps(body.data, ensure_ascii=False).encode(errors="backslashreplace")
     except UnicodeError:
         line.problem = "is not UTF-8"
-    except (msgspec.DecodeError, RecursionError) as error:
+    except (ValueError, RecursionError) as error:
         line.problem = f"is not valid JSON: {error}"
     except InvalidRequestError as error:
         line.problem = str(error)

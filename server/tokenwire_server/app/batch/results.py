@@ -87,13 +87,27 @@ class Results:
         if self._has_leftovers:
             self.put_in_order()
 
+    def count_others(self) -> int:
+        """The results that no line of this input asks for."""
+        query = "SELECT count(*) FROM results WHERE line IS NULL"
+        return int(self._index.execute(query).fetchone()[0])
+
+    def was_expected(self, line: Line) -> bool:
+        """False if the input has changed since `expect` saw it."""
+        query = "SELECT custom_id FROM results WHERE line = ?"
+        if not (row := self._index.execute(query, [line.number]).fetchone()):
+            return False
+        is_repetition = row[0] is None and self.first_line_with(line.custom_id)
+        return bool(row[0] == line.custom_id or is_repetition)
+
     def has(self, line: Line) -> bool:
         query = "SELECT 1 FROM results WHERE line = ? AND size"
         return bool(self._index.execute(query, [line.number]).fetchone())
 
-    def first_line_with(self, custom_id: str) -> int:
+    def first_line_with(self, custom_id: str | None) -> int | None:
         query = "SELECT line FROM results WHERE custom_id = ?"
-        return int(self._index.execute(query, [custom_id]).fetchone()[0])
+        row = self._index.execute(query, [custom_id]).fetchone()
+        return row[0] if row else None
 
     def add(self, line: Line, result: Result) -> None:
         text, start = msgspec.json.encode(result) + b"\n", self._file.seek(0, os.SEEK_END)
