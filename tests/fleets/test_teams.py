@@ -2,6 +2,7 @@
 
 import hashlib
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import httpx
 import pytest
@@ -14,6 +15,8 @@ from tests.support.scripted import HANG
 from tests.support.server import CHAT, HI, RESPONSES, run
 from tokenwire import AuthenticationError, Client, OverloadedError
 from tokenwire_server.gateway import open_store
+from tokenwire_server.intake.caller import Caller
+from tokenwire_server.intake.keys import Keys
 from tokenwire_server.intake.memory.budget import Budget
 from tokenwire_server.intake.memory.turns import Turns
 
@@ -34,6 +37,26 @@ def test_only_keys_of_one_name_share_a_cache(start):
     assert salts["old"] == salts["new"]
     assert len(set(salts.values())) == 3
     assert server.service.metrics.team_tokens["search", "completion"] == 6
+
+
+@pytest.mark.parametrize(
+    ("later", "is_shared"),
+    [
+        ({"new": "search"}, True),
+        ({"old": "renamed"}, True),
+        ({"new": "ads"}, False),
+        ({"new": ""}, False),
+    ],
+)
+def test_only_the_same_team_inherits_the_cache_when_the_keys_change(later, is_shared):
+    def salt(key):
+        return keys.private_salt(keys.check(Caller(f"Bearer {key}")), "")
+
+    keys = Keys({"old": "search"}, admin_keys=["root"])
+    before = salt("old")
+    assert before == "" != salt("root")
+    keys.replace(later)
+    assert (salt(*later) == before) == is_shared
 
 
 def test_a_team_shares_its_responses_and_keeps_those_from_before_it_had_a_name(start):
@@ -108,6 +131,51 @@ def test_a_queue_that_one_team_has_filled_refuses_only_that_team(start):
             wait_for(lambda: server.service.admission.open.total > waiting, "the chat to queue")
         for stream in streams:
             stream.close()
+
+
+def test_a_batch_that_fills_max_sequences_refuses_only_its_own_team(start):
+    server = start(api_keys=KEYS, max_sequences=4)
+    server.engine.pace = 0.02
+    with (
+        Client(server.target, api_key="old", max_retries=0) as batch,
+        Client(server.target, api_key="other", max_retries=0) as chat,
+        batch.complete_stream(["Hi"] * 400, max_tokens=10),
+    ):
+        server.wait_until_busy(4)
+        assert chat.chat(HI, max_tokens=2).finish_reason == "length"
+        assert server.service.admission.open.total > 100
+        server.engine.script = [HANG]
+        begun = len(server.engine.jobs)
+        wait_for(lambda: len(server.engine.jobs) >= begun + 4, "jobs that hang")
+        with pytest.raises(OverloadedError):
+            batch.chat(HI)
+
+
+def test_a_batch_goes_on_beside_a_call_that_keeps_a_place(start):
+    server = start(max_sequences=4)
+    server.engine.script_for = lambda job: [HANG] if job.sampling.max_tokens > 2 else [[5], [5]]
+    server.engine.pace = 0.02
+    with server.client.complete_stream(["Hi"] * 40, max_tokens=2) as batch, ExitStack() as stack:
+        next(chunks := iter(batch))
+        # It waits in the queue, so it gets a place between two of the batch's.
+        pool = stack.enter_context(ThreadPoolExecutor(1))
+        llm = stack.enter_context(Client(server.target))
+        pool.submit(list, llm.chat_many([HI], max_tokens=9))
+        wait_for(lambda: any(job.sampling.max_tokens == 9 for job in server.engine.jobs), "its job")
+        list(chunks)
+        assert len(batch.reply().choices) == 40
+
+
+def test_a_chat_starts_beside_a_batch_whose_reply_takes_most_of_the_budget(start):
+    server = start(api_keys=KEYS, budget=Budget(64 << 20))
+    server.engine.script_for = lambda job: [HANG] if job.sampling.logprobs == 0 else [[server.eos]]
+    with ThreadPoolExecutor(1) as pool, Client(server.target, api_key="old") as trainer:
+        pool.submit(trainer.complete, ["Hi"] * 4, n=16, max_tokens=4000, logprobs=0)
+        server.wait_until_busy(64)
+        assert server.service.budget.used >= server.service.budget.largest
+        with Client(server.target, api_key="other", timeout=20) as chat:
+            assert chat.chat(HI, max_tokens=8000).finish_reason == "stop"
+    wait_for(lambda: not server.service.budget.held_by_vast_replies.total, "its memory to be free")
 
 
 @given(st.lists(st.sampled_from("abc"), max_size=60))

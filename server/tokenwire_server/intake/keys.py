@@ -45,9 +45,14 @@ class Keys:
         for key, name in names.items():
             members[_digest(f"team {name}" if name else key), name].append(_digest(key))
         teams = [Team(*team, tuple(digests)) for team, digests in members.items()]
+        # A team that is left alone must not reach the caches of those that have gone.
+        self._has_had_several_teams |= len(teams) > 1 or any(map(self._is_newcomer, teams))
         self._teams = {digest: team for team in teams for digest in team.key_digests}
-        # A team that is left alone must not be able to spell the salts of those that have gone.
-        self._has_had_several_teams |= len(teams) > 1
+
+    def _is_newcomer(self, team: Team) -> bool:
+        """Whether it shares neither its name nor a key with the teams so far, if there are any."""
+        is_known = team in self._teams.values() or self._teams.keys() & team.key_digests
+        return bool(self._teams and not is_known)
 
     def team_of(self, caller: Caller) -> Team:
         """All callers without a right key are one team."""
@@ -73,11 +78,14 @@ class Keys:
             raise AuthenticationError("the admin key is wrong")
 
     def private_salt(self, team: Team, salt: str) -> str:
-        """The caller's salt, changed so that no other team can arrive at the same one."""
+        """The caller's salt, changed so that no other team can arrive at the same one.
+
+        A server's only team keeps its own, so that routers can compute its cache keys.
+        """
         if len(salt) > 128 or not _NOT_IN_SALTS.isdisjoint(salt):
             problem = "must have at most 128 characters, and no @, slash, backslash or NUL"
             raise InvalidRequestError(problem, field="cache_salt")
-        if self._has_had_several_teams or (self._teams and team is _NOBODY):
+        if self._has_had_several_teams or (self._teams and not team.key_digests):
             return hmac.digest(team.id, salt.encode(), "sha256").hex()
         return salt
 

@@ -19,6 +19,7 @@ class Count(Enum):
     ENDED_CALLS = auto()
     MEMORY = auto()
     MEMORY_OF_WAITING_CALLS = auto()
+    MEMORY_OF_VAST_REPLIES = auto()
     ENGINE_PROGRESS = auto()
     STEPS_READ = auto()
     WAITING_FOR_ENGINE = auto()

@@ -8,6 +8,9 @@ How much of the budget may be in use once it is in depends on the call:
     31/32  after any call of over 1 MiB
     all    after a smaller one
 
+A vast reply, such as a trainer's whole batch, holds its memory for minutes. So for a smaller
+generation, the 3/4 is of what such replies leave.
+
 A call that waits still holds its request. Those requests may fill half of the budget.
 """
 
@@ -42,6 +45,8 @@ class Budget:
         """The most that one call can have."""
         self.slight = max(capacity // 2048, _ALWAYS_SLIGHT)
         """A generation of this size is never held back, as a whole batch of them leaves room."""
+        self.vast = capacity // 16
+        self.held_by_vast_replies = workers.shared_count(Count.MEMORY_OF_VAST_REPLIES)
         self.reserved = workers.shared_count(Count.MEMORY)
         self.held_while_waiting = workers.shared_count(Count.MEMORY_OF_WAITING_CALLS)
         self.queue = Queue(workers.size > 1)
@@ -56,8 +61,8 @@ class Budget:
     @property
     def is_crowded(self) -> bool:
         """Whether calls that can stay outside the queue should, to leave room for the others."""
-        quarter = self.capacity // 4
-        return self.held_while_waiting.total > quarter or self.used > 3 * quarter
+        is_queue_long = self.held_while_waiting.total > self.capacity // 4
+        return is_queue_long or self.used > self.ceiling_to_start(0, 0)
 
     def report_to(self, metrics: HttpMetrics) -> None:
         metrics.gauge(
@@ -73,6 +78,12 @@ class Budget:
         if size <= _SMALL:
             return self.capacity
         return self.capacity // 32 * 31 if size <= _MEDIUM else self.largest
+
+    def ceiling_to_start(self, size: int, more: int) -> int:
+        """The same for a generation that starts, and has this size once it has taken `more`."""
+        apart = self.held_by_vast_replies.total if size <= self.vast else 0
+        rest = self.capacity - apart
+        return min(apart + min(rest // 4 * 3 + more, rest // 8 * 7), self.ceiling(size))
 
 
 class Reservation:
@@ -90,7 +101,7 @@ class Reservation:
         self._stage = Stage.WORKING
         self._number = next(_numbers)
         self._has_waited = False
-        self._held = 0
+        self._held = self._held_as_vast = 0
 
     @property
     def is_replying(self) -> bool:
@@ -100,6 +111,13 @@ class Reservation:
         self._stage = stage
         if stage is Stage.REPLYING and not self.is_closed:
             self.budget.replying.add(self)
+            if self.size > self.budget.vast:
+                self._hold_as_vast(self.size)
+                self.budget.queue.advance()
+
+    def _hold_as_vast(self, size: int) -> None:
+        self.budget.held_by_vast_replies.local += size - self._held_as_vast
+        self._held_as_vast = size
 
     def try_add(self, more: int) -> bool:
         """For memory that cannot wait, so it does not queue."""
@@ -112,15 +130,13 @@ class Reservation:
             raise self.refusal(more)
         is_starting = self._stage is Stage.STARTING_GENERATION
         is_held_back = is_starting and more > 0 and size > budget.slight
-        ceiling = budget.ceiling(size)
-        if is_held_back:
-            ceiling = min(budget.capacity // 4 * 3 + more, budget.largest)
+        ceiling = self._ceiling(more, is_held_back)
         if not budget.queue and not self._try_take(more, ceiling, slots, count):
             return
         # Other lines have calls of a similar size, so that none waits for a far larger one.
         line = slots, "held back" if is_held_back else more.bit_length() // 2
         rank = self._stage is not Stage.REPLYING, self.priority, self.turn, self._number
-        try_take = partial(self._try_after_waiting, more, ceiling, slots, count)
+        try_take = partial(self._try_after_waiting, more, is_held_back, slots, count)
         turn = asyncio.get_running_loop().create_future()
         budget.queue.add(waiter := Waiter(rank, line, is_held_back, try_take, turn))
         try:
@@ -140,13 +156,18 @@ class Reservation:
         finally:
             del turn, waiter  # Otherwise a refusal's traceback would keep the request in a cycle.
 
+    def _ceiling(self, more: int, is_held_back: bool) -> int:
+        budget, size = self.budget, self.size + more
+        return budget.ceiling_to_start(size, more) if is_held_back else budget.ceiling(size)
+
     def _hold_while_waiting(self, size: int) -> None:
         self.budget.held_while_waiting.local += size - self._held
         self._held = size
 
     def _try_after_waiting(
-        self, more: int, ceiling: int, slots: Slots | None, count: int
+        self, more: int, is_held_back: bool, slots: Slots | None, count: int
     ) -> Lack | None:
+        ceiling = self._ceiling(more, is_held_back)
         if not (lack := self._try_take(more, ceiling, slots, count)):
             self._hold_while_waiting(0)
         elif more and self.budget.held_while_waiting.total + more > ceiling:
@@ -185,6 +206,8 @@ class Reservation:
         less = min(less, self.size)
         self.size -= less
         self.budget.reserved.local -= less
+        if self._held_as_vast > self.size:
+            self._hold_as_vast(self.size)
         if slots:
             slots.taken.local -= count
         if self.budget.queue:

@@ -82,6 +82,10 @@ class CallMemory:
         return self._total.waits_when_full
 
     @property
+    def team(self) -> Hashable:
+        return self._total.team
+
+    @property
     def has_begun_reply(self) -> bool:
         """Until then, nothing of the call has reached the engine."""
         return self._total.is_replying

@@ -4,6 +4,8 @@ A call with many choices goes a batch at a time, and queues anew for each, so th
 other call for long.
 """
 
+from collections import Counter
+from collections.abc import Hashable
 from typing import Self
 
 from tokenwire.errors import OverloadedError
@@ -27,6 +29,7 @@ class Admission:
         """With `max_sequences`, a choice needs one of these to wait for a place."""
         if max_sequences:
             self.room = Slots(max_sequences, workers.shared_count(Count.ADMITTED))
+        self._open_by_team: Counter[Hashable] = Counter()
         self.most_at_once = min(CHOICES_AT_ONCE, max_sequences or CHOICES_AT_ONCE)
         self.open = workers.shared_count(Count.SEQUENCES)
         self.submitted = workers.shared_count(Count.SUBMITTED)
@@ -60,13 +63,25 @@ class Admission:
         if (room := self.room) and not memory.waits_when_full:
             admitted = min(count, self.most_at_once)
             if not room.taken.try_add(admitted, room.size):
-                raise OverloadedError(
-                    f"the server is full: {room.taken.total} of {room.size} sequences in use",
-                    numbers={"limit": room.size},
-                    retry_after=1,
-                )
-        self.open.local += count
+                self._check_team_may_wait(memory.team, room)
+                admitted = 0
+        self.note_open(memory.team, count)
         return Places(self, count, admitted, memory)
+
+    def note_open(self, team: Hashable, change: int) -> None:
+        self.open.local += change
+        if self.room:
+            self._open_by_team[team] += change
+
+    def _check_team_may_wait(self, team: Hashable, room: Slots) -> None:
+        """It may if another team has filled the room."""
+        most = min(max(self._open_by_team.values(), default=0), room.size)
+        if 2 * self._open_by_team[team] >= most:
+            raise OverloadedError(
+                f"the server is full: {room.taken.total} of {room.size} sequences in use",
+                numbers={"limit": room.size},
+                retry_after=1,
+            )
 
 
 class Places:
@@ -88,8 +103,10 @@ class Places:
         admission = self._admission
         memory = self._memory.for_another_wait() if self._has_taken_any else self._memory
         count = min(self._open - self._taken, admission.most_at_once)
-        if admission.room and self._admitted == self._taken:
-            await memory.take_places(admission.room, count, priority)
+        if (room := admission.room) and self._admitted == self._taken:
+            if self._has_taken_any:  # New calls would never leave room for a whole batch.
+                count = min(count, max(room.size - room.taken.total, 1))
+            await memory.take_places(room, count, priority)
             self._admitted += count
         await memory.take_places(admission.places, count, priority)
         self._taken += count
@@ -117,7 +134,7 @@ class Places:
     ) -> None:
         admission = self._admission
         self._open -= count
-        admission.open.local -= count
+        admission.note_open(self._memory.team, -count)
         self._submitted -= submitted
         admission.submitted.local -= submitted
         self._started -= started
