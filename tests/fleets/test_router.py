@@ -80,6 +80,9 @@ def test_sampled_ids_pass_at_the_top_level_and_their_loss_is_refused(fleet):
         assert kept["token_reuse"]["kept"] == [1]
         assert str(spelled_out)[1:-1] in str(kept["prompt_token_ids"])
     assert post(messages=history, assistant_token_ids=[None]).is_success
+    for empty in ([], {"role": "assistant", "content": "Hello"}):
+        error = post(messages=history, assistant_token_ids=[empty]).json()["error"]
+        assert error["param"] == "assistant_token_ids[0]"
     assert "there are 1 assistant" in post(messages=history, assistant_token_ids=[]).text
 
 

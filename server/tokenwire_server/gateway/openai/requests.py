@@ -230,10 +230,14 @@ def _add_sampled_ids(request: ChatRequest | TokenizeChatRequest, body: Fields) -
         problem = f"has {len(entries)} entries, and there are {len(turns)} assistant messages"
         raise InvalidRequestError(problem, field=_IDS)
     for turn, (entry, path) in zip(turns, entries, strict=True):
-        if isinstance(entry, dict):
-            read_sampled_ids(Fields(entry, path), turn)
-        elif entry is not None:
-            turn.token_ids[:] = as_token_ids(entry, path)
+        fields = Fields(entry, path) if isinstance(entry, dict) else None
+        if fields and fields.token_ids("token_ids"):
+            read_sampled_ids(fields, turn)
+        elif not fields and entry is not None and (ids := as_token_ids(entry, path)):
+            turn.token_ids[:] = ids
+        elif entry is not None and request.template_options.require_token_reuse:
+            problem = "has no ids, and require_token_reuse is set. Give null if it was not sampled"
+            raise InvalidRequestError(problem, field=path)
 
 
 def _note_ignored_in_part(part: Fields, ignored: Ignored) -> None:
