@@ -83,3 +83,15 @@ def test_a_refused_decode_frees_the_blocks_long_before_their_lease_ends(pair):
     with Client(decode.target) as llm, pytest.raises(InvalidRequestError):
         llm.chat(chat, kv_transfer_params=params, temperature=9)
     wait_for(lambda: not prefill.metric(USAGE), "the blocks to be freed", 10)
+
+
+def test_an_object_that_lacks_a_key_is_refused_before_it_can_end_the_engine(pair):
+    (prefill, decode), chat = pair, chat_about("hail")
+    params = prefilled(prefill, chat)
+    with Client(decode.target) as llm:
+        for key in ("remote_block_ids", "remote_engine_id", "remote_request_id", "remote_port"):
+            partial = {name: value for name, value in params.items() if name != key}
+            with pytest.raises(InvalidRequestError, match=f"kv_transfer_params.{key}: is required"):
+                llm.chat(chat, kv_transfer_params=partial)
+        reply = llm.chat(chat, kv_transfer_params=params, **GREEDY)
+    assert reply.token_ids == unsplit(reply.prompt_token_ids)

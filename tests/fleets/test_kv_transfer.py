@@ -1,11 +1,15 @@
 """A front end's duties in a split prefill and decode. tests/engines moves a real cache."""
 
+from contextlib import nullcontext
+
+import httpx
 import pytest
 
+from harness.processes import Tokenwire
 from tests.support.apis import ASK
 from tests.support.examples import user
 from tests.support.scripted import HANG
-from tests.support.server import COMPLETIONS, HI, events
+from tests.support.server import CHAT, COMPLETIONS, HI, RESPONSES, events
 from tokenwire import Client, ContextLengthError, OverloadedError, UnsupportedError
 from tokenwire_server.chat.capability import Capability
 from tokenwire_server.chat.job import Ending, Step
@@ -77,3 +81,34 @@ def test_a_refused_decode_frees_the_prefills_blocks_and_is_not_tried_again(conne
             with pytest.raises(OverloadedError):
                 llm.chat(HI, kv_transfer_params=DECODE)
     assert server.engine.declined == [DECODE] * 2
+
+
+@pytest.mark.parametrize("is_separate", [False, True])
+def test_each_kind_of_refusal_over_http_frees_the_blocks_once(connected, is_separate):
+    server = connected()
+    refusals = [
+        *((path, body | {"stream": "maybe"}, {}) for path, body in BODIES.items()),
+        *((path, body | {"temperature": 9}, {}) for path, body in BODIES.items()),
+        (RESPONSES, {"input": "Hi", "previous_response_id": "resp_elsewhere"}, {}),
+        ("/inference/v1/generate", {"token_ids": []}, {}),
+        (CHAT, {"messages": HI}, {"x-data-parallel-rank": "first"}),
+    ]
+    separate = Tokenwire("gateway", "--target", server.target) if is_separate else None
+    with separate or nullcontext(server) as gateway:
+        for count, (path, body, headers) in enumerate(refusals, 1):
+            body = body | {"kv_transfer_params": DECODE}
+            assert httpx.post(gateway.url + path, json=body, headers=headers).is_client_error
+            assert server.engine.declined == [DECODE] * count, (path, body)
+        assert httpx.post(f"{gateway.url}{CHAT}/render", json=body | {"messages": 1}).is_error
+    assert len(server.engine.declined) == len(refusals)
+
+
+def test_the_cache_is_fetched_though_the_two_servers_salt_differently(connected):
+    prefill, decode = connected(api_keys=["old", "new"]), connected(api_keys=["new"])
+    with Client(prefill.target, api_key="new") as llm:
+        params = llm.chat(HI, kv_transfer_params=PREFILL).kv_transfer_params
+    with Client(decode.target, api_key="new") as llm:
+        llm.chat(HI, kv_transfer_params=params, max_tokens=1)
+    (first,), (second,) = prefill.engine.jobs, decode.engine.jobs
+    assert first.cache_salt != second.cache_salt
+    assert second.kv_transfer == DECODE

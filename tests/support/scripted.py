@@ -85,6 +85,7 @@ class ScriptedEngine:
     batch_size = 32
     heartbeat = 0
     takes_packed_ids = False
+    keys_of_a_decode = ()
     image_processor = None
     adapters = None
 

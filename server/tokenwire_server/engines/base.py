@@ -255,6 +255,10 @@ class Generator(Engine, Protocol):
     @property
     def weights(self) -> WeightControl: ...
 
+    @property
+    def keys_of_a_decode(self) -> tuple[str, ...]:
+        """What its connector needs in a `kv_transfer` that has `do_remote_prefill`."""
+
     def decline_transfer(self, params: dict[str, Any], routing: Routing) -> None:
         """Tells a prefill server that no job will fetch its cache. Only with KV_TRANSFER."""
 

@@ -22,6 +22,7 @@ from tokenwire_server.gateway.openai.errors import send_error
 from tokenwire_server.gateway.operations import OperationsApi
 from tokenwire_server.gateway.pooling import PoolingApi
 from tokenwire_server.gateway.responses import ResponsesApi, ResponseStore, open_store
+from tokenwire_server.gateway.split_decode import handle_decode, is_decode
 from tokenwire_server.gateway.vllm.adapters import AdaptersApi
 from tokenwire_server.gateway.vllm.generate import GenerateApi
 from tokenwire_server.gateway.vllm.render import RenderApi
@@ -131,7 +132,11 @@ class Gateway:
             if session := exchange.body.string("session_id"):  # As in vLLM, the body's wins.
                 routing = {**exchange.caller.routing_headers, SESSION_KEY: session}
                 exchange.caller = replace(exchange.caller, routing_headers=routing)
-            await exchange.until_disconnect(route.handle(exchange))
+            if route.generates and is_decode(exchange):
+                work = handle_decode(route.handle, exchange, self._backend)
+            else:
+                work = route.handle(exchange)
+            await exchange.until_disconnect(work)
         else:
             await route.handle(exchange)
 

@@ -35,7 +35,7 @@ from tokenwire_server.telemetry.metrics import HttpMetrics
 
 log = logging.getLogger(__name__)
 
-_Scope = Callable[[], AbstractContextManager[None]]
+_Scope = Callable[[Caller], AbstractContextManager[None]]
 
 
 class RemoteBackend:
@@ -103,7 +103,7 @@ class RemoteBackend:
             return
         call = self._chats.start(request, _metadata(caller), whole_reply=False)
         try:
-            with self._generation():
+            with self._generation(caller):
                 await _Relay(call, sink, caller, self._client_timeout).send_all()
         except grpc.RpcError as failure:
             raise _translate(failure) from None
@@ -153,7 +153,9 @@ class RemoteBackend:
         return True, response.status == HealthCheckResponse.SERVING and self.state is State.READY
 
     @contextmanager
-    def _generation(self) -> Iterator[None]:
+    def _generation(self, caller: Caller) -> Iterator[None]:
+        if caller.on_generation:
+            caller.on_generation()
         self._generations += 1
         try:
             yield
@@ -193,10 +195,10 @@ def _translate(failure: grpc.RpcError) -> TokenwireError:
     return error
 
 
-def _unary(method: Any, during: _Scope = nullcontext) -> Any:
+def _unary(method: Any, during: _Scope = lambda _: nullcontext()) -> Any:
     async def call(request: Any, caller: Caller) -> Any:
         try:
-            with during():
+            with during(caller):
                 return await method(request, metadata=_metadata(caller))
         except grpc.RpcError as failure:
             raise _translate(failure) from None
@@ -215,7 +217,7 @@ def _sending(method: Any, during: _Scope) -> Any:
     async def call(request: Any, caller: Caller, send: Callable[[Any], Awaitable[None]]) -> None:
         rpc = method(request, metadata=_metadata(caller))
         try:
-            with during():
+            with during(caller):
                 async for chunk in rpc:
                     await send(chunk)
         except grpc.RpcError as failure:

@@ -31,6 +31,8 @@ class Caller:
     memory: CallMemory = field(default_factory=CallMemory)
     routing_headers: Mapping[str, str] = field(default_factory=dict)
     """Those of the headers that vLLM's routers send, not yet checked."""
+    on_generation: Callable[[], None] | None = None
+    """If set, a backend calls it when it takes a request to generate."""
 
     @classmethod
     def of(

@@ -413,11 +413,15 @@ class Service:
     ) -> None:
         with self._open(method, caller) as call:
             call.uses_engine = True
+            if caller.on_generation:
+                caller.on_generation()
             transfer = None
             if request.kv_transfer_params and self.model:  # From here on, a refusal declines it.
                 self.authorize(caller)
-                transfer = KvTransfer(self.model, request.kv_transfer_params, caller.routing())
+                transfer = KvTransfer(self.model, request.kv_transfer_params, caller.request_id)
             try:
+                if transfer:
+                    transfer.routing = caller.routing()
                 model = self._model_for(caller, request)
                 with self.adapters.using(request.model) as adapter:
                     plan = plan_kind(model, request, adapter)

@@ -66,6 +66,7 @@ class TorchEngine:
     batch_size = _MAX_RUNNING
     heartbeat = 0
     takes_packed_ids = False
+    keys_of_a_decode: tuple[str, ...] = ()
     adapters: AdapterHost | None = None
     colocation: Colocation | None = None
 

@@ -69,6 +69,7 @@ class VllmEngine(VllmCore):
             self.adapters = VllmAdapters(self._llm, config, adapter_checker)
         else:
             self.missing[Capability.ADAPTERS] = "vLLM was started without --enable-lora or --lora"
+        self.keys_of_a_decode = obstacles.keys_of_a_decode(config)
         self._salts_adapters = obstacles.hides_adapter_loads(config)
         self._records_masks = config.model_config.return_sampling_mask
         for capability, flag, is_given in (

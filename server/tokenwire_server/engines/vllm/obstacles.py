@@ -92,6 +92,14 @@ def hides_adapter_loads(config: Any) -> bool:
     return not all(each.__name__.startswith(_SAFE_FOR_RELOADS) for each, _ in _connectors(config))
 
 
+def keys_of_a_decode(config: Any) -> tuple[str, ...]:
+    """NIXL reads these in vLLM's scheduler, so a request that lacks one would end the engine."""
+    if not any(each.__name__ == "NixlPullConnector" for each, _ in _connectors(config)):
+        return ()
+    names = "block_ids", "engine_id", "request_id", "host", "port"
+    return tuple(f"remote_{name}" for name in names)
+
+
 def _is_data_parallel_moe(config: Any) -> bool:
     return bool(config.parallel_config.data_parallel_size > 1 and config.model_config.is_moe)
 

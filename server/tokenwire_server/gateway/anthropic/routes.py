@@ -33,7 +33,10 @@ class AnthropicApi:
 
     def routes(self) -> Routes:
         post = partial(Route, send_error=_send_error, methods=("POST",), has_body=True)
-        return {"/v1/messages": post(self._create), "/v1/messages/count_tokens": post(self._count)}
+        return {
+            "/v1/messages": post(self._create, generates=True),
+            "/v1/messages/count_tokens": post(self._count),
+        }
 
     async def _create(self, exchange: Exchange) -> None:
         streams = exchange.body.require("max_tokens").boolean("stream")

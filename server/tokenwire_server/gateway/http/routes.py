@@ -19,6 +19,8 @@ class Route(NamedTuple):
     """The name by which --keyless opens the route."""
     takes_form: bool = False
     """Its body is multipart/form-data, and not JSON."""
+    generates: bool = False
+    """So it can be the decode half of a split request."""
 
 
 Routes = dict[str, Route]

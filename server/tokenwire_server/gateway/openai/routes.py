@@ -33,8 +33,8 @@ class OpenAiApi:
     def routes(self) -> Routes:
         post = partial(Route, send_error=send_error, methods=("POST",), has_body=True)
         return {
-            "/v1/chat/completions": post(self._chat),
-            "/v1/completions": post(self._complete),
+            "/v1/chat/completions": post(self._chat, generates=True),
+            "/v1/completions": post(self._complete, generates=True),
             "/v1/fim/completions": post(self._fill_in_the_middle),
             "/v1/models": Route(self._models, send_error),
             _MODEL_PREFIX: Route(self._model, send_error),

@@ -27,7 +27,7 @@ class ResponsesApi:
     def routes(self) -> Routes:
         post = partial(Route, send_error=send_error, methods=("POST",), has_body=True)
         return {
-            "/v1/responses": post(self._create),
+            "/v1/responses": post(self._create, generates=True),
             "/v1/responses/input_tokens": post(self._count),
             _PREFIX: Route(self._stored, send_error, ("GET", "DELETE")),
         }

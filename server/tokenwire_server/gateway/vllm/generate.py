@@ -63,7 +63,7 @@ class GenerateApi:
         self._capabilities: TTLCache[None, set[str]] = TTLCache(1, ttl=5)
 
     def routes(self) -> Routes:
-        route = Route(self._generate, send_error, ("POST",), has_body=True)
+        route = Route(self._generate, send_error, ("POST",), has_body=True, generates=True)
         return {"/inference/v1/generate": route}
 
     async def _generate(self, exchange: Exchange) -> None:

@@ -11,6 +11,7 @@ from tokenwire_server.chat.capability import Capability
 from tokenwire_server.chat.job import Job, Routing
 from tokenwire_server.intake.json_text import load_json_object
 from tokenwire_server.service.model import ServedModel
+from tokenwire_server.service.requests.images import image_key
 from tokenwire_server.service.tasks import GenerateTask
 
 log = logging.getLogger(__name__)
@@ -21,17 +22,22 @@ _LONGEST = 8 << 20  # Characters. It lists a prompt's blocks, and maybe its ids.
 
 
 class KvTransfer:
-    def __init__(self, model: ServedModel, text: str, routing: Routing) -> None:
+    def __init__(self, model: ServedModel, text: str, request_id: str) -> None:
         """The object names a host for the engine to dial, so it needs a connector."""
         model.require(Capability.KV_TRANSFER, _FIELD)
         if len(text) > _LONGEST:
             problem = f"has {len(text)} characters, and the limit is {_LONGEST}"
             raise InvalidRequestError(problem, field=_FIELD)
         self._engine = model.task_offering(Capability.KV_TRANSFER, GenerateTask).engine
-        self._routing = routing
+        self.routing = Routing(request_id=request_id)
         self._params = load_json_object(text, _FIELD)
         self._prefilled_digest = self._params.pop(_PROMPT, None)
         self._prefilled_ids = self._params.pop("prompt_token_ids", None)
+        if self._params.get("do_remote_prefill"):
+            for key in self._engine.keys_of_a_decode:
+                if not self._params.get(key):
+                    problem = "is required in a decode; pass on the prefill's object whole"
+                    raise InvalidRequestError(problem, field=f"{_FIELD}.{key}")
         self._digest = ""
         self.is_with_engine = False
 
@@ -48,7 +54,7 @@ class KvTransfer:
         if is_decode and not (is_same and self._prefilled_ids in (None, list(job.prompt.ids))):
             log.warning(
                 "The prefill server had another prompt, so this one is computed here",
-                extra={"fields": {"request_id": self._routing.request_id}},
+                extra={"fields": {"request_id": self.routing.request_id}},
             )
         else:
             job.kv_transfer = self._params
@@ -59,11 +65,15 @@ class KvTransfer:
     def decline_if_unused(self) -> None:
         """Otherwise the prefill server would keep its blocks until their lease ends."""
         if self._params.get("do_remote_prefill") and not self.is_with_engine:
-            self._engine.decline_transfer(self._params, self._routing)
+            self._engine.decline_transfer(self._params, self.routing)
 
 
 def _digest_of(job: Job) -> str:
-    """Two servers can render a chat differently, as when its template prints the time."""
-    images = [span.image.key for span in job.prompt.spans]
-    more = json.dumps([job.adapter and job.adapter.name, job.cache_salt, images])
+    """Two servers can render a chat differently, as when its template prints the time.
+
+    The salt is left out. It changes no value in the cache, and depends on the keys that a server
+    has had since it started.
+    """
+    images = [image_key(span.image.data, cache_salt="") for span in job.prompt.spans]
+    more = json.dumps([job.adapter and job.adapter.name, images])
     return hashlib.sha256(array("I", job.prompt.ids).tobytes() + more.encode()).hexdigest()[:32]
