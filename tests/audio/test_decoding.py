@@ -55,6 +55,34 @@ def test_a_small_file_that_plays_for_days_is_refused():
         decoded(wav(np.ones(500_000), rate=1))
 
 
+def test_a_rate_that_would_take_gigabytes_to_resample_is_refused():
+    with pytest.raises(InvalidRequestError, match="rate of 100000001 Hz, and the limit is 768000"):
+        decoded(wav(TONE[:100], rate=100_000_001))
+
+
+@pytest.mark.parametrize("channels", [3, 6, 8, 9, 32])
+def test_each_track_of_a_multitrack_recorder_is_heard(channels):
+    for only in range(channels):
+        tracks = np.outer(TONE, np.arange(channels) == only)
+        assert np.abs(decoded(wav(tracks, channels=channels)) - TONE / channels).max() <= 1
+
+
+@pytest.mark.parametrize("kind", ["m4a", "flac", "webm"])
+def test_a_file_that_has_lost_its_middle_is_refused(kind):
+    data = saved_as(kind, np.random.default_rng(0).normal(0, 3000, 30 * RATE).astype(np.int16))
+    third = len(data) // 3
+    with pytest.raises(InvalidRequestError, match=r"is damaged at about (9|10) seconds"):
+        decoded(data[:third] + bytes(third) + data[2 * third :])
+
+
+def test_a_pause_without_packets_becomes_silence():
+    samples = decoded(saved_as("webm", np.tile(TONE, 3), keeps=lambda time: not 2 < time < 4))
+    assert len(samples) / RATE == pytest.approx(6, abs=0.06)
+    seconds = samples[: 6 * RATE - 1000].astype(float)
+    loud = [seconds[int((n + 0.2) * RATE) : int((n + 0.8) * RATE)].std() > 1000 for n in range(6)]
+    assert loud == [True, True, False, False, True, True]
+
+
 def test_a_playlist_opens_nothing_that_it_names():
     path = files.new_folder({"a.wav": wav(TONE)}) / "a.wav"
     with socket.create_server(("127.0.0.1", 0)) as listener:

@@ -2,6 +2,7 @@
 
 import subprocess
 import wave
+from fractions import Fraction
 from functools import cache
 from io import BytesIO
 
@@ -48,18 +49,20 @@ def long_speech():
     return np.concatenate(parts), np.cumsum([0, *map(len, parts)]) / RATE
 
 
-def wav(samples, rate=RATE):
+def wav(samples, rate=RATE, channels=1):
     with wave.open(data := BytesIO(), "wb") as file:
-        file.setparams((1, 2, rate, 0, "NONE", ""))
+        file.setparams((channels, 2, rate, 0, "NONE", ""))
         file.writeframes(samples.astype(np.int16).tobytes())
     return data.getvalue()
 
 
-def saved_as(kind, samples):
+def saved_as(kind, samples, keeps=lambda time: True):
+    """`keeps` says by its time whether a packet is written."""
     container, codec, rate, layout = FORMATS[kind]
     frame = av.AudioFrame.from_ndarray(samples[None], format="s16", layout="mono")
-    frame.sample_rate = RATE
+    frame.sample_rate, frame.pts, frame.time_base = RATE, 0, Fraction(1, RATE)
     with av.open(data := BytesIO(), "w", format=container) as file:
         stream = file.add_stream(codec, rate=rate, layout=layout)
-        file.mux([*stream.encode(frame), *stream.encode(None)])
+        packets = *stream.encode(frame), *stream.encode(None)
+        file.mux([each for each in packets if keeps((each.pts or 0) * each.time_base)])
     return data.getvalue()

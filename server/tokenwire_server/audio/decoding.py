@@ -22,6 +22,10 @@ _OPTIONS = {
 _NOT_AUDIO = "is not a WAV, MP3, M4A, OGG, FLAC or WebM file, or its header is damaged"
 # Recorders leave half a packet at the end of a file, and taggers leave bytes that look like some.
 _MOST_DAMAGED_SECONDS = 0.5
+_LONGEST_UNFILLED_GAP = 0.2  # Seconds. A recorder's clock is not exact.
+_HIGHEST_RATE = 768_000  # The resampler's filter grows with the rate that a header states.
+_SILENCE_RATE = 16_000
+_BYTES_BETWEEN_BLOCKS = 1024  # Matroska's own headers take fewer.
 _BYTES_PER_SAMPLE = 3  # Two, and the room that a growing buffer keeps.
 
 
@@ -30,7 +34,7 @@ def decode(data: bytes, rate: int, max_seconds: int, field: str) -> Samples:
     samples = bytearray()
     try:
         _check_length(_stated_seconds(data, field), max_seconds, field)
-        frames = _frames(data, max_seconds, field)
+        frames = _with_gaps_filled(_frames(data, field), max_seconds, field)
         # Files that were joined end to end can change their rate or their channels halfway.
         for _, alike in groupby(frames, lambda f: (f.sample_rate, f.layout.name, f.format.name)):
             for frame in _resampled(alike, rate):
@@ -47,9 +51,27 @@ def _packets(data: bytes, field: str) -> Iterator[Any]:
     with av.open(BytesIO(data), "r", options=_OPTIONS, metadata_errors="ignore") as file:
         if not file.streams.audio:
             raise InvalidRequestError("has no audio track", field=field)
-        for packet in file.demux(file.streams.audio[0]):
+        track, is_flac = file.streams.audio[0], file.format.name == "flac"
+        is_matroska = file.format.name.startswith("matroska")
+        reached, end, skipped = None, 0, 0
+        for packet in file.demux():
             stop_if_abandoned()
+            if packet.pos is not None:
+                skipped, end = skipped + max(packet.pos - end, 0), packet.pos + packet.size
+            if packet.stream is not track:
+                continue
+            if packet.pts is not None:
+                time = float(packet.pts * packet.time_base)
+                # These two skip damage unasked. Matroska also has gaps where nothing was recorded.
+                may_have_skipped = is_flac or (is_matroska and skipped > _BYTES_BETWEEN_BLOCKS)
+                if may_have_skipped and reached and time - reached > _MOST_DAMAGED_SECONDS:
+                    raise _damaged(reached, field)
+                reached, skipped = time + _seconds_of(packet), 0
             yield packet
+
+
+def _damaged(seconds: float, field: str) -> InvalidRequestError:
+    return InvalidRequestError(f"is damaged at about {seconds:.0f} seconds", field=field)
 
 
 def _seconds_of(packet: Any) -> float:
@@ -62,25 +84,58 @@ def _stated_seconds(data: bytes, field: str) -> float:
     return sum(map(_seconds_of, _packets(data, field)))
 
 
-def _frames(data: bytes, max_seconds: int, field: str) -> Iterator[Any]:
+def _frames(data: bytes, field: str) -> Iterator[Any]:
     seconds = damaged = 0.0
     for packet in _packets(data, field):
         try:
             frames = packet.decode()
         except av.InvalidDataError:
             if (damaged := damaged + (_seconds_of(packet) or 0.02)) > _MOST_DAMAGED_SECONDS:
-                problem = f"is damaged at about {seconds:.0f} seconds"
-                raise InvalidRequestError(problem, field=field) from None
+                raise _damaged(seconds, field) from None
             continue
         for frame in frames:
+            if not 0 < frame.sample_rate <= _HIGHEST_RATE:
+                problem = f"has a rate of {frame.sample_rate} Hz, and the limit is {_HIGHEST_RATE}"
+                raise InvalidRequestError(problem, field=field, numbers={"limit": _HIGHEST_RATE})
             seconds += frame.samples / frame.sample_rate
-            _check_length(seconds, max_seconds, field)
             yield frame
+
+
+def _with_gaps_filled(frames: Iterator[Any], max_seconds: int, field: str) -> Iterator[Any]:
+    """A call's recording has no packets for its pauses. Silence keeps the later times right."""
+    seconds, origin = 0.0, float("inf")
+    for frame in frames:
+        if frame.time is not None:
+            origin = min(origin, frame.time - seconds)  # In joined files, the times start anew.
+            if (gap := frame.time - origin - seconds) > _LONGEST_UNFILLED_GAP:
+                _check_length(seconds := seconds + gap, max_seconds, field)
+                for start in range(0, count := round(gap * _SILENCE_RATE), _SILENCE_RATE):
+                    yield _mono(np.zeros(min(count - start, _SILENCE_RATE)), _SILENCE_RATE)
+        _check_length(seconds := seconds + frame.samples / frame.sample_rate, max_seconds, field)
+        yield frame
+
+
+def _mono(samples: Any, rate: int) -> Any:
+    frame = av.AudioFrame.from_ndarray(samples.astype(np.float32)[None], "flt", "mono")
+    frame.sample_rate = rate
+    return frame
+
+
+def _averaged(frames: Iterator[Any]) -> Iterator[Any]:
+    """For tracks that are not said to be speakers, FFmpeg would guess some, and drop the fourth."""
+    to_floats = av.AudioResampler("flt")
+    for frame in frames:
+        if frame.layout.nb_channels <= 2 or not frame.layout.name.endswith(" channels"):
+            yield frame
+            continue
+        for floats in to_floats.resample(frame):
+            tracks = floats.to_ndarray().reshape(floats.samples, -1)
+            yield _mono(tracks.mean(axis=1), frame.sample_rate)
 
 
 def _resampled(frames: Iterator[Any], rate: int) -> Iterator[Any]:
     resampler = av.AudioResampler("s16", "mono", rate)
-    for frame in frames:
+    for frame in _averaged(frames):
         yield from resampler.resample(frame)
     yield from resampler.resample(None)
 
