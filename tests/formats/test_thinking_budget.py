@@ -7,8 +7,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from llguidance import LLMatcher
 
+from tests.support import files
 from tests.support.families import ANSWER, SYNTAXES, TIDE, Turn, as_turn, family
 from tests.support.replies import plan_for
+from tests.support.scripted import ScriptedEngine
+from tests.support.server import load
 from tokenwire.wire.fold import fold_chat
 from tokenwire_server.chat.job import Step
 from tokenwire_server.service.generation.chat import ChatEncoder
@@ -95,3 +98,22 @@ def test_the_second_jobs_grammar_is_of_what_follows_the_thought(name):
     assert not matcher.validate_tokens(model.tokenizer.encode_text("Hm"))
     assert matcher.consume_tokens(whole[len(job.prompt.ids) : -1])
     assert matcher.is_accepting()
+
+
+def test_the_answer_can_neither_open_nor_close_another_thought():
+    subject = family("qwen3", MARKUPS[0])
+    _, (job,) = reply_within(subject, Turn(LONG, ANSWER), 5)
+    markers = "<think>", "</think>"
+    assert job.sampling.suppressed_ids == {*map(subject.model.tokenizer.token_id, markers)}
+
+
+@pytest.mark.parametrize("backend", ["mistral", "sentencepiece"])
+def test_sentencepiece_adds_no_space_to_the_ids_that_close_a_thought(backend):
+    template = "{% for m in messages %}[INST]{{ m.content }}[/INST]{% endfor %}"
+    options = {"chat_template": template, "reasoning_parser": "think", "tokenizer_backend": backend}
+    model = load(files.MISTRAL_V3, **options)
+    model = model.with_engine(ScriptedEngine(model.tokenizer))
+    (choice,) = plan_for(model, thinking_token_budget=9, tools=None).choices
+    choice.feed(Step(model.tokenizer.encode_text("<think>\n" + " so" * 30)))
+    written = b"".join(model.tokenizer.pieces[i] for i in choice.next_job.prompt.ids)
+    assert written.endswith(b" so</think>\n\n")

@@ -31,7 +31,7 @@ class ThoughtEnding:
     """For a syntax in which a model that is left to choose could think again."""
     may_call: bool
     barred_ids: frozenset[int]
-    """These could only open another thought."""
+    """These could only open or close another thought."""
     grammar: str | None
     """Of what follows the thought."""
 
@@ -50,15 +50,20 @@ class ThoughtEnding:
         assert syntax.thought
 
         def encode(pattern: str) -> list[int]:
-            parts = enumerate(markers.split(pattern))
-            segments = [markers.ids[part] if n % 2 else part for n, part in parts if part]
-            return tokenizer.encode_segments(segments, marker_ids)
+            ids: list[int] = []
+            for n, part in enumerate(markers.split(pattern)):
+                ids += [markers.ids[part]] if n % 2 else _in_mid_text(tokenizer, part, marker_ids)
+            return ids
+
+        def own_token(pattern: str) -> list[int]:
+            """The token that the pattern begins with, if only a thought has it."""
+            first = markers.units(pattern)[0]
+            is_shared = any(first in other for other in replace(syntax, thought=None).patterns())
+            return [markers.ids[first]] if first in markers.ids and not is_shared else []
 
         opener, closer = syntax.thought
-        first = markers.units(opener)[0]
-        is_only_opener = first in markers.special and not any(
-            first in pattern for pattern in replace(syntax, thought=None).patterns()
-        )
+        if barred := own_token(opener):  # Otherwise a second thought may need its closer.
+            barred += own_token(closer)
         return cls(
             limit,
             marker_ids,
@@ -67,9 +72,19 @@ class ThoughtEnding:
             encode(closer[len(closer.rstrip()) :] or syntax.padding * 2),
             encode(syntax.answer.opener if syntax.answer and not grammar else ""),
             may_call,
-            frozenset([markers.ids[first]] if is_only_opener else ()),
+            frozenset(barred),
             grammar,
         )
+
+
+def _in_mid_text(tokenizer: Tokenizer, text: str, marker_ids: frozenset[int]) -> list[int]:
+    """SentencePiece puts a space before a text, which a line break then keeps apart from it."""
+    for before in ("", "\n") if text else ():
+        ids = tokenizer.encode_segments([before + text], marker_ids)
+        for start in range(len(ids)):
+            if b"".join(tokenizer.pieces[i] for i in ids[start:]) == text.encode():
+                return ids[start:]
+    return tokenizer.encode_segments([text], marker_ids) if text else []
 
 
 class ThinkingBudget:
