@@ -86,8 +86,10 @@ class HuggingFaceTokenizer(Tokenizer):
             )
         text, config = read_text(path), read_tokenizer_config(path.parent)
         try:
-            is_bare = path.name == "vocab.txt"
-            core = bert_tokenizer(text, config) if is_bare else tokenizers.Tokenizer.from_str(text)
+            if path.name == "vocab.txt":
+                core = bert_tokenizer(text, config, path.parent)
+            else:
+                core = tokenizers.Tokenizer.from_str(text)
         except Exception as error:
             raise StartupError(f"{path} is not a valid tokenizer: {one_line(error)}") from None
         _add_declared_tokens(core, config, path.parent)

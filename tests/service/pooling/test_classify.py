@@ -71,8 +71,9 @@ def test_a_vocab_txt_as_windows_saves_it_and_one_with_other_rules(sentiment):
     tokenizer = load(files.new_folder({"vocab.txt": b"\xef\xbb\xbf" + words})).tokenizer
     assert tokenizer.fingerprint == sentiment.tokenizer.fingerprint
     config = {"tokenizer_class": "BertJapaneseTokenizer"}
-    with pytest.raises(StartupError, match="not those of BertJapaneseTokenizer"):
-        load(files.new_folder({"vocab.txt": words, "tokenizer_config.json": config}))
+    for name in ("tokenizer_config.json", "config.json"):
+        with pytest.raises(StartupError, match="not those of BertJapaneseTokenizer"):
+            load(files.new_folder({"vocab.txt": words, name: config}))
 
 
 def test_the_problem_type_decides_what_probabilities_are(on_torch):
