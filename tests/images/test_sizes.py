@@ -43,6 +43,19 @@ def test_low_detail_is_the_image_within_512_pixels_under_a_key_of_its_own(start)
     assert server.post(RESPONSES, input=[user([image])]).json()["usage"]["input_tokens"] == low[0]
 
 
+@pytest.mark.parametrize("detail", ["low", "high"])
+def test_a_rendered_chat_keeps_its_images_size(start, detail):
+    server, messages = start(seeing_tokenizer()), [user([part((1024, 256), detail)])]
+    rendered = server.post(f"{CHAT}/render", messages=messages, max_tokens=1).json()
+    server.post("/inference/v1/generate", **rendered).raise_for_status()
+    server.post(messages=messages, max_tokens=1).raise_for_status()
+    by_ids, by_chat = (job.prompt.spans[0] for job in server.engine.jobs)
+    assert (by_ids.image.key, by_ids.end) == (by_chat.image.key, by_chat.end)
+    rendered["features"]["kwargs_data"]["image"] = [data_url(png()).partition(",")[2]]
+    error = server.post("/inference/v1/generate", **rendered).json()["error"]
+    assert error["param"] == "features.kwargs_data.image[0]"
+
+
 def test_errors_name_the_bodys_fields(start):
     server = start(seeing_tokenizer())
     refusal = server.post(CHAT, messages=[user([part((9, 9), "tiny")])])

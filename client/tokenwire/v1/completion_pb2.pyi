@@ -7,6 +7,7 @@ from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
+from tokenwire.v1 import conversation_pb2 as _conversation_pb2
 from tokenwire.v1 import generation_pb2 as _generation_pb2
 import builtins as _builtins
 import sys
@@ -162,9 +163,10 @@ class Prompt(_message.Message):
         """
 
     @_builtins.property
-    def images(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
-        """For a completion of `token_ids`, the files of the images whose tokens they hold, in order. The
-        ids must have each image as the model's processor writes it. Default: none.
+    def images(self) -> _containers.RepeatedCompositeFieldContainer[_conversation_pb2.ContentPart]:
+        """For a completion of `token_ids`, the images whose tokens they hold, in order: each with its
+        file in `image`, and its size as in the chat. The ids must have each image as the model's
+        processor writes it. Default: none.
         """
 
     def __init__(
@@ -172,7 +174,7 @@ class Prompt(_message.Message):
         *,
         text: _builtins.str | None = ...,
         token_ids: _abc.Iterable[_builtins.int] | None = ...,
-        images: _abc.Iterable[_builtins.bytes] | None = ...,
+        images: _abc.Iterable[_conversation_pb2.ContentPart] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_text", b"_text", "text", b"text"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...

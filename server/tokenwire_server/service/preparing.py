@@ -66,8 +66,8 @@ class Preparer:
                 await self._fetcher.fetch_into(parts, memory.request)
                 return request.ByteSize(), sum(part.content.ByteSize() for part in parts)
         elif model.images and isinstance(request, CompletionRequest):
-            files = (file for prompt in request.prompts for file in prompt.images)
-            return memory.size_of(request), sum(map(len, files))
+            images = (image for prompt in request.prompts for image in prompt.images)
+            return memory.size_of(request), sum(image.ByteSize() for image in images)
         return memory.size_of(request), 0
 
 

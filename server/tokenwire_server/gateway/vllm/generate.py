@@ -2,13 +2,16 @@
 
 import base64
 import time
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from cachetools import TTLCache
+from google.protobuf.message import DecodeError
 
 from tokenwire.errors import InvalidRequestError
 from tokenwire.v1.completion_pb2 import CompletionChunk, CompletionRequest, CompletionResponse
+from tokenwire.v1.conversation_pb2 import ContentPart
 from tokenwire.v1.generation_pb2 import TokenLogprob
 from tokenwire.v1.model_pb2 import GetModelRequest
 from tokenwire.wire import requests
@@ -111,9 +114,16 @@ def _request(body: Fields, ignored: Ignored) -> CompletionRequest:
     features = body.object("features")
     files = features.require("kwargs_data").object("kwargs_data") if features.data else features
     refuse_unsupported(files, dict.fromkeys(("audio", "video")))
-    images = [from_base64(as_string(*item).encode(), item[1]) for item in files.items("image")]
-    request.prompts.add(token_ids=ids, images=images)
+    request.prompts.add(token_ids=ids, images=[_image(*item) for item in files.items("image")])
     return request
+
+
+def _image(packed: object, field: str) -> ContentPart:
+    with suppress(DecodeError):
+        part = ContentPart.FromString(from_base64(as_string(packed, field).encode(), field))
+        if part.image:
+            return part
+    raise InvalidRequestError("must be as this server's render route gave it", field=field)
 
 
 def _name_in_body(body: Fields, field: str) -> str:

@@ -5,6 +5,7 @@ from functools import partial
 
 from tokenwire.v1.chat_pb2 import ChatRequest
 from tokenwire.v1.completion_pb2 import CompletionRequest
+from tokenwire.v1.conversation_pb2 import ContentPart
 from tokenwire.v1.generation_pb2 import OutputFormat
 from tokenwire.v1.tokenizer_pb2 import RenderedPrompt, RenderResponse
 from tokenwire_server.gateway.backend import Backend
@@ -84,13 +85,17 @@ def _structured_outputs(shape: OutputFormat) -> Json:
 
 
 def _features(prompt: RenderedPrompt, request: ChatRequest) -> Json | None:
-    """Where vLLM has an image's tensors, this has its file. Callers pass either on unread."""
+    """Where vLLM has an image's tensors, this has its ContentPart. Callers pass it on unread."""
     if not (images := prompt.images):
         return None
-    files = (request.messages[each.message_index].parts[each.part_index].image for each in images)
+    parts = (request.messages[each.message_index].parts[each.part_index] for each in images)
     places = [{"offset": each.offset, "length": each.length} for each in images]
     return {
         "mm_hashes": {"image": [each.key for each in images]},
         "mm_placeholders": {"image": places},
-        "kwargs_data": {"image": [base64.b64encode(file).decode() or None for file in files]},
+        "kwargs_data": {"image": list(map(_packed, parts))},
     }
+
+
+def _packed(part: ContentPart) -> str | None:
+    return base64.b64encode(part.SerializeToString()).decode() if part.image else None

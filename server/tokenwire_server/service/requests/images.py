@@ -58,6 +58,11 @@ def read_image(model: ServedModel, role: str, part: ImagePart, cache_salt: str) 
     if not content.WhichOneof("kind"):
         raise UnsupportedError("only text and image parts are supported", field=field)
     _check_role(model, role, field)
+    return image_of(part, field, cache_salt)
+
+
+def image_of(part: ImagePart, field: str, cache_salt: str) -> Image:
+    content = part.content
     url = content.image_url
     data = data_of(url, field) if is_data_url(url) else content.image
     check_size(len(data), field)

@@ -4,13 +4,12 @@ from tokenwire.errors import InvalidRequestError, UnsupportedError
 from tokenwire.v1 import completion_pb2
 from tokenwire.v1.completion_pb2 import CompletionRequest
 from tokenwire_server.chat.capability import Capability
-from tokenwire_server.chat.conversation import Image
 from tokenwire_server.chat.prompt import Prompt
 from tokenwire_server.intake.limits import LIMITS, check_count, check_ids
 from tokenwire_server.prompts import overflow
 from tokenwire_server.prompts.raw.infilling import infilling_ids, obstacle
 from tokenwire_server.service.model import ServedModel
-from tokenwire_server.service.requests.images import check_size, image_key
+from tokenwire_server.service.requests.images import ImagePart, image_of
 from tokenwire_server.service.requests.texts import EncodeOptions, blamed_on
 from tokenwire_server.service.requests.truncation import length_to_fit, prompt_limit, truncated
 from tokenwire_server.tokenizers import slicing
@@ -76,9 +75,11 @@ class RawPrompts:
         model, images = self._model, []
         model.require(Capability.IMAGES, field)
         check_count(given.images, field, model.description.limits.max_images)
-        for index, data in enumerate(given.images):
-            check_size(len(data), f"{field}[{index}]")
-            images.append(Image(data, image_key(data, self._request.cache_salt), 0, index))
+        for index, part in enumerate(given.images):
+            if not part.HasField("image"):
+                raise InvalidRequestError("must have a file in image", field=f"{field}[{index}]")
+            place = ImagePart(part, 0, index)
+            images.append(image_of(place, f"{field}[{index}]", self._request.cache_salt))
         assert model.images
         try:
             return model.images.locate(prompt.ids, images)
