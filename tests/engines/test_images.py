@@ -75,6 +75,11 @@ class TestSmolVlm:
         )
         assert printed.startswith(" This is a circle.\n")
         assert "end: " in printed
+        counts = run_example(
+            "images.md#size:python", {"photo.png": photo}, {"localhost:50051": served.target}
+        )
+        tiled, whole = map(int, counts.split())
+        assert tiled > 4 * 64 > whole > 64  # SmolVLM has 64 tokens for each tile.
 
     @pytest.mark.programs
     def test_grpcurl_gets_a_description(self, served):

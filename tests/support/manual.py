@@ -16,6 +16,11 @@ RUN_ELSEWHERE = {
     "adapters.md:python": "tests/engines/test_adapters.py",
     "images.md:python": "tests/engines/test_images.py",
     "retrieval.md:python": "tests/engines/test_retrieval.py",
+    "images.md#size:python": "tests/engines/test_images.py",
+    "retrieval.md#rerankers-with-a-prompt:jinja": (
+        "tests/service/pooling/test_prompted_rerankers.py"
+    ),
+    "retrieval.md#over-rest:sh": "tests/service/pooling/test_prompted_rerankers.py",
     "classifying.md:python": "tests/service/pooling/test_classify.py",
     "speech.md:python": "tests/engines/test_speech.py",
     "clients.md#codex:toml": "tests/interop/test_coding_agents.py",

@@ -1,10 +1,12 @@
 """Rerankers that read a pair in a prompt, and /score, on the torch engine."""
 
+import json
+
 import pytest
 from sentence_transformers import CrossEncoder
 from sentence_transformers.cross_encoder.modules import LogitScore, Transformer
 
-from tests.support import files, scorers
+from tests.support import files, manual, scorers
 from tests.support.retrieval import MARCO, QUERY, TEXTS, recorded
 from tests.support.scorers import PAIR_TEMPLATE, SENTENCES, in_order, logits_of, pair
 from tokenwire import ContextLengthError, UnsupportedError
@@ -40,6 +42,21 @@ def test_the_template_may_come_from_the_flag(on_torch):
     assert in_order(llm.rerank(QUERY, SENTENCES)) == close_to(expected)
     with pytest.raises(StartupError, match="does not show which tokens it answers with"):
         on_torch(scorers.language_model(), chat_template=PAIR_TEMPLATE.replace("yes", "so"))
+
+
+def test_the_manuals_template(on_torch):
+    template = manual.example("retrieval.md#rerankers-with-a-prompt:jinja")
+    llm = on_torch(scorers.language_model(CHAT_TEMPLATE), chat_template=template).client
+    expected = scorers.chances_of_yes(scorers.language_model(template), QUERY, DOCUMENTS)
+    assert in_order(llm.rerank(QUERY, DOCUMENTS)) == close_to(expected)
+
+
+@pytest.mark.programs
+def test_the_manuals_call_to_score(reranker):
+    code = manual.example("retrieval.md#over-rest:sh").replace("localhost:8002", reranker.url)
+    printed, _ = manual.run_shell(code, files.new_folder(), manual.environment())
+    fitting, other = json.loads(printed)["data"]
+    assert fitting["score"] > other["score"]
 
 
 def test_a_decoder_with_a_head_of_its_own(on_torch):
