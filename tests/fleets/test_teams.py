@@ -144,9 +144,9 @@ def test_a_batch_that_fills_max_sequences_refuses_only_its_own_team(start):
         server.wait_until_busy(4)
         assert chat.chat(HI, max_tokens=2).finish_reason == "length"
         assert server.service.admission.open.total > 100
-        server.engine.script = [HANG]
-        begun = len(server.engine.jobs)
-        wait_for(lambda: len(server.engine.jobs) >= begun + 4, "jobs that hang")
+        hanging = []
+        server.engine.script_for = lambda job: hanging.append(job) or [HANG]
+        wait_for(lambda: len(hanging) == 4, "jobs that hang to fill the server")
         with pytest.raises(OverloadedError):
             batch.chat(HI)
 
