@@ -12,6 +12,7 @@ from tokenwire_server.chat.job import Job
 from tokenwire_server.formats.format import Format
 from tokenwire_server.formats.stages import Phase, Start
 from tokenwire_server.tokenizers.base import Tokenizer
+from tokenwire_server.tokenizers.mid_text import ids_in_mid_text
 
 _LONGEST_CHARACTER = 4  # Bytes, and so tokens.
 
@@ -49,10 +50,17 @@ class ThoughtEnding:
         marker_ids = frozenset(markers.ids.values())
         assert syntax.thought
 
+        def encode_text(text: str) -> list[int]:
+            return tokenizer.encode_segments([text], marker_ids)
+
         def encode(pattern: str) -> list[int]:
             ids: list[int] = []
             for n, part in enumerate(markers.split(pattern)):
-                ids += [markers.ids[part]] if n % 2 else _in_mid_text(tokenizer, part, marker_ids)
+                if n % 2:
+                    ids.append(markers.ids[part])
+                elif part:
+                    exact = ids_in_mid_text(part.encode(), encode_text, tokenizer.pieces)
+                    ids += exact or encode_text(part)
             return ids
 
         def own_token(pattern: str) -> list[int]:
@@ -75,16 +83,6 @@ class ThoughtEnding:
             frozenset(barred),
             grammar,
         )
-
-
-def _in_mid_text(tokenizer: Tokenizer, text: str, marker_ids: frozenset[int]) -> list[int]:
-    """SentencePiece puts a space before a text, which a line break then keeps apart from it."""
-    for before in ("", "\n") if text else ():
-        ids = tokenizer.encode_segments([before + text], marker_ids)
-        for start in range(len(ids)):
-            if b"".join(tokenizer.pieces[i] for i in ids[start:]) == text.encode():
-                return ids[start:]
-    return tokenizer.encode_segments([text], marker_ids) if text else []
 
 
 class ThinkingBudget:

@@ -7,6 +7,7 @@ import llguidance
 
 from tokenwire_server.tokenizers.base import Tokenizer
 from tokenwire_server.tokenizers.controls import is_never_text
+from tokenwire_server.tokenizers.mid_text import ids_in_mid_text
 
 
 class _Vocabulary:
@@ -22,12 +23,9 @@ class _Vocabulary:
 
     def __call__(self, data: bytes) -> list[int]:
         """Tokenizes text that a grammar forces, which lies in the middle of a text."""
-        pieces = self._tokenizer.pieces
-        for lead in ("", "\n"):  # A line break takes the place of an added leading space.
-            ids = self._tokenizer.encode_text(lead + data.decode(errors="ignore"))
-            for start in range(3):
-                if b"".join(pieces[token_id] for token_id in ids[start:]) == data:
-                    return ids[start:]
+        tokenizer = self._tokenizer
+        if (ids := ids_in_mid_text(data, tokenizer.encode_text, tokenizer.pieces)) is not None:
+            return ids
         singles = (data[index : index + 1] for index in range(len(data)))
         return [self._by_piece[byte] for byte in singles if byte in self._by_piece]
 
