@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from tokenwire.errors import InvalidRequestError
 from tokenwire.v1.chat_pb2 import ChatRequest
 from tokenwire.v1.completion_pb2 import CompletionRequest
+from tokenwire.v1.conversation_pb2 import Message
 from tokenwire.v1.generation_pb2 import SamplingParams
 from tokenwire.v1.tokenizer_pb2 import (
     DetokenizeRequest,
@@ -230,12 +231,17 @@ def _add_sampled_ids(request: ChatRequest | TokenizeChatRequest, body: Fields) -
         problem = f"has {len(entries)} entries, and there are {len(turns)} assistant messages"
         raise InvalidRequestError(problem, field=_IDS)
     for turn, (entry, path) in zip(turns, entries, strict=True):
-        fields = Fields(entry, path) if isinstance(entry, dict) else None
-        if fields and fields.token_ids("token_ids"):
-            read_sampled_ids(fields, turn)
-        elif not fields and entry is not None and (ids := as_token_ids(entry, path)):
-            turn.token_ids[:] = ids
-        elif entry is not None and request.template_options.require_token_reuse:
+        if entry is None:
+            continue
+        sampled = Message()
+        if isinstance(entry, dict):
+            read_sampled_ids(Fields(entry, path), sampled)
+        else:
+            sampled.token_ids[:] = as_token_ids(entry, path)
+        if sampled.token_ids:
+            turn.ClearField("token_ids")
+            turn.MergeFrom(sampled)
+        elif request.template_options.require_token_reuse:
             problem = "has no ids, and require_token_reuse is set. Give null if it was not sampled"
             raise InvalidRequestError(problem, field=path)
 
