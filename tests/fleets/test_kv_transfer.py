@@ -8,6 +8,7 @@ import pytest
 from harness.processes import Tokenwire
 from tests.support.apis import ASK
 from tests.support.examples import user
+from tests.support.pictures import data_url, png, seeing_tokenizer
 from tests.support.scripted import HANG
 from tests.support.server import CHAT, COMPLETIONS, HI, RESPONSES, events
 from tokenwire import Client, ContextLengthError, OverloadedError, UnsupportedError
@@ -112,3 +113,17 @@ def test_the_cache_is_fetched_though_the_two_servers_salt_differently(connected)
     (first,), (second,) = prefill.engine.jobs, decode.engine.jobs
     assert first.cache_salt != second.cache_salt
     assert second.kv_transfer == DECODE
+
+
+def test_an_images_size_is_part_of_the_prompt_even_if_the_ids_are_the_same(connected):
+    def chat(detail):
+        image = {"url": data_url(png(64, 64)), "detail": detail}
+        return [user([{"type": "image_url", "image_url": image}])]
+
+    server = connected(path=seeing_tokenizer())
+    params = server.client.chat(chat("high"), kv_transfer_params=PREFILL).kv_transfer_params
+    for detail in ("high", "low"):
+        server.client.chat(chat(detail), kv_transfer_params=params, max_tokens=1)
+    _, same, other = server.engine.jobs
+    assert list(same.prompt.ids) == list(other.prompt.ids)
+    assert (same.kv_transfer, other.kv_transfer) == (DECODE, None)

@@ -74,6 +74,9 @@ def _digest_of(job: Job) -> str:
     The salt is left out. It changes no value in the cache, and depends on the keys that a server
     has had since it started.
     """
-    images = [image_key(span.image.data, cache_salt="") for span in job.prompt.spans]
-    more = json.dumps([job.adapter and job.adapter.name, images])
+    images = [
+        (image_key(image.data, cache_salt=""), image.is_low_detail, image.processor_options)
+        for image in (span.image for span in job.prompt.spans)
+    ]
+    more = json.dumps([job.adapter and job.adapter.name, images], sort_keys=True)
     return hashlib.sha256(array("I", job.prompt.ids).tobytes() + more.encode()).hexdigest()[:32]
