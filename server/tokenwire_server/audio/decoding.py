@@ -36,8 +36,9 @@ def decode(data: bytes, rate: int, max_seconds: int, field: str) -> Samples:
         _check_length(_stated_seconds(data, field), max_seconds, field)
         frames = _with_gaps_filled(_frames(data, field), max_seconds, field)
         # Files that were joined end to end can change their rate or their channels halfway.
-        for _, alike in groupby(frames, lambda f: (f.sample_rate, f.layout.name, f.format.name)):
-            for frame in _resampled(alike, rate):
+        runs = groupby(frames, lambda f: (f.sample_rate, f.layout.name, f.format.name))
+        for (_, layout, _), alike in runs:
+            for frame in _resampled(_averaged(alike) if _is_multitrack(layout) else alike, rate):
                 charge(frame.samples * _BYTES_PER_SAMPLE)
                 samples += memoryview(frame.planes[0])[: frame.samples * 2]
     except (av.FFmpegError, ValueError):
@@ -121,13 +122,15 @@ def _mono(samples: Any, rate: int) -> Any:
     return frame
 
 
+def _is_multitrack(layout: str) -> bool:
+    """FFmpeg names a layout by its count if the channels are not said to be speakers."""
+    return layout.endswith(" channels") and layout not in ("1 channels", "2 channels")
+
+
 def _averaged(frames: Iterator[Any]) -> Iterator[Any]:
-    """For tracks that are not said to be speakers, FFmpeg would guess some, and drop the fourth."""
+    """FFmpeg would guess a speaker for each track, and drop the fourth as the bass."""
     to_floats = av.AudioResampler("flt")
     for frame in frames:
-        if frame.layout.nb_channels <= 2 or not frame.layout.name.endswith(" channels"):
-            yield frame
-            continue
         for floats in to_floats.resample(frame):
             tracks = floats.to_ndarray().reshape(floats.samples, -1)
             yield _mono(tracks.mean(axis=1), frame.sample_rate)
@@ -135,7 +138,7 @@ def _averaged(frames: Iterator[Any]) -> Iterator[Any]:
 
 def _resampled(frames: Iterator[Any], rate: int) -> Iterator[Any]:
     resampler = av.AudioResampler("s16", "mono", rate)
-    for frame in _averaged(frames):
+    for frame in frames:
         yield from resampler.resample(frame)
     yield from resampler.resample(None)
 
