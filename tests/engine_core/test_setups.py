@@ -19,7 +19,7 @@ from tokenwire_server.app.loading.sources import find_sources
 from tokenwire_server.app.loading.vllm_setup import VllmSetup, read_engine_flags
 from tokenwire_server.checkpoint.adapters import AdapterChecker
 from tokenwire_server.checkpoint.updates import UpdateChecker
-from tokenwire_server.engines.vllm import obstacles
+from tokenwire_server.engines.vllm import connectors, obstacles
 from tokenwire_server.engines.vllm.adapters import VllmAdapters, lora_request
 from tokenwire_server.engines.vllm.arguments import engine_arguments, engine_config
 from tokenwire_server.engines.vllm.front_ends import default_workers
@@ -98,7 +98,7 @@ def test_no_new_weights_beside_a_cache_that_cannot_be_emptied(settings, has_rese
     config, _ = configured(base_model(), "--kv-transfer-config", json.dumps(settings))
     why = obstacles.to_new_weights(config)
     assert why == "" if has_reset else "LMCacheConnectorV1 has no way to empty" in why
-    assert obstacles.shares_cache(config) is is_shared
+    assert connectors.shares_cache(config) is is_shared
 
 
 def test_no_transfer_whose_tensors_cannot_be_counted():

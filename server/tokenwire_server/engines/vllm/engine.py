@@ -14,7 +14,7 @@ from tokenwire_server.chat.job import Job, Routing
 from tokenwire_server.checkpoint.adapters import AdapterChecker
 from tokenwire_server.checkpoint.updates import UpdateChecker
 from tokenwire_server.engines.base import Abort, AdapterHost, Colocation, Outbox
-from tokenwire_server.engines.vllm import obstacles, patches
+from tokenwire_server.engines.vllm import connectors, obstacles, patches
 from tokenwire_server.engines.vllm.adapters import VllmAdapters, lora_request
 from tokenwire_server.engines.vllm.conversions import (
     failure_of,
@@ -69,8 +69,8 @@ class VllmEngine(VllmCore):
             self.adapters = VllmAdapters(self._llm, config, adapter_checker)
         else:
             self.missing[Capability.ADAPTERS] = "vLLM was started without --enable-lora or --lora"
-        self.keys_of_a_decode = obstacles.keys_of_a_decode(config)
-        self._salts_adapters = obstacles.hides_adapter_loads(config)
+        self.keys_of_a_decode = connectors.keys_of_a_decode(config)
+        self._salts_adapters = connectors.hides_adapter_loads(config)
         self._records_masks = config.model_config.return_sampling_mask
         for capability, flag, is_given in (
             (Capability.KV_TRANSFER, "--kv-transfer-config", config.kv_transfer_config),

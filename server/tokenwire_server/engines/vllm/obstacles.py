@@ -5,11 +5,11 @@ Each function takes vLLM's configuration, and returns the reason to refuse or an
 
 from typing import Any
 
+from tokenwire_server.engines.vllm import connectors
 from tokenwire_server.engines.vllm.releases import release
 
 # vLLM's other loaders have no way to read a folder's tensors a second time.
 _RELOADING_FORMATS = ("auto", "hf", "safetensors", "fastsafetensors", "mistral")
-_SAFE_FOR_RELOADS = ("Nixl", "MoRIIO", "OffloadingConnector", "SimpleCPUOffloadConnector")
 
 
 def to_grammars(config: Any, tokenizer: Any) -> str:
@@ -47,8 +47,8 @@ def to_new_weights(config: Any) -> str:
         return "with --enable-eplb, vLLM would write each expert to the place that it has left"
     if config.lora_config and _is_data_parallel_moe(config) and release() < (0, 35):
         return "before 0.35, vLLM would then give each data-parallel rank other adapter slots"
-    for connector, _ in _connectors(config):
-        if not _can_reset(connector):
+    for connector, _ in connectors.configured(config):
+        if not connectors.can_reset(connector):
             return (
                 f"the KV connector {connector.__name__} has no way to empty its cache, so prompts "
                 "would go on using what the old weights computed"
@@ -79,54 +79,5 @@ def needs_equal_adapter_slots(config: Any) -> bool:
     return _is_data_parallel_moe(config)
 
 
-def shares_cache(config: Any) -> bool:
-    """Whether other servers may read and write the store of a KV connector."""
-    return not all(_is_private(*each) for each in _connectors(config))
-
-
-def hides_adapter_loads(config: Any) -> bool:
-    """Whether a KV connector may keep prefixes by keys that two loads of one adapter share.
-
-    vLLM's own hashes tell the loads apart by their folders, but some connectors make their own.
-    """
-    return not all(each.__name__.startswith(_SAFE_FOR_RELOADS) for each, _ in _connectors(config))
-
-
-def keys_of_a_decode(config: Any) -> tuple[str, ...]:
-    """NIXL reads these in vLLM's scheduler, so a request that lacks one would end the engine."""
-    if not any(each.__name__ == "NixlPullConnector" for each, _ in _connectors(config)):
-        return ()
-    names = "block_ids", "engine_id", "request_id", "host", "port"
-    return tuple(f"remote_{name}" for name in names)
-
-
 def _is_data_parallel_moe(config: Any) -> bool:
     return bool(config.parallel_config.data_parallel_size > 1 and config.model_config.is_moe)
-
-
-def _connectors(config: Any) -> list[tuple[type, Any]]:
-    """The class and the settings of each KV connector, also of those inside a MultiConnector."""
-    from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
-
-    if not ((settings := config.kv_transfer_config) and settings.kv_connector):
-        return []
-    connector = KVConnectorFactory.get_connector_class(settings)
-    if not hasattr(connector, "_get_connector_classes_and_configs"):
-        return [(connector, settings)]
-    inner = connector._get_connector_classes_and_configs(config)
-    return [each for _, inner_config in inner for each in _connectors(inner_config)]
-
-
-def _can_reset(connector: Any) -> bool:
-    """The base class's method does nothing, and vLLM counts that as success."""
-    from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
-
-    return connector.reset_cache is not KVConnectorBase_V1.reset_cache
-
-
-def _is_private(connector: type, settings: Any) -> bool:
-    extra = settings.kv_connector_extra_config
-    if connector.__name__ == "OffloadingConnector":
-        return bool(extra.get("spec_name", "CPUOffloadingSpec") == "CPUOffloadingSpec")
-    is_simple = connector.__name__ == "SimpleCPUOffloadConnector"
-    return is_simple and extra.get("kv_offload_backend", "cpu") == "cpu"

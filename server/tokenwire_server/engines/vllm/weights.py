@@ -8,7 +8,7 @@ from tokenwire.errors import UnsupportedError
 from tokenwire_server.chat.capability import Capability, Missing
 from tokenwire_server.checkpoint import Checkpoint
 from tokenwire_server.checkpoint.updates import UpdateChecker
-from tokenwire_server.engines.vllm import obstacles, transfers
+from tokenwire_server.engines.vllm import connectors, obstacles, transfers
 from tokenwire_server.engines.vllm.releases import needs_repacked_heads, release
 from tokenwire_server.engines.vllm.worker import EXTENSION
 
@@ -46,7 +46,7 @@ class VllmWeights:
         self._checker = checker
         self._received = transfers.ReceivedTensors(llm.vllm_config, checker, takes_images)
         self._were_discarded = False
-        self.shares_cache = obstacles.shares_cache(llm.vllm_config)
+        self.shares_cache = connectors.shares_cache(llm.vllm_config)
 
     def check(self, path: str) -> Checkpoint:
         return self._checker.check(path, reloads_draft(self._llm.vllm_config))
