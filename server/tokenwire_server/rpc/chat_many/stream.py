@@ -22,7 +22,7 @@ from tokenwire_server.service import Service, State
 
 READ_AHEAD_BYTES = 32 << 20
 _READ_AHEAD_SHARE = 8  # One stream holds at most this part of the memory budget.
-# A first token needs about ten passes of the loop to get from the engine to the caller. With more
+# A first token needs several passes of the loop to get from the engine to the caller. With more
 # calls in a pass, it would wait for most of a burst to start.
 _CALLS_IN_A_PASS = 4
 _CALLS_AT_HAND = 64  # So many wait in the shared queue, to take a place as soon as it is free.
