@@ -17,13 +17,13 @@ from tests.support.commands import parsed
 from tokenwire import InvalidRequestError, UnsupportedError
 from tokenwire_server.app.loading.sources import find_sources
 from tokenwire_server.app.loading.vllm_setup import VllmSetup, read_engine_flags
-from tokenwire_server.checkpoint.adapters import AdapterChecker
-from tokenwire_server.checkpoint.updates import UpdateChecker
 from tokenwire_server.engines.vllm import connectors, obstacles
 from tokenwire_server.engines.vllm.adapters import VllmAdapters, lora_request
 from tokenwire_server.engines.vllm.arguments import engine_arguments, engine_config
 from tokenwire_server.engines.vllm.front_ends import default_workers
 from tokenwire_server.engines.vllm.weights import reloads_draft, weight_obstacles
+from tokenwire_server.weights.adapters import AdapterChecker
+from tokenwire_server.weights.updates import UpdateChecker
 
 TRAINING = ("--enable-sleep-mode", "--weight-transfer-config", '{"backend": "nccl"}')
 NEW_WEIGHTS = {"update_weights", "transfer_weights"}

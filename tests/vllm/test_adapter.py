@@ -31,11 +31,11 @@ from tokenwire_server.app.settings import ServeSettings
 from tokenwire_server.chat.job import Job, Sampling, Step
 from tokenwire_server.chat.prompt import Prompt
 from tokenwire_server.checkpoint import resolve
-from tokenwire_server.checkpoint.updates import UpdateChecker
 from tokenwire_server.engines.vllm import patches
 from tokenwire_server.engines.vllm.arguments import engine_arguments, parse_flags
 from tokenwire_server.engines.vllm.core import Launch
 from tokenwire_server.engines.vllm.engine import VllmEngine
+from tokenwire_server.weights.updates import UpdateChecker
 
 PARAMS = {
     "dim": 128, "n_layers": 1, "head_dim": 32, "hidden_dim": 128, "n_heads": 4, "n_kv_heads": 4,

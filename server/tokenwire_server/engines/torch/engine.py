@@ -14,7 +14,6 @@ from llguidance import LLMatcher
 from tokenwire.errors import InternalError, TokenwireError, UnavailableError
 from tokenwire_server.chat.capability import Capability
 from tokenwire_server.chat.job import Job, Routing, Score, Step
-from tokenwire_server.checkpoint.updates import UpdateChecker
 from tokenwire_server.engines.base import Abort, AdapterHost, Colocation, Outbox, Report
 from tokenwire_server.engines.torch.batch import CACHE, Batch
 from tokenwire_server.engines.torch.images import image_arguments, position_shift
@@ -24,6 +23,7 @@ from tokenwire_server.engines.torch.weights import TorchWeights
 from tokenwire_server.images.base import ImageProcessor
 from tokenwire_server.tokenizers.base import Tokenizer
 from tokenwire_server.tokenizers.guidance import guidance_tokenizer
+from tokenwire_server.weights.updates import UpdateChecker
 
 log = logging.getLogger(__name__)
 

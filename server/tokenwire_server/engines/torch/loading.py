@@ -9,12 +9,13 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from tokenwire_server.checkpoint import Checkpoint, CheckpointFormat, names
+from tokenwire_server.checkpoint import Checkpoint, CheckpointFormat
 from tokenwire_server.checkpoint.formats import MISTRAL_NAMES
 from tokenwire_server.checkpoint.kinds import is_whisper
 from tokenwire_server.checkpoint.pooling import Pooling
 from tokenwire_server.engines.base import EngineFacts
 from tokenwire_server.startup import StartupError, one_line
+from tokenwire_server.weights import names
 
 log = logging.getLogger(__name__)
 

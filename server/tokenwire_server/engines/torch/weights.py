@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from tokenwire_server.checkpoint import Checkpoint
-from tokenwire_server.checkpoint.updates import UpdateChecker
 from tokenwire_server.engines.torch.loading import load_into
+from tokenwire_server.weights.updates import UpdateChecker
 
 
 class TorchWeights:

@@ -13,10 +13,10 @@ from vllm.v1.engine.exceptions import EngineDeadError
 
 from tokenwire.errors import InvalidRequestError, UnavailableError, UnsupportedError
 from tokenwire_server.chat.job import Adapter
-from tokenwire_server.checkpoint.adapters import AdapterChecker, AdapterFiles, AdapterSupport
 from tokenwire_server.engines.vllm.obstacles import needs_equal_adapter_slots
 from tokenwire_server.engines.vllm.releases import needs_empty_lora_slot, release
 from tokenwire_server.startup import StartupError, one_line
+from tokenwire_server.weights.adapters import AdapterChecker, AdapterFiles, AdapterSupport
 
 _EXPERTS = "a mixture of experts with data parallelism"
 

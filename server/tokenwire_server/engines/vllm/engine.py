@@ -11,8 +11,6 @@ from vllm.inputs import tokens_input
 from tokenwire.errors import InvalidRequestError
 from tokenwire_server.chat.capability import Capability, Missing
 from tokenwire_server.chat.job import Job, Routing
-from tokenwire_server.checkpoint.adapters import AdapterChecker
-from tokenwire_server.checkpoint.updates import UpdateChecker
 from tokenwire_server.engines.base import Abort, AdapterHost, Colocation, Outbox
 from tokenwire_server.engines.vllm import connectors, obstacles, patches
 from tokenwire_server.engines.vllm.adapters import VllmAdapters, lora_request
@@ -27,6 +25,8 @@ from tokenwire_server.engines.vllm.images import VllmImages
 from tokenwire_server.engines.vllm.weights import VllmWeights, weight_obstacles
 from tokenwire_server.images.base import ImageProcessor
 from tokenwire_server.startup import StartupError
+from tokenwire_server.weights.adapters import AdapterChecker
+from tokenwire_server.weights.updates import UpdateChecker
 
 log = logging.getLogger(__name__)
 

@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tokenwire_server.checkpoint.adapters import AdapterChecker, AdapterFiles, AdapterSupport
 from tokenwire_server.engines.vllm.releases import needs_empty_lora_slot
 from tokenwire_server.startup import StartupError
+from tokenwire_server.weights.adapters import AdapterChecker, AdapterFiles, AdapterSupport
 
 _RANKS = (16, 32, 64, 128, 256, 320, 512)  # vLLM's choices, from its default up.
 _EXPERT_LAYOUT_FLAGS = {"enable_mixed_moe_lora_format", "enable_moe_shared_loras"}

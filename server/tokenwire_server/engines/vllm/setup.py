@@ -7,11 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from tokenwire_server.chat.capability import Capability
-from tokenwire_server.checkpoint.adapters import AdapterChecker
 from tokenwire_server.checkpoint.kinds import is_whisper
 from tokenwire_server.checkpoint.rerankers import PairPrompt
 from tokenwire_server.checkpoint.speech import read_speech
-from tokenwire_server.checkpoint.updates import UpdateChecker
 from tokenwire_server.engines.base import AnyEngine
 from tokenwire_server.engines.vllm import releases
 from tokenwire_server.engines.vllm.arguments import (
@@ -24,6 +22,8 @@ from tokenwire_server.engines.vllm.lora_arguments import lora_values
 from tokenwire_server.engines.vllm.shared import EngineClientSlot, SharedEngine
 from tokenwire_server.engines.vllm.worker import EXTENSION
 from tokenwire_server.startup import StartupError, one_line
+from tokenwire_server.weights.adapters import AdapterChecker
+from tokenwire_server.weights.updates import UpdateChecker
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,9 @@ from collections import defaultdict
 from fnmatch import fnmatch
 from typing import Any
 
-from tokenwire_server.checkpoint.names import is_for_drafting, is_for_vision, is_never_read
-from tokenwire_server.checkpoint.transfers import Shapes, TransferChecker, loaded_together
-from tokenwire_server.checkpoint.updates import UpdateChecker
+from tokenwire_server.weights.names import is_for_drafting, is_for_vision, is_never_read
+from tokenwire_server.weights.transfers import Shapes, TransferChecker, loaded_together
+from tokenwire_server.weights.updates import UpdateChecker
 
 _WHOLE = ("nccl", "ipc")
 """The backends whose every step names its tensors."""

@@ -10,7 +10,7 @@ from tests.support import files
 from tests.support.adapters import adapter_folder, adapter_weights, base_model
 from tokenwire import InvalidRequestError
 from tokenwire_server.checkpoint import resolve
-from tokenwire_server.checkpoint.updates import UpdateChecker
+from tokenwire_server.weights.updates import UpdateChecker
 
 NORM = "model.norm.weight"
 

@@ -14,8 +14,8 @@ from tests.support.commands import parsed
 from tokenwire_server import checkpoint
 from tokenwire_server.app.loading.checks import check_options
 from tokenwire_server.app.serving.keys import admin_keys
-from tokenwire_server.checkpoint.adapters import AdapterChecker, AdapterFiles, AdapterSupport
 from tokenwire_server.startup import StartupError
+from tokenwire_server.weights.adapters import AdapterChecker, AdapterFiles, AdapterSupport
 
 LIMITED = AdapterSupport(max_rank=16, patterns=False, embeddings=False, vision=False)
 
@@ -99,7 +99,7 @@ def saved_by_peft(base, target, change=None, dtypes=(), **options):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("target", ["lm_head", "embed_tokens"])
 def test_a_saved_table_must_be_the_base_models(target, monkeypatch):
-    monkeypatch.setattr("tokenwire_server.checkpoint.tables._VALUES_AT_ONCE", 64_000)
+    monkeypatch.setattr("tokenwire_server.weights.tables._VALUES_AT_ONCE", 64_000)
 
     def checked(change=None, dtypes=(), **options):
         folder = saved_by_peft(base_model(), target, change, dtypes, **options)

@@ -13,7 +13,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from tokenwire_server.checkpoint import experts
 from tokenwire_server.checkpoint.files import (
     TensorEntry,
     read_json,
@@ -21,11 +20,12 @@ from tokenwire_server.checkpoint.files import (
     read_tensor_entries,
 )
 from tokenwire_server.checkpoint.formats import MISTRAL_NAMES, CheckpointFormat
-from tokenwire_server.checkpoint.names import is_for_vision, split_wrappers
 from tokenwire_server.checkpoint.resolve import Checkpoint
-from tokenwire_server.checkpoint.saved_tables import BaseTables, is_saved_table
 from tokenwire_server.checkpoint.sources import open_source
 from tokenwire_server.startup import StartupError
+from tokenwire_server.weights import experts
+from tokenwire_server.weights.names import is_for_vision, split_wrappers
+from tokenwire_server.weights.saved_tables import BaseTables, is_saved_table
 
 _CONFIG = "adapter_config.json"
 _WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")

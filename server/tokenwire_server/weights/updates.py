@@ -8,10 +8,10 @@ from typing import Any
 from tokenwire.errors import InvalidRequestError
 from tokenwire_server.checkpoint import files, formats
 from tokenwire_server.checkpoint.files import TensorEntry
-from tokenwire_server.checkpoint.names import is_for_drafting, is_never_read
 from tokenwire_server.checkpoint.resolve import Checkpoint, fetch_weights
 from tokenwire_server.checkpoint.sources import open_source
 from tokenwire_server.startup import StartupError
+from tokenwire_server.weights.names import is_for_drafting, is_never_read
 
 _HEAD = "lm_head.weight"
 _FLOATS = {"F64", "F32", "F16", "BF16"}

@@ -8,8 +8,8 @@ from transformers import AutoModelForCausalLM
 from tests.gpu.models import KINDS, MISTRALS, mistral_without_weights, random_adapter, random_model
 from tests.support.server import HI, Server, load
 from tokenwire_server.checkpoint import resolve
-from tokenwire_server.checkpoint.adapters import AdapterChecker, AdapterFiles, AdapterSupport
-from tokenwire_server.checkpoint.updates import UpdateChecker
+from tokenwire_server.weights.adapters import AdapterChecker, AdapterFiles, AdapterSupport
+from tokenwire_server.weights.updates import UpdateChecker
 
 
 def replies(model):

@@ -9,8 +9,8 @@ from tests.support import files
 from tests.support.adapters import TARGETS
 from tests.support.architectures import as_a_trainer_loads, saved
 from tokenwire_server.checkpoint import resolve
-from tokenwire_server.checkpoint.adapters import AdapterChecker, AdapterFiles, AdapterSupport
 from tokenwire_server.startup import StartupError
+from tokenwire_server.weights.adapters import AdapterChecker, AdapterFiles, AdapterSupport
 
 NEWEST = AdapterSupport()
 STACKED = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]

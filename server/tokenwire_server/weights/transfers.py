@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from math import prod
 
-from tokenwire_server.checkpoint.names import split_wrappers
+from tokenwire_server.weights.names import split_wrappers
 
 Shapes = Mapping[str, tuple[int, ...]]
 

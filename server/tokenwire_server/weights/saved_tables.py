@@ -8,10 +8,10 @@ from pathlib import Path
 
 from tokenwire_server.checkpoint.files import TensorEntry, read_tensor_entries
 from tokenwire_server.checkpoint.formats import MISTRAL_NAMES
-from tokenwire_server.checkpoint.names import split_wrappers
 from tokenwire_server.checkpoint.resolve import Checkpoint
-from tokenwire_server.checkpoint.tables import Table, first_difference
 from tokenwire_server.startup import StartupError
+from tokenwire_server.weights.names import split_wrappers
+from tokenwire_server.weights.tables import Table, first_difference
 
 _COPY = ".base_layer.weight"
 _EMBEDDINGS = ("embed_tokens", "wte", "embeddings", "word_embeddings", "embed_in")
