@@ -16,8 +16,8 @@ from benchmarks import texts
 from harness.processes import SMOLLM2, Tokenwire
 from tokenwire_server.chat.conversation import Conversation, Message
 from tokenwire_server.prompts.mistral.renderer import MistralRenderer
+from tokenwire_server.tokenizers.backends.mistral import MistralTokenizer
 from tokenwire_server.tokenizers.base import TokenizerSource
-from tokenwire_server.tokenizers.mistral import MistralTokenizer
 
 TEKKEN = Path(str(files("mistral_common") / "data/tekken_240718.json"))
 

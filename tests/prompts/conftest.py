@@ -10,7 +10,7 @@ from cachetools import LRUCache, cached
 from tests.support import files
 from tests.support.prompts import fewer_collections
 from tokenwire_server.prompts.jinja import chat_template
-from tokenwire_server.tokenizers.huggingface import HuggingFaceTokenizer
+from tokenwire_server.tokenizers.backends.huggingface import HuggingFaceTokenizer
 
 __all__ = ["fewer_collections"]
 

@@ -14,9 +14,9 @@ from tests.support.server import load
 from tests.tokenizers.test_contract import PLAIN, whole
 from tokenwire import InvalidRequestError
 from tokenwire_server.startup import StartupError
+from tokenwire_server.tokenizers.backends.tiktoken import PATTERNS
 from tokenwire_server.tokenizers.base import TokenizerSource
 from tokenwire_server.tokenizers.registry import detect_backend, load_tokenizer
-from tokenwire_server.tokenizers.tiktoken import PATTERNS
 
 PARSED = {"add_special": False, "parse_special": True}
 

@@ -16,7 +16,7 @@ from tests.support.server import load
 from tests.tokenizers.test_contract import *  # noqa: F403 (the contract, with this file's `backend`)
 from tests.tokenizers.test_contract import whole
 from tokenwire_server.app.loading.vllm_setup import VllmSetup
-from tokenwire_server.tokenizers.vllm import VllmTokenizer
+from tokenwire_server.tokenizers.backends.vllm import VllmTokenizer
 
 
 @pytest.fixture(scope="module", params=["hf", "mistral"])

@@ -1,1 +1,1 @@
-"""Text to ids and back: one contract (`base`), a registry, and one file for each backend."""
+"""Text to ids and back: one contract (`base`), a registry, and what works on any backend."""

@@ -70,7 +70,7 @@ def load_tokenizer(backend: str, source: TokenizerSource) -> Tokenizer:
 
 def _find_backend(name: str) -> type[Tokenizer]:
     if name in BUILT_IN:
-        point = EntryPoint(name, f"{__package__}.{BUILT_IN[name]}", ENTRY_POINT_GROUP)
+        point = EntryPoint(name, f"{__package__}.backends.{BUILT_IN[name]}", ENTRY_POINT_GROUP)
     else:
         installed = entry_points(group=ENTRY_POINT_GROUP)
         if name not in installed.names:

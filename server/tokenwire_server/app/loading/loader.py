@@ -139,7 +139,7 @@ class _Loader:
             sources.tokenizer_path, checks.tokenizer_options(self._settings), size
         )
         if sources.traits.loads_through_vllm:
-            from tokenwire_server.tokenizers.vllm import VllmSource
+            from tokenwire_server.tokenizers.backends.vllm import VllmSource
 
             source = VllmSource(source.path, source.options, size, self._vllm.model_config)
         tokenizer = load_tokenizer(sources.backend, source)

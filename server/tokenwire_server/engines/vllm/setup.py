@@ -93,7 +93,7 @@ class EngineSetup:
 
     @property
     def tokenizer(self) -> Any:
-        from tokenwire_server.tokenizers.vllm import vllm_tokenizer
+        from tokenwire_server.tokenizers.backends.vllm import vllm_tokenizer
 
         if self.values["skip_tokenizer_init"]:
             raise StartupError(

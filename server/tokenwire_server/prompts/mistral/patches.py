@@ -19,7 +19,7 @@ from mistral_common.tokens.tokenizers.image import ImageEncoding
 from tokenwire_server.prompts.id_cache import IdCache
 from tokenwire_server.prompts.overflow import check_count, check_fits
 from tokenwire_server.tokenizers import slicing
-from tokenwire_server.tokenizers.mistral import MistralTokenizer
+from tokenwire_server.tokenizers.backends.mistral import MistralTokenizer
 from tokenwire_server.work import charge
 
 log = logging.getLogger(__name__)

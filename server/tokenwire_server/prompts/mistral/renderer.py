@@ -25,8 +25,8 @@ from tokenwire_server.prompts.mistral.patches import DEFERRED_IMAGE, CachingEnco
 from tokenwire_server.prompts.renderer import NO_CONTEXT, RenderContext
 from tokenwire_server.prompts.shaping.effort import USUAL_VARIABLES, nearest_level
 from tokenwire_server.prompts.shaping.placeholders import Placeholder, find_placeholder
+from tokenwire_server.tokenizers.backends.mistral import MistralTokenizer
 from tokenwire_server.tokenizers.decoding import decode
-from tokenwire_server.tokenizers.mistral import MistralTokenizer
 
 _NOT_IN_NAMES = re.compile(r"[^a-zA-Z0-9_-]")
 _REFUSALS = (MistralCommonException, ValueError, AssertionError)

@@ -22,7 +22,7 @@ def infilling_ids(tokenizer: Tokenizer, prefix: str, suffix: str) -> list[int]:
         # Importing Mistral's library is slow, so other models' servers never do.
         from mistral_common.protocol.fim.request import FIMRequest
 
-        from tokenwire_server.tokenizers.mistral import MistralTokenizer
+        from tokenwire_server.tokenizers.backends.mistral import MistralTokenizer
 
         if isinstance(tokenizer, MistralTokenizer):
             request = FIMRequest(prompt=prefix, suffix=suffix)

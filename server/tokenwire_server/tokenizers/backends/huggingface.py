@@ -12,6 +12,8 @@ from tokenizers.decoders import DecodeStream
 
 from tokenwire_server.checkpoint import read_text
 from tokenwire_server.startup import StartupError, one_line
+from tokenwire_server.tokenizers.backends.fast import FastEncoder
+from tokenwire_server.tokenizers.backends.wordpiece import bert_tokenizer
 from tokenwire_server.tokenizers.base import (
     PairFrame,
     Span,
@@ -26,9 +28,7 @@ from tokenwire_server.tokenizers.config import (
     special_spellings,
 )
 from tokenwire_server.tokenizers.decoding import Decoder, decode
-from tokenwire_server.tokenizers.fast import FastEncoder
 from tokenwire_server.tokenizers.traits import Traits
-from tokenwire_server.tokenizers.wordpiece import bert_tokenizer
 
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized")
 _BYTE_TOKEN = re.compile(r"<0x([89A-F][0-9A-F])>")

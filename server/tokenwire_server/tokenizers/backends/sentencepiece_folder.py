@@ -11,10 +11,10 @@ from sentencepiece import SentencePieceProcessor, sentencepiece_model_pb2
 
 from tokenwire_server.checkpoint import read_json
 from tokenwire_server.startup import StartupError
+from tokenwire_server.tokenizers.backends.declared import Declared, read_declared
+from tokenwire_server.tokenizers.backends.sentencepiece import SPACE, SentencePieceTokenizer
 from tokenwire_server.tokenizers.base import Span, TokenizerSource, fingerprint_of
 from tokenwire_server.tokenizers.config import named_tokens, read_tokenizer_config
-from tokenwire_server.tokenizers.declared import Declared, read_declared
-from tokenwire_server.tokenizers.sentencepiece import SPACE, SentencePieceTokenizer
 from tokenwire_server.tokenizers.spellings import Spellings
 
 _WORD = re.compile(r"\w")

@@ -7,9 +7,9 @@ from typing import Any
 
 from tokenwire.errors import UnsupportedError
 from tokenwire_server.startup import StartupError, one_line
+from tokenwire_server.tokenizers.backends.huggingface import HuggingFaceTokenizer, byte_level_piece
 from tokenwire_server.tokenizers.base import Tokenizer, TokenizerSource, fingerprint_of
 from tokenwire_server.tokenizers.decoding import Decoder, decode
-from tokenwire_server.tokenizers.huggingface import HuggingFaceTokenizer, byte_level_piece
 from tokenwire_server.tokenizers.traits import ChatRendering, Traits
 
 
@@ -57,7 +57,7 @@ class VllmTokenizer(Tokenizer):
         except Exception as error:
             raise StartupError(f"vLLM cannot load the tokenizer: {one_line(error)}") from None
         if hasattr(inner, "mistral"):
-            from tokenwire_server.tokenizers.mistral import MistralTokenizer
+            from tokenwire_server.tokenizers.backends.mistral import MistralTokenizer
 
             return MistralTokenizer.wrap(inner.mistral, Path(inner.tokenizer.file_path))
         if hasattr(inner, "backend_tokenizer"):

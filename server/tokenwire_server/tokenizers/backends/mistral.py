@@ -10,9 +10,9 @@ from mistral_common.tokens.tokenizers.mistral import MistralTokenizer as Referen
 from tokenwire_server.checkpoint import mistral_tokenizer_file, read_json
 from tokenwire_server.checkpoint.views import plain_utf8
 from tokenwire_server.startup import StartupError, one_line
+from tokenwire_server.tokenizers.backends.sentencepiece import SentencePieceTokenizer
+from tokenwire_server.tokenizers.backends.tiktoken import splitter_failures
 from tokenwire_server.tokenizers.base import Tokenizer, TokenizerSource, fingerprint_of
-from tokenwire_server.tokenizers.sentencepiece import SentencePieceTokenizer
-from tokenwire_server.tokenizers.tiktoken import splitter_failures
 from tokenwire_server.tokenizers.traits import ChatRendering, Traits
 
 
