@@ -1,7 +1,10 @@
 """Audio files as people have them, and files that only claim to be audio."""
 
 import socket
+import struct
 from contextlib import suppress
+from functools import cache
+from random import Random
 
 import numpy as np
 import pytest
@@ -16,6 +19,16 @@ from tokenwire_server.audio.clips import Clip
 from tokenwire_server.audio.decoding import decode
 
 TONE = (8000 * np.sin(2 * np.pi * 440 * np.arange(2 * RATE) / RATE)).astype(np.int16)
+SAMPLES = {kind: saved_as(kind, TONE[:4000]) for kind in FORMATS}
+
+
+def noise_bytes(size):
+    return Random(size).randbytes(size)
+
+
+@cache
+def saved_noise(kind):
+    return saved_as(kind, np.random.default_rng(0).normal(0, 3000, 30 * RATE).astype(np.int16))
 
 
 def decoded(data, limit=60):
@@ -67,16 +80,40 @@ def test_each_track_of_a_multitrack_recorder_is_heard(channels):
         assert np.abs(decoded(wav(tracks, channels=channels)) - TONE / channels).max() <= 1
 
 
-@pytest.mark.parametrize("kind", ["m4a", "flac", "webm"])
-def test_a_file_that_has_lost_its_middle_is_refused(kind):
-    data = saved_as(kind, np.random.default_rng(0).normal(0, 3000, 30 * RATE).astype(np.int16))
-    third = len(data) // 3
-    with pytest.raises(InvalidRequestError, match=r"is damaged at about (9|10) seconds"):
-        decoded(data[:third] + bytes(third) + data[2 * third :])
+@pytest.mark.parametrize("kind", ["mp3", "aac", "m4a", "ogg", "flac", "webm"])
+@pytest.mark.parametrize("seconds", [2, 10])
+@pytest.mark.parametrize("junk", [bytes, noise_bytes])
+def test_a_file_that_has_lost_its_middle_is_refused(kind, seconds, junk):
+    data = saved_noise(kind)
+    start, size = len(data) // 3, len(data) * seconds // 30
+    with pytest.raises(InvalidRequestError, match=r"is damaged at about (9|10|11) seconds"):
+        decoded(data[:start] + junk(size) + data[start + size :])
 
 
-def test_a_pause_without_packets_becomes_silence():
-    samples = decoded(saved_as("webm", np.tile(TONE, 3), keeps=lambda time: not 2 < time < 4))
+def id3(body):
+    return b"ID3\3\0\0" + bytes(len(body) >> shift & 127 for shift in (21, 14, 7, 0)) + body
+
+
+def ape(body):
+    start = b"APETAGEX" + struct.pack("<3I", 2000, len(body) + 32, 1)
+    return start + struct.pack("<I8x", 0xA0 << 24) + body + start + struct.pack("<I8x", 1 << 31)
+
+
+@given(st.sampled_from([id3, ape]), st.integers(0, 300_000), st.integers(0, 50_000))
+def test_tags_with_a_cover_picture_are_neither_sound_nor_damage(tag, size, padding):
+    mp3, between = SAMPLES["mp3"], tag(noise_bytes(size)) + bytes(padding)
+    assert len(decoded(mp3 + between + mp3 + between)) / RATE == pytest.approx(0.5, abs=0.11)
+
+
+@pytest.mark.parametrize("kind", ["mp3", "aac"])
+def test_tagged_files_can_be_joined(kind):
+    data = id3(noise_bytes(200_000) + bytes(50_000)) + saved_as(kind, TONE)
+    assert len(decoded(data * 3)) / RATE == pytest.approx(6, abs=0.25)
+
+
+@pytest.mark.parametrize("kind", ["m4a", "ogg", "webm"])
+def test_a_pause_without_packets_becomes_silence(kind):
+    samples = decoded(saved_as(kind, np.tile(TONE, 3), keeps=lambda time: not 2 < time < 4))
     assert len(samples) / RATE == pytest.approx(6, abs=0.06)
     seconds = samples[: 6 * RATE - 1000].astype(float)
     loud = [seconds[int((n + 0.2) * RATE) : int((n + 0.8) * RATE)].std() > 1000 for n in range(6)]
@@ -96,9 +133,6 @@ def test_a_playlist_opens_nothing_that_it_names():
                     decoded(text.encode())
         with pytest.raises(BlockingIOError):
             listener.accept()
-
-
-SAMPLES = {kind: saved_as(kind, TONE[:4000]) for kind in FORMATS}
 
 
 @given(st.sampled_from(sorted(FORMATS)), st.integers(0, 700), st.binary(min_size=1, max_size=8))

@@ -27,6 +27,7 @@ FORMATS = {
     "phone": ("wav", "pcm_mulaw", 8_000, "mono"),
     "mp3": ("mp3", "libmp3lame", 44_100, "stereo"),
     "m4a": ("ipod", "aac", 48_000, "stereo"),
+    "aac": ("adts", "aac", 44_100, "stereo"),
     "ogg": ("ogg", "libopus", 48_000, "mono"),
     "flac": ("flac", "flac", 96_000, "5.1"),
     "webm": ("webm", "libopus", 48_000, "stereo"),

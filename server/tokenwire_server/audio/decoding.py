@@ -1,7 +1,6 @@
-"""An audio file as mono samples. All use of FFmpeg's libraries is here."""
+"""An audio file as mono samples."""
 
 from collections.abc import Iterator
-from io import BytesIO
 from itertools import groupby
 from typing import Any
 
@@ -10,22 +9,13 @@ import numpy as np
 
 from tokenwire.errors import InvalidRequestError, TooLargeError
 from tokenwire_server.audio.clips import Samples
-from tokenwire_server.work import charge, stop_if_abandoned
+from tokenwire_server.audio.packets import MOST_DAMAGED_SECONDS, damaged, packets, seconds_of
+from tokenwire_server.work import charge
 
-# FFmpeg also reads playlists and the like, which name other files and addresses to open. So only
-# plain containers are allowed, and they may use no protocol.
-_OPTIONS = {
-    "format_whitelist": "wav,w64,aiff,caf,mp3,aac,mov,ogg,flac,matroska",
-    "protocol_whitelist": "none",
-    "max_probe_packets": "2",  # Searching a WAV for another codec takes longer than decoding it.
-}
 _NOT_AUDIO = "is not a WAV, MP3, M4A, OGG, FLAC or WebM file, or its header is damaged"
-# Recorders leave half a packet at the end of a file, and taggers leave bytes that look like some.
-_MOST_DAMAGED_SECONDS = 0.5
 _LONGEST_UNFILLED_GAP = 0.2  # Seconds. A recorder's clock is not exact.
 _HIGHEST_RATE = 768_000  # The resampler's filter grows with the rate that a header states.
 _SILENCE_RATE = 16_000
-_BYTES_BETWEEN_BLOCKS = 1024  # Matroska's own headers take fewer.
 _BYTES_PER_SAMPLE = 3  # Two, and the room that a growing buffer keeps.
 
 
@@ -48,51 +38,19 @@ def decode(data: bytes, rate: int, max_seconds: int, field: str) -> Samples:
     return np.frombuffer(samples, np.int16)
 
 
-def _packets(data: bytes, field: str) -> Iterator[Any]:
-    with av.open(BytesIO(data), "r", options=_OPTIONS, metadata_errors="ignore") as file:
-        if not file.streams.audio:
-            raise InvalidRequestError("has no audio track", field=field)
-        track, is_flac = file.streams.audio[0], file.format.name == "flac"
-        is_matroska = file.format.name.startswith("matroska")
-        reached, end, skipped = None, 0, 0
-        for packet in file.demux():
-            stop_if_abandoned()
-            if packet.pos is not None:
-                skipped, end = skipped + max(packet.pos - end, 0), packet.pos + packet.size
-            if packet.stream is not track:
-                continue
-            if packet.pts is not None:
-                time = float(packet.pts * packet.time_base)
-                # These two skip damage unasked. Matroska also has gaps where nothing was recorded.
-                may_have_skipped = is_flac or (is_matroska and skipped > _BYTES_BETWEEN_BLOCKS)
-                if may_have_skipped and reached and time - reached > _MOST_DAMAGED_SECONDS:
-                    raise _damaged(reached, field)
-                reached, skipped = time + _seconds_of(packet), 0
-            yield packet
-
-
-def _damaged(seconds: float, field: str) -> InvalidRequestError:
-    return InvalidRequestError(f"is damaged at about {seconds:.0f} seconds", field=field)
-
-
-def _seconds_of(packet: Any) -> float:
-    unit = packet.time_base
-    return float(packet.duration * unit.numerator / unit.denominator) if packet.duration else 0
-
-
 def _stated_seconds(data: bytes, field: str) -> float:
     """A header's length may be missing or a guess, but the packets are quick to count."""
-    return sum(map(_seconds_of, _packets(data, field)))
+    return sum(map(seconds_of, packets(data, field)))
 
 
 def _frames(data: bytes, field: str) -> Iterator[Any]:
-    seconds = damaged = 0.0
-    for packet in _packets(data, field):
+    seconds = lost = 0.0
+    for packet in packets(data, field):
         try:
             frames = packet.decode()
-        except av.InvalidDataError:
-            if (damaged := damaged + (_seconds_of(packet) or 0.02)) > _MOST_DAMAGED_SECONDS:
-                raise _damaged(seconds, field) from None
+        except (av.InvalidDataError, av.error.UndefinedError):
+            if (lost := lost + (seconds_of(packet) or 0.02)) > MOST_DAMAGED_SECONDS:
+                raise damaged(seconds, field) from None
             continue
         for frame in frames:
             if not 0 < frame.sample_rate <= _HIGHEST_RATE:
