@@ -73,11 +73,25 @@ def test_a_rate_that_would_take_gigabytes_to_resample_is_refused():
         decoded(wav(TONE[:100], rate=100_000_001))
 
 
-@pytest.mark.parametrize("channels", [3, 6, 8, 9, 32])
+@pytest.mark.parametrize("channels", [2, 3, 6, 8, 9, 32])
 def test_each_track_of_a_multitrack_recorder_is_heard(channels):
     for only in range(channels):
         tracks = np.outer(TONE, np.arange(channels) == only)
         assert np.abs(decoded(wav(tracks, channels=channels)) - TONE / channels).max() <= 1
+
+
+@given(st.lists(st.sampled_from([1, 0.5, 0, -0.5, -0.9, -1]), min_size=1, max_size=4))
+def test_an_inverted_channel_does_not_cancel_the_other(gains):
+    left = np.tile(TONE, len(gains))
+    right = left * np.repeat(gains, len(TONE))
+    samples = decoded(wav(np.stack([left, right], axis=1), channels=2))
+    upright = left * (1 + np.abs(np.repeat(gains, len(TONE)))) / 2
+    assert np.abs(samples - upright).max() <= 2
+
+
+def test_unrelated_channels_are_averaged():
+    pair = np.random.default_rng(0).normal(0, 3000, (3 * RATE + 7, 2)).astype(np.int16)
+    assert np.abs(decoded(wav(pair, channels=2)) - pair.mean(axis=1)).max() <= 1
 
 
 @pytest.mark.parametrize("kind", ["mp3", "aac", "m4a", "ogg", "flac", "webm"])

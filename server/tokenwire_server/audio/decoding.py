@@ -9,6 +9,7 @@ import numpy as np
 
 from tokenwire.errors import InvalidRequestError, TooLargeError
 from tokenwire_server.audio.clips import Samples
+from tokenwire_server.audio.mixing import mixed, mono_frame
 from tokenwire_server.audio.packets import MOST_DAMAGED_SECONDS, damaged, packets, seconds_of
 from tokenwire_server.work import charge
 
@@ -26,9 +27,8 @@ def decode(data: bytes, rate: int, max_seconds: int, field: str) -> Samples:
         _check_length(_stated_seconds(data, field), max_seconds, field)
         frames = _with_gaps_filled(_frames(data, field), max_seconds, field)
         # Files that were joined end to end can change their rate or their channels halfway.
-        runs = groupby(frames, lambda f: (f.sample_rate, f.layout.name, f.format.name))
-        for (_, layout, _), alike in runs:
-            for frame in _resampled(_averaged(alike) if _is_multitrack(layout) else alike, rate):
+        for _, alike in groupby(frames, lambda f: (f.sample_rate, f.layout.name, f.format.name)):
+            for frame in mixed(alike, rate):
                 charge(frame.samples * _BYTES_PER_SAMPLE)
                 samples += memoryview(frame.planes[0])[: frame.samples * 2]
     except (av.FFmpegError, ValueError):
@@ -69,36 +69,10 @@ def _with_gaps_filled(frames: Iterator[Any], max_seconds: int, field: str) -> It
             if (gap := frame.time - origin - seconds) > _LONGEST_UNFILLED_GAP:
                 _check_length(seconds := seconds + gap, max_seconds, field)
                 for start in range(0, count := round(gap * _SILENCE_RATE), _SILENCE_RATE):
-                    yield _mono(np.zeros(min(count - start, _SILENCE_RATE)), _SILENCE_RATE)
+                    silence = np.zeros(min(count - start, _SILENCE_RATE), np.int16)
+                    yield mono_frame(silence, _SILENCE_RATE)
         _check_length(seconds := seconds + frame.samples / frame.sample_rate, max_seconds, field)
         yield frame
-
-
-def _mono(samples: Any, rate: int) -> Any:
-    frame = av.AudioFrame.from_ndarray(samples.astype(np.float32)[None], "flt", "mono")
-    frame.sample_rate = rate
-    return frame
-
-
-def _is_multitrack(layout: str) -> bool:
-    """FFmpeg names a layout by its count if the channels are not said to be speakers."""
-    return layout.endswith(" channels") and layout not in ("1 channels", "2 channels")
-
-
-def _averaged(frames: Iterator[Any]) -> Iterator[Any]:
-    """FFmpeg would guess a speaker for each track, and drop the fourth as the bass."""
-    to_floats = av.AudioResampler("flt")
-    for frame in frames:
-        for floats in to_floats.resample(frame):
-            tracks = floats.to_ndarray().reshape(floats.samples, -1)
-            yield _mono(tracks.mean(axis=1), frame.sample_rate)
-
-
-def _resampled(frames: Iterator[Any], rate: int) -> Iterator[Any]:
-    resampler = av.AudioResampler("s16", "mono", rate)
-    for frame in frames:
-        yield from resampler.resample(frame)
-    yield from resampler.resample(None)
 
 
 def _check_length(seconds: float, limit: int, field: str) -> None:
