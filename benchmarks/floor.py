@@ -17,7 +17,7 @@ from tokenwire_server.chat.job import Job, Sampling
 from tokenwire_server.chat.prompt import Prompt
 from tokenwire_server.checkpoint import resolve
 from tokenwire_server.engines.base import Generator
-from tokenwire_server.engines.vllm import arguments as vllm_arguments
+from tokenwire_server.engines.vllm.launch import arguments as vllm_arguments
 from tokenwire_server.weights.updates import UpdateChecker
 
 STREAMS, TOKENS = 64, 400

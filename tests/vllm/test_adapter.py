@@ -32,9 +32,9 @@ from tokenwire_server.chat.job import Job, Sampling, Step
 from tokenwire_server.chat.prompt import Prompt
 from tokenwire_server.checkpoint import resolve
 from tokenwire_server.engines.vllm import patches
-from tokenwire_server.engines.vllm.arguments import engine_arguments, parse_flags
 from tokenwire_server.engines.vllm.core import Launch
 from tokenwire_server.engines.vllm.engine import VllmEngine
+from tokenwire_server.engines.vllm.launch.arguments import engine_arguments, parse_flags
 from tokenwire_server.weights.updates import UpdateChecker
 
 PARAMS = {

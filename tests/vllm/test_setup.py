@@ -18,7 +18,7 @@ from tokenwire_server.app.loading.vllm_setup import VllmSetup, read_engine_flags
 from tokenwire_server.app.settings import ServeSettings
 from tokenwire_server.checkpoint import resolve
 from tokenwire_server.checkpoint.views import is_view
-from tokenwire_server.engines.vllm.arguments import engine_arguments, parse_flags
+from tokenwire_server.engines.vllm.launch.arguments import engine_arguments, parse_flags
 from tokenwire_server.startup import StartupError
 
 LARGE_3 = {
@@ -155,7 +155,7 @@ def test_a_dual_folder_is_read_by_vllm_in_the_format_that_was_chosen(tmp_path, m
 
 
 def test_the_environments_programs_are_found_without_activating_it():
-    code = "from tokenwire_server.engines.vllm.arguments import has_device; has_device()\n"
+    code = "from tokenwire_server.engines.vllm.launch.arguments import has_device; has_device()\n"
     code += "import subprocess; subprocess.run(['ninja', '--version'], check=True)"
     subprocess.run([sys.executable, "-c", code], env={**os.environ, "PATH": "/none"}, check=True)
 

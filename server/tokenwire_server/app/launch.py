@@ -11,7 +11,7 @@ from tokenwire_server.app.serving.process import ProcessRole
 from tokenwire_server.app.serving.serve import Announce, serve
 from tokenwire_server.app.serving.workers.supervisor import supervise
 from tokenwire_server.app.settings import MAX_WORKERS, ServeSettings
-from tokenwire_server.engines.vllm.front_ends import default_workers
+from tokenwire_server.engines.vllm.launch.front_ends import default_workers
 from tokenwire_server.rpc import loop
 
 

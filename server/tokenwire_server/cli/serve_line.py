@@ -13,7 +13,7 @@ from typing import Any
 from tokenwire_server.app.settings import variable_of
 from tokenwire_server.cli import vllm_flags
 from tokenwire_server.cli.serve_words import OUR_FLAGS, SWITCHES, TAKES_SEVERAL, GivenFlag, group
-from tokenwire_server.engines.vllm import arguments as vllm_arguments
+from tokenwire_server.engines.vllm.launch import arguments as vllm_arguments
 from tokenwire_server.startup import StartupError
 
 _FORMATS = {"hf": "huggingface", "mistral": "mistral"}

@@ -8,7 +8,7 @@ from typing import Any
 from tokenwire.errors import InvalidRequestError
 from tokenwire_server.app.loading.engines import ENGINES
 from tokenwire_server.app.settings import SERVE_FLAGS, ServeSettings
-from tokenwire_server.engines.vllm import arguments as vllm_arguments
+from tokenwire_server.engines.vllm.launch import arguments as vllm_arguments
 from tokenwire_server.formats.registry import BORROWED, thinking_name, tool_format_name
 from tokenwire_server.intake.json_text import load_json_object
 from tokenwire_server.service.admin.adapters import check_name

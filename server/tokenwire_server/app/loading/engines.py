@@ -13,8 +13,8 @@ from tokenwire_server.checkpoint.kinds import is_encoder, is_whisper
 from tokenwire_server.checkpoint.pooling import read_pooling, usable_positions
 from tokenwire_server.checkpoint.speech import read_speech
 from tokenwire_server.engines.base import AnyEngine
-from tokenwire_server.engines.vllm import arguments as vllm_arguments
-from tokenwire_server.engines.vllm.shared import EngineClientSlot
+from tokenwire_server.engines.vllm.launch import arguments as vllm_arguments
+from tokenwire_server.engines.vllm.launch.shared import EngineClientSlot
 from tokenwire_server.images.base import ImageProcessor
 from tokenwire_server.startup import StartupError
 from tokenwire_server.tokenizers.base import Tokenizer

@@ -29,7 +29,7 @@ from tokenwire_server.app.loading.tasks import check_task, require_audio_extra
 from tokenwire_server.app.loading.vllm_setup import VllmSetup, read_engine_flags
 from tokenwire_server.app.settings import ServeSettings
 from tokenwire_server.chat.capability import Capability, Missing
-from tokenwire_server.engines.vllm.shared import EngineClientSlot
+from tokenwire_server.engines.vllm.launch.shared import EngineClientSlot
 from tokenwire_server.prompts.renderer import Renderer
 from tokenwire_server.service import ServedModel
 from tokenwire_server.service.requests.sampling import default_sampling, model_defaults

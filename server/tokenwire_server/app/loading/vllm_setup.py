@@ -9,8 +9,8 @@ from tokenwire_server.app.loading.generation_config import read_generation_confi
 from tokenwire_server.app.loading.rerankers import find_pair_prompt
 from tokenwire_server.app.loading.sources import ModelSources
 from tokenwire_server.app.settings import ServeSettings, flag_of
-from tokenwire_server.engines.vllm import arguments as vllm_arguments
-from tokenwire_server.engines.vllm.files import ModelFiles
+from tokenwire_server.engines.vllm.launch import arguments as vllm_arguments
+from tokenwire_server.engines.vllm.launch.files import ModelFiles
 from tokenwire_server.engines.vllm.setup import EngineOptions, EngineSetup
 from tokenwire_server.prompts.renderer import Renderer
 from tokenwire_server.startup import StartupError

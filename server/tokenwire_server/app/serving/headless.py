@@ -8,7 +8,7 @@ from tokenwire_server.app.loading.sources import find_sources
 from tokenwire_server.app.loading.vllm_setup import VllmSetup, read_engine_flags
 from tokenwire_server.app.serving import network
 from tokenwire_server.app.settings import ServeSettings
-from tokenwire_server.engines.vllm import arguments as vllm_arguments
+from tokenwire_server.engines.vllm.launch import arguments as vllm_arguments
 from tokenwire_server.startup import StartupError, one_line
 
 log = logging.getLogger(__name__)

@@ -1,1 +1,1 @@
-"""vLLM as an engine. Start at `setup`, which like `arguments` can be imported without vLLM."""
+"""vLLM as an engine. Start at `setup`, which like `launch` can be imported without vLLM."""

@@ -12,11 +12,11 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.metrics.loggers import StatLoggerBase
 
 from tokenwire_server.chat.capability import Capability
-from tokenwire_server.engines.vllm.arguments import engine_config, reporting_start_failure
 from tokenwire_server.engines.vllm.compiling import CompilerWatch
 from tokenwire_server.engines.vllm.facts import facts_of
-from tokenwire_server.engines.vllm.shared import EngineClientSlot
-from tokenwire_server.engines.vllm.signals import shielding_children
+from tokenwire_server.engines.vllm.launch.arguments import engine_config, reporting_start_failure
+from tokenwire_server.engines.vllm.launch.shared import EngineClientSlot
+from tokenwire_server.engines.vllm.launch.signals import shielding_children
 
 
 class Launch:

@@ -12,14 +12,14 @@ from tokenwire_server.checkpoint.rerankers import PairPrompt
 from tokenwire_server.checkpoint.speech import read_speech
 from tokenwire_server.engines.base import AnyEngine
 from tokenwire_server.engines.vllm import releases
-from tokenwire_server.engines.vllm.arguments import (
+from tokenwire_server.engines.vllm.launch.arguments import (
     engine_arguments,
     import_vllm,
     make_room_for_bad_words,
 )
-from tokenwire_server.engines.vllm.files import ModelFiles, file_values
-from tokenwire_server.engines.vllm.lora_arguments import lora_values
-from tokenwire_server.engines.vllm.shared import EngineClientSlot, SharedEngine
+from tokenwire_server.engines.vllm.launch.files import ModelFiles, file_values
+from tokenwire_server.engines.vllm.launch.lora_arguments import lora_values
+from tokenwire_server.engines.vllm.launch.shared import EngineClientSlot, SharedEngine
 from tokenwire_server.engines.vllm.worker import EXTENSION
 from tokenwire_server.startup import StartupError, one_line
 from tokenwire_server.weights.adapters import AdapterChecker

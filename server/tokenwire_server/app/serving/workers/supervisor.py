@@ -27,7 +27,7 @@ from tokenwire_server.app.serving.workers.link import Control, Link
 from tokenwire_server.app.serving.workers.peers import Counts
 from tokenwire_server.app.serving.workers.worker import WorkerConfig, run_worker
 from tokenwire_server.app.settings import ServeSettings
-from tokenwire_server.engines.vllm.shared import SharedEngine
+from tokenwire_server.engines.vllm.launch.shared import SharedEngine
 from tokenwire_server.startup import StartupError
 from tokenwire_server.telemetry.exposition import SHARED_FILES
 

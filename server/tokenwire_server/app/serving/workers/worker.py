@@ -22,7 +22,7 @@ from tokenwire_server.app.serving.workers.link import Control, Link
 from tokenwire_server.app.serving.workers.peers import Peers
 from tokenwire_server.app.settings import ServeSettings
 from tokenwire_server.checkpoint.views import remove_views
-from tokenwire_server.engines.vllm.shared import EngineClientSlot, Sockets
+from tokenwire_server.engines.vllm.launch.shared import EngineClientSlot, Sockets
 from tokenwire_server.rpc import loop
 from tokenwire_server.service import ServedModel
 from tokenwire_server.startup import StartupError

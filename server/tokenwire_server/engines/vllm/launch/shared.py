@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tokenwire_server.engines.vllm.arguments import engine_config, reporting_start_failure
-from tokenwire_server.engines.vllm.signals import shielding_children
+from tokenwire_server.engines.vllm.launch.arguments import engine_config, reporting_start_failure
+from tokenwire_server.engines.vllm.launch.signals import shielding_children
 from tokenwire_server.startup import StartupError
 
 

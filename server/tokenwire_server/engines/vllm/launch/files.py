@@ -10,7 +10,7 @@ from tokenwire_server.checkpoint import Checkpoint, CheckpointFormat, mistral_to
 from tokenwire_server.checkpoint.formats import weight_files
 from tokenwire_server.checkpoint.sources import Address
 from tokenwire_server.checkpoint.views import clean_folder, is_view, lasting_copy
-from tokenwire_server.engines.vllm.arguments import import_vllm
+from tokenwire_server.engines.vllm.launch.arguments import import_vllm
 from tokenwire_server.tokenizers.config import read_tokenizer_config
 from tokenwire_server.tokenizers.traits import Traits
 

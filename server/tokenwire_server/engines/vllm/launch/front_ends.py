@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from tokenwire_server.engines.vllm.arguments import parse_flags
+from tokenwire_server.engines.vllm.launch.arguments import parse_flags
 
 _SINGLE = ("data_parallel_external_lb", "enable_elastic_ep")
 

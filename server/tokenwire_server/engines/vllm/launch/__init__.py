@@ -1,0 +1,1 @@
+"""What it takes to start vLLM: its arguments and its processes. Importable without vLLM."""
