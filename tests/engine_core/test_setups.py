@@ -18,10 +18,10 @@ from tokenwire import InvalidRequestError, UnsupportedError
 from tokenwire_server.app.loading.sources import find_sources
 from tokenwire_server.app.loading.vllm_setup import VllmSetup, read_engine_flags
 from tokenwire_server.engines.vllm import connectors, obstacles
-from tokenwire_server.engines.vllm.adapters import VllmAdapters, lora_request
 from tokenwire_server.engines.vllm.launch.arguments import engine_arguments, engine_config
 from tokenwire_server.engines.vllm.launch.front_ends import default_workers
-from tokenwire_server.engines.vllm.weights import reloads_draft, weight_obstacles
+from tokenwire_server.engines.vllm.weights.adapters import VllmAdapters, lora_request
+from tokenwire_server.engines.vllm.weights.updates import reloads_draft, weight_obstacles
 from tokenwire_server.weights.adapters import AdapterChecker
 from tokenwire_server.weights.updates import UpdateChecker
 

@@ -11,7 +11,7 @@ from vllm.v1.worker.gpu_worker import Worker
 from harness import hub
 from harness.processes import SMOLLM2
 from tokenwire_server.checkpoint import resolve
-from tokenwire_server.engines.vllm.weights import VllmWeights
+from tokenwire_server.engines.vllm.weights.updates import VllmWeights
 from tokenwire_server.weights.updates import UpdateChecker
 
 

@@ -10,7 +10,7 @@ from safetensors.numpy import load_file, save
 from tests.support import files
 from tests.support.architectures import KINDS, as_a_trainer_loads, saved
 from tokenwire_server.checkpoint import resolve
-from tokenwire_server.engines.vllm.transfers import ReceivedTensors, obstacle
+from tokenwire_server.engines.vllm.weights.transfers import ReceivedTensors, obstacle
 from tokenwire_server.weights.updates import UpdateChecker
 
 

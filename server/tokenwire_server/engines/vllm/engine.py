@@ -13,7 +13,6 @@ from tokenwire_server.chat.capability import Capability, Missing
 from tokenwire_server.chat.job import Job, Routing
 from tokenwire_server.engines.base import Abort, AdapterHost, Colocation, Outbox
 from tokenwire_server.engines.vllm import connectors, obstacles, patches
-from tokenwire_server.engines.vllm.adapters import VllmAdapters, lora_request
 from tokenwire_server.engines.vllm.conversions import (
     failure_of,
     sampling_params,
@@ -22,7 +21,8 @@ from tokenwire_server.engines.vllm.conversions import (
 )
 from tokenwire_server.engines.vllm.core import Launch, VllmCore
 from tokenwire_server.engines.vllm.images import VllmImages
-from tokenwire_server.engines.vllm.weights import VllmWeights, weight_obstacles
+from tokenwire_server.engines.vllm.weights.adapters import VllmAdapters, lora_request
+from tokenwire_server.engines.vllm.weights.updates import VllmWeights, weight_obstacles
 from tokenwire_server.images.base import ImageProcessor
 from tokenwire_server.startup import StartupError
 from tokenwire_server.weights.adapters import AdapterChecker

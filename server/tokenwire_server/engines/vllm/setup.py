@@ -20,7 +20,7 @@ from tokenwire_server.engines.vllm.launch.arguments import (
 from tokenwire_server.engines.vllm.launch.files import ModelFiles, file_values
 from tokenwire_server.engines.vllm.launch.lora_arguments import lora_values
 from tokenwire_server.engines.vllm.launch.shared import EngineClientSlot, SharedEngine
-from tokenwire_server.engines.vllm.worker import EXTENSION
+from tokenwire_server.engines.vllm.weights.worker import EXTENSION
 from tokenwire_server.startup import StartupError, one_line
 from tokenwire_server.weights.adapters import AdapterChecker
 from tokenwire_server.weights.updates import UpdateChecker

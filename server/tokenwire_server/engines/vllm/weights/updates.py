@@ -7,9 +7,10 @@ from typing import Any
 from tokenwire.errors import UnsupportedError
 from tokenwire_server.chat.capability import Capability, Missing
 from tokenwire_server.checkpoint import Checkpoint
-from tokenwire_server.engines.vllm import connectors, obstacles, transfers
+from tokenwire_server.engines.vllm import connectors, obstacles
 from tokenwire_server.engines.vllm.releases import needs_repacked_heads, release
-from tokenwire_server.engines.vllm.worker import EXTENSION
+from tokenwire_server.engines.vllm.weights import transfers
+from tokenwire_server.engines.vllm.weights.worker import EXTENSION
 from tokenwire_server.weights.updates import UpdateChecker
 
 

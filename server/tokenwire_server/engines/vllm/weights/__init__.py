@@ -1,0 +1,1 @@
+"""Changing the weights of a running vLLM: adapters, updates from a folder, and transfers."""
