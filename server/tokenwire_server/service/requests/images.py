@@ -2,7 +2,8 @@
 
 import hashlib
 import json
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from tokenwire.errors import InvalidRequestError, TooLargeError, UnsupportedError
 from tokenwire.v1.chat_pb2 import ChatRequest
@@ -69,19 +70,22 @@ def image_of(part: ImagePart, field: str, cache_salt: str) -> Image:
     if content.detail not in ("", *_DETAILS):
         problem = f"must be one of {', '.join(_DETAILS)}, not {content.detail[:40]!r}"
         raise InvalidRequestError(problem, field=f"{field}.detail")
-    is_low, options, key = content.detail == "low", None, image_key(data, cache_salt)
+    is_low, options = content.detail == "low", None
     if content.processor_options:
         options = load_json_object(content.processor_options, f"{field}.processor_options")
-    if is_low or options:
-        key = hashlib.sha256(
-            json.dumps([key, is_low, options], sort_keys=True).encode()
-        ).hexdigest()
+    key = image_key(data, is_low, options, cache_salt)
     return Image(data, key, part.message_index, part.part_index, is_low, options)
 
 
-def image_key(data: bytes, cache_salt: str) -> str:
+def image_key(
+    data: bytes, is_low_detail: bool, options: Mapping[str, Any] | None, cache_salt: str
+) -> str:
+    """One file at two sizes has two keys, since the model sees other pixels."""
     digest = hashlib.sha256(hashlib.sha256(cache_salt.encode()).digest())
     digest.update(data)
+    if is_low_detail or options:
+        sized = json.dumps([digest.hexdigest(), is_low_detail, options], sort_keys=True)
+        digest = hashlib.sha256(sized.encode())
     return digest.hexdigest()
 
 

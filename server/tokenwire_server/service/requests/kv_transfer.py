@@ -75,8 +75,8 @@ def _digest_of(job: Job) -> str:
     has had since it started.
     """
     images = [
-        (image_key(image.data, cache_salt=""), image.is_low_detail, image.processor_options)
+        image_key(image.data, image.is_low_detail, image.processor_options, cache_salt="")
         for image in (span.image for span in job.prompt.spans)
     ]
-    more = json.dumps([job.adapter and job.adapter.name, images], sort_keys=True)
+    more = json.dumps([job.adapter and job.adapter.name, images])
     return hashlib.sha256(array("I", job.prompt.ids).tobytes() + more.encode()).hexdigest()[:32]
